@@ -7,7 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
@@ -15,13 +15,18 @@ from threadpoolctl import threadpool_limits
 
 import ulter
 from benchmarks.common import SETTINGS, fold, production_weights, setting_log, show
-from benchmarks.peers import LEAVES, PEERS, Fitted, Sizes, fit_peers
+from benchmarks.peers import LEAVES, PEERS, ROUNDS, Fitted, Shown, fit_peer
 from ulter.arrays import Array
 from ulter.logs.letor import Judgments
 from ulter.ranks import ndcg
 
 CLICKS = (2_000, 20_000, 200_000)
 FOLDS = range(5)
+
+
+class Tuned(NamedTuple):
+    quality: Array  # by test query
+    seconds: float  # for one fit, at the quicker tree size
 
 
 def quality(scores: Array, test: Judgments) -> Array:
@@ -44,19 +49,28 @@ def skyline(train: Judgments, test: Judgments) -> Array:
     return quality(np.asarray(booster.predict(test.features)), test)
 
 
-def tuned(name: str, fits: list[Fitted]) -> tuple[Array, int]:
-    """Each fold takes the setting with the best true NDCG on the other four. Also the best size overall."""
-    results = [{key: quality(scores, fold(name, f)[1]) for key, scores in fit[0].items()} for f, fit in enumerate(fits)]
+def peers_in(name: str, setting: str, clicks: int) -> dict[str, Tuned]:
+    fits: dict[str, list[dict[int, Fitted]]] = defaultdict(list)
+    for f in FOLDS:
+        shown = Shown.of(setting_log(fold(name, f)[0], setting, clicks, f), fold(name, f)[0])
+        for peer in PEERS:
+            fits[peer].append({leaves: fit_peer(peer, leaves, shown, *fold(name, f)) for leaves in LEAVES})
+    return {peer: tuned(name, by_fold) for peer, by_fold in fits.items()}
 
-    def best(folds: list[int]) -> tuple[int, int]:
-        return max(results[0], key=lambda key: np.concatenate([results[f][key] for f in folds]).mean())
 
-    return np.concatenate([results[f][best([g for g in FOLDS if g != f])] for f in FOLDS]), best(list(FOLDS))[0]
+def tuned(name: str, fits: list[dict[int, Fitted]]) -> Tuned:
+    """Each fold takes the setting with the best true NDCG on the other four."""
+    results = {
+        (leaves, rounds): [quality(fit[leaves].scores[rounds], fold(name, f)[1]) for f, fit in enumerate(fits)]
+        for leaves in LEAVES
+        for rounds in ROUNDS
+    }
 
+    def held_out(f: int) -> Array:
+        return max(results.values(), key=lambda parts: np.concatenate(parts[:f] + parts[f + 1 :]).mean())[f]
 
-def peers_in(name: str, setting: str, clicks: int, sizes: Sizes) -> dict[str, list[Fitted]]:
-    fitted = [fit_peers(setting_log(fold(name, f)[0], setting, clicks, f), *fold(name, f), sizes) for f in FOLDS]
-    return {peer: [fits[peer] for fits in fitted] for peer in PEERS}
+    quickest = min(np.mean([fit[leaves].seconds for fit in fits]) for leaves in LEAVES)
+    return Tuned(np.concatenate([held_out(f) for f in FOLDS]), float(quickest))
 
 
 def ours_in(name: str, setting: str, clicks: int) -> tuple[dict[str, Array], float]:
@@ -86,13 +100,9 @@ def compare_on(name: str, sizes_of_log: Sequence[int]) -> None:
     top = np.concatenate([skyline(*pair) for pair in pairs])
     rows: list[dict[str, Any]] = []
     costs, leads = [], defaultdict(list)
-    sizes: dict[str, Sizes] = {}
     for clicks in sizes_of_log:
         for setting in SETTINGS:
-            # At the largest size, a peer keeps the tree size that served it best at the one before.
-            fits = peers_in(name, setting, clicks, sizes[setting] if clicks == CLICKS[-1] else (LEAVES, LEAVES))
-            peers = {peer: tuned(name, fits[peer]) for peer in PEERS}
-            sizes[setting] = tuple((leaves,) for _, leaves in peers.values())
+            peers = peers_in(name, setting, clicks)
             ours, seconds = ours_in(name, setting, clicks)
             lead = ours["auto"] - max((scores for scores, _ in peers.values()), key=np.mean)
             leads[clicks].append(lead)
@@ -109,7 +119,7 @@ def compare_on(name: str, sizes_of_log: Sequence[int]) -> None:
                 | {"auto - better peer": paired(lead), "Way to the skyline": f"{share:.0%} ± {error:.0%}"}
             )
             if clicks == CLICKS[-1]:
-                theirs = {peer: np.mean([sum(fit[1].values()) for fit in fits[peer]]) for peer in PEERS}
+                theirs = {peer: result.seconds for peer, result in peers.items()}
                 costs.append(
                     {"Setting": setting, "ulter, calibration and tuning included": f"{seconds:.1f}"}
                     | {f"{peer}, one fit": f"{cost:.1f}" for peer, cost in theirs.items()}

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn.linear_model import Ridge
 
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
@@ -201,3 +202,36 @@ def test_leaks_are_named_and_honest_features_are_not(seed):
         "clicks_lately": "knows",
     }
     assert "dwell" not in find_leaks(past, recent, allowed=["dwell"])
+
+
+def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not():
+    of = corpus(300, 20)
+    strong = weak_ranker(of, quality=0.9)
+
+    def quality(impressions, logger, seed):
+        options = {"cutoff": 10, "users": Users(trust=True), "designs": {"shuffle": 0.2}}
+        log = simulated(impressions, of=of, rankers=of.features @ logger, seed=seed, **options)
+        return true_ndcg(ulter.train(log, ulter.calibrate(log), "linear"), 20)
+
+    unseen = corpus(500, 20, seed=99)
+    old = ndcg(unseen.features @ strong, unseen.grades, unseen.offsets).mean()
+    assert min(quality(100, strong, seed) for seed in range(6)) > old - 0.1
+    assert min(quality(30_000, -strong, seed) for seed in range(2)) > old
+
+
+def test_the_linear_learner_solves_its_stated_ridge_problem():
+    table = simulate(corpus(), 3000, designs={}).merge(corpus().frame())
+    model = ulter.train(
+        ulter.read_log(table, feature_columns=["f*"]), ulter.Bias.assume(eta=1), "linear", preparation="standard"
+    )
+    table = table.assign(exposure=1 / table["position"], depth=np.log(table["position"]))
+    sums = {"click": "sum", "exposure": "sum", "depth": "mean"} | dict.fromkeys(model.features, "first")
+    items = table.groupby(["query_id", "doc_id"]).agg(sums)
+    mean, spread = items["click"].sum() / items["exposure"].sum(), items[model.features].std(ddof=0)
+    weight = items["exposure"] / (items["exposure"] + 1.5 / mean)
+    items["relevance"] = items["click"] / items["exposure"]
+    items -= items.mul(weight, axis=0).groupby("query_id").sum().div(weight.groupby("query_id").sum(), axis=0)
+    X, ridge = items[model.features] / spread, model.parameters["ridge"]
+    prior = -0.3 * mean * Ridge(100, fit_intercept=False).fit(X, items["depth"], weight).coef_
+    expected = prior + Ridge(ridge, fit_intercept=False).fit(X, items["relevance"] - X @ prior, weight).coef_
+    np.testing.assert_allclose([term["slope"] for term in model.terms] * spread, expected, atol=1e-5)

@@ -52,6 +52,7 @@ class Feedback:
     Attributes:
         exposure: the sum of alpha over an item's showings.
         relevance: (labels - sum of beta) / exposure, which is unbiased.
+        depth: the mean log position of those showings.
         weights: for each clipping threshold, the sum of (label - beta) / max(propensity, threshold).
         impressions, unit: for each list, its traffic, and a hash of its query (or of the list).
     """
@@ -60,6 +61,7 @@ class Feedback:
     labels: Array
     exposure: Array
     relevance: Array
+    depth: Array
     weights: dict[float, Array]
     offsets: Array
     impressions: Array
@@ -82,6 +84,7 @@ class Feedback:
             self.labels[items],
             self.exposure[items],
             self.relevance[items],
+            self.depth[items],
             {clip: weight[items] for clip, weight in self.weights.items()},
             offsets_of(np.diff(self.offsets)[lists]),
             self.impressions[lists],
@@ -98,6 +101,7 @@ class Feedback:
             joined("labels"),
             joined("exposure"),
             joined("relevance"),
+            joined("depth"),
             {clip: np.concatenate([part.weights[clip] for part in parts]) for clip in parts[0].weights},
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             joined("impressions"),
@@ -116,19 +120,21 @@ def correct(
     items, weight, layout = log.items, log.recency(half_life_days), bias.layout_of(log)
     impressions = np.bincount(log["list"], weight)[items.lists]
     traffic = np.repeat(impressions.astype(np.float32), np.diff(items.offsets))
-    labels, exposure, relevance = np.zeros((3, len(items.candidate)), np.float32)
+    labels, exposure, relevance, depth = np.zeros((4, len(items.candidate)), np.float32)
     weights = {clip: np.zeros(len(labels), np.float32) for clip in clips}
     for signal in signals(log, bias, conversions):
-        tables = np.zeros((*signal.alpha.shape, 4 + len(clips), 3))
+        tables = np.zeros((*signal.alpha.shape, 5 + len(clips), 3))
         tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 0] = 1, signal.alpha, signal.beta
         tables[..., 3, signal.column] = 1
-        for table, clip in enumerate(clips, 4):
+        tables[..., 4, 0] = np.log(np.maximum(np.arange(tables.shape[1]), 1))
+        for table, clip in enumerate(clips, 5):
             propensity = np.maximum(signal.alpha, clip)
             tables[..., table, 0], tables[..., table, signal.column] = (-signal.beta / propensity, 1 / propensity)
-        shown, examined, trusted, positive, *weighted = log.sum_by_item(tables, layout, weight).T
+        shown, examined, trusted, positive, sunk, *weighted = log.sum_by_item(tables, layout, weight).T
         labels += signal.share * positive
         exposure += signal.share * examined
         relevance += signal.share * (positive - trusted) / np.maximum(examined, 1e-30)
+        depth[:] = sunk / shown
         # Where an explore slot shows a result only sometimes, its propensity is the policy's: the
         # chance of being examined in any one impression of its list.
         rare = np.flatnonzero(shown < traffic * (1 - 1e-4))
@@ -139,4 +145,4 @@ def correct(
             weights[clip] += signal.share * by_position
     unit = log.candidates.query[items.candidate[items.offsets[:-1]]]
     unit = np.where(unit > 0, unit, log.list_keys[items.lists])
-    return Feedback(items.candidate, labels, exposure, relevance, weights, items.offsets, impressions, unit)
+    return Feedback(items.candidate, labels, exposure, relevance, depth, weights, items.offsets, impressions, unit)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy.sparse as sp
 
-from ulter.arrays import Array, Scratch, blocks, centred, combine, uniform
+from ulter.arrays import Array, Scratch, blocks, centred, combine, runs_of, uniform
 from ulter.bias.feedback import Feedback
 from ulter.logs.candidates import Candidates
 from ulter.ranking.preparation import Preparation, input_matrix
@@ -63,6 +64,19 @@ class Dataset:
     @cached_property
     def target(self) -> Array:
         return self.centre(self.feedback.relevance)
+
+    def gram(self, *columns: Array) -> Array:
+        """The weighted products of the features and of these further columns, all centred within lists."""
+        offsets, total = self.feedback.offsets, 0
+        for run in runs_of(np.diff(offsets), 50_000):
+            items, local = slice(offsets[run.start], offsets[run.stop]), offsets[run.start : run.stop + 1]
+            X = np.column_stack([self.X[items], *(column[items] for column in columns)]).astype(float, copy=False)
+            weight = self.confidence[items].astype(float)
+            members = sp.csr_array((weight, np.arange(len(X)), local - local[0]))
+            sums = (members @ X) / np.sqrt(np.maximum(members.sum(axis=1), 1e-300))[:, None]
+            X *= np.sqrt(weight)[:, None]
+            total += X.T @ X - sums.T @ sums
+        return np.asarray(total)
 
     def explained(self, scores: Array) -> Array:
         """By list, its part in the correlation of these scores with corrected relevance."""

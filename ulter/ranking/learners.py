@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from ulter.arrays import Array, blocks, runs_of
+from ulter.arrays import Array, blocks
 from ulter.ranking.boosting import start_booster
 from ulter.ranking.dataset import Dataset, sample_lists
 from ulter.ranking.shards import Placement, make_shards, on_threads
@@ -16,6 +15,9 @@ from ulter.ranking.solver import solve
 COSTS = (0.03, 0.3, 3.0, 30.0)
 CLIPS = (0.3, 0.1, 0.03, 0.0)
 RIDGES = (30_000.0, 10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0)
+USUAL_RIDGE = 1000.0
+PRIOR_FALL = 0.3  # of mean relevance, for each unit of log position
+DEPTH_RIDGE = 100.0
 ROUNDS = (25, 50, 100, 200, 400)
 MOST_TREE_CELLS = 40_000_000
 
@@ -62,21 +64,18 @@ def svm(data: Dataset, settings: Sequence[Setting], context: Context) -> Iterato
 
 
 def linear(data: Dataset, settings: Sequence[Setting], context: Context) -> Iterator[Fit]:
-    """Ridge regression on corrected relevance, centred within each list."""
-    width, offsets = data.preparation.width, data.feedback.offsets
-    gram, right = np.zeros((width, width)), np.zeros(width)
-    for run in runs_of(np.diff(offsets), 50_000):
-        items, local = (
-            slice(offsets[run.start], offsets[run.stop]),
-            offsets[run.start : run.stop + 1] - offsets[run.start],
-        )
-        X, weight = data.X[items].astype(float), data.confidence[items].astype(float)
-        members = sp.csr_array((weight, np.arange(len(X)), local))
-        totals = members @ X
-        gram += X.T @ (X * weight[:, None]) - totals.T @ (totals / np.maximum(members.sum(axis=1), 1e-300)[:, None])
-        right += X.T @ (weight * data.target[items])
+    """Ridge regression on corrected relevance, centred within each list, and shrunk toward the old ranker.
+
+    An error in the curve looks just like a taste for, or against, whatever that ranker put on top. So
+    this is where a small log misleads most, and also where something is known: it beats chance.
+    """
+    feedback, identity = data.feedback, np.eye(data.preparation.width)
+    products = data.gram(data.target, feedback.depth)
+    gram, with_target, with_depth = products[:-2, :-2], products[:-2, -2], products[:-2, -1]
+    mean = max(float(np.average(feedback.relevance, weights=feedback.exposure.astype(float))), 0.0)
+    prior = -PRIOR_FALL * mean * np.linalg.solve(gram + DEPTH_RIDGE * identity, with_depth)
     for setting in settings:
-        yield Fit(np.linalg.solve(gram + setting["ridge"] * np.eye(width), right))
+        yield Fit(np.linalg.solve(gram + setting["ridge"] * identity, with_target + setting["ridge"] * prior))
 
 
 def trees(data: Dataset, settings: Sequence[Setting], context: Context) -> Iterator[Fit]:

@@ -22,7 +22,7 @@ from ulter.ranking.position_model import position_trees
 from ulter.ranking.preparation import Preparation, choose_inputs, input_matrix
 from ulter.ranking.ranker import Ranker, Seen
 from ulter.ranking.shards import Placement, on_threads, one_blas_thread
-from ulter.ranking.tuning import Folds, Trial, as_rows, best_of, simplest_close_to_best
+from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
 
 # From the one to prefer when they are close. The naive baseline has to win clearly.
 LEARNERS: dict[str, Learner] = {
@@ -97,9 +97,7 @@ def train(
     else:
         with one_blas_thread():
             trials = _tune(data, log, corrected, learner, grids, Context(seed))
-        chosen = simplest_close_to_best(
-            [best_of(trials[name]) for name in LEARNERS if name in trials and learner in ("auto", name)]
-        )
+        chosen = choose([trials[name] for name in LEARNERS if name in trials and learner in ("auto", name)])
         learner, setting, rows = chosen.learner, chosen.setting, as_rows(trials, chosen)
     progress.say(f"fitting {learner}")
     fit = next(LEARNERS[learner](data, [setting], Context(seed, _projected(warm_start, data), placement)))
@@ -155,7 +153,7 @@ def _tune(
     wanted = {"auto": list(LEARNERS), "svm": ["svm", "naive"], "trees": ["linear", "trees"]}.get(learner, [learner])
     trials: dict[str, list[Trial]] = {}
     for name in wanted:
-        settings = grids.get(name) or [best_of(trials["linear"]).setting | {"rounds": rounds} for rounds in ROUNDS]
+        settings = grids.get(name) or [finalist(trials["linear"]).setting | {"rounds": rounds} for rounds in ROUNDS]
         trials[name] = folds.trials(name, LEARNERS[name], settings, context, until_worse=name == "trees")
     return trials
 

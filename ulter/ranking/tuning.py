@@ -12,12 +12,13 @@ from ulter.arrays import Array, combine
 from ulter.bias.feedback import Feedback
 from ulter.logs.log import ClickLog
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.learners import Context, Learner, Setting
+from ulter.ranking.learners import USUAL_RIDGE, Context, Learner, Setting
 
 FOLDS = 4
 MOST_CELLS = 5_000_000
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
+CLOSE = 2.0  # standard errors; with several rivals, one would often lead by a single error through luck
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,25 @@ def best_of(trials: Sequence[Trial]) -> Trial:
     return max(trials, key=lambda trial: trial.fit)
 
 
-def simplest_close_to_best(finalists: Sequence[Trial]) -> Trial:
-    """The first finalist that is within one standard error of the best."""
-    best = best_of(finalists)
-    return next(trial for trial in finalists if best.fit - trial.fit <= trial.error_against(best))
+def _first_close_to_best(preferred_first: Sequence[Trial]) -> Trial:
+    best = best_of(preferred_first)
+    return next(trial for trial in preferred_first if best.fit - trial.fit <= CLOSE * trial.error_against(best))
+
+
+def finalist(trials: Sequence[Trial]) -> Trial:
+    """One learner's setting. A ridge leaves its usual value only as far as the clicks clearly ask.
+
+    Validation sees only results that were shown, and so undervalues what shrinkage does for the others.
+    """
+    if trials[0].learner != "linear":
+        return best_of(trials)
+    return _first_close_to_best(sorted(trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / USUAL_RIDGE))))
+
+
+def choose(simplest_first: Sequence[Sequence[Trial]]) -> Trial:
+    """The finalist of the simplest learner that is not clearly worse than the best."""
+    winner = _first_close_to_best([best_of(trials) for trials in simplest_first]).learner
+    return next(finalist(trials) for trials in simplest_first if trials[0].learner == winner)
 
 
 def as_rows(trials: dict[str, list[Trial]], chosen: Trial) -> list[dict[str, Any]]:
@@ -103,7 +119,7 @@ def as_rows(trials: dict[str, list[Trial]], chosen: Trial) -> list[dict[str, Any
             "fit": trial.fit,
             "fit_error": trial.error_against(leader),
             "dcg": trial.dcg,
-            "best": trial is best_of(tried),
+            "best": trial is finalist(tried),
             "chosen": trial is chosen,
         }
         for tried in trials.values()
