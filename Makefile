@@ -27,13 +27,13 @@ test-opensearch: $(READY) .opensearch/bin/opensearch
 	$(BIN)/pytest -m opensearch
 
 benchmarks: $(READY)
-	$(UV) sync --frozen --all-groups
+	$(UV) sync --compile-bytecode --frozen --all-groups
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
 	for name in solver calibration learners paper gate closed_loop overhead scale; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(READY): pyproject.toml uv.lock | $(UV)
-	$(UV) sync --frozen --inexact --python $(PYTHON)
+	$(UV) sync --compile-bytecode --frozen --inexact --python $(PYTHON)
 	touch $@
 
 $(UV):

@@ -100,8 +100,7 @@ def result_cells(log: ClickLog, layout: Array, *, across_rankers: bool) -> Cells
     """A stratum for each query and result; `across_rankers` keeps those that two showed, and clusters by ranker."""
     ranker = log.segment("ranker" if across_rankers else None)[0]
 
-    # Impressions of one list, ranker and layout show the same few cells over and over.
-    kind = pd.factorize(combine(log["list"], ranker[log.chosen], layout[log.chosen]))[0]
+    kind = combine(ranker[log.chosen], layout[log.chosen])
 
     def parts() -> Iterator[Cells]:
         for impression, item, position, shown, clicks in log.cells_within(kind):

@@ -97,10 +97,7 @@ def _fair_window(log: ClickLog, models: dict[str, Any]) -> tuple[ClickLog, list[
         if (seen := getattr(model, "seen", None)) and not (later := seen.beyond(log)).all():
             notes.append(f"{(~later).sum():,} impressions were left out, as the {role} was trained on data as recent.")
             log = log.select(later)
-    if (
-        any(model is None for model in models.values())
-        and not (ordered := log.rows["logged_rank"][log["start"]] > 0).all()
-    ):
+    if any(model is None for model in models.values()) and not (ordered := log.order_is_logged).all():
         if np.isin(log.columns["intervention"], (Intervention.SWAP, Intervention.SHUFFLE)).all():
             notes.append("The whole log is randomised, so the logged order is a random one.")
         else:

@@ -1,4 +1,4 @@
-"""Pieces to one ClickLog: join impressions across files, check them whole, and number the lists.
+"""Pieces to one ClickLog: join impressions across files, check each distinct page, and number the lists.
 
 Lists and candidates are ordered by hashes of ids, and impressions are only summed over or sampled by
 hash, so neither row order nor file boundaries change a result.
@@ -11,16 +11,18 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, Scratch, first_of, offsets_of
+from ulter.arrays import Array, Scratch, offsets_of, ranges
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
-from ulter.logs.candidates import CandidateIndex
+from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
 from ulter.logs.feature_columns import matches
-from ulter.logs.feature_tables import stack
+from ulter.logs.feature_tables import FeatureTable, stack
+from ulter.logs.impressions import Impressions
 from ulter.logs.log import Accounting, ClickLog, number_lists
-from ulter.logs.pieces import ROW, Piece, agreed, disagreement
+from ulter.logs.pieces import ROW, Piece
 from ulter.logs.positions import position_bases
 from ulter.logs.schema import SEGMENTS, Intervention, ReadOptions
+from ulter.logs.sums import Pages, Visits, count_clicks
 
 PER_IMPRESSION = ("query_id", "user_id", "intervention", "shuffle_depth", "candidate_count")
 FAULTS = {
@@ -60,58 +62,6 @@ class Assembly:
         return self.log
 
 
-class _Impressions:
-    """Which impression each fragment of each piece belongs to."""
-
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
-        self.offsets = offsets_of(np.array([len(piece["key"]) for piece in pieces]))
-        keys = self.stacked("key")
-        ranked = np.sort(keys)
-        repeated = ranked[1:][ranked[1:] == ranked[:-1]]
-        # Few impressions span pieces, so only their fragments need matching and comparing.
-        self.spanning = np.flatnonzero(pd.Series(keys).isin(repeated)) if len(repeated) else np.zeros(0, np.int64)
-        code, distinct = pd.factorize(keys[self.spanning])
-        head = self.spanning[first_of(code, len(distinct))][code]
-        self.is_first = np.ones(len(keys), bool)
-        self.is_first[self.spanning] = head == self.spanning
-        self.of_fragment = np.cumsum(self.is_first, dtype=np.int32) - 1
-        self.of_fragment[self.spanning] = self.of_fragment[head]
-        self.keys = keys[self.is_first]
-
-    def stacked(self, name: str) -> Array:
-        dtype = next(piece[name].dtype for piece in self.pieces if name in piece)
-        return np.concatenate(
-            [piece[name] if name in piece else np.zeros(len(piece["key"]), dtype) for piece in self.pieces]
-        )
-
-    def column(self, name: str) -> Array:
-        values = self.stacked(name)
-        if not len(self.spanning):
-            return values
-        column, owner = values[self.is_first], self.of_fragment[self.spanning]
-        if name == "length":
-            column[owner] = 0
-            np.add.at(column, owner, values[self.spanning])
-        elif name == "time":
-            np.minimum.at(column, owner, values[self.spanning])
-        else:
-            value, differs = agreed(values[self.spanning], owner, len(column))
-            if differs.any():
-                files, example = self.locate(owner[np.argmax(differs)])
-                raise disagreement(files, name, len(np.unique(owner[differs])), example)
-            column[owner] = value[owner]
-        return column
-
-    def locate(self, impression: int) -> tuple[str, str]:
-        """The files that hold an impression, and its id."""
-        fragments = np.flatnonzero(self.of_fragment == impression)
-        owners = np.searchsorted(self.offsets, fragments, "right") - 1
-        files = sorted({self.pieces[owner].facts["source"] for owner in owners})
-        ids = self.pieces[owners[0]]["impression_text"]
-        return " and ".join(files[:3]), ids[fragments[0] - self.offsets[owners[0]]].as_py()
-
-
 def assemble(
     pieces: Sequence[Piece],
     feature_pieces: Sequence[Piece],
@@ -130,7 +80,7 @@ def assemble(
         name = piece.facts["source"]
         lowest[name] = min(lowest.get(name, 2), piece.facts["lowest_position"])
     bases = position_bases(lowest, options.position_base)
-    impressions = _Impressions(pieces)
+    impressions = Impressions(pieces)
     parts = {name for piece in pieces for name in piece.facts["parts"]}
     columns = {"key": impressions.keys}
     for name in sorted(parts):
@@ -150,41 +100,76 @@ def assemble(
             del columns[name]
     labels = _encode_segments(pieces, columns)
 
-    length, read = columns["length"], int(columns["length"].sum())
-    start = columns["start"] = offsets_of(length)[:-1]
-    rows, cursor = scratch.empty((read,), ROW), start.copy()
-    candidates, codes = CandidateIndex(pieces, stack(feature_pieces), scratch).resolve()
-    for number, (piece, candidate) in enumerate(zip(pieces, codes, strict=True)):
-        owner = impressions.of_fragment[impressions.offsets[number] : impressions.offsets[number + 1]]
-        kernels.scatter(
-            piece["rows"], candidate, piece["length"], owner, 1 - bases[piece.facts["source"]], cursor, rows
-        )
-    del cursor, codes
-
-    fault, shared = np.zeros(size, np.int8), np.zeros(size, np.int16)
-    kernels.tidy(rows, start, length, columns["intervention"], columns["candidate_count"], fault, shared)
-    faults = _describe_faults(fault, shared, impressions)
-    del impressions
-
-    explores = bool((columns["intervention"] == Intervention.EXPLORE).any())
-    keys, columns["clicks"], shown, covered = kernels.describe(
-        rows, start, length, candidates.key, candidates.covered, explores
+    read, irregular = int(columns["length"].sum()), impressions.irregular()
+    tables = stack(feature_pieces)
+    shifts = [1 - bases[piece.facts["source"]] for piece in pieces]
+    page, sample = impressions.pages(
+        [page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)], irregular
     )
-    used = int(length.sum())
+    columns["page"] = page
+    pages, sampled_outcomes, candidates = _gather(impressions, columns, sample, shifts, tables, scratch)
+    kinds = columns["intervention"][sample]
+    fault, shared = kernels.tidy(
+        pages.rows, sampled_outcomes, pages.start, pages.length, kinds, columns["candidate_count"][sample]
+    )
+    faults = _describe_faults(fault, shared, page, impressions)
+
+    # A regular impression keeps its piece's outcomes. An irregular one is its page's sample, and takes those.
+    outcomes = scratch.empty((read + len(sampled_outcomes) * bool(len(irregular)),), np.uint8)
+    np.concatenate([piece["outcomes"] for piece in pieces], out=outcomes[:read])
+    columns["start"] = impressions.of_firsts(offsets_of(impressions.stacked("length"))[:-1])
+    if len(irregular):
+        outcomes[read:] = sampled_outcomes
+        columns["start"][irregular] = read + pages.start[page[irregular]]
+        columns["length"][irregular] = pages.length[page[irregular]]
+    columns["clicks"] = count_clicks(Visits(page, columns["start"], columns["length"], outcomes))
+    del impressions, sampled_outcomes
+
+    explores = bool((kinds == Intervention.EXPLORE).any())
+    keys, covered, shown = kernels.describe(*pages, candidates.key, candidates.covered, explores)
+    used = int(columns["length"].sum())
     log = ClickLog(
-        **number_lists(rows, columns, keys, len(candidates), explores),
-        columns=columns,
+        **number_lists(pages, columns, keys, len(candidates), explores),
+        outcomes=outcomes,
         chosen=np.arange(size, dtype=np.int32),
         candidates=candidates,
         positions=np.flatnonzero(shown),
         labels=labels,
         has_conversions=all("conversion" in piece.facts["columns"] for piece in pieces),
-        feature_coverage=covered / used,
+        feature_coverage=int(covered[page].sum()) / used,
         accounting=(accounting or Accounting(read)).with_repeats(read - used),
         name=source,
         scratch=scratch,
     )
     return Assembly(log, faults | _click_faults(log))
+
+
+def _gather(
+    impressions: Impressions,
+    columns: dict[str, Array],
+    sample: Array,
+    shifts: Sequence[int],
+    tables: Sequence[FeatureTable],
+    scratch: Scratch,
+) -> tuple[Pages, Array, Candidates]:
+    """Each page's rows and outcomes, from its `sample` impression. No other row of any piece is read."""
+    pieces, length = impressions.pieces, columns["length"][sample]
+    is_sample = np.zeros(len(impressions.keys), bool)
+    is_sample[sample] = True
+    fragments = [np.flatnonzero(is_sample[owner]).astype(np.int32) for owner in impressions.by_piece()]
+    candidates, codes = CandidateIndex(pieces, fragments, tables, scratch).resolve()
+    offsets = offsets_of(length)
+    rows, outcomes = (scratch.empty((offsets[-1],), dtype) for dtype in (ROW, np.uint8))
+    cursor = offsets[:-1].copy()
+    for piece, owner, mine, shift, candidate in zip(
+        pieces, impressions.by_piece(), fragments, shifts, codes, strict=True
+    ):
+        page, sizes, source = columns["page"][owner[mine]], piece["length"][mine], piece.rows_of(mine)
+        target = ranges(cursor[page], sizes)
+        cursor[page] += sizes
+        kernels.place_rows(piece["rows"].take(source), candidate, shift, target, rows)
+        outcomes[target] = piece["outcomes"][source]
+    return Pages(rows, offsets[:-1], length), outcomes, candidates
 
 
 def _check_settings_against(pieces: Sequence[Piece], options: ReadOptions) -> None:
@@ -215,12 +200,13 @@ def _encode_segments(pieces: Sequence[Piece], columns: dict[str, Array]) -> dict
     return labels
 
 
-def _describe_faults(fault: Array, shared: Array, impressions: _Impressions) -> dict[str, tuple[int, str]]:
+def _describe_faults(fault: Array, shared: Array, page: Array, impressions: Impressions) -> dict[str, tuple[int, str]]:
     faults = {}
     for code, (name, problem, advice) in FAULTS.items():
-        if len(offenders := np.flatnonzero(fault == code)):
-            first = offenders[0]
-            files, example = impressions.locate(first)
+        if (fault == code).any():
+            offenders = np.flatnonzero(fault[page] == code)
+            files, example = impressions.locate(offenders[0])
+            first = page[offenders[0]]
             where = f"impression {example}" + (f", position {shared[first]}" if shared[first] else "")
             faults[name] = (
                 len(offenders),

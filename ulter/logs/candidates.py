@@ -71,30 +71,41 @@ def _columns(names: Sequence[str]) -> dict[str, int]:
     return {normalise(name): column for column, name in enumerate(names)}
 
 
-class CandidateIndex:
-    """Gives the rows of every piece their candidate, joining the feature tables on the way."""
+def page_keys(piece: Piece, tables: Sequence[FeatureTable]) -> Array:
+    """A hash for each fragment. Equal ones show the same results, with the same features, in the same places."""
+    keys = piece["page"]
+    for table in tables:
+        needs = ("time" if table.dated else None, table.scope if table.scope == "query_id" else None)
+        if absent := [part for part in needs if part and part not in piece]:
+            column = "timestamp" if absent[0] == "time" else absent[0]
+            raise DataError(f"{table.sources[0]} is keyed by {column}, but {piece.facts['source']} has no such column.")
+        if table.scope == "impression_id":
+            keys = combine(keys, piece["key"])
+        elif table.dated:
+            keys = combine(keys, np.searchsorted(table.changes, piece["time"], "right"))
+    return keys
 
-    def __init__(self, pieces: Sequence[Piece], tables: Sequence[FeatureTable], scratch: Scratch) -> None:
-        self.pieces, self.tables, self.scratch = pieces, tables, scratch
+
+class CandidateIndex:
+    """Gives the rows of some `fragments` of each piece their candidate, joining the feature tables on the way."""
+
+    def __init__(
+        self, pieces: Sequence[Piece], fragments: Sequence[Array], tables: Sequence[FeatureTable], scratch: Scratch
+    ) -> None:
+        self.pieces, self.fragments, self.tables, self.scratch = pieces, fragments, tables, scratch
         self.fixed = [table for table in tables if not table.dated and table.scope != "impression_id"]
         self.varying = [table for table in tables if table not in self.fixed]
-        for table in tables:
-            needs = ("time" if table.dated else None, table.scope if table.scope == "query_id" else None)
-            for part in filter(None, needs):
-                if absent := [piece.facts["source"] for piece in pieces if part not in piece]:
-                    column = "timestamp" if part == "time" else part
-                    raise DataError(f"{table.sources[0]} is keyed by {column}, but {absent[0]} has no such column.")
-        self.codes, distinct = encode_hashes(np.concatenate([self._versions(piece)[0] for piece in pieces]))
+        self.codes, distinct = encode_hashes(
+            np.concatenate([keys for keys, *_ in map(self._versions, pieces, fragments)])
+        )
         self.size = len(distinct)
 
-    def _versions(self, piece: Piece) -> tuple[Array, Array, Array | None, list[Array]]:
+    def _versions(self, piece: Piece, fragments: Array) -> tuple[Array, Array, Array, list[Array]]:
         """Split a piece's candidates where a table gives them different values at different times."""
-        if not self.varying:
-            keys = piece["candidate_key"]
-            return keys, np.arange(len(keys)), None, []
-        local, fragment = (piece["rows"]["item"], np.repeat(np.arange(len(piece["key"])), piece["length"]))
+        local = piece["rows"]["item"][piece.rows_of(fragments)]
         keys, found = piece["candidate_key"][local], []
         for table in self.varying:
+            fragment = np.repeat(fragments, piece["length"][fragments])
             scope = piece["key"][fragment] if table.scope == "impression_id" else piece["candidate_query"][local]
             rows = table.find(scope, piece["candidate_doc"][local], piece["time"][fragment] if table.dated else None)
             keys = keys + np.where(rows >= 0, table.content[rows], np.uint64(0))
@@ -124,8 +135,8 @@ class CandidateIndex:
     def _fill(self, candidates: Candidates) -> Iterator[Array]:
         columns, done, start = _columns(candidates.names), np.zeros(self.size, bool), 0
         origins = offsets_of(np.array([len(piece["candidate_key"]) for piece in self.pieces]))
-        for piece, origin in zip(self.pieces, origins, strict=False):
-            keys, local, of_row, found = self._versions(piece)
+        for piece, fragments, origin in zip(self.pieces, self.fragments, origins, strict=False):
+            keys, local, of_row, found = self._versions(piece, fragments)
             codes = self.codes[start : start + len(keys)]
             start += len(keys)
             fresh = np.flatnonzero(~done[codes])
@@ -140,7 +151,7 @@ class CandidateIndex:
                 table.fill(matrix, rows[fresh], columns)
             candidates.features[new], candidates.covered[new] = (matrix, ~np.isnan(matrix).all(axis=1))
             candidates.query[new], candidates.doc[new], candidates.origin[new] = (query, doc, origin + local)
-            yield codes[piece["rows"]["item"] if of_row is None else of_row]
+            yield codes[of_row]
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
         inline = {normalise(name) for piece in self.pieces for name in piece.facts["features"]}

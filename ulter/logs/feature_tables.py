@@ -78,6 +78,7 @@ class FeatureTable:
         times = self.column("time") if self.dated else np.zeros(len(keys), np.int64)
         self.order = np.lexsort((times, keys)) if self.dated else np.argsort(keys)
         self.keys, self.times = keys[self.order], times[self.order]
+        self.changes = np.unique(times) if self.dated else times[:0]
         self.content = self.column("content")
         self._refuse_contradictions()
 

@@ -1,7 +1,8 @@
 """ClickLog: the checked log in columns.
 
-An impression is one showing of a list. A list is a set of candidates shown together, in any order,
-and an item is one candidate within one list. Training and the gate work on sums by item.
+An impression is one showing of a page. A page is a list in one order, and is stored once however often
+it was shown. A list is a set of candidates shown together, and an item is one candidate within one
+list. Training and the gate work on sums by item.
 """
 
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ import pandas as pd
 
 from ulter.arrays import Array, Scratch, combine, first_of, offsets_of, ranges, runs_of, uniform
 from ulter.errors import DataError, SettingsError
-from ulter.logs import kernels
+from ulter.logs import kernels, sums
 from ulter.logs.candidates import Candidates
 from ulter.logs.schema import DAY, Intervention, normalise
+from ulter.logs.sums import CLICKED, CONVERTED, Pages, Visits
 
 
 @dataclass(frozen=True)
@@ -77,18 +79,19 @@ def is_placeholder(user: Array) -> Array:
 
 
 def number_lists(
-    rows: Array, columns: dict[str, Array], keys: Array, candidates: int, explores: bool
+    pages: Pages, columns: dict[str, Array], keys: Array, candidates: int, explores: bool
 ) -> dict[str, Any]:
-    """Give each impression the list of its key, and turn the rows' candidates into items."""
-    columns["list"], distinct = kernels.encode_hashes(keys)
-    start, length, list_of = columns["start"], columns["length"], columns["list"]
-    # Without an explore slot, any one impression shows the whole of its list.
+    """Give each page the list of its key, and turn the rows' candidates into items."""
+    rows, start, length = pages
+    list_of, distinct = kernels.encode_hashes(keys)
+    # Without an explore slot, any one page shows the whole of its list.
     samples = np.argsort(list_of) if explores else first_of(list_of, len(distinct))
     item_candidate = np.empty(int(length[samples].sum()), np.int32)
     offsets = kernels.collect_items(rows, start[samples], length[samples], list_of[samples], candidates, item_candidate)
     kernels.number_items(rows, start, length, list_of, offsets, item_candidate)
     return {
-        "rows": rows,
+        "pages": pages,
+        "columns": columns | {"list": list_of[columns["page"]]},
         "list_offsets": offsets,
         "list_keys": distinct,
         "item_candidate": item_candidate[: offsets[-1]],
@@ -97,11 +100,12 @@ def number_lists(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ClickLog:
-    """A selection of impressions. Splits share the rows, the lists and the features."""
+    """A selection of impressions. Splits share the pages, the lists and the features."""
 
     columns: dict[str, Array]  # one value for each impression that was read
     chosen: Array  # which of those this log holds
-    rows: Array
+    pages: Pages
+    outcomes: Array  # a byte for each row that was read; an impression's begin at its `start`
     list_offsets: Array
     list_keys: Array
     item_candidate: Array
@@ -211,13 +215,20 @@ class ClickLog:
         A ranker that orders the same results differently may know something about each impression.
         Pooling such impressions would credit its knowledge to whatever it is compared with.
         """
-        columns, rows = {name: self[name] for name in self.columns}, self.scratch.empty((len(self),), self.rows.dtype)
-        order = kernels.copy_by_order(self.rows, *self._extent, self.item_candidate, self.explores, rows)
-        results = self.list_keys[self["list"]]
+        columns, used = {name: self[name] for name in self.columns}, self._used_pages()
+        length = self.pages.length[used]
+        pages = Pages(self.scratch.empty((int(length.sum()),), self.pages.rows.dtype), offsets_of(length)[:-1], length)
+        order = kernels.copy_by_order(
+            self.pages.rows, self.pages.start[used], length, self.item_candidate, self.explores, pages.rows
+        )
+        results = self.list_keys[columns["list"]]
         columns["topic"] = np.where(self["query_id"] > 0, self["query_id"], results) if "query_id" in self else results
-        columns["start"] = offsets_of(columns["length"])[:-1]
-        lists = number_lists(rows, columns, combine(results, order), len(self.candidates), self.explores)
-        return replace(self, columns=columns, chosen=np.arange(self.impressions, dtype=np.int32), **lists)
+        number = np.zeros(len(self.pages.start), np.int32)
+        number[used] = np.arange(len(used))
+        columns["page"] = number[columns["page"]]
+        keys = combine(results[first_of(columns["page"], len(used))], order)
+        lists = number_lists(pages, columns, keys, len(self.candidates), self.explores)
+        return replace(self, chosen=np.arange(self.impressions, dtype=np.int32), **lists)
 
     def sample(self, rows: int, *, by: str = "key") -> "ClickLog":
         """About `rows` rows: the same whole impressions, or lists, however the log was stored."""
@@ -269,27 +280,50 @@ class ClickLog:
             yield self._rows_of(self.chosen[run])
 
     def cells_within(self, kind: Array) -> Iterator[tuple[Array, ...]]:
-        """Impression, item, position, rows and clicks, with repeats within each `kind` mostly added up."""
-        order = np.argsort(kind)
-        for run in runs_of(self["length"][order]):
-            impressions = self.chosen[order[run]]
-            extent = self.columns["start"][impressions], self.columns["length"][impressions]
-            owner, *sums = kernels.fold_repeats(self.rows, *extent, kind[order[run]])
-            yield impressions[owner], *sums
+        """An impression, item, position, rows and clicks, added up over the showings of a page within each `kind`."""
+        group, keys = pd.factorize(combine(kind, self["page"]))
+        examples, shown = self.chosen[first_of(group, len(keys))], np.bincount(group)
+        length = self.columns["length"][examples]
+        offsets = offsets_of(length)
+        clicks = np.zeros(offsets[-1], np.int32)
+        sums.add_clicks(self._visits(), offsets[group], clicks)
+        for run in runs_of(length):
+            rows, clicked = self._rows_of(examples[run]), clicks[offsets[run.start] : offsets[run.stop]]
+            yield rows.impression, rows.item, rows.position, np.repeat(shown[run], length[run]), clicked
 
     def all_rows(self) -> Rows:
         return self._rows_of(self.chosen)
 
     def _rows_of(self, impressions: Array) -> Rows:
         lengths = self.columns["length"][impressions]
-        rows = self.rows.take(ranges(self.columns["start"][impressions], lengths))
-        fields: list[Any] = [np.ascontiguousarray(rows[name]) for name in Rows._fields[1:]]
-        return Rows(np.repeat(impressions, lengths), *fields)
+        rows = self.pages.rows.take(ranges(self.pages.start[self.columns["page"][impressions]], lengths))
+        outcomes = self.outcomes[ranges(self.columns["start"][impressions], lengths)]
+        return Rows(
+            np.repeat(impressions, lengths),
+            np.ascontiguousarray(rows["item"]),
+            np.ascontiguousarray(rows["position"]),
+            np.ascontiguousarray(rows["logged_rank"]),
+            (outcomes & CLICKED > 0).view(np.int8),
+            (outcomes & CONVERTED > 0).view(np.int8),
+        )
+
+    @property
+    def order_is_logged(self) -> Array:
+        """Which impressions record the ranker's own order."""
+        return (self.pages.rows["logged_rank"][self.pages.start] > 0)[self["page"]]
+
+    def _used_pages(self) -> Array:
+        used = np.zeros(len(self.pages.start), bool)
+        used[self["page"]] = True
+        return np.flatnonzero(used)
+
+    def _visits(self) -> Visits:
+        return Visits(self["page"], self["start"], self["length"], self.outcomes)
 
     @cached_property
     def items(self) -> Items:
         shown = np.zeros(len(self.item_candidate), bool)
-        kernels.mark_items(self.rows, *self._extent, shown)
+        sums.mark_items(self.pages, self._used_pages(), shown)
         slot = np.cumsum(shown, dtype=np.int32)
         ends = slot[self.list_offsets[1:] - 1]
         lists = np.flatnonzero(np.diff(ends, prepend=0))
@@ -297,23 +331,19 @@ class ClickLog:
         offsets = np.concatenate([[0], ends[lists]])
         return Items(slot, self.item_candidate[shown], offsets, lists)
 
-    @cached_property
-    def _extent(self) -> tuple[Array, Array]:
-        return self["start"], self["length"]
-
     def sum_by_item(self, tables: Array, layout: Array, weight: Array) -> Array:
         """For each of `items` and each table, the sum of weight x table . (1, click, conversion).
 
         `tables` has the shape (layouts, deepest position + 1, tables, 3).
         """
-        sums = self.scratch.empty((len(self.items.candidate), tables.shape[2]), np.float64)
-        sums[:] = 0
-        kernels.sum_by_item(self.rows, *self._extent, self.items.slot, layout, weight, tables, sums)
-        return sums
+        totals = self.scratch.empty((len(self.items.candidate), tables.shape[2]), np.float64)
+        totals[:] = 0
+        sums.sum_by_item(self.pages, self._visits(), self.items.slot, layout, weight, tables, totals)
+        return totals
 
     def spread_items(self, values: Array, tables: Array, layout: Array) -> tuple[Array, Array]:
         """The reverse: by impression, the sum of values[item] x table . (1, click, conversion).
 
         Also returns the plain sums of `values` by layout and position.
         """
-        return kernels.spread_items(self.rows, *self._extent, self.items.slot, layout, tables, values)
+        return sums.spread_items(self.pages, self._visits(), self.items.slot, layout, tables, values)

@@ -14,14 +14,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ulter.arrays import Array, combine, first_of
+from ulter.arrays import Array, combine, first_of, offsets_of, ranges
 from ulter.errors import DataError, SettingsError, count_of
+from ulter.logs import kernels
 from ulter.logs.click_table import ClickRows, parse_clicks
 from ulter.logs.feature_columns import content_hashes
 from ulter.logs.schema import COLUMNS, NO_TIME, Intervention, ReadOptions, normalise
+from ulter.logs.sums import CLICKED, CONVERTED
 from ulter.logs.tables import Source, read_batches
 
-ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2"), ("click", "i1"), ("conversion", "i1")])
+ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2")])
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Piece:
     def __contains__(self, name: str) -> bool:
         return name in self.facts["parts"]
 
+    def rows_of(self, fragments: Array) -> Array:
+        length = self["length"]
+        return ranges(offsets_of(length)[fragments], length[fragments])
+
     @classmethod
     def of(cls, facts: dict[str, Any], parts: dict[str, Any]) -> "Piece":
         return cls({**facts, "parts": list(parts)}, parts)
@@ -55,7 +61,10 @@ class Piece:
                     with pa.ipc.new_file(file, column.schema) as writer:
                         writer.write_batch(column)
                 else:
-                    np.save(file, self[name])
+                    # np.save would report a full disk only as a short write.
+                    array = np.ascontiguousarray(self[name])
+                    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+                    file.write(array.reshape(-1).view(np.uint8))
         (folder / "facts.json").write_text(json.dumps(self.facts))
 
     @classmethod
@@ -139,21 +148,12 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     if "query_id" in rows.texts:
         parts["candidate_query_text"] = rows.texts["query_id"].distinct.take(rows.texts["query_id"].codes[first])
 
-    encoded = np.zeros(len(fragment), ROW)
-    encoded["item"], encoded["position"], encoded["click"] = (
-        candidate,
-        rows.numbers["position"],
-        rows.numbers["click"],
-    )
-    encoded["logged_rank"] = np.nan_to_num(rows.numbers.get("original_position", -1), nan=-1)
-    encoded["conversion"] = np.nan_to_num(rows.numbers.get("conversion", 0))
-    grouped = (fragment[1:] >= fragment[:-1]).all()
-    parts["rows"] = encoded if grouped else encoded[np.argsort(fragment, kind="stable")]
-    parts["length"] = np.bincount(fragment).astype(np.int32)
+    parts |= _encode_rows(rows, candidate, distinct)
+    parts["page"] = combine(parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0))
     facts = {
         "source": rows.batch.source,
-        "rows": len(encoded),
-        "lowest_position": int(encoded["position"].min()),
+        "rows": len(fragment),
+        "lowest_position": int(rows.numbers["position"].min()),
         "columns": sorted(map(normalise, rows.spelling)),
         "labels": labels,
         "features": rows.features.names,
@@ -161,3 +161,18 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "inspection": inspection,
     }
     return Piece.of(facts, parts)
+
+
+def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dict[str, Array]:
+    """The rows and their outcomes, fragment by fragment from the top down, and a hash of each one's page."""
+    fragment, numbers = rows.texts["impression_id"].codes, rows.numbers
+    encoded = np.empty(len(fragment), ROW)
+    encoded["item"], encoded["position"] = candidate, numbers["position"]
+    encoded["logged_rank"] = np.fmax(numbers.get("original_position", -1), -1)
+    outcomes = (numbers["click"] == 1) * np.uint8(CLICKED) | (numbers.get("conversion", 0) == 1) * np.uint8(CONVERTED)
+    if (fragment[1:] < fragment[:-1]).any():
+        order = np.argsort(fragment, kind="stable")
+        encoded, outcomes = encoded[order], outcomes[order]
+    length = np.bincount(fragment).astype(np.int32)
+    page, repeats = kernels.hash_pages(encoded, outcomes, length, candidate_key)
+    return {"rows": encoded, "outcomes": outcomes, "length": length, "page": page, "repeats": repeats}

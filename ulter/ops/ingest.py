@@ -54,13 +54,14 @@ class Job:
         if not self.folder.exists():  # a worker that was thought dead may have finished after all
             draft.rename(self.folder)
 
-    def is_done(self) -> bool:
+    def mend(self) -> None:
+        """Do the job again if what it left is damaged."""
         recorded = self.folder / "checksum"
         if recorded.exists() and recorded.read_bytes().decode("latin-1") == _checksum(self.folder):
             os.utime(self.folder)
-            return True
-        shutil.rmtree(self.folder, ignore_errors=True)
-        return False
+        else:
+            shutil.rmtree(self.folder)
+            self.run()
 
     def pieces(self) -> list[Piece]:
         return [Piece.load(folder) for folder in sorted(self.folder.iterdir()) if folder.is_dir()]
@@ -120,9 +121,13 @@ def ingest(
         max(min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER)), 1)
     ) as pool:
         jobs = clicks + features
-        pending = [job for job, done in zip(jobs, pool.map(Job.is_done, jobs), strict=True) if not done]
-        for count, _ in enumerate(runner(pending) if runner else pool.map(Job.run, pending), 1):
-            progress.say(f"read {count} of {len(pending)} new files")
+        cached = [job for job in jobs if job.folder.exists()]
+        new = [job for job in jobs if not job.folder.exists()]
+        reading = runner(new) if runner else pool.map(Job.run, new)
+        checking = pool.map(Job.mend, cached)
+        for count, _ in enumerate(reading, 1):
+            progress.say(f"read {count} of {len(new)} new files")
+        list(checking)
     pieces = [piece for job in clicks for piece in job.pieces()]
     assembly = assemble(
         pieces,

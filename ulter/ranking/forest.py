@@ -1,9 +1,10 @@
 """A compiled form of `scoring.tree_values`, for the millions of candidates that the gate scores."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import config, njit
 
 from ulter.arrays import Array, blocks
 
@@ -19,9 +20,13 @@ def add_trees(trees: list[dict[str, Any]], matrix: Array, scores: Array) -> None
         )
         for tree in trees
     ]
-    for part in blocks(len(matrix), 8192):  # rows stay in the processor's cache from tree to tree
+
+    def add_to(part: slice) -> None:
         for tree in arrays:
             _add_tree(*tree, matrix[part], scores[part])
+
+    with ThreadPoolExecutor(config.NUMBA_NUM_THREADS) as pool:
+        list(pool.map(add_to, blocks(len(matrix), 8192)))  # rows stay in the processor's cache from tree to tree
 
 
 @njit(cache=True, nogil=True)
