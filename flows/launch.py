@@ -35,8 +35,12 @@ def run(workspace: Workspace) -> "RunResult":
         held = workspace.lock("run").acquire()
     with held, prefect_server(workspace) as ready:
         with progress.step("start"):
-            from ulter.flows.pipeline import retrain  # loads the other tools while the server starts
+            # The other tools load while the server starts.
+            from ulter.flows.pipeline import retrain
 
+            from ulter.ops.ingest import warm_up
+
+            warm_up()
             require_prefect(ready())
         try:
             state = retrain(str(workspace.root), return_state=True)

@@ -47,7 +47,9 @@ def first_of(codes: Array, size: int) -> Array:
 
 
 def offsets_of(lengths: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets[1:] = lengths
+    return np.cumsum(offsets, out=offsets)
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

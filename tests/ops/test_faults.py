@@ -3,11 +3,11 @@
 import json
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import time
 import uuid
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -102,22 +102,31 @@ def test_a_write_that_fails_for_lack_of_room(workspace):
     assert_recovers(workspace, data)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("free_kb", [0, 1500, 3800, 4600, 5400])
-def test_a_full_disk(tmp_path, prefect_url, free_kb):
+@pytest.fixture
+def small_disk(tmp_path):
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", tmp_path]).returncode:
         pytest.skip("needs the right to mount a small file system")
-    try:
-        folder = make_workspace(tmp_path / "full")
-        data = contents(folder / "data")
-        (tmp_path / "ballast").write_bytes(bytes(shutil.disk_usage(tmp_path).free - free_kb * 1024))
-        process = spawn(folder, "run")
-        process.communicate()
-        assert process.returncode == 1
-        (tmp_path / "ballast").unlink()
-        assert_recovers(folder, data)
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("env", [{}, EMBEDDED], ids=["shared", "embedded"])
+@pytest.mark.parametrize("step", [None, *STEPS])
+def test_a_disk_that_fills_after(small_disk, prefect_url, step, env):
+    folder, env, ballast = make_workspace(small_disk / "full"), marked(env), small_disk / "ballast"
+    data, process = contents(folder / "data"), spawn(folder, "run", env=env)
+    assert step is None or any(line.startswith(step) for line in process.stderr)
+    with suppress(OSError):
+        ballast.write_bytes(bytes(64 * 2**20))
+    errors = process.communicate(timeout=300)[1]
+    assert process.returncode == 1 and "The disk is full" in errors and "Traceback" not in errors, errors
+    wait_for(lambda: not survivors(env), 30)
+    ballast.unlink()
+    if "PREFECT_API_URL" in env:
+        again = spawn(folder, "run", env=env)
+        assert again.communicate() and again.returncode == 0
+    assert_recovers(folder, data)
 
 
 def test_files_that_change_unseen_and_caches_that_rot(workspace, monkeypatch):

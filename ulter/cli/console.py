@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import signal
 import sys
 import traceback
@@ -96,6 +97,18 @@ class Session:
         )
 
 
+def _explained(error: BaseException, folder: Path) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    if isinstance(error, UlterError) and not isinstance(error, PassingError):
+        return str(error)
+    # Each tool wraps a failed write in its own way, and a server's shows here only as its error 500.
+    trace = "".join(traceback.format_exception(error))
+    if re.search("No space left|disk is full", trace) or (folder.is_dir() and shutil.disk_usage(folder).free < 2**16):
+        return "The disk is full. Free some space, and run the command again."
+    return str(error) if isinstance(error, UlterError | OSError) else trace
+
+
 @contextmanager
 def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
     """Exit 2 for what the user can correct, and 1 for anything else."""
@@ -111,14 +124,7 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
         raise
     except (Exception, KeyboardInterrupt) as error:
         handler.status.stop()
-        expected = isinstance(error, UlterError | OSError)
-        message = (
-            "Interrupted."
-            if isinstance(error, KeyboardInterrupt)
-            else str(error)
-            if expected
-            else traceback.format_exc()
-        )
+        message = _explained(error, session.folder)
         print(f"ulter: {printable(message)}", file=sys.stderr)
         if session.as_json:
             session.show({"error": redact(str(error) or message)}, [])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, Scratch, offsets_of, ranges
+from ulter.arrays import Array, Scratch, blocks, offsets_of, ranges
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
 from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
@@ -22,7 +22,7 @@ from ulter.logs.log import Accounting, ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.positions import position_bases
 from ulter.logs.schema import SEGMENTS, Intervention, ReadOptions
-from ulter.logs.sums import Pages, Visits, count_clicks
+from ulter.logs.sums import Pages, count_clicks
 
 PER_IMPRESSION = ("query_id", "user_id", "intervention", "shuffle_depth", "candidate_count")
 FAULTS = {
@@ -104,7 +104,7 @@ def assemble(
     tables = stack(feature_pieces)
     shifts = [1 - bases[piece.facts["source"]] for piece in pieces]
     page, sample = impressions.pages(
-        [page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)], irregular
+        (page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)), irregular
     )
     columns["page"] = page
     pages, sampled_outcomes, candidates = _gather(impressions, columns, sample, shifts, tables, scratch)
@@ -122,7 +122,7 @@ def assemble(
         outcomes[read:] = sampled_outcomes
         columns["start"][irregular] = read + pages.start[page[irregular]]
         columns["length"][irregular] = pages.length[page[irregular]]
-    columns["clicks"] = count_clicks(Visits(page, columns["start"], columns["length"], outcomes))
+    columns["clicks"] = count_clicks(outcomes, columns["start"], columns["length"])
     del impressions, sampled_outcomes
 
     explores = bool((kinds == Intervention.EXPLORE).any())
@@ -136,7 +136,7 @@ def assemble(
         positions=np.flatnonzero(shown),
         labels=labels,
         has_conversions=all("conversion" in piece.facts["columns"] for piece in pieces),
-        feature_coverage=int(covered[page].sum()) / used,
+        feature_coverage=int(covered.take(page).sum()) / used,
         accounting=(accounting or Accounting(read)).with_repeats(read - used),
         name=source,
         scratch=scratch,
@@ -153,22 +153,22 @@ def _gather(
     scratch: Scratch,
 ) -> tuple[Pages, Array, Candidates]:
     """Each page's rows and outcomes, from its `sample` impression. No other row of any piece is read."""
-    pieces, length = impressions.pieces, columns["length"][sample]
-    is_sample = np.zeros(len(impressions.keys), bool)
+    length, is_sample = columns["length"][sample], np.zeros(len(impressions.keys), bool)
     is_sample[sample] = True
-    fragments = [np.flatnonzero(is_sample[owner]).astype(np.int32) for owner in impressions.by_piece()]
-    candidates, codes = CandidateIndex(pieces, fragments, tables, scratch).resolve()
-    offsets = offsets_of(length)
+    offsets, index = offsets_of(length), CandidateIndex(tables, scratch)
     rows, outcomes = (scratch.empty((offsets[-1],), dtype) for dtype in (ROW, np.uint8))
     cursor = offsets[:-1].copy()
-    for piece, owner, mine, shift, candidate in zip(
-        pieces, impressions.by_piece(), fragments, shifts, codes, strict=True
-    ):
-        page, sizes, source = columns["page"][owner[mine]], piece["length"][mine], piece.rows_of(mine)
-        target = ranges(cursor[page], sizes)
+    for piece, owner, shift in zip(impressions.pieces, impressions.by_piece(), shifts, strict=True):
+        fragments = np.flatnonzero(is_sample.take(owner))
+        page, sizes = columns["page"][owner[fragments]], piece["length"][fragments]
+        source, target = ranges(offsets_of(piece["length"])[fragments], sizes), ranges(cursor[page], sizes)
         cursor[page] += sizes
-        kernels.place_rows(piece["rows"].take(source), candidate, shift, target, rows)
+        given = piece["rows"].take(source)
+        kernels.place_rows(given, index.add(piece, given["item"], np.repeat(fragments, sizes)), shift, target, rows)
         outcomes[target] = piece["outcomes"][source]
+    candidates, codes = index.resolve()
+    for part in blocks(len(rows)):
+        rows["item"][part] = codes[rows["item"][part]]
     return Pages(rows, offsets[:-1], length), outcomes, candidates
 
 

@@ -1,6 +1,6 @@
 """Candidates: each distinct (query, result, feature values), with its features stored once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ulter.arrays import Array, Scratch, combine, first_of, offsets_of
+from ulter.arrays import Array, Scratch, combine, first_of
 from ulter.errors import DataError
 from ulter.logs.feature_columns import level_codes
 from ulter.logs.feature_tables import FeatureTable
@@ -87,60 +87,60 @@ def page_keys(piece: Piece, tables: Sequence[FeatureTable]) -> Array:
 
 
 class CandidateIndex:
-    """Gives the rows of some `fragments` of each piece their candidate, joining the feature tables on the way."""
+    """Collects the candidates of each piece in turn, joining the feature tables on the way."""
 
-    def __init__(
-        self, pieces: Sequence[Piece], fragments: Sequence[Array], tables: Sequence[FeatureTable], scratch: Scratch
-    ) -> None:
-        self.pieces, self.fragments, self.tables, self.scratch = pieces, fragments, tables, scratch
+    def __init__(self, tables: Sequence[FeatureTable], scratch: Scratch) -> None:
+        self.tables, self.scratch = tables, scratch
         self.fixed = [table for table in tables if not table.dated and table.scope != "impression_id"]
         self.varying = [table for table in tables if table not in self.fixed]
-        self.codes, distinct = encode_hashes(
-            np.concatenate([keys for keys, *_ in map(self._versions, pieces, fragments)])
-        )
-        self.size = len(distinct)
+        self.pieces: list[Piece] = []
+        self.keys: list[Array] = []
+        # For each of those keys: the piece's own candidate, and its row in each varying table.
+        self.places: list[tuple[Array, list[Array]]] = []
 
-    def _versions(self, piece: Piece, fragments: Array) -> tuple[Array, Array, Array, list[Array]]:
-        """Split a piece's candidates where a table gives them different values at different times."""
-        local = piece["rows"]["item"][piece.rows_of(fragments)]
+    def add(self, piece: Piece, local: Array, fragment: Array) -> Array:
+        """Provisional numbers for some rows, given the piece's own candidate and fragment of each.
+
+        A candidate is split where a table gives it different values at different times.
+        """
         keys, found = piece["candidate_key"][local], []
         for table in self.varying:
-            fragment = np.repeat(fragments, piece["length"][fragments])
             scope = piece["key"][fragment] if table.scope == "impression_id" else piece["candidate_query"][local]
             rows = table.find(scope, piece["candidate_doc"][local], piece["time"][fragment] if table.dated else None)
             keys = keys + np.where(rows >= 0, table.content[rows], np.uint64(0))
             found.append(rows)
         of_row, keys = pd.factorize(keys)
-        first = first_of(of_row, len(keys))
-        return keys, local[first], of_row, [rows[first] for rows in found]
+        first, earlier = first_of(of_row, len(keys)), sum(map(len, self.keys))
+        self.pieces.append(piece)
+        self.keys.append(keys)
+        self.places.append((local[first], [rows[first] for rows in found]))
+        return of_row + earlier
 
-    def resolve(self) -> tuple[Candidates, Iterator[Array]]:
-        """The candidates, which are filled in as the iterator yields each piece's row codes."""
-        names, levels = self._vocabulary()
+    def resolve(self) -> tuple[Candidates, Array]:
+        """The candidates, and which of them each provisional number is."""
+        codes, distinct = encode_hashes(np.concatenate(self.keys))
+        (names, levels), size = self._vocabulary(), len(distinct)
         empty: Any = self.scratch.empty
         candidates = Candidates(
             names,
             levels,
-            features=empty((self.size, len(names)), np.float32),
-            key=empty((self.size,), np.uint64),
-            query=empty((self.size,), np.uint64),
-            doc=empty((self.size,), np.uint64),
-            covered=np.zeros(self.size, bool),
-            origin=empty((self.size,), np.int64),
+            features=empty((size, len(names)), np.float32),
+            key=empty((size,), np.uint64),
+            query=empty((size,), np.uint64),
+            doc=empty((size,), np.uint64),
+            covered=np.zeros(size, bool),
+            origin=empty((size,), np.int64),
             pieces=self.pieces,
             tables=self.tables,
         )
-        return candidates, self._fill(candidates)
+        self._fill(candidates, codes)
+        return candidates, codes
 
-    def _fill(self, candidates: Candidates) -> Iterator[Array]:
-        columns, done, start = _columns(candidates.names), np.zeros(self.size, bool), 0
-        origins = offsets_of(np.array([len(piece["candidate_key"]) for piece in self.pieces]))
-        for piece, fragments, origin in zip(self.pieces, self.fragments, origins, strict=False):
-            keys, local, of_row, found = self._versions(piece, fragments)
-            codes = self.codes[start : start + len(keys)]
-            start += len(keys)
-            fresh = np.flatnonzero(~done[codes])
-            new, local = codes[fresh], local[fresh]
+    def _fill(self, candidates: Candidates, codes: Array) -> None:
+        columns, done, start, origin = _columns(candidates.names), np.zeros(len(candidates), bool), 0, 0
+        for piece, keys, (local, found) in zip(self.pieces, self.keys, self.places, strict=True):
+            fresh = np.flatnonzero(~done[codes[start : start + len(keys)]])
+            new, local = codes[start + fresh], local[fresh]
             done[new], candidates.key[new] = True, combine(keys[fresh])
             query, doc = piece["candidate_query"][local], piece["candidate_doc"][local]
             matrix = np.full((len(new), len(columns)), np.nan, np.float32)
@@ -150,8 +150,9 @@ class CandidateIndex:
             for table, rows in zip(self.varying, found, strict=True):
                 table.fill(matrix, rows[fresh], columns)
             candidates.features[new], candidates.covered[new] = (matrix, ~np.isnan(matrix).all(axis=1))
-            candidates.query[new], candidates.doc[new], candidates.origin[new] = (query, doc, origin + local)
-            yield codes[of_row]
+            candidates.query[new], candidates.doc[new] = query, doc
+            candidates.origin[new] = local + np.int64(origin)
+            start, origin = start + len(keys), origin + len(piece["candidate_key"])
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
         inline = {normalise(name) for piece in self.pieces for name in piece.facts["features"]}

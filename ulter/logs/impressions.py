@@ -1,6 +1,6 @@
 """Fragments to impressions, and impressions to the distinct pages that they show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -71,12 +71,15 @@ class Impressions:
         """The impressions whose page is not known until their rows are joined and repeats are dropped."""
         return np.unique(self.of_fragment[np.concatenate([self.spanning, np.flatnonzero(self.stacked("repeats"))])])
 
-    def pages(self, keys: Sequence[Array], apart: Array) -> tuple[Array, Array]:
+    def pages(self, keys: Iterable[Array], apart: Array) -> tuple[Array, Array]:
         """Each impression's page, and one impression for each page.
 
         `keys` tell each piece's fragments' pages apart. The impressions in `apart` get a page each.
         """
-        key = self.of_firsts(np.concatenate(keys))
+        key = np.empty(len(self.is_first), np.uint64)
+        for start, part in zip(self.offsets, keys, strict=False):
+            key[start : start + len(part)] = part
+        key = self.of_firsts(key)
         key[apart] = combine(self.keys[apart], 9)
         page, distinct = encode_hashes(key)
         return page, first_of(page, len(distinct))

@@ -286,7 +286,7 @@ class ClickLog:
         length = self.columns["length"][examples]
         offsets = offsets_of(length)
         clicks = np.zeros(offsets[-1], np.int32)
-        sums.add_clicks(self._visits(), offsets[group], clicks)
+        sums.add_clicks(self.outcomes, self["start"], self["length"], offsets[group], clicks)
         for run in runs_of(length):
             rows, clicked = self._rows_of(examples[run]), clicks[offsets[run.start] : offsets[run.stop]]
             yield rows.impression, rows.item, rows.position, np.repeat(shown[run], length[run]), clicked
@@ -317,8 +317,9 @@ class ClickLog:
         used[self["page"]] = True
         return np.flatnonzero(used)
 
+    @cached_property
     def _visits(self) -> Visits:
-        return Visits(self["page"], self["start"], self["length"], self.outcomes)
+        return Visits(*sums.group_by_page(self["page"], self["start"], len(self.pages.start)), self.outcomes)
 
     @cached_property
     def items(self) -> Items:
@@ -338,7 +339,10 @@ class ClickLog:
         """
         totals = self.scratch.empty((len(self.items.candidate), tables.shape[2]), np.float64)
         totals[:] = 0
-        sums.sum_by_item(self.pages, self._visits(), self.items.slot, layout, weight, tables, totals)
+        order = self._visits.impression
+        sums.sum_by_item(
+            self.pages, self._visits, self.items.slot, layout.take(order), weight.take(order), tables, totals
+        )
         return totals
 
     def spread_items(self, values: Array, tables: Array, layout: Array) -> tuple[Array, Array]:
@@ -346,4 +350,5 @@ class ClickLog:
 
         Also returns the plain sums of `values` by layout and position.
         """
-        return sums.spread_items(self.pages, self._visits(), self.items.slot, layout, tables, values)
+        layout = layout.take(self._visits.impression)
+        return sums.spread_items(self.pages, self._visits, self.items.slot, layout, tables, values)

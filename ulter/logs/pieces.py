@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ulter.arrays import Array, combine, first_of, offsets_of, ranges
+from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
 from ulter.logs.click_table import ClickRows, parse_clicks
@@ -36,17 +36,14 @@ class Piece:
         """An array, or a text column. A stored one is mapped only for as long as it is in use."""
         if self.held is not None:
             return self.held[name]
-        path = Path(self.folder or "") / str(self.facts["parts"].index(name))
+        mapped = pa.memory_map(f"{self.folder}/{self.facts['parts'].index(name)}")
         if name.endswith("_text"):
-            return pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)[0]
-        return np.asarray(np.load(path, mmap_mode="r"))
+            return pa.ipc.open_file(mapped).get_batch(0)[0]
+        kind, shape = self.facts["arrays"][name]
+        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else kind).reshape(shape)
 
     def __contains__(self, name: str) -> bool:
         return name in self.facts["parts"]
-
-    def rows_of(self, fragments: Array) -> Array:
-        length = self["length"]
-        return ranges(offsets_of(length)[fragments], length[fragments])
 
     @classmethod
     def of(cls, facts: dict[str, Any], parts: dict[str, Any]) -> "Piece":
@@ -54,6 +51,7 @@ class Piece:
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
+        arrays = {}
         for number, name in enumerate(self.facts["parts"]):
             with (folder / str(number)).open("wb") as file:
                 if name.endswith("_text"):
@@ -61,11 +59,9 @@ class Piece:
                     with pa.ipc.new_file(file, column.schema) as writer:
                         writer.write_batch(column)
                 else:
-                    # np.save would report a full disk only as a short write.
-                    array = np.ascontiguousarray(self[name])
-                    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
-                    file.write(array.reshape(-1).view(np.uint8))
-        (folder / "facts.json").write_text(json.dumps(self.facts))
+                    arrays[name] = self[name].dtype.str, self[name].shape
+                    file.write(np.ascontiguousarray(self[name]))
+        (folder / "facts.json").write_text(json.dumps(self.facts | {"arrays": arrays}))
 
     @classmethod
     def load(cls, folder: Path) -> "Piece":

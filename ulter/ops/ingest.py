@@ -13,6 +13,8 @@ from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
+import pyarrow as pa
+
 import ulter
 from ulter import progress
 from ulter.arrays import Scratch
@@ -27,7 +29,7 @@ from ulter.logs.schema import ReadOptions
 from ulter.logs.tables import Source, name_of
 from ulter.ops.validation import Suite, inspect_log, inspect_rows
 from ulter.ops.versioning import Snapshot
-from ulter.ops.workspace import Workspace
+from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
 
 GB_FOR_A_READER = 2
@@ -138,6 +140,13 @@ def ingest(
         accounting=tables.accounting,
     )
     return assembly.log, inspect_log(suites["log"], assembly, [piece.facts["inspection"] for piece in pieces])
+
+
+def warm_up() -> None:
+    """Pay now for what the libraries set up on first use, while there is a server to wait for."""
+    table = pa.table({"impression_id": ["a"], "doc_id": ["b"], "position": [1], "click": [0]})
+    suite = json.loads(default_suites()["clicks.json"])["expectations"]
+    list(click_pieces(Source("sample", table=table), ReadOptions(), partial(inspect_rows, suite)))
 
 
 def trim_cache(workspace: Workspace, gigabytes: float) -> None:

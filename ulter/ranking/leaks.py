@@ -79,7 +79,7 @@ def _from_holdout_clicks(
     known = past.candidates
     for keys_of in (known.result_keys, known.doc.take):
         keys = [keys_of(part.items.candidate) for part in parts]
-        results = pd.Index(np.intersect1d(keys[1], keys[2])[:MOST_RESULTS])
+        results = pd.Index(keys[1]).intersection(pd.Index(keys[2]), sort=True)[:MOST_RESULTS]
         if len(results) < 100:
             continue
         owners = [results.get_indexer(part) + 1 for part in keys]
