@@ -1,7 +1,11 @@
 """Real Prefect, MLflow and Dask servers, on loopback."""
 
 import json
+import re
+import shutil
 import signal
+import subprocess
+import sys
 import urllib.request
 from contextlib import ExitStack, contextmanager
 
@@ -9,7 +13,7 @@ import numpy as np
 import pytest
 
 import ulter
-from tests.helpers import add_days, answer, cli, contents, corpus, make_workspace, simulated, spawn, wait_for
+from tests.helpers import ROOT, add_days, answer, cli, contents, corpus, make_workspace, simulated, spawn, wait_for
 from tests.ops.test_faults import EMBEDDED, marked, survivors
 from ulter.ops import learning
 from ulter.ops.cluster import on_cluster
@@ -180,3 +184,31 @@ def test_the_solver_survives_a_killed_worker(tmp_path, cluster, monkeypatch):
     )
     assert not victims
     np.testing.assert_allclose(there.predict(corpus().frame()), here.predict(corpus().frame()))
+
+
+@pytest.mark.exhaustive
+def test_a_local_cluster_gives_the_same_result_and_dies_with_the_run(workspace, tmp_path):
+    twin, env = make_workspace(tmp_path / "twin"), marked()
+    (twin / "ulter.toml").write_text((twin / "ulter.toml").read_text() + 'dask = "local"')
+    killed = spawn(twin, "run", env=env)
+    assert any(line.startswith("validate") for line in killed.stderr)
+    killed.kill()
+    wait_for(lambda: not survivors(env), 60)
+    shutil.rmtree(twin / ".ulter/cache")
+    output, errors = spawn(twin, "run", "--json", env=env).communicate()
+    assert json.loads(output)["lift"] == pytest.approx(answer(workspace, "run")["lift"]) and "Traceback" not in errors
+    wait_for(lambda: not survivors(env), 30)
+
+
+@pytest.mark.exhaustive
+def test_the_documented_work_pool_deployment_runs(workspace, tmp_path):
+    recipe = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "prefect.yaml").write_text(recipe.replace("/srv/shop", json.dumps(str(workspace))))
+    for command in (
+        "work-pool create my-pool --type process",
+        "deploy --all",
+        "deployment run ulter/nightly",
+        "worker start --pool my-pool --run-once",
+    ):
+        subprocess.run([sys.executable, "-m", "prefect", "--no-prompt", *command.split()], cwd=tmp_path, check=True)
+    assert answer(workspace, "status")["champion"] == 1

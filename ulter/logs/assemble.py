@@ -14,11 +14,12 @@ import pandas as pd
 from ulter.arrays import Array, Scratch, blocks, offsets_of, ranges
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
+from ulter.logs.accounting import Accounting
 from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
 from ulter.logs.feature_columns import matches
 from ulter.logs.feature_tables import FeatureTable, stack
 from ulter.logs.impressions import Impressions
-from ulter.logs.log import Accounting, ClickLog, number_lists
+from ulter.logs.log import ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.positions import position_bases
 from ulter.logs.schema import SEGMENTS, Intervention, ReadOptions

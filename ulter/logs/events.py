@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ulter.errors import DataError
 from ulter.logs import values
-from ulter.logs.log import Accounting
+from ulter.logs.accounting import Accounting
 from ulter.logs.schema import COLUMNS, MAX_POSITION, NO_TIME, ReadOptions, normalise
 from ulter.logs.tables import Batch, Source
 

@@ -6,7 +6,7 @@ list. Training and the gate work on sums by item.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,35 +17,10 @@ import pandas as pd
 from ulter.arrays import Array, Scratch, combine, first_of, offsets_of, ranges, runs_of, uniform
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
+from ulter.logs.accounting import Accounting
 from ulter.logs.candidates import Candidates
 from ulter.logs.schema import DAY, Intervention, normalise
 from ulter.logs.sums import CLICKED, CONVERTED, Pages, Visits
-
-
-@dataclass(frozen=True)
-class Accounting:
-    """What became of the input. `read` is `used` plus everything in `set_aside`."""
-
-    read: int
-    set_aside: dict[str, int] = field(default_factory=dict)
-    unit: str = "rows"
-    harmless: tuple[str, ...] = ()  # reasons that say nothing against the log's quality
-
-    @property
-    def lost_share(self) -> float:
-        ignored = sum(self.set_aside.get(reason, 0) for reason in self.harmless)
-        return 1 - self.used / max(self.read - ignored, 1)
-
-    def with_repeats(self, count: int) -> "Accounting":
-        return replace(self, set_aside=self.set_aside | {"repeats of another row": count}) if count else self
-
-    @property
-    def used(self) -> int:
-        return self.read - sum(self.set_aside.values())
-
-    def __str__(self) -> str:
-        reasons = "".join(f", {count:,} set aside ({reason})" for reason, count in self.set_aside.items())
-        return f"{self.read:,} {self.unit} read, {self.used:,} used{reasons}"
 
 
 class Rows(NamedTuple):

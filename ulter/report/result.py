@@ -7,7 +7,8 @@ from typing import Any
 from ulter.bias.bias import Bias
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.verdict import Verdict
-from ulter.logs.log import Accounting, ClickLog
+from ulter.logs.accounting import Accounting
+from ulter.logs.log import ClickLog
 from ulter.ranking.ranker import Ranker
 
 

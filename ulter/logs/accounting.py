@@ -1,0 +1,29 @@
+"""What became of every row or event that was read."""
+
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Accounting:
+    """What became of the input. `read` is `used` plus everything in `set_aside`."""
+
+    read: int
+    set_aside: dict[str, int] = field(default_factory=dict)
+    unit: str = "rows"
+    harmless: tuple[str, ...] = ()  # reasons that say nothing against the log's quality
+
+    @property
+    def lost_share(self) -> float:
+        ignored = sum(self.set_aside.get(reason, 0) for reason in self.harmless)
+        return 1 - self.used / max(self.read - ignored, 1)
+
+    def with_repeats(self, count: int) -> "Accounting":
+        return replace(self, set_aside=self.set_aside | {"repeats of another row": count}) if count else self
+
+    @property
+    def used(self) -> int:
+        return self.read - sum(self.set_aside.values())
+
+    def __str__(self) -> str:
+        reasons = "".join(f", {count:,} set aside ({reason})" for reason, count in self.set_aside.items())
+        return f"{self.read:,} {self.unit} read, {self.used:,} used{reasons}"
