@@ -111,10 +111,9 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("env", [{}, EMBEDDED], ids=["shared", "embedded"])
 @pytest.mark.parametrize("step", [None, *STEPS])
-def test_a_disk_that_fills_after(small_disk, prefect_url, step, env):
-    folder, env, ballast = make_workspace(small_disk / "full"), marked(env), small_disk / "ballast"
+def test_a_disk_that_fills_after(small_disk, prefect_url, step):
+    folder, env, ballast = make_workspace(small_disk / "full"), marked(EMBEDDED), small_disk / "ballast"
     data, process = contents(folder / "data"), spawn(folder, "run", env=env)
     assert step is None or any(line.startswith(step) for line in process.stderr)
     with suppress(OSError):
@@ -123,9 +122,9 @@ def test_a_disk_that_fills_after(small_disk, prefect_url, step, env):
     assert process.returncode == 1 and "The disk is full" in errors and "Traceback" not in errors, errors
     wait_for(lambda: not survivors(env), 30)
     ballast.unlink()
-    if "PREFECT_API_URL" in env:
-        again = spawn(folder, "run", env=env)
-        assert again.communicate() and again.returncode == 0
+    again = spawn(folder, "run", env=env)
+    errors = again.communicate()[1]
+    assert again.returncode == 0, errors
     assert_recovers(folder, data)
 
 

@@ -39,6 +39,7 @@ def artifact_root(workspace: Workspace) -> str:
 def tracking_uri(workspace: Workspace) -> str:
     """The store's address. The embedded one is made, or follows a move, on the way."""
     logging.getLogger("alembic").setLevel(logging.ERROR)
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it logs what it is about to raise
     if uri := shared_uri():
         return uri
     with workspace.lock("store"):
