@@ -13,8 +13,13 @@ import pandas as pd
 import pytest
 
 from tests.helpers import add_days, answer, cli, contents, corpus, public
+from ulter.arrays import Scratch
+from ulter.logs.assemble import assemble
+from ulter.logs.schema import ReadOptions
+from ulter.logs.tables import Source
 from ulter.ops import learning
 from ulter.ops.history import Move, rejected, succession
+from ulter.ops.ingest import Job
 from ulter.ops.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.simulation import Users
@@ -277,6 +282,17 @@ def test_a_cached_run_equals_a_cold_one_and_the_cache_is_bounded(workspace, tmp_
     configure(workspace, "cache_gb = 0\n[gate]\nk = 5")
     answer(workspace, "run")
     assert not list((workspace / ".ulter/cache").iterdir())
+
+
+def test_the_cache_takes_any_column_name_and_notices_a_lost_empty_file(tmp_path):
+    table = pd.DataFrame({"impression_id": list("aabb"), "doc_id": list("xyxy"), "position": [1, 2] * 2})
+    table.assign(click=[1, 0] * 2, button_text=["buy"] * 2 + ["add"] * 2).to_csv(tmp_path / "log.csv", index=False)
+    job = Job(Source("log.csv", tmp_path / "log.csv"), ReadOptions(), [], tmp_path / "job")
+    job.run()
+    next(path for path in job.folder.glob("*/*") if not path.stat().st_size).unlink()
+    job.mend()
+    log = assemble(job.pieces(), [], job.options, source="log.csv", scratch=Scratch()).checked()
+    assert log.labels == {"button_text": ["add", "buy"]}
 
 
 def test_text_from_the_log_stays_text(workspace):

@@ -204,7 +204,7 @@ def test_leaks_are_named_and_honest_features_are_not(seed):
     assert "dwell" not in find_leaks(past, recent, allowed=["dwell"])
 
 
-def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not():
+def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not(monkeypatch):
     of = corpus(300, 20)
     strong = weak_ranker(of, quality=0.9)
 
@@ -215,8 +215,10 @@ def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not():
 
     unseen = corpus(500, 20, seed=99)
     old = ndcg(unseen.features @ strong, unseen.grades, unseen.offsets).mean()
-    assert min(quality(100, strong, seed) for seed in range(6)) > old - 0.1
     assert min(quality(30_000, -strong, seed) for seed in range(2)) > old
+    leaning = np.mean([quality(150, strong, seed) for seed in range(10)])
+    monkeypatch.setattr("ulter.ranking.learners.PRIOR_FALL", 0)
+    assert leaning > np.mean([quality(150, strong, seed) for seed in range(10)]) + 0.01
 
 
 def test_the_linear_learner_solves_its_stated_ridge_problem():
@@ -235,3 +237,10 @@ def test_the_linear_learner_solves_its_stated_ridge_problem():
     prior = -0.3 * mean * Ridge(100, fit_intercept=False).fit(X, items["depth"], weight).coef_
     expected = prior + Ridge(ridge, fit_intercept=False).fit(X, items["relevance"] - X @ prior, weight).coef_
     np.testing.assert_allclose([term["slope"] for term in model.terms] * spread, expected, atol=1e-5)
+
+
+def test_a_handful_of_queries_with_many_clicks_overrule_a_bad_old_ranker():
+    few = corpus(5, seed=1)
+    log = simulated(20_000, of=few, rankers=-few.features @ weak_ranker(corpus(), quality=0.9))
+    model = ulter.train(log, ulter.Bias.assume(eta=1), "linear")
+    assert ndcg(model.predict(few.frame()), few.grades, few.offsets).mean() > 0.97

@@ -294,7 +294,8 @@ class ClickLog:
 
     @cached_property
     def _visits(self) -> Visits:
-        return Visits(*sums.group_by_page(self["page"], self["start"], len(self.pages.start)), self.outcomes)
+        offsets, impression, start = sums.group_by_page(self["page"], self["start"], len(self.pages.start))
+        return Visits(offsets, impression, start, self.outcomes)
 
     @cached_property
     def items(self) -> Items:

@@ -37,7 +37,7 @@ class Piece:
         if self.held is not None:
             return self.held[name]
         mapped = pa.memory_map(f"{self.folder}/{self.facts['parts'].index(name)}")
-        if name.endswith("_text"):
+        if name not in self.facts["arrays"]:
             return pa.ipc.open_file(mapped).get_batch(0)[0]
         kind, shape = self.facts["arrays"][name]
         return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else kind).reshape(shape)
@@ -54,13 +54,13 @@ class Piece:
         arrays = {}
         for number, name in enumerate(self.facts["parts"]):
             with (folder / str(number)).open("wb") as file:
-                if name.endswith("_text"):
+                if isinstance(self[name], pa.Array):
                     column = pa.record_batch({name: self[name]})
                     with pa.ipc.new_file(file, column.schema) as writer:
                         writer.write_batch(column)
                 else:
                     arrays[name] = self[name].dtype.str, self[name].shape
-                    file.write(np.ascontiguousarray(self[name]))
+                    file.write(np.ascontiguousarray(self[name]).data)
         (folder / "facts.json").write_text(json.dumps(self.facts | {"arrays": arrays}))
 
     @classmethod

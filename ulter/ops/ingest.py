@@ -76,6 +76,7 @@ Runner = Callable[[Sequence[Job]], Iterable[object]]
 def _checksum(folder: Path) -> str:
     total = 0
     for path in sorted(folder.glob("*/*")):
+        total = zlib.crc32(path.name.encode(), total)  # a part may be empty
         with path.open("rb") as file:
             while chunk := file.read(2**20):
                 total = zlib.crc32(chunk, total)

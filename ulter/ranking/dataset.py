@@ -31,6 +31,7 @@ class Dataset:
     preparation: Preparation
     scratch: Scratch
     half_exposure: float
+    copies: int = 1  # how many times each list appears, with a share of its traffic
 
     def with_feedback(self, feedback: Feedback) -> "Dataset":
         return self if feedback is self.feedback else replace(self, feedback=feedback)
@@ -55,7 +56,7 @@ class Dataset:
     @cached_property
     def confidence(self) -> Array:
         """The weight of each item's corrected relevance. It levels off, so no query drowns the rest."""
-        return self.feedback.exposure / (self.feedback.exposure + np.float32(self.half_exposure))
+        return self.feedback.exposure / (self.feedback.exposure * self.copies + np.float32(self.half_exposure))
 
     def centre(self, values: Array) -> Array:
         """Only differences within a list matter to a ranking."""

@@ -15,7 +15,6 @@ from ulter.ranking.solver import solve
 COSTS = (0.03, 0.3, 3.0, 30.0)
 CLIPS = (0.3, 0.1, 0.03, 0.0)
 RIDGES = (30_000.0, 10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0)
-USUAL_RIDGE = 1000.0
 PRIOR_FALL = 0.3  # of mean relevance, for each unit of log position
 DEPTH_RIDGE = 100.0
 ROUNDS = (25, 50, 100, 200, 400)

@@ -76,14 +76,12 @@ def train(
         half_life_days=half_life_days,
     )
     data = _dataset(log, corrected(log), preparation)
-    inputs = data.preparation.inputs
+    inputs, width = data.preparation.inputs, data.preparation.width
     ranker = partial(Ranker, inputs=inputs, conversions=conversions, seen=Seen.of(log))
 
     if learner == "position":
         trees = position_trees(log, inputs, conversions, half_life_days, seed)
-        return with_importance(
-            ranker(learner, terms=data.preparation.terms(np.zeros(data.preparation.width)), trees=trees), data
-        )
+        return with_importance(ranker(learner, terms=data.preparation.terms(np.zeros(width)), trees=trees), data)
 
     costs = COSTS if C is None else (float(C),)
     grids: dict[str, list[Setting]] = {
@@ -97,8 +95,8 @@ def train(
     else:
         with one_blas_thread():
             trials = _tune(data, log, corrected, learner, grids, Context(seed))
-        chosen = choose([trials[name] for name in LEARNERS if name in trials and learner in ("auto", name)])
-        learner, setting, rows = chosen.learner, chosen.setting, as_rows(trials, chosen)
+        chosen = choose([trials[name] for name in LEARNERS if name in trials and learner in ("auto", name)], width)
+        learner, setting, rows = chosen.learner, chosen.setting, as_rows(trials, chosen, width)
     progress.say(f"fitting {learner}")
     fit = next(LEARNERS[learner](data, [setting], Context(seed, _projected(warm_start, data), placement)))
     parameters = setting | ({} if fit.gap is None else {"duality_gap": fit.gap})
@@ -153,8 +151,10 @@ def _tune(
     wanted = {"auto": list(LEARNERS), "svm": ["svm", "naive"], "trees": ["linear", "trees"]}.get(learner, [learner])
     trials: dict[str, list[Trial]] = {}
     for name in wanted:
-        settings = grids.get(name) or [finalist(trials["linear"]).setting | {"rounds": rounds} for rounds in ROUNDS]
-        trials[name] = folds.trials(name, LEARNERS[name], settings, context, until_worse=name == "trees")
+        if name == "trees":
+            base = finalist(trials["linear"], data.preparation.width).setting
+            grids = grids | {name: [base | {"rounds": rounds} for rounds in ROUNDS]}
+        trials[name] = folds.trials(name, LEARNERS[name], grids[name], context, until_worse=name == "trees")
     return trials
 
 

@@ -1,7 +1,7 @@
 """Choose settings, and a learner, on validation clicks from the training window."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ from ulter.arrays import Array, combine
 from ulter.bias.feedback import Feedback
 from ulter.logs.log import ClickLog
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.learners import USUAL_RIDGE, Context, Learner, Setting
+from ulter.ranking.learners import Context, Learner, Setting
 
 FOLDS = 4
 MOST_CELLS = 5_000_000
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
+USUAL_RIDGE = 25.0  # for each column, as the features together explain about as much however many they are
 CLOSE = 2.0  # standard errors; with several rivals, one would often lead by a single error through luck
 
 
@@ -58,7 +59,7 @@ class Folds:
             }
             feedback = Feedback.join(list(parts.values()))
             unit = np.repeat(list(parts), [len(part.unit) for part in parts.values()])
-            fold = unit % np.uint64(FOLDS)
+            fold, data = unit % np.uint64(FOLDS), replace(data, copies=len(parts))
         data = data.with_feedback(feedback)
         # A small log is cross-validated. Two folds are evidence enough with many clicks, and one with many lists too.
         large = feedback.labels.sum() > LARGE_LOG_CLICKS
@@ -94,23 +95,25 @@ def _first_close_to_best(preferred_first: Sequence[Trial]) -> Trial:
     return next(trial for trial in preferred_first if best.fit - trial.fit <= CLOSE * trial.error_against(best))
 
 
-def finalist(trials: Sequence[Trial]) -> Trial:
+def finalist(trials: Sequence[Trial], width: int) -> Trial:
     """One learner's setting. A ridge leaves its usual value only as far as the clicks clearly ask.
 
     Validation sees only results that were shown, and so undervalues what shrinkage does for the others.
     """
     if trials[0].learner != "linear":
         return best_of(trials)
-    return _first_close_to_best(sorted(trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / USUAL_RIDGE))))
+    return _first_close_to_best(
+        sorted(trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / (USUAL_RIDGE * width))))
+    )
 
 
-def choose(simplest_first: Sequence[Sequence[Trial]]) -> Trial:
+def choose(simplest_first: Sequence[Sequence[Trial]], width: int) -> Trial:
     """The finalist of the simplest learner that is not clearly worse than the best."""
     winner = _first_close_to_best([best_of(trials) for trials in simplest_first]).learner
-    return next(finalist(trials) for trials in simplest_first if trials[0].learner == winner)
+    return next(finalist(trials, width) for trials in simplest_first if trials[0].learner == winner)
 
 
-def as_rows(trials: dict[str, list[Trial]], chosen: Trial) -> list[dict[str, Any]]:
+def as_rows(trials: dict[str, list[Trial]], chosen: Trial, width: int) -> list[dict[str, Any]]:
     leader = best_of([best_of(tried) for tried in trials.values()])
     return [
         {
@@ -119,7 +122,7 @@ def as_rows(trials: dict[str, list[Trial]], chosen: Trial) -> list[dict[str, Any
             "fit": trial.fit,
             "fit_error": trial.error_against(leader),
             "dcg": trial.dcg,
-            "best": trial is finalist(tried),
+            "best": trial is finalist(tried, width),
             "chosen": trial is chosen,
         }
         for tried in trials.values()
