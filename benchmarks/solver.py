@@ -87,7 +87,9 @@ def main() -> None:
         show("One thread, C = 1, best of several runs", rows)
         w = np.ones(136, np.float32)
         product = fastest(lambda: large[0] @ w, 10)
-    one, two = (fastest(partial(ours, large, threads), 10) for threads in (1, 2))
+    # In turns, since a shared machine's speed drifts by more than the effect.
+    turns = np.array([[fastest(partial(ours, large, threads), 1) for threads in (1, 2)] for _ in range(40)])
+    one, (low, gain, high) = turns[:, 0].min(), np.quantile(turns[:, 0] / turns[:, 1], [0.25, 0.5, 0.75])
     small = fastest(partial(ours, synthetic(100_000)), 10)
     tracemalloc.start()
     ours(large)
@@ -96,7 +98,7 @@ def main() -> None:
         "Time in products X @ w": f"{one / product:.1f}",
         "Extra memory / X": f"{extra / large[0].nbytes:.1%}",
         "Time against 100,000 rows": f"{one / small:.1f}x",
-        "Two threads against one": f"{one / two:.2f}x",
+        "Two threads against one": f"{gain:.2f}x (quartiles {low:.2f} to {high:.2f})",
     }
     show("1M x 136", [figures])
 
