@@ -144,6 +144,15 @@ def test_trust_bias_is_found_where_it_is_and_only_there(design):
     assert error(curves, trusting.propensity(POSITIONS)) < 0.15
 
 
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("trust", [False, True])
+def test_trust_bias_stays_right_on_a_large_log(trust, seed):
+    users = Users(trust=trust)
+    bias = ulter.calibrate(simulated(400_000, of=corpus(3000), users=users, designs={"swap": 0.5}, seed=seed))
+    assert bias.trust == ("measured" if trust else "absent")
+    assert error([bias.alpha[0]], users.propensity(POSITIONS)) < (0.15 if trust else 0.03)
+
+
 def test_layouts_get_their_own_curves_and_small_ones_borrow():
     table = simulate(corpus(), 30_000, users={"desk": Users(eta=0.5), "phone": Users(eta=1.5)}, designs={"shuffle": 1})
     table["surface"] = table.pop("device").astype(str).mask(table.index < 100, "watch")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.interpolate import RectBivariateSpline
+from scipy.interpolate import pchip_interpolate
 from scipy.linalg import block_diag
 
 from ulter.arrays import Array, first_of
@@ -22,11 +22,12 @@ from ulter.logs.log import ClickLog, Rows
 from ulter.logs.schema import Intervention
 
 FEWEST_CLICKS = 100
-LOG_GAINS = np.linspace(0, np.log(16), 7)  # log(1 + odds)
+LOG_GAINS = np.log(16) * np.linspace(0, 1, 9) ** 1.7  # log(1 + odds); a large log can tell the small ones apart
 DECAYS = np.linspace(0.5, 2.5, 4)
 EVIDENCE_NEEDED = 20  # the Bayes factor at which trust bias is switched on
 # In simulation, lifts vary more than the fitted covariance says; doubling it makes the gate's intervals hold.
 CAUTION = 2.0
+LONGEST_STEP = 0.5  # in a log rate; beyond it the linear model of a Gauss-Newton step fails
 
 
 def add_trust(bias: Bias, log: ClickLog, layout: Array) -> Bias:
@@ -46,7 +47,10 @@ def add_trust(bias: Bias, log: ClickLog, layout: Array) -> Bias:
     coarse = np.array([[model.fit(model.response(gain, decay)).misfit for decay in DECAYS] for gain in LOG_GAINS])
     dispersion = max(coarse.min() / model.freedom, 1.0)
     fine = np.linspace(0, LOG_GAINS[-1], 121), np.linspace(DECAYS[0], DECAYS[-1], 41)
-    misfit = RectBivariateSpline(LOG_GAINS, DECAYS, coarse)(*fine).ravel() / dispersion
+    # On a large log the misfit spans orders of magnitude, and a spline would invent minima between the nodes.
+    misfit = (
+        pchip_interpolate(DECAYS, pchip_interpolate(LOG_GAINS, coarse, fine[0]), fine[1], axis=1).ravel() / dispersion
+    )
     gain, decay = (grid.reshape(-1, 1) for grid in np.meshgrid(*fine, indexing="ij"))
     alpha = with_trust(bias.rate[0], bias.top_rate[0], bias.positions, np.expm1(gain), decay).alpha
     possible = alpha.max(axis=1) <= HIGHEST_ALPHA * bias.rate[0].max()
@@ -140,7 +144,10 @@ class _Model:
             if step < steps:
                 design = [fitted, level * self.signal, above][: 2 + free]
                 gram, change, level_change = self._step(columns, design, level, self.observed - fitted, prior, values)
-                values, levels = values + change, levels + level_change
+                length = min(
+                    1.0, LONGEST_STEP / np.abs(np.delete(change, np.s_[width : width + origins])).max(initial=1e-9)
+                )
+                values, levels = values + length * change, levels + length * level_change
         misfit = self.weight @ (self.observed - fitted) ** 2 + values @ prior @ values
         return _Fitted(float(misfit), fitted, shift, bent, np.linalg.inv(gram)[-width:, -width:] if free else gram)
 
