@@ -95,7 +95,7 @@ def train(
     else:
         with one_blas_thread():
             trials = _tune(data, log, corrected, learner, grids, Context(seed))
-        chosen = choose([trials[name] for name in LEARNERS if name in trials and learner in ("auto", name)], width)
+        chosen = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
         learner, setting, rows = chosen.learner, chosen.setting, as_rows(trials, chosen, width)
     progress.say(f"fitting {learner}")
     fit = next(LEARNERS[learner](data, [setting], Context(seed, _projected(warm_start, data), placement)))

@@ -107,10 +107,16 @@ def finalist(trials: Sequence[Trial], width: int) -> Trial:
     )
 
 
-def choose(simplest_first: Sequence[Sequence[Trial]], width: int) -> Trial:
-    """The finalist of the simplest learner that is not clearly worse than the best."""
-    winner = _first_close_to_best([best_of(trials) for trials in simplest_first]).learner
-    return next(finalist(trials, width) for trials in simplest_first if trials[0].learner == winner)
+def choose(trials: dict[str, list[Trial]], width: int) -> Trial:
+    """The finalist of the first learner that is not clearly worse than the best.
+
+    Trees only add to the linear finalist, at little risk, so a lead of one standard error over it is enough.
+    """
+    chosen = finalist(trials[_first_close_to_best([best_of(tried) for tried in trials.values()]).learner], width)
+    if chosen.learner == "linear" and "trees" in trials:
+        boosted = best_of(trials["trees"])
+        return boosted if boosted.fit - chosen.fit > boosted.error_against(chosen) else chosen
+    return chosen
 
 
 def as_rows(trials: dict[str, list[Trial]], chosen: Trial, width: int) -> list[dict[str, Any]]:
