@@ -120,8 +120,9 @@ def correct(
     items, weight, layout = log.items, log.recency(half_life_days), bias.layout_of(log)
     impressions = np.bincount(log["list"], weight)[items.lists]
     traffic = np.repeat(impressions.astype(np.float32), np.diff(items.offsets))
-    labels, exposure, relevance, depth = np.zeros((4, len(items.candidate)), np.float32)
-    weights = {clip: np.zeros(len(labels), np.float32) for clip in clips}
+    columns = log.scratch.empty((4 + len(clips), len(items.candidate)), np.float32)
+    columns[:] = 0
+    (labels, exposure, relevance, depth), weights = columns[:4], dict(zip(clips, columns[4:], strict=True))
     for signal in signals(log, bias, conversions):
         tables = np.zeros((*signal.alpha.shape, 5 + len(clips), 3))
         tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 0] = 1, signal.alpha, signal.beta

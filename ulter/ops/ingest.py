@@ -131,6 +131,7 @@ def ingest(
         for count, _ in enumerate(reading, 1):
             progress.say(f"read {count} of {len(new)} new files")
         list(checking)
+    pa.default_memory_pool().release_unused()
     pieces = [piece for job in clicks for piece in job.pieces()]
     assembly = assemble(
         pieces,

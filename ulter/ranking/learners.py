@@ -71,7 +71,7 @@ def linear(data: Dataset, settings: Sequence[Setting], context: Context) -> Iter
     feedback, identity = data.feedback, np.eye(data.preparation.width)
     products = data.gram(data.target, feedback.depth)
     gram, with_target, with_depth = products[:-2, :-2], products[:-2, -2], products[:-2, -1]
-    mean = max(float(np.average(feedback.relevance, weights=feedback.exposure.astype(float))), 0.0)
+    mean = max((feedback.relevance * feedback.exposure).sum(dtype=float) / feedback.exposure.sum(dtype=float), 0.0)
     prior = -PRIOR_FALL * mean * np.linalg.solve(gram + DEPTH_RIDGE * identity, with_depth)
     for setting in settings:
         yield Fit(np.linalg.solve(gram + setting["ridge"] * identity, with_target + setting["ridge"] * prior))
