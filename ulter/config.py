@@ -70,6 +70,8 @@ class ComputeSettings(Section):
 
 class Settings(Section):
     format: Annotated[Literal["table", "joined", "ubi", "metarank"], Keyword] = "table"
+    encoding: str = "utf-8"
+    time_format: str | None = None
     feature_columns: list[str] = []
     categorical: list[str] = []
     position_base: int | dict[str, int] | None = None
