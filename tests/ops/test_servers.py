@@ -15,7 +15,7 @@ import pytest
 import ulter
 from tests.helpers import ROOT, add_days, answer, cli, contents, corpus, make_workspace, simulated, spawn, wait_for
 from tests.ops.test_faults import EMBEDDED, marked, survivors
-from ulter.ops import learning
+from ulter.ops import versioning
 from ulter.ops.cluster import on_cluster
 from ulter.ops.processes import free_port, tethered
 from ulter.ranking import shards
@@ -95,10 +95,10 @@ def test_a_cron_tick_retrains_and_promotes_on_shared_services(tmp_path, prefect_
         (second / ".dvc/config").write_text((folder / ".dvc/config").read_text())
         assert answer(second, "reproduce", 1)["reproduced"]
 
-        judge = learning.judge
+        push = versioning.push
         add_days(folder, 2)
         with monkeypatch.context() as patch:
-            patch.setattr(learning, "judge", lambda *given, **named: tracking.close() or judge(*given, **named))
+            patch.setattr(versioning, "push", lambda *given, **named: tracking.close() or push(*given, **named))
             lost = cli(folder, "run")
     assert lost.exit_code == 1 and "does not answer" in lost.stderr and "hunter2" not in lost.output
     tasks = fetch(f"{prefect_url}/task_runs/filter", {"sort": "EXPECTED_START_TIME_DESC", "limit": 1})
