@@ -17,8 +17,13 @@ class Accounting:
         ignored = sum(self.set_aside.get(reason, 0) for reason in self.harmless)
         return 1 - self.used / max(self.read - ignored, 1)
 
+    def setting_aside(self, reason: str, count: int, *, harmless: bool = False) -> "Accounting":
+        if not count:
+            return self
+        return replace(self, set_aside=self.set_aside | {reason: count}, harmless=self.harmless + (reason,) * harmless)
+
     def with_repeats(self, count: int) -> "Accounting":
-        return replace(self, set_aside=self.set_aside | {"repeats of another row": count}) if count else self
+        return self.setting_aside("repeats of another row", count)
 
     @property
     def used(self) -> int:

@@ -23,6 +23,7 @@ from ulter.logs.log import ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.positions import position_bases
 from ulter.logs.schema import SEGMENTS, Intervention, ReadOptions
+from ulter.logs.screening import screened
 from ulter.logs.sums import Pages, count_clicks
 
 PER_IMPRESSION = ("query_id", "user_id", "intervention", "shuffle_depth", "candidate_count")
@@ -142,7 +143,7 @@ def assemble(
         name=source,
         scratch=scratch,
     )
-    return Assembly(log, faults | _click_faults(log))
+    return Assembly(screened(log), faults | _click_faults(log))
 
 
 def _gather(

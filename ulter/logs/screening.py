@@ -1,0 +1,130 @@
+"""Impressions that no estimate should rest on, bots and wrong clocks, are set aside and counted."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from ulter.arrays import Array, centred, hash_text
+from ulter.logs.log import ClickLog
+from ulter.logs.schema import DAY
+
+WRONG_CLOCK = "dated far from the rest of the log"
+CLICKS_EVERYTHING = "from users who click far more than people do"
+BUSY_AND_UNLIKE = "from a very busy user id that clicks unlike the rest"
+
+THIN_TRAFFIC = 0.05  # of a usual day's: less than this is not the site's own traffic
+MOST_MISDATED = 0.2  # of the log; more than this is a second period, not a fault
+DAYS_OF_GRACE_AFTER = 1  # a log may end just after midnight
+DAYS_OF_GRACE_BEFORE = 90  # a site may have begun quietly, and old rows decide little
+
+# This many clicks, on this share of the results shown, at this many times the others' click rate.
+GREEDY_USERS = ((8, 0.9, 2.0), (20, 0.4, 4.0))
+BUSY_SHARE = 0.01  # of the impressions or of the clicks
+BUSY_TIMES_MEDIAN = 10
+FEWEST_BUSY_IMPRESSIONS = 30
+UNLIKE_CHANCE = 1e-3
+COMPARED_CELLS = 4_000_000
+
+# What sites write where they know no user. These ids are missing values.
+SHARED_NAMES = (
+    *("anonymous", "anon", "guest", "unknown", "undefined", "nobody", "logged_out", "(not set)"),
+    *("-", "-1", "00000000-0000-0000-0000-000000000000"),
+)
+
+
+def screened(log: ClickLog) -> ClickLog:
+    if "user_id" in log:
+        shared = np.isin(log["user_id"], hash_text(shared_spellings()).astype(np.uint32))
+        log = replace(log, columns=log.columns | {"user_id": np.where(shared, 0, log["user_id"])})
+    rules = ((WRONG_CLOCK, _misdated), (CLICKS_EVERYTHING, _greedy), (BUSY_AND_UNLIKE, _busy_and_unlike))
+    for reason, rule in rules:
+        aside = rule(log)
+        if aside.any() and log["clicks"][~aside].any():
+            dropped = log.select(aside)
+            count = len(dropped) if log.accounting.unit == "rows" else dropped.impressions + dropped.clicks
+            # Every site has bots. Many wrong clocks mean a broken logger, or a pause that the rule mistook.
+            accounting = log.accounting.setting_aside(reason, count, harmless=reason != WRONG_CLOCK)
+            log = replace(log.select(~aside), accounting=accounting)
+    return log
+
+
+def shared_spellings() -> list[str]:
+    return [spelling for name in SHARED_NAMES for spelling in (name, name.upper(), name.title())]
+
+
+def _misdated(log: ClickLog) -> Array:
+    """Impressions at either end of the log that only a trickle of traffic joins to the rest."""
+    if "time" not in log:
+        return np.zeros(log.impressions, bool)
+    day = log["time"] // DAY
+    traffic = pd.Series(day).value_counts().sort_index()
+    days, counts = traffic.index.to_numpy(), traffic.to_numpy()
+    usual = float(np.quantile(counts, 0.5, weights=counts, method="inverted_cdf"))  # the median impression's day
+    last = _last_sound_day(days, counts, usual)
+    first = -_last_sound_day(-days[::-1], counts[::-1], usual)
+    return (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
+
+
+def _last_sound_day(days: Array, counts: Array, usual: float) -> int:
+    """The day after which traffic never again averages THIN_TRAFFIC of `usual`, however far one looks."""
+    so_far = np.cumsum(counts)
+    surplus = so_far - THIN_TRAFFIC * usual * (days - days[0])
+    leaves_enough = so_far >= (1 - MOST_MISDATED) * so_far[-1]
+    return int(days[leaves_enough][np.argmax(surplus[leaves_enough])])
+
+
+def _greedy(log: ClickLog) -> Array:
+    """The impressions of users who click too much. An impression with no user id is a user of its own."""
+    clicks, shown = log["clicks"], log["length"]
+    if "user_id" in log:
+        user, known = pd.factorize(log["user_id"])[0], log["user_id"] > 0
+        clicks, shown = (np.where(known, np.bincount(user, count)[user], count) for count in (clicks, shown))
+    greedy = np.zeros(log.impressions, bool)
+    for fewest_clicks, share, times in GREEDY_USERS:
+        suspect = greedy | ((clicks >= fewest_clicks) & (clicks >= share * shown))
+        if suspect.any() and not suspect.all():
+            usual_rate = log["clicks"][~suspect].sum() / log["length"][~suspect].sum()
+            greedy |= suspect & (clicks >= times * usual_rate * shown)
+    return greedy
+
+
+def busy_users(log: ClickLog) -> Array:
+    """The ids with so much of this log's traffic that one of them could sway a result."""
+    if "user_id" not in log:
+        return np.zeros(0, np.uint32)
+    user, ids = pd.factorize(log["user_id"])
+    impressions, clicks = np.bincount(user), np.bincount(user, log["clicks"])
+    unknown_users = np.ones(impressions[ids == 0].sum())
+    median = np.median(np.concatenate([impressions[ids > 0], unknown_users]))
+    large = (impressions > BUSY_SHARE * log.impressions) | (clicks > BUSY_SHARE * log.clicks)
+    return ids[large & (ids > 0) & (impressions >= max(BUSY_TIMES_MEDIAN * median, FEWEST_BUSY_IMPRESSIONS))]
+
+
+def _busy_and_unlike(log: ClickLog) -> Array:
+    """A busy id is a crowd behind one name, or a keen person, only if it clicks as the others do."""
+    if not len(busy := busy_users(log)):
+        return np.zeros(log.impressions, bool)
+    others = _habits(log.select(~np.isin(log["user_id"], busy)))
+    unlike = [user for user in busy if _differ(_habits(log.select(log["user_id"] == user)), others)]
+    return np.isin(log["user_id"], unlike)
+
+
+def _habits(log: ClickLog) -> Array:
+    """(impressions, 2 + features): the clicks, and how far they lean toward low positions and each feature."""
+    rows = log.sample(COMPARED_CELLS // max(len(log.feature_names), 20)).all_rows()
+    impression = pd.factorize(rows.impression)[0]
+    traits = pd.DataFrame(np.column_stack([rows.position, log.candidates.features[log.item_candidate[rows.item]]]))
+    ranks = traits.groupby(impression).rank(pct=True, na_option="bottom").to_numpy()
+    leanings = [np.bincount(impression, rows.click * centred(rank, impression)) for rank in ranks.T]
+    return np.column_stack([np.bincount(impression, rows.click), *leanings])
+
+
+def _differ(habits: Array, others: Array) -> bool:
+    """Is any habit's mean beyond chance from the others'? A two-sample z-test, with Bonferroni's correction."""
+    if len(others) < FEWEST_BUSY_IMPRESSIONS:
+        return False
+    variance = np.maximum(habits.var(axis=0), others.var(axis=0)) / len(habits) + others.var(axis=0) / len(others)
+    distance = np.abs(habits.mean(axis=0) - others.mean(axis=0)) / np.sqrt(variance + 1e-12)
+    return bool(distance.max() > stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1]))
