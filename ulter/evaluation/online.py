@@ -63,15 +63,23 @@ class OnlineResult:
 
 
 def judge_online(
-    log: Any, *, split: float = 0.5, columns: Mapping[str, str] | None = None, values: Mapping[str, Any] | None = None
+    log: Any,
+    *,
+    split: float = 0.5,
+    columns: Mapping[str, str] | None = None,
+    values: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    time_format: str | None = None,
 ) -> OnlineResult:
     """`log` is a click table with `arm` (A/B), `team` (team-draft), or `champion_rank` and `challenger_rank`.
 
     `split` is the share of an A/B test's users, or impressions, that was meant for the challenger.
+    The other arguments are those of `read_log`.
     """
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
-    rows = _read(log, ReadOptions(columns=columns or {}, values=values or {}, segments=()))
+    options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
+    rows = _read(log, options)
     if "team" in rows:
         credit = pd.DataFrame({side: rows["click"] * (rows["team"] == side) for side in SIDES})
         leads = rows.groupby("impression_id")["team"].first()
@@ -94,7 +102,7 @@ def judge_online(
 def _read(log: Any, options: ReadOptions) -> pd.DataFrame:
     frames = []
     for source in sources_of(log, "log"):
-        for batch in read_batches(source, [options.their_name(name) for name in COLUMNS]):
+        for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
             parsed = parse_clicks(batch, options)
             parsed.check()
             frame = pd.DataFrame(
@@ -126,6 +134,8 @@ def _read(log: Any, options: ReadOptions) -> pd.DataFrame:
             f"{count_of(len(clashes), 'row')} share a position with another (first: impression "
             f"{clashes['impression_id'].iloc[0]})."
         )
+    if "user_id" in options.columns and "user_id" not in rows:
+        raise DataError(f"columns: user_id is mapped to {options.columns['user_id']!r}, which the live test lacks.")
     rows["unit"] = "impression " + rows["impression_id"]
     if "user_id" in rows:
         users = rows.groupby("impression_id")["user_id"].first().dropna()

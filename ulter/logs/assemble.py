@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, Scratch, blocks, offsets_of, ranges
-from ulter.errors import DataError, SettingsError, count_of
+from ulter.errors import DataError, count_of
 from ulter.logs import kernels
+from ulter.logs.absent_names import gathered, require_log_columns, require_other_names
 from ulter.logs.accounting import Accounting
 from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
-from ulter.logs.feature_columns import matches
 from ulter.logs.feature_tables import FeatureTable, stack
 from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
@@ -72,11 +72,18 @@ def assemble(
     source: str,
     scratch: Scratch,
     accounting: Accounting | None = None,
+    whole: bool = True,
 ) -> Assembly:
-    """`accounting` is what an event reader did before these pieces were made."""
+    """`accounting` is what an event reader did before these pieces were made.
+
+    `whole` says that these are all the files that the settings describe.
+    """
     if not pieces:
         raise DataError(f"{source}: there are 0 rows to read.")
-    _check_settings_against(pieces, options)
+    _refuse_partly_dated(pieces)
+    require_log_columns(pieces, options)
+    if whole:
+        require_other_names(pieces, feature_pieces, options)
     lowest: dict[str, int] = {}
     for piece in pieces:
         name = piece.facts["source"]
@@ -104,6 +111,8 @@ def assemble(
 
     read, irregular = int(columns["length"].sum()), impressions.irregular()
     tables = stack(feature_pieces)
+    for table in tables:
+        table.refuse_unjoined_keys(gathered(pieces, "impression_wide"))
     shifts = [1 - bases[piece.facts["source"]] for piece in pieces]
     page, sample = impressions.pages(
         (page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)), irregular
@@ -174,21 +183,10 @@ def _gather(
     return Pages(rows, offsets[:-1], length), outcomes, candidates
 
 
-def _check_settings_against(pieces: Sequence[Piece], options: ReadOptions) -> None:
+def _refuse_partly_dated(pieces: Sequence[Piece]) -> None:
     dated = {"time" in piece: piece.facts["source"] for piece in pieces}
     if len(dated) > 1:
         raise DataError(f"{dated[True]} has timestamps and {dated[False]} has none. Give all files one, or none.")
-    inline = {name for piece in pieces for name in piece.facts["features"]}
-    for pattern in options.feature_columns:
-        if not any(matches(name, [pattern]) for name in inline):
-            raise SettingsError(
-                f"feature_columns: {pattern!r} matches no column of {pieces[0].facts['source']} that can "
-                "be a feature. The click table's own columns cannot."
-            )
-    present = {name for piece in pieces for name in piece.facts["columns"]}
-    for ours, theirs in options.columns.items():
-        if ours not in present:
-            raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no file of the click log has.")
 
 
 def _encode_segments(pieces: Sequence[Piece], columns: dict[str, Array]) -> dict[str, list[str]]:

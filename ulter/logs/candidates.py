@@ -54,8 +54,8 @@ class Candidates:
 
     def pool(self, queries: Array) -> tuple[Array, Array, Array] | None:
         """Query, result key and newest features of all that the tables hold for `queries`, shown or not."""
-        by_query = [table for table in self.tables if table.scope == "query_id"]
-        per_impression = any(table.scope == "impression_id" for table in self.tables)
+        by_query = [table for table in self.tables if table.key_columns == ["query_id", "doc_id"]]
+        per_impression = any(table.varies_by_impression for table in self.tables)
         if not by_query or per_impression or any(piece.facts["features"] for piece in self.pieces):
             return None
         pairs = pd.DataFrame({name: by_query[0].column(name) for name in ("scope", "doc")})
@@ -75,13 +75,10 @@ def page_keys(piece: Piece, tables: Sequence[FeatureTable]) -> Array:
     """A hash for each fragment. Equal ones show the same results, with the same features, in the same places."""
     keys = piece["page"]
     for table in tables:
-        needs = ("time" if table.dated else None, table.scope if table.scope == "query_id" else None)
-        if absent := [part for part in needs if part and part not in piece]:
-            column = "timestamp" if absent[0] == "time" else absent[0]
-            raise DataError(f"{table.sources[0]} is keyed by {column}, but {piece.facts['source']} has no such column.")
-        if table.scope == "impression_id":
-            keys = combine(keys, piece["key"])
-        elif table.dated:
+        table.require_keys_in(piece)
+        if table.varies_by_impression:
+            keys = combine(keys, table.scope_in(piece))
+        if table.dated:
             keys = combine(keys, np.searchsorted(table.changes, piece["time"], "right"))
     return keys
 
@@ -91,7 +88,7 @@ class CandidateIndex:
 
     def __init__(self, tables: Sequence[FeatureTable], scratch: Scratch) -> None:
         self.tables, self.scratch = tables, scratch
-        self.fixed = [table for table in tables if not table.dated and table.scope != "impression_id"]
+        self.fixed = [table for table in tables if not table.dated and not table.varies_by_impression]
         self.varying = [table for table in tables if table not in self.fixed]
         self.pieces: list[Piece] = []
         self.keys: list[Array] = []
@@ -105,7 +102,7 @@ class CandidateIndex:
         """
         keys, found = piece["candidate_key"][local], []
         for table in self.varying:
-            scope = piece["key"][fragment] if table.scope == "impression_id" else piece["candidate_query"][local]
+            scope = table.scope_in(piece)[fragment]
             rows = table.find(scope, piece["candidate_doc"][local], piece["time"][fragment] if table.dated else None)
             keys = keys + np.where(rows >= 0, table.content[rows], np.uint64(0))
             found.append(rows)

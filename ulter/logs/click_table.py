@@ -1,5 +1,6 @@
 """One batch of a click table: its columns under our names, typed, and checked row by row."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +26,11 @@ from ulter.logs.schema import (
     normalise,
 )
 from ulter.logs.tables import Batch
+from ulter.logs.times import times
 from ulter.logs.values import Text
 
 MOST_LAYOUTS = 32
+SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,23 @@ class ClickRows:
         known = [Intervention.__members__.get(word.upper() or "NONE", -1) for word in distinct.to_pylist()]
         return np.array(known, np.int8)[codes]
 
+    def impression_wide(self) -> list[str]:
+        """The log's own columns that describe a whole impression, and so could key a feature table."""
+        impression = self.texts["impression_id"].codes
+        rows = np.flatnonzero(impression < SAMPLE_IMPRESSIONS)
+        first = rows[first_of(impression[rows], SAMPLE_IMPRESSIONS)[impression[rows]]]
+        if (first == rows).all():
+            return []
+        ours = [own for name, own in self.spelling.items() if name in COLUMNS]
+        found = []
+        for name in self.batch.table.column_names:
+            column = self.batch.table[name]
+            if name not in [*ours, *self.features.names] and not values.is_compound(column.type):
+                with suppress(pa.ArrowNotImplementedError):  # a type that Arrow cannot pick from is no key
+                    if column.take(rows).equals(column.take(first)):
+                        found.append(normalise(name))
+        return found
+
     def _refuse(self, bad: Array, name: str, problem: str, advice: str) -> None:
         self.batch.refuse(bad, self.spelling[name], problem, advice)
 
@@ -122,9 +142,9 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
         layouts = _layout_columns(batch, [name for name in eligible if name not in chosen], texts["impression_id"])
         texts |= layouts
         segments = sorted({*segments, *layouts})
-    times = values.times(batch, spelling["timestamp"]) if "timestamp" in spelling else None
+    stamps = times(batch, spelling["timestamp"], options.time_format) if "timestamp" in spelling else None
     features = read_features(batch, chosen, options.categorical, skip_text=False)
-    return ClickRows(batch, spelling, texts, numbers, times, segments, features)
+    return ClickRows(batch, spelling, texts, numbers, stamps, segments, features)
 
 
 def require_columns(batch: Batch, absent: list[str], options: ReadOptions) -> None:

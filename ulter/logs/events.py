@@ -3,17 +3,26 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ulter.errors import DataError
-from ulter.logs import values
+from ulter.errors import DataError, SettingsError
 from ulter.logs.accounting import Accounting
-from ulter.logs.schema import COLUMNS, MAX_POSITION, NO_TIME, ReadOptions, normalise
+from ulter.logs.positions import declared_base
+from ulter.logs.schema import (
+    COLUMNS,
+    DEFAULT_CLICK_ACTIONS,
+    DEFAULT_CONVERSION_ACTIONS,
+    MAX_POSITION,
+    NO_TIME,
+    ReadOptions,
+    normalise,
+)
 from ulter.logs.tables import Batch, Source
+from ulter.logs.times import times
 
 REPEATED = "repeats of another event"
 OTHER = "other kinds of event"
@@ -21,9 +30,13 @@ NO_REQUEST = "no request with that id"
 NOT_SHOWN = "on a result that was not shown there"
 CONTRADICTORY = "in a request whose events contradict each other"
 NO_RESULTS = "requests with no results"
+NO_ID = "requests with no id"
+OUTSIDE_SEARCH = "conversions that name no request"
+# These say nothing against a log's quality.
+HARMLESS = (REPEATED, OTHER, NO_RESULTS, NO_ID, OUTSIDE_SEARCH)
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
     """One showing of a list. `results` gives each position's columns, `doc_id` among them."""
 
@@ -31,8 +44,12 @@ class Request:
     results: dict[int, dict[str, Any]]
     columns: dict[str, Any]  # the same on every row
     time: int = NO_TIME
-    marks: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    skipped: int = 0  # how many results came on earlier pages
+    marks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # positions, by label
     broken: bool = False
+
+    def positions_of(self, doc: str | None) -> list[int]:
+        return sorted(position for position, row in self.results.items() if row["doc_id"] == doc)
 
 
 @dataclass
@@ -55,25 +72,33 @@ class Tables:
     accounting: Accounting | None = None
 
 
-def parse_times(source: Source, stamps: Sequence[tuple[int, str | None]]) -> list[int]:
+def parse_times(source: Source, stamps: Sequence[tuple[int, str | None]], options: ReadOptions) -> list[int]:
     places, texts = zip(*stamps, strict=True) if stamps else ((), ())
     batch = Batch(source.name, pa.table({"timestamp": pa.array(texts, pa.string())}), np.array(places), "record")
-    return values.times(batch, "timestamp").tolist() if stamps else []
+    return times(batch, "timestamp", options.time_format).tolist() if stamps else []
 
 
-def require_click_actions(seen: Iterable[str], options: ReadOptions, name: str) -> None:
+def require_actions(seen: Iterable[str], options: ReadOptions, name: str) -> None:
+    """Some event must be a click, and every name that the user added to the defaults must occur."""
     counts = Counter(seen)
-    if not set(map(normalise, options.click_actions)) & set(map(normalise, counts)):
-        names = ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
-        raise DataError(
-            f"{name}: 0 events are called {' or '.join(options.click_actions)}. The names seen: "
-            f"{names}. Set click_actions."
-        )
+    present = set(map(normalise, counts))
+
+    def refuse(setting: str, absent: Sequence[str]) -> None:
+        if absent:
+            names = ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
+            raise DataError(
+                f"{name}: 0 events are called {' or '.join(absent)}. The names seen: {names}. Set {setting}."
+            )
+
+    if not present & set(map(normalise, options.click_actions)):
+        refuse("click_actions", options.click_actions)
+    excused = {*present, *DEFAULT_CLICK_ACTIONS, *DEFAULT_CONVERSION_ACTIONS}
+    for setting in ("click_actions", "conversion_actions"):
+        refuse(setting, [action for action in getattr(options, setting) if normalise(action) not in excused])
 
 
 def accounting_of(read: int, aside: Counter[str]) -> Accounting:
-    """Repeats and events of no interest say nothing against a log's quality."""
-    return Accounting(read, dict(sorted((+aside).items())), "events", harmless=(REPEATED, OTHER, NO_RESULTS))
+    return Accounting(read, dict(sorted((+aside).items())), "events", harmless=HARMLESS)
 
 
 class Join:
@@ -82,9 +107,14 @@ class Join:
     def __init__(self, requests: Iterable[Request]) -> None:
         self.aside: Counter[str] = Counter()
         self.by_id: dict[str, list[Request]] = defaultdict(list)
-        for request in sorted(requests, key=lambda request: request.time):
+        self.ordinal_bases: dict[str, int] = {}  # by file
+        for request in sorted(requests, key=lambda request: (request.time, request.skipped)):
+            if not request.id:
+                # No click can find it, so as an impression it would only seem to have had none.
+                self.aside[NO_ID] += 1
+                continue
             earlier = self.by_id[request.id]
-            if not earlier or earlier[-1].time != request.time:
+            if not earlier or (earlier[-1].time, earlier[-1].skipped) != (request.time, request.skipped):
                 earlier.append(request)
             elif (earlier[-1].results, earlier[-1].columns) == (request.results, request.columns):
                 self.aside[REPEATED] += 1
@@ -96,38 +126,69 @@ class Join:
         requests = self.by_id.get(action.request or "", [])
         # With one request there is no doubt, whatever the clocks say.
         index = 1 if len(requests) == 1 else bisect_right(requests, action.time, key=lambda request: request.time)
-        return requests[index - 1] if index else None
+        if not index:
+            return None
+        # Pages of one search share its id, and an earlier page can still be clicked once the next has loaded.
+        pages: dict[int, Request] = {}
+        while index and (request := requests[index - 1]).skipped not in pages:
+            pages[request.skipped], index = request, index - 1
+        latest = next(iter(pages.values()))
+        if len(pages) == 1 or not latest.results:
+            return latest
+        return next((page for page in pages.values() if self._position(page, action)), latest)
 
-    def mark(self, action: Action, label: str) -> None:
+    def find_ordinal_bases(self, actions: Iterable[Action], options: ReadOptions) -> None:
+        """Whether each file's ordinals count from 0 or from 1, going by the results that were shown once."""
+        lead_of_zero: Counter[str] = Counter()
+        for action in actions:
+            if action.ordinal is not None and (request := self.owner(action)):
+                shown = request.positions_of(action.doc)
+                gap = shown[0] - action.ordinal if len(shown) == 1 else None
+                lead_of_zero[action.source] += (action.ordinal == 0 or gap == 1) - (gap == 0)
+        for source, lead in lead_of_zero.items():
+            declared = declared_base(source, options.position_base)
+            self.ordinal_bases[source] = int(lead <= 0) if declared is None else declared
+
+    def _position(self, request: Request, action: Action) -> int | None:
+        """The one position at which an action counts, though its result may have been shown at several.
+
+        That is the one that its ordinal names; else where the result was clicked; else the first.
+        """
+        shown = request.positions_of(action.doc)
+        if action.ordinal is None:
+            return next(iter([position for position in shown if position in request.marks["click"]] or shown), None)
+        # An ordinal counts across pages or within its own, and a file may hold some of either base.
+        usual = self.ordinal_bases.get(action.source, 1)
+        named = (action.ordinal + 1 - base + skipped for skipped in (0, request.skipped) for base in (usual, 1 - usual))
+        return next((position for position in named if position in shown), None)
+
+    def mark(self, action: Action, labels: Sequence[str]) -> None:
         """Record a click, a conversion or a sighting, or count why not."""
         request = self.owner(action)
         if request is None:
-            self.aside[NO_REQUEST] += 1
+            # People also buy what they did not search for.
+            self.aside[OUTSIDE_SEARCH if "conversion" in labels and not action.request else NO_REQUEST] += 1
         elif request.broken:
             self.aside[CONTRADICTORY] += 1
-        elif not any(
-            # Ordinals count from 0 or from 1.
-            row["doc_id"] == action.doc and action.ordinal in (None, position, position - 1)
-            for position, row in request.results.items()
-        ):
+        elif (position := self._position(request, action)) is None:
             self.aside[NOT_SHOWN] += 1
-        elif action.doc in request.marks[label]:
+        elif all(position in request.marks[label] for label in labels):
             self.aside[REPEATED] += 1
         else:
-            request.marks[label].add(action.doc or "")
+            for label in labels:
+                request.marks[label].add(position)
 
     def mark_outcomes(self, actions: Iterable[Action], options: ReadOptions) -> None:
-        labels = {
+        names = {
             "click": set(map(normalise, options.click_actions)),
             "conversion": set(map(normalise, options.conversion_actions)),
         }
-        for action in actions:
-            mine = [label for label, names in labels.items() if normalise(action.name) in names]
-            self.aside[OTHER] += not mine
-            for label in mine[:1]:
-                self.mark(action, label)
-            if len(mine) > 1 and (request := self.owner(action)):
-                request.marks["conversion"].add(action.doc or "")
+        # Actions with no ordinal go last, because they follow the clicks that have one.
+        for action in sorted(actions, key=lambda action: action.ordinal is None):
+            if labels := [label for label in names if normalise(action.name) in names[label]]:
+                self.mark(action, labels)
+            else:
+                self.aside[OTHER] += 1
 
     def tables(
         self, name: str, read: int, features: list[Source], options: ReadOptions, own_features: set[str]
@@ -141,7 +202,8 @@ class Join:
                 elif max(request.results) > MAX_POSITION:
                     raise DataError(f"{name}: request {request.id} goes past the limit of {MAX_POSITION:,} positions.")
                 else:
-                    shown.append((f"{request.id}@{request.time}" if number else request.id, request))
+                    page = f"+{request.skipped}" if request.skipped else ""
+                    shown.append((f"{request.id}@{request.time}{page}" if number else request.id, request))
         rows = [(key, request, position, row) for key, request in shown for position, row in request.results.items()]
         extra = {column for _, request in shown for column in request.columns} | {
             column for *_, row in rows for column in row
@@ -159,15 +221,18 @@ class Join:
             ),
         }
         for label in ("click", "conversion"):
-            marks = [row["doc_id"] in request.marks[label] for _, request, _, row in rows]
+            marks = [position in request.marks[label] for _, request, position, _ in rows]
             if label == "click" or any(marks):
                 table[label] = pa.array(marks, pa.bool_())
+        for ours, theirs in options.columns.items():
+            if not features and normalise(theirs) not in map(normalise, table):
+                raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has.")
         # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
         names = [column if options.their_name(column) in table else options.their_name(column) for column in table]
         feature_columns = [*options.feature_columns, *sorted(own_features & extra - set(COLUMNS))]
         return Tables(
             [Source(name, table=pa.table(list(table.values()), names=names))],
             features,
-            replace(options, format="table", position_base=1, feature_columns=feature_columns),
+            options.after_join(position_base=1, feature_columns=feature_columns),
             accounting_of(read, self.aside),
         )

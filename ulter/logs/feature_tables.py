@@ -1,6 +1,7 @@
 """Feature tables: reading them, and finding the row that a result had when it was shown."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,38 +10,52 @@ from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
 from ulter.logs import values
 from ulter.logs.click_table import require_columns
-from ulter.logs.feature_columns import content_hashes, read_features
+from ulter.logs.feature_columns import FeatureBlock, content_hashes, matches, read_features
 from ulter.logs.pieces import Piece
-from ulter.logs.schema import COLUMNS, NO_TIME, ReadOptions, normalise
-from ulter.logs.tables import Source, read_batches
+from ulter.logs.schema import COLUMNS, COUNTS, NO_TIME, SEGMENTS, ReadOptions, normalise
+from ulter.logs.tables import Batch, Source, read_batches
+from ulter.logs.times import times
+
+# The keys that belong to an impression, and the part of a click piece that holds each one's hashes.
+SCOPES = {
+    "impression_id": "key",
+    "query_id": "query_id",
+    "user_id": "user_key",
+    "device": "segment:device",
+    "ranker": "segment:ranker",
+}
+LOOKS_LIKE_AN_ID = re.compile(r"(.*_)?(id|sku|asin)|(item|product|doc|document|session|store)id")
+# Names that say that a column is a key, whether or not the log has it.
+LOOKS_LIKE_A_KEY = re.compile(
+    r".+_id|(user|customer|client|visitor|member|session|store|tenant)(id)?|query|country|locale|market|region|platform"
+)
+# Partition folders repeat the timestamp in columns like these, which are no keys of their own.
+PART_OF_A_TIME = re.compile(r"(.*_)?(dt|ds|date|year|month|week|day|hour)")
 
 
 def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
     reserved = {*COLUMNS, *map(options.their_name, COLUMNS)}
-    for batch in read_batches(source, reserved):
+    for batch in read_batches(source, reserved, options.encoding):
         spelling = {
-            name: own
-            for name in ("doc_id", "query_id", "impression_id", "timestamp")
-            if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
+            name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
         }
-        require_columns(batch, [] if "doc_id" in spelling else ["doc_id"], options)
+        columns = [name for name in batch.table.column_names if normalise(name) not in reserved]
+        # An impression has one query, user, device and ranker, so beside its id those add nothing.
+        scope = ["impression_id"] if "impression_id" in spelling else [name for name in SCOPES if name in spelling]
+        other_ids = [
+            name
+            for name in columns
+            if LOOKS_LIKE_AN_ID.fullmatch(normalise(name)) and not matches(name, options.categorical)
+        ]
+        if "doc_id" not in spelling and (not scope or other_ids):
+            require_columns(batch, ["doc_id"], options)
         if not len(batch.table):
             continue
-        scope = next((name for name in ("impression_id", "query_id") if name in spelling), None)
-        doc = values.text(batch, spelling["doc_id"], is_id=True)
-        batch.refuse(doc.is_blank()[doc.codes], spelling["doc_id"], "is empty", "Every row needs one.")
-        parts: dict[str, Any] = {
-            "doc": doc.hashes()[doc.codes],
-            "doc_text": doc.distinct.take(doc.codes),
-            "scope": np.zeros(len(doc.codes), np.uint64),
-        }
-        if scope:
-            owner = values.text(batch, spelling[scope], is_id=True)
-            parts["scope"] = owner.hashes()[owner.codes]
+        keys = [*scope, "doc_id"] if "doc_id" in spelling else scope
+        parts = _key_parts(batch, {name: spelling[name] for name in keys}, options)
         if "timestamp" in spelling:
-            parts["time"] = values.times(batch, spelling["timestamp"])
+            parts["time"] = times(batch, spelling["timestamp"], options.time_format)
             batch.refuse(parts["time"] == NO_TIME, spelling["timestamp"], "is empty", "Give every row a time.")
-        columns = [name for name in batch.table.column_names if normalise(name) not in reserved]
         block = read_features(batch, columns, options.categorical, skip_text=True)
         if not block.names:
             raise DataError(
@@ -49,15 +64,49 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
             )
         parts["features"] = np.ascontiguousarray(block.matrix)
         parts["content"] = content_hashes(block.names, block.matrix)
+        if "time" in parts and scope != ["impression_id"]:
+            parts |= _possible_keys(batch, spelling, block)
         facts = {
             "source": source.name,
-            "rows": len(doc.codes),
-            "scope": scope,
+            "rows": len(batch.table),
+            "keys": keys,
             "features": block.names,
             "levels": block.levels,
             "text_columns": block.text_columns,
         }
         yield Piece.of(facts, parts)
+
+
+def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
+    if len(hashes) > 1:
+        return combine(*hashes)
+    return hashes[0].astype(np.uint64, copy=False) if hashes else np.zeros(size, np.uint64)
+
+
+def _key_parts(batch: Batch, keys: dict[str, str], options: ReadOptions) -> dict[str, Any]:
+    """Each key column is read as the click table reads it, so that equal values get equal hashes."""
+    hashes, parts = {}, {}
+    for name, own in keys.items():
+        words = values.text(batch, own, options.values.get(name), is_id=name not in ("user_id", *SEGMENTS))
+        hashes[name] = words.hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)[words.codes]
+        if name == "doc_id":
+            batch.refuse(words.is_blank()[words.codes], own, "is empty", "Every row needs one.")
+            parts["doc_text"] = words.distinct.take(words.codes)
+    size = len(batch.table)
+    doc = hashes.pop("doc_id", np.zeros(size, np.uint64))
+    return parts | {"doc": doc, "scope": _scope_hash(list(hashes.values()), size)}
+
+
+def _possible_keys(batch: Batch, spelling: dict[str, str], block: FeatureBlock) -> dict[str, Array]:
+    """Hashes of the columns that may tell rows apart, though nothing is joined on them."""
+    columns = {name: spelling[name] for name in (*COUNTS, "intervention") if name in spelling}
+    named_as_keys = [name for name in block.names if LOOKS_LIKE_A_KEY.fullmatch(normalise(name))]
+    for name in map(normalise, [*block.text_columns, *block.levels, *named_as_keys]):
+        own = batch.spelling(name) or name
+        if not PART_OF_A_TIME.fullmatch(name) and not values.is_compound(batch.table[own].type):
+            columns[name] = own
+    texts = {name: values.text(batch, own) for name, own in columns.items()}
+    return {f"unjoined:{name}": words.hashes()[words.codes] for name, words in texts.items()}
 
 
 class FeatureTable:
@@ -66,12 +115,17 @@ class FeatureTable:
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         self.sources = sorted({piece.facts["source"] for piece in pieces})
-        if len({(piece.facts["scope"], "time" in piece) for piece in pieces}) > 1:
+        if len({(*piece.facts["keys"], "time" in piece) for piece in pieces}) > 1:
             raise DataError(
                 f"{', '.join(self.sources[:4])}: these share a feature but not their key columns "
-                "(impression_id, query_id, doc_id, timestamp). Rename it in one of them."
+                f"({', '.join(SCOPES)}, doc_id, timestamp). Rename it in one of them."
             )
-        self.scope: str | None = pieces[0].facts["scope"]
+        self.key_columns: list[str] = pieces[0].facts["keys"]
+        self.by_result = "doc_id" in self.key_columns
+        self.scope_columns = [name for name in self.key_columns if name != "doc_id"]
+        self.scope = " and ".join(self.scope_columns) or None
+        # Otherwise the query and the result alone say which of its keys applies.
+        self.varies_by_impression = self.scope not in (None, "query_id")
         self.dated = "time" in pieces[0]
         self.offsets = offsets_of(np.array([piece.facts["rows"] for piece in pieces]))
         keys = combine(self.column("scope"), self.column("doc"))
@@ -91,16 +145,50 @@ class FeatureTable:
         if clash.any():
             row = self.order[np.argmax(clash)]
             number = int(np.searchsorted(self.offsets, row, "right")) - 1
-            doc = self.pieces[number]["doc_text"][row - self.offsets[number]].as_py()
+            piece = self.pieces[number]
+            example = f" (first: doc_id {piece['doc_text'][row - self.offsets[number]]})" if self.by_result else ""
             raise DataError(
-                f"{self.pieces[number].facts['source']}: {count_of(int(clash.sum()), 'row')} give "
-                f"other values for a key that already has some (first: doc_id {doc}). Keep one "
-                "row for each key, or tell them apart with a timestamp column."
+                f"{piece.facts['source']}: {count_of(int(clash.sum()), 'row')} give other values for a key that "
+                f"already has some{example}. The key is {' and '.join(self.key_columns)}. Keep one row for each, or "
+                f"tell them apart with a column {', '.join(SCOPES)}, doc_id or timestamp."
+                + "".join(f" {name} is not joined on." for name in piece.facts["text_columns"][:5])
             )
+
+    def refuse_unjoined_keys(self, of_impressions: Collection[str]) -> None:
+        """In a dated table, rows for another country or store would pass for later values of the same key.
+
+        `of_impressions` are the log's own columns that describe a whole impression.
+        """
+        same_key = self.keys[1:] == self.keys[:-1]
+        categories = set(map(normalise, self.pieces[0].facts["levels"]))
+        for part in self.pieces[0].facts["parts"]:
+            name = part.removeprefix("unjoined:")
+            in_log = name in (*of_impressions, *COUNTS, "intervention")
+            could_be_key = in_log or (LOOKS_LIKE_A_KEY.fullmatch(name) and name not in categories)
+            if name != part and could_be_key and all(part in piece for piece in self.pieces):
+                column = self.column(part)[self.order]
+                if (same_key & (column[1:] != column[:-1])).any():
+                    raise DataError(
+                        f"{self.sources[0]}: rows with the same {' and '.join(self.key_columns)} differ in {name}, "
+                        f"which is not joined on. If it is a key, call it one of {', '.join(SCOPES)} or doc_id, or "
+                        "key the table by impression_id. If it is not, remove or rename it."
+                    )
+
+    def scope_in(self, piece: Piece) -> Array:
+        """For each fragment of a click piece, the hash of the keys that come from its impression."""
+        return _scope_hash([piece[SCOPES[name]] for name in self.scope_columns], len(piece["key"]))
+
+    def require_keys_in(self, piece: Piece) -> None:
+        needed = {name: SCOPES[name] for name in self.scope_columns} | ({"timestamp": "time"} if self.dated else {})
+        for column, part in needed.items():
+            if part not in piece:
+                raise DataError(
+                    f"{self.sources[0]} is keyed by {column}, but {piece.facts['source']} has no such column."
+                )
 
     def find(self, scope: Array, doc: Array, time: Array | None = None) -> Array:
         """The newest row that is not later than `time` (or the newest of all); -1 where none is."""
-        keys = combine(scope if self.scope else 0, doc)
+        keys = combine(scope if self.scope else 0, doc if self.by_result else np.zeros_like(doc))
         by_key = np.argsort(keys)  # searching in order stays in the processor's cache
         low, high = np.empty((2, len(keys)), np.int64)
         low[by_key] = np.searchsorted(self.keys, keys[by_key], "left")

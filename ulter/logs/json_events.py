@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ulter.errors import DataError
-from ulter.logs.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES
-from ulter.logs.tables import Source, long_line, reading
+from ulter.errors import DataError, SettingsError
+from ulter.logs.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
+from ulter.logs.source import Source, long_line, reading, wrong_encoding
 
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
-def records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
+def records(source: Source, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object, with its line; in an array, with its number."""
     if source.path is None:
         raise DataError(f"{source.name}: events are read from JSON files, not from a data frame.")
-    with reading(source), source.open_text() as text:
+    with reading(source, encoding), source.open_text(encoding) as text:
         found = False
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
+            if number == 1 and "\0" in line:
+                raise wrong_encoding(source, encoding)
             if not found and line.lstrip().startswith("["):
                 parsed = list(enumerate(_parse(source, number, line + text.read()), 1))
             elif len(line) == MAX_LINE_BYTES:
@@ -57,7 +59,9 @@ def shaped(source: Source, place: int, kind: str) -> Iterator[None]:
     """A record whose parts have the wrong types gets our error, with its place."""
     try:
         yield
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
+    except SettingsError as error:
+        raise SettingsError(f"{source.name}: record {place}: {error}") from None
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:120]
         raise DataError(f"{source.name}: record {place} is not {kind} ({cause}).") from None
 
@@ -68,4 +72,23 @@ def as_text(value: Any) -> str | None:
         raise TypeError("a list or an object stands where one value belongs")
     if isinstance(value, float) and value % 1 == 0:
         value = int(value)
-    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value).strip()
+    return None if value is None else str(value).lower() if isinstance(value, bool) else composed(str(value)).strip()
+
+
+def as_position(value: Any) -> int | None:
+    if (spelt := as_text(value)) and not spelt.isdecimal():
+        raise ValueError(f"{spelt[:20]!r} stands where a position belongs")
+    return int(spelt) if spelt else None
+
+
+def single_values(fields: dict[str, Any], options: ReadOptions) -> dict[str, str | None]:
+    """The fields that hold one value. A list or a vector is no feature, so a setting may not ask for one."""
+    for name, value in fields.items():
+        if isinstance(value, dict | list):
+            for setting in ("categorical", "feature_columns"):
+                if normalise(name) in map(normalise, getattr(options, setting)):
+                    raise SettingsError(
+                        f"{setting}: the field {name} holds a list or a vector, and a feature has one value. "
+                        "Give each part that matters a field of its own."
+                    )
+    return {name: as_text(value) for name, value in fields.items() if not isinstance(value, dict | list)}

@@ -11,8 +11,9 @@ import pandas as pd
 
 from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError
-from ulter.logs.schema import MAX_FEATURES, MAX_LINE_BYTES
-from ulter.logs.tables import Source, reading, sources_of
+from ulter.logs.schema import MAX_FEATURES, MAX_LINE_BYTES, composed, require_encoding
+from ulter.logs.source import Source, reading
+from ulter.logs.tables import sources_of
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class Judgments:
         )
 
 
-def read_letor(paths: Any) -> Judgments:
+def read_letor(paths: Any, *, encoding: str = "utf-8") -> Judgments:
     """Lines of `grade qid:ID index:value ... # comment`. An absent feature is 0, and NULL is missing."""
-    lines = [line for source in sources_of(paths, "judgments") for line in _lines(source)]
+    require_encoding(encoding)
+    lines = [line for source in sources_of(paths, "judgments") for line in _lines(source, encoding)]
     if not lines:
         raise DataError(f"{paths}: there are 0 judgments to read.")
     grades, queries, docs, costs, values = zip(*lines, strict=True)
@@ -79,11 +81,11 @@ def read_letor(paths: Any) -> Judgments:
     )
 
 
-def _lines(source: Source) -> list[tuple[float, str, str | None, float, dict[int, float]]]:
+def _lines(source: Source, encoding: str) -> list[tuple[float, str, str | None, float, dict[int, float]]]:
     parsed = []
-    with reading(source), source.open_text() as text:
+    with reading(source, encoding), source.open_text(encoding) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
-            body, _, comment = line.partition("#")
+            body, _, comment = composed(line).partition("#")
             if not (words := body.split()):
                 continue
             try:
@@ -112,9 +114,9 @@ def _parse(words: Sequence[str], comment: str) -> tuple[float, str, str | None, 
     return grade, query, doc[1] if doc else None, cost, values
 
 
-def read_proprank(paths: Any) -> tuple[Array, Array, Array, Array]:
+def read_proprank(paths: Any, *, encoding: str = "utf-8") -> tuple[Array, Array, Array, Array]:
     """X, clicks, qid and propensity, as `PropensitySVMRank.fit` takes them."""
-    data = read_letor(paths)
+    data = read_letor(paths, encoding=encoding)
     if not (data.costs > 0).all():
         raise DataError(f"{paths}: every cost must be above 0; it is 1 / propensity.")
     return data.features, data.grades, data.query, 1 / data.costs

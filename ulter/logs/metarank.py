@@ -1,7 +1,7 @@
 """Metarank events: items, rankings and interactions.
 
 A ranking's `fields` may hold `query` and any of our impression-wide columns. An item's fields within a
-ranking may hold `original_position`; its other numbers, such as `relevancy`, are features.
+ranking may hold `position` and `original_position`; its other numbers, such as `relevancy`, are features.
 """
 
 import re
@@ -11,9 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ulter.logs.events import OTHER, REPEATED, Action, Join, Request, Tables, parse_times, require_click_actions
+from ulter.logs.events import OTHER, REPEATED, Action, Join, Request, Tables, parse_times, require_actions
 from ulter.logs.feature_columns import matches
-from ulter.logs.json_events import as_text, records, shaped
+from ulter.logs.json_events import as_position, as_text, records, shaped, single_values
+from ulter.logs.positions import position_bases, require_files
 from ulter.logs.schema import COLUMNS, ReadOptions, normalise
 from ulter.logs.tables import Source, name_of
 
@@ -22,18 +23,22 @@ Update = tuple[int, str, dict[str, Any]]  # time, item, fields
 
 
 def read_metarank(sources: list[Source], features: list[Source], options: ReadOptions) -> Tables:
+    require_files([source.name for source in sources], options.position_base)
     requests, actions, updates = [], [], []
+    numbered: dict[str, list[Request]] = defaultdict(list)  # by file, the rankings whose items give positions
     read = 0
     for source in sources:
         found: list[Any] = []
         stamps = []
-        for place, record in records(source):
+        for place, record in records(source, options.encoding):
             read += 1
             with shaped(source, place, "a Metarank event"):
                 if (kind := normalise(record["event"])) != "user":
-                    found.append(_event(kind, record))
+                    found.append(_event(kind, record, source, options))
+                    if kind == "ranking" and any(_position(item) is not None for item in record["items"]):
+                        numbered[source.name].append(found[-1])
                     stamps.append((place, as_text(record["timestamp"])))
-        for event, time in zip(found, parse_times(source, stamps), strict=True):
+        for event, time in zip(found, parse_times(source, stamps, options), strict=True):
             if isinstance(event, tuple):
                 updates.append((max(time, 0), event[0], event[1]))
             else:
@@ -41,8 +46,10 @@ def read_metarank(sources: list[Source], features: list[Source], options: ReadOp
         requests += [event for event in found if isinstance(event, Request)]
         actions += [event for event in found if isinstance(event, Action)]
 
-    require_click_actions((action.name for action in actions), options, name_of(sources))
+    require_actions((action.name for action in actions), options, name_of(sources))
+    _count_from_one(numbered, options)
     join = Join(requests)
+    join.find_ordinal_bases(actions, options)
     join.mark_outcomes(actions, options)
     table, repeats = _item_table(updates, options)
     join.aside.update({OTHER: read - len(requests) - len(actions) - len(updates), REPEATED: repeats})
@@ -55,8 +62,20 @@ def _fields(owner: dict[str, Any]) -> dict[str, Any]:
     return {field["name"]: field["value"] for field in owner.get("fields") or ()}
 
 
-def _scalars(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: as_text(value) for name, value in fields.items() if not isinstance(value, dict | list)}
+def _position(owner: dict[str, Any]) -> int | None:
+    fields = {normalise(name): value for name, value in _fields(owner).items()}
+    return as_position(fields.get("position", owner.get("position")))
+
+
+def _count_from_one(numbered: dict[str, list[Request]], options: ReadOptions) -> None:
+    lowest = {name: min(min(request.results) for request in requests) for name, requests in numbered.items()}
+    for name, base in position_bases(lowest, options.position_base).items():
+        for request in numbered[name]:
+            request.results = {position + 1 - base: row for position, row in request.results.items()}
+            request.skipped = min(request.results) - 1
+            for row in request.results.values():
+                if (original := row.get("original_position")) and original.isdecimal():
+                    row["original_position"] = str(int(original) + 1 - base)
 
 
 def _feature_names(rows: Iterable[dict[str, Any]], options: ReadOptions) -> list[str]:
@@ -73,25 +92,30 @@ def _feature_names(rows: Iterable[dict[str, Any]], options: ReadOptions) -> list
     )
 
 
-def _event(kind: str, record: dict[str, Any]) -> Any:
+def _event(kind: str, record: dict[str, Any], source: Source, options: ReadOptions) -> Any:
     if kind == "interaction":
-        return Action(as_text(record.get("ranking")), as_text(record["type"]) or "", as_text(record["item"]))
-    if kind == "item":
-        return as_text(record["item"]) or "", _scalars(_fields(record))
+        name, item = as_text(record["type"]) or "", as_text(record["item"])
+        return Action(as_text(record.get("ranking")), name, item, _position(record), source.name)
+    if kind in ("item", "metadata"):  # the second is its older name
+        return as_text(record["item"]) or "", single_values(_fields(record), options)
     if kind != "ranking":
         raise ValueError(f"there is no kind of event called {kind!r}")
+    given = [position for item in record["items"] if (position := _position(item)) is not None]
+    if 0 < len(given) < len(record["items"]):
+        raise ValueError("some of its items have a position, and some have none")
     results = {}
-    for position, item in enumerate(record["items"], 1):
-        fields = _scalars(_fields(item) | {"relevancy": _fields(item).get("relevancy", item.get("relevancy"))})
+    for position, item in zip(given or range(1, len(record["items"]) + 1), record["items"], strict=True):
+        fields = single_values({"relevancy": item.get("relevancy")} | _fields(item), options)
         kept = {
             name: value
             for name, value in fields.items()
             if name == "original_position" or normalise(name) not in COLUMNS
         }
         results[position] = kept | {"doc_id": as_text(item["id"])}
-    columns = {normalise(name): value for name, value in _scalars(_fields(record)).items()}
-    columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": as_text(record.get("user"))}
-    return Request(as_text(record["id"]) or "", results, columns)
+    columns = {normalise(name): value for name, value in single_values(_fields(record), options).items()}
+    user = as_text(record.get("user")) or columns.get("user_id")
+    columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": user}
+    return Request(as_text(record["id"]) or "", results, columns, broken=len(results) < len(record["items"]))
 
 
 def _item_table(updates: list[Update], options: ReadOptions) -> tuple[pa.Table, int]:

@@ -72,7 +72,7 @@ def click_pieces(
     source: Source, options: ReadOptions, inspect: Callable[[ClickRows], Any] | None = None
 ) -> Iterator[Piece]:
     """`inspect` sees every batch before our own checks do; what it returns stays with the piece."""
-    for batch in read_batches(source, [options.their_name(name) for name in COLUMNS]):
+    for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
         rows = parse_clicks(batch, options)
         if len(batch.table):
             inspection = inspect(rows) if inspect else None
@@ -116,6 +116,9 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
                 labels[name] = dict(zip(map(str, hashes), words.distinct.to_pylist(), strict=True))
                 name = f"segment:{name}"
             parts[name] = per_impression(name, hashes[words.codes])
+    if "user_id" in rows.texts:
+        # Among many users some share the short hash above, and a join must not give one another's features.
+        parts["user_key"] = per_impression("user_id", rows.texts["user_id"].hashes()[rows.texts["user_id"].codes])
     for name in ("shuffle_depth", "candidate_count"):
         if name in rows.numbers:
             parts[name] = per_impression(name, np.nan_to_num(rows.numbers[name]).astype(np.int32))
@@ -151,6 +154,8 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "rows": len(fragment),
         "lowest_position": int(rows.numbers["position"].min()),
         "columns": sorted(map(normalise, rows.spelling)),
+        "all_columns": [normalise(name) for name in rows.batch.table.column_names],
+        "impression_wide": rows.impression_wide(),
         "labels": labels,
         "features": rows.features.names,
         "levels": rows.features.levels,

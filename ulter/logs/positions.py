@@ -1,20 +1,35 @@
 """Whether a file counts positions from 0 or from 1."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ulter.errors import DataError
+from ulter.errors import DataError, SettingsError
+
+
+def _is_named(name: str, pattern: str) -> bool:
+    return fnmatch(name, pattern) or Path(name).match(pattern)
+
+
+def require_files(names: Iterable[str], setting: int | Mapping[str, int] | None) -> None:
+    names = list(names)
+    for pattern in setting if isinstance(setting, Mapping) else ():
+        if not any(_is_named(name, pattern) for name in names):
+            raise SettingsError(f"position_base: {pattern!r} matches no file of the log.")
+
+
+def declared_base(name: str, setting: int | Mapping[str, int] | None) -> int | None:
+    if not isinstance(setting, Mapping):
+        return setting
+    return next((base for pattern, base in setting.items() if _is_named(name, pattern)), None)
 
 
 def position_bases(lowest: Mapping[str, int], setting: int | Mapping[str, int] | None) -> dict[str, int]:
     """`lowest` is each file's lowest position. A file with neither a 0 nor a 1 follows the others."""
-    patterns = setting if isinstance(setting, Mapping) else {} if setting is None else {"*": setting}
     bases: dict[str, int] = {}
     for name in lowest:
-        for pattern, base in patterns.items():
-            if fnmatch(name, pattern) or Path(name).match(pattern):
-                bases.setdefault(name, base)
+        if (base := declared_base(name, setting)) is not None:
+            bases[name] = base
         if lowest[name] < bases.get(name, 0):
             raise DataError(f"{name} holds a position 0, but position_base says that it counts from 1.")
     found = {low: name for name, low in lowest.items() if name not in bases and low < 2}

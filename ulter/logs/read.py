@@ -30,7 +30,8 @@ def as_tables(clicks: list[Source], features: list[Source], options: ReadOptions
     return reader(clicks, features, options)
 
 
-def read_tables(tables: Tables, name: str) -> ClickLog:
+def read_tables(tables: Tables, name: str, *, whole: bool = False) -> ClickLog:
+    """Unless these are the `whole` of what the settings describe, a setting may name something in other files."""
     return assemble(
         [piece for source in tables.clicks for piece in click_pieces(source, tables.options)],
         [piece for source in tables.features for piece in feature_pieces(source, tables.options)],
@@ -38,6 +39,7 @@ def read_tables(tables: Tables, name: str) -> ClickLog:
         source=name,
         scratch=Scratch(),
         accounting=tables.accounting,
+        whole=whole,
     ).checked()
 
 
@@ -56,6 +58,8 @@ def read_log(
     format: str = "table",
     click_actions: Sequence[str] = ("click",),
     conversion_actions: Sequence[str] = ("purchase",),
+    encoding: str = "utf-8",
+    time_format: str | None = None,
 ) -> ClickLog:
     """Read and check a click log.
 
@@ -72,6 +76,8 @@ def read_log(
         intervention: the design of every impression in a log that has no such column.
         format: "table", "ubi", "metarank", or "joined" for impression files beside click files.
         click_actions, conversion_actions: the event names that mean those, in event formats.
+        encoding: of every text file, such as "cp1252" or "utf-16" from Excel.
+        time_format: strptime's codes for times that could be read two ways, such as "%d/%m/%Y %H:%M".
     """
     options = ReadOptions(
         columns=columns or {},
@@ -84,9 +90,13 @@ def read_log(
         format=format,
         click_actions=click_actions,
         conversion_actions=conversion_actions,
+        encoding=encoding,
+        time_format=time_format,
     )
     sources, tables = sources_of(clicks, "clicks"), sources_of(features, "features")
     if click_events is None:
-        return read_tables(as_tables(sources, tables, options), name_of(sources))
+        return read_tables(as_tables(sources, tables, options), name_of(sources), whole=True)
+    if normalise(format) not in ("table", "joined"):
+        raise SettingsError(f"click_events goes with a table of what was shown, not with format {format!r}.")
     events = sources_of(click_events, "click events")
-    return read_tables(join_tables(sources, events, tables, options), name_of(sources))
+    return read_tables(join_tables(sources, events, tables, options), name_of(sources), whole=True)

@@ -1,8 +1,11 @@
 """The click table's vocabulary, its limits, and the options for reading one."""
 
+import io
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from enum import IntEnum
 from typing import Any
 
@@ -25,6 +28,9 @@ COLUMNS = (
     "conversion",
 )
 
+DEFAULT_CLICK_ACTIONS = ("click",)
+DEFAULT_CONVERSION_ACTIONS = ("purchase",)
+
 MAX_POSITION = 10_000
 MAX_FEATURES = 5_000
 MAX_LINE_BYTES = 16 * 2**20
@@ -41,9 +47,14 @@ class Intervention(IntEnum):
     EXPLORE = 3
 
 
+def composed(text: str) -> str:
+    """Unicode can write é as one character, or as e and an accent. This is the first form, NFC."""
+    return unicodedata.normalize("NFC", text)
+
+
 def normalise(name: object) -> str:
     """The spelling under which `Impression Id` and `impression_id` are one name."""
-    return re.sub(r"\s+", "_", str(name).strip().lower())
+    return re.sub(r"\s+", "_", composed(str(name)).strip().lower())
 
 
 @dataclass(frozen=True)
@@ -58,8 +69,10 @@ class ReadOptions:
     position_base: int | Mapping[str, int] | None = None
     intervention: str | None = None
     format: str = "table"
-    click_actions: Sequence[str] = ("click",)
-    conversion_actions: Sequence[str] = ("purchase",)
+    click_actions: Sequence[str] = DEFAULT_CLICK_ACTIONS
+    conversion_actions: Sequence[str] = DEFAULT_CONVERSION_ACTIONS
+    encoding: str = "utf-8"
+    time_format: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("feature_columns", "categorical", "segments", "click_actions", "conversion_actions"):
@@ -76,6 +89,41 @@ class ReadOptions:
         bases = self.position_base
         if not set(bases.values() if isinstance(bases, Mapping) else [bases]) <= {None, 0, 1}:
             raise SettingsError("position_base must be 0 or 1, or a table of file patterns to those.")
+        if "timestamp" in self.values:
+            raise SettingsError("values: timestamp cannot be mapped. Use time_format.")
+        if not self.click_actions:
+            raise SettingsError("click_actions must name at least one event.")
+        require_encoding(self.encoding)
+        if self.time_format is not None and not _keeps_a_time(self.time_format):
+            raise SettingsError(
+                f"time_format: {self.time_format!r} does not describe a date. Use the codes of Python's strptime, "
+                'as in "%d/%m/%Y %H:%M".'
+            )
 
     def their_name(self, ours: str) -> str:
         return normalise(self.columns.get(ours, ours))
+
+    def after_join(self, **changes: Any) -> "ReadOptions":
+        """The options for the click table that events were joined into."""
+        actions: dict[str, Any] = {
+            "click_actions": DEFAULT_CLICK_ACTIONS,
+            "conversion_actions": DEFAULT_CONVERSION_ACTIONS,
+        }
+        return replace(self, format="table", **actions, **changes)
+
+
+def require_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, ValueError):
+        raise SettingsError(f"encoding: {encoding!r} is not one. Usual ones are utf-8, cp1252 and utf-16.") from None
+
+
+def _keeps_a_time(time_format: str) -> bool:
+    """Whether a time written in this format reads back as itself, as far as the format goes."""
+    sample = datetime(2026, 3, 14, 15, 9, 26, tzinfo=UTC)
+    try:
+        back = datetime.strptime(sample.strftime(time_format), time_format)
+    except (ValueError, re.error):
+        return False
+    return back.date() == sample.date() and back.hour in (0, sample.hour) and back.minute in (0, sample.minute)

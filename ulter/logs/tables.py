@@ -1,12 +1,11 @@
 """Files and data frames as batches of Arrow columns, with the place of each row."""
 
 import csv
-import io
 import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,47 +22,22 @@ import pyarrow.parquet
 from ulter.arrays import Array
 from ulter.errors import DataError, count_of
 from ulter.logs.schema import MAX_LINE_BYTES, normalise
+from ulter.logs.source import Source, in_utf8, is_utf8, long_line, reading, wrong_encoding
 
 BATCH_ROWS = 2_000_000
 BATCH_CELLS = 20_000_000
 HEADER_SEARCH_LINES = 30
-KINDS = {
-    **dict.fromkeys([".csv", ".tsv", ".txt"], "text"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
-}
+SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
 UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 
-@dataclass(frozen=True)
-class Source:
-    """One table. `name` is what messages call it, and its ending gives a file's format."""
+def decimal_pattern(mark: str) -> str:
+    return rf"^\s*[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?\s*$"
 
-    name: str
-    path: Path | None = None
-    table: pa.Table | None = None
 
-    @property
-    def compression(self) -> str | None:
-        return "gzip" if self.name.lower().endswith(".gz") else None
-
-    @property
-    def kind(self) -> str:
-        if self.table is not None:
-            return "frame"
-        ending = Path(self.name.lower().removesuffix(".gz")).suffix
-        if ending not in KINDS:
-            raise DataError(
-                f"{self.name}: the name does not end in a format that ulter reads "
-                f"({', '.join(KINDS)}; text may add .gz). Convert it, or move it out of the log."
-            )
-        return KINDS[ending]
-
-    def open(self) -> Any:
-        return pa.input_stream(str(self.path), compression=self.compression)
-
-    def open_text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self.open(), encoding="utf-8-sig")
+def thousands_pattern(mark: str) -> str:
+    """The numbers with decimals that could as well be whole, with their thousands marked."""
+    return rf"^\s*[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*$"
 
 
 @dataclass(frozen=True)
@@ -77,9 +51,18 @@ class Batch:
     delimiter: str | None = None
 
     @cached_property
-    def has_decimal_commas(self) -> bool:
-        columns = self.table.slice(0, 1000).columns if self.delimiter == ";" else []
-        return any(pc.any(pc.match_substring_regex(column, r"^-?\d+,\d+$")).as_py() for column in columns)
+    def decimal_marks(self) -> set[str]:
+        """The marks that a text file plainly uses for decimals. Where commas part the values, that is the point."""
+        if self.delimiter in (None, ","):
+            return {"."}
+        cells = [cell for column in self.table.slice(0, SAMPLE_ROWS).columns for cell in column.chunks]
+        texts = pa.chunked_array([cell for cell in cells if cell.type == pa.string()], pa.string())
+        numbers = {mark: texts.filter(pc.match_substring_regex(texts, decimal_pattern(mark))) for mark in ".,"}
+        return {
+            mark
+            for mark, found in numbers.items()
+            if len(found) and not pc.all(pc.match_substring_regex(found, thousands_pattern(mark))).as_py()
+        }
 
     def spelling(self, name: str) -> str | None:
         return next((own for own in self.table.column_names if normalise(own) == name), None)
@@ -159,45 +142,25 @@ def connect() -> duckdb.DuckDBPyConnection:
     return connection
 
 
-@contextmanager
-def reading(source: Source) -> Iterator[None]:
-    """Turn a reading library's failure into an error that names the file."""
-    try:
-        yield
-    except (UnicodeError, pa.ArrowException, duckdb.Error, OSError, csv.Error) as error:
-        cause = str(error).split("\n")[0].replace(str(source.path), source.name)[:300]
-        if isinstance(error, UnicodeError) or re.search("utf-?8|unicode", cause, re.IGNORECASE):
-            raise DataError(f"{source.name}: the text is not UTF-8. Save it as UTF-8.") from error
-        if re.search("straddl|maximum_object_size", cause):
-            raise long_line(source) from error
-        raise DataError(
-            f"{source.name}: cannot be read; it may be damaged or still being written ({cause})."
-        ) from error
-
-
-def long_line(source: Source) -> DataError:
-    return DataError(
-        f"{source.name}: a line is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB, or a quote is never closed."
-    )
-
-
-def read_batches(source: Source, expected: Collection[str], *, keep_empty_rows: bool = False) -> Iterator[Batch]:
+def read_batches(
+    source: Source, expected: Collection[str], encoding: str, *, keep_empty_rows: bool = False
+) -> Iterator[Batch]:
     """Every row of `source`. The header of a text file is its first line with an `expected` name."""
-    with reading(source):
+    with reading(source, encoding), ExitStack() as cleanup:
         if source.path is not None and source.path.stat().st_size == 0:
             raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
-        place, unit, delimiter = 1, "row", None
+        place, unit, delimiter = 1, "row", source.delimiter
         if source.table is not None:
             schema, records = source.table.schema, iter(source.table.to_batches(100_000))
-        elif source.kind == "parquet":
+        elif (kind := source.kind(encoding)) == "parquet":
             file = pyarrow.parquet.ParquetFile(source.path, pre_buffer=False)
             schema, records = file.schema_arrow, file.iter_batches(100_000)
-        elif source.kind == "json":
-            schema, records = _json_records(source)
+        elif kind == "json":
+            schema, records = _json_records(cleanup.enter_context(in_utf8(source, encoding)))
         else:
-            header_line, delimiter, names = _header(source, expected)
+            header_line, delimiter, names = _header(source, expected, encoding)
             schema = pa.schema([(name, pa.string()) for name in names])
-            records = _text_records(source, header_line, delimiter, names)
+            records = _text_records(source, header_line, delimiter, names, encoding)
             place, unit = header_line + 1, "line"
         _refuse_repeated_names(source, schema.names)
         for table in _gathered(schema, records):
@@ -252,20 +215,23 @@ def _with_partitions(table: pa.Table, source: Source) -> pa.Table:
     return table
 
 
-def _header(source: Source, expected: Collection[str]) -> tuple[int, str, list[str]]:
-    with source.open_text() as text:
+def _header(source: Source, expected: Collection[str], encoding: str) -> tuple[int, str, list[str]]:
+    with source.open_text(encoding) as text:
         reads = iter(lambda: text.readline(MAX_LINE_BYTES), "")
         lines = []
         for line in itertools.islice(reads, HEADER_SEARCH_LINES):
             if len(line) == MAX_LINE_BYTES:
                 raise long_line(source)
             lines.append(line)
-    readings = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(lines, 1)
-        if line.strip()
-        for delimiter in ",;\t|"
-    ]
+    if lines and "\0" in lines[0]:
+        raise wrong_encoding(source, encoding)
+    readings = []
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), ",;\t|"):
+        with suppress(csv.Error):  # a cell too long for this parser is no column's name
+            if line.strip():
+                readings.append(
+                    (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+                )
     if not readings:
         raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
     return max(
@@ -279,7 +245,9 @@ def _header(source: Source, expected: Collection[str]) -> tuple[int, str, list[s
     )
 
 
-def _text_records(source: Source, header_line: int, delimiter: str, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _text_records(
+    source: Source, header_line: int, delimiter: str, names: list[str], encoding: str
+) -> Iterator[pa.RecordBatch]:
     ragged: list[Any] = []
 
     def on_ragged(row: Any) -> str:
@@ -292,7 +260,11 @@ def _text_records(source: Source, header_line: int, delimiter: str, names: list[
         yield from pyarrow.csv.open_csv(
             source.open(),
             pyarrow.csv.ReadOptions(
-                skip_rows=header_line, column_names=names, block_size=MAX_LINE_BYTES, use_threads=False
+                skip_rows=header_line,
+                column_names=names,
+                block_size=MAX_LINE_BYTES,
+                use_threads=False,
+                encoding="utf8" if is_utf8(encoding) else encoding,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged

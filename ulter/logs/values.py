@@ -1,4 +1,4 @@
-"""Columns as people write them, turned into ids, numbers and times, or refused with the place."""
+"""Columns as people write them, turned into ids and numbers, or refused with the place."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,9 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array, hash_text
-from ulter.logs.schema import NO_TIME
-from ulter.logs.tables import Batch, connect
+from ulter.logs.schema import composed
+from ulter.logs.separators import refuse_doubtful_marks
+from ulter.logs.tables import Batch
 
+# ranking/scoring.py must stand alone, so it repeats these two.
 MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]
 TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 
@@ -43,7 +45,9 @@ def is_compound(kind: pa.DataType) -> bool:
     return bool(pa.types.is_nested(getattr(kind, "storage_type", kind)))
 
 
-def text(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None, *, is_id: bool = False) -> Text:
+def text(
+    batch: Batch, column: str, mapping: Mapping[str, Any] | None = None, *, is_id: bool = False, compose: bool = True
+) -> Text:
     """`NULL` and its like mean missing, except in an id, where any text is a name."""
     values = batch.table[column]
     if is_compound(values.type):
@@ -83,27 +87,26 @@ def text(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None, *,
         spelt = [None if pd.isna(x) else f"{x:.0f}" if x % 1 == 0 else str(x) for x in distinct.to_pylist()]
         distinct = pa.array(spelt, pa.string())
     distinct = pc.utf8_trim_whitespace(distinct.cast(pa.string()).fill_null(""))
+    if compose and pc.all(pc.string_is_ascii(distinct)).as_py() is False:
+        distinct = pa.array(map(composed, distinct.to_pylist()), pa.string())
     if not is_id:
         distinct = pc.if_else(pc.is_in(pc.utf8_lower(distinct), pa.array(MISSING)), "", distinct)
     if mapping:
-        lookup = {_keyword(theirs): str(ours) for theirs, ours in mapping.items()}
+        lookup = {_keyword(theirs): composed(str(ours)) for theirs, ours in mapping.items()}
         distinct = pa.array([lookup.get(_keyword(x), x) for x in distinct.to_pylist()], pa.string())
     merged = distinct.dictionary_encode()
     return Text(merged.indices.to_numpy()[encoded.indices.to_numpy()], merged.dictionary)
 
 
 def _keyword(value: object) -> str:
-    word = str(value).strip().lower().removesuffix(".0")
+    word = composed(str(value)).strip().lower().removesuffix(".0")
     return TRUTH.get(word, word)
 
 
 def parse_numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None) -> tuple[Array, Array]:
     """The numbers, with NaN for missing values, and which rows hold something else."""
     values = batch.table[column]
-    if batch.has_decimal_commas:
-        grouped = pc.match_substring_regex(values, r"^\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*$").to_numpy()
-        advice = "This file has decimal commas; write its numbers with no thousands separator."
-        batch.refuse(grouped, column, "has a point that could mark decimals or thousands", advice)
+    refuse_doubtful_marks(batch, column, ".")
     if not mapping and not pa.types.is_temporal(values.type):
         try:
             parsed = values.cast(pa.float64(), safe=False).to_numpy()
@@ -116,13 +119,13 @@ def parse_numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None =
     spelt = words.series().str.lower().replace(TRUTH)
     comma = spelt.str.fullmatch(r"[-+]?\d*,\d+(e[-+]?\d+)?").to_numpy(bool)
     if comma.any():
-        grouped = spelt[comma].str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all()
-        if (grouped and batch.delimiter != ";") or spelt.str.fullmatch(r"[-+]?\d*\.\d+").any():
+        refuse_doubtful_marks(batch, column, ",")
+        if spelt.str.fullmatch(r"[-+]?\d*\.\d+").any():
             batch.refuse(
                 comma[words.codes],
                 column,
                 "has a comma that could mark decimals or thousands",
-                "Write numbers with a decimal point and no thousands separator.",
+                "Other rows have a point. Write numbers with one decimal mark and no thousands separator.",
             )
         spelt = spelt.mask(comma, spelt.str.replace(",", "."))
     parsed = pd.to_numeric(spelt, errors="coerce").to_numpy(float, na_value=np.nan)
@@ -133,39 +136,3 @@ def numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None)
     parsed, unreadable = parse_numbers(batch, column, mapping)
     batch.refuse(unreadable, column, "is not a number", "Correct it, or map it under [values].")
     return parsed
-
-
-def times(batch: Batch, column: str) -> Array:
-    """Microseconds since 1970. A time with no zone is UTC; a number is an epoch in s, ms, µs or ns."""
-    values = batch.table[column]
-    if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
-        stamps = values.cast(pa.timestamp("us", getattr(values.type, "tz", None)), safe=False)
-        return stamps.cast(pa.int64()).fill_null(NO_TIME).to_numpy()
-    words = text(batch, column)
-    connection = connect()
-    connection.register("words", pa.table({"word": words.distinct}))
-    parsed = connection.sql(
-        r"""
-        SELECT epoch_us(CASE WHEN regexp_matches(word, '^\d{4}[-/]\d')
-                             THEN try_cast(word AS TIMESTAMPTZ)
-                             WHEN regexp_full_match(word, '(19|20)\d{6}(\d\d){0,3}')
-                             THEN try_strptime(rpad(word, 14, '0'), '%Y%m%d%H%M%S')::TIMESTAMPTZ END) AS stamp,
-               try_cast(word AS DOUBLE) AS number
-        FROM words"""
-    ).to_arrow_table()
-    stamps = parsed["stamp"].fill_null(NO_TIME).to_numpy().copy()
-    number = parsed["number"].to_numpy()
-    epoch = (number >= 0) & (number < 9e18)
-    if (stamps[epoch] != NO_TIME).all():
-        epoch[:] = False  # every number is a date such as 20260302 or 20260302103000
-    if epoch.any() and number[epoch].min() > 30_000 and number[epoch].max() < 60_000:
-        epoch[:] = False  # a spreadsheet's day count, or seconds on 1 January 1970
-    unit = np.select([number < 1e11, number < 1e14, number < 1e17], [1e6, 1e3, 1.0], 1e-3)
-    stamps[epoch] = np.round(number * unit)[epoch]
-    batch.refuse(
-        ((stamps == NO_TIME) & ~words.is_blank())[words.codes],
-        column,
-        "is ambiguous or not a time",
-        "Write ISO 8601 (2026-03-04T10:00:00Z) or epoch seconds: 03/04/2026 could be March or April.",
-    )
-    return stamps[words.codes]

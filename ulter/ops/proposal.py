@@ -8,8 +8,10 @@ from pathlib import Path
 from ulter.errors import DataError
 from ulter.logs import values
 from ulter.logs.json_events import records
-from ulter.logs.schema import REQUIRED, Intervention, normalise
+from ulter.logs.schema import REQUIRED, Intervention, normalise, require_encoding
 from ulter.logs.tables import Batch, Source, read_batches, sources_of
+from ulter.logs.times import times
+from ulter.logs.ubi import HIT_LISTS, fields_of
 
 # Names that teams use, without underscores, from the likeliest.
 USUAL_NAMES = {
@@ -38,15 +40,18 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def propose(path: Path) -> tuple[str, list[str]]:
+def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
     """The text of a commented ulter.toml, and what the log lacks."""
+    require_encoding(encoding)
     if not (sources := sources_of(path, "log")):
         raise DataError(f"{path} holds 0 files.")
     lines = [
         f"# Proposed from {_quoted(Path(sources[0].name).name)}. Check every line: names were matched by their look.",
         "",
     ]
-    if kind := _event_format(sources[0]):
+    if encoding != "utf-8":
+        lines.append(f"encoding = {_quoted(encoding)}")
+    if kind := _event_format(sources[0], encoding):
         lines += [
             f'format = "{kind}"',
             '# click_actions = ["click"]',
@@ -56,20 +61,22 @@ def propose(path: Path) -> tuple[str, list[str]]:
             f"possibly {NO_RANDOMISATION} docs/logs.md says where {kind} events record them."
         ]
 
-    batch = next(
-        read_batches(sources[0], [*USUAL_NAMES, *(name for names in USUAL_NAMES.values() for name in names.split())])
-    )
+    expected = [*USUAL_NAMES, *(name for names in USUAL_NAMES.values() for name in names.split())]
+    batch = next(read_batches(sources[0], expected, encoding))
     plain = {re.sub(r"[^a-z0-9]", "", name.lower()): name for name in batch.table.column_names}
     found = {
         ours: own
         for ours, names in USUAL_NAMES.items()
         if (own := next((plain[name] for name in names.split() if name in plain), None))
     }
-    numeric = [
-        name
-        for name in batch.table.column_names
-        if name not in found.values() and not values.parse_numbers(batch, name)[1].any()
-    ]
+    numeric = [name for name in batch.table.column_names if name not in found.values() and _is_numeric(batch, name)]
+    missing = []
+    if "timestamp" in found:
+        try:
+            times(batch, found["timestamp"], None)
+        except DataError as error:
+            lines += ['# time_format = "%d/%m/%Y %H:%M"   # needed: change it to how your times are written', ""]
+            missing.append(f"time_format. {error}")
     if numeric:
         lines += [
             "# Numeric columns. Keep only those that are known before the page is shown: not revenue or dwell time."
@@ -78,7 +85,7 @@ def propose(path: Path) -> tuple[str, list[str]]:
     lines += ["[columns]   # our name = yours"]
     lines += [f"{ours} = {_quoted(own)}" for ours, own in found.items() if normalise(own) != ours]
     lines += [f'# {ours} = "?"   # needed, and not found' for ours in REQUIRED if ours not in found]
-    missing = [f"a column for {ours}; name it under [columns]." for ours in REQUIRED if ours not in found]
+    missing += [f"a column for {ours}; name it under [columns]." for ours in REQUIRED if ours not in found]
     if "click" not in found:
         missing.append('if clicks are a table of their own, set format = "joined" instead.')
     if "intervention" in found:
@@ -91,15 +98,23 @@ def propose(path: Path) -> tuple[str, list[str]]:
     return "\n".join([*lines, ""]), missing
 
 
-def _event_format(source: Source) -> str | None:
-    if source.kind != "json":
+def _is_numeric(batch: Batch, column: str) -> bool:
+    try:
+        return not values.parse_numbers(batch, column)[1].any()
+    except DataError:
+        return True  # numbers such as 1.200, which matter only if the user makes them a feature
+
+
+def _event_format(source: Source, encoding: str) -> str | None:
+    if source.kind(encoding) != "json":
         return None
-    keys = {key for _, record in itertools.islice(records(source), 20) for key in record.get("_source", record)}
+    sample = [record.get("_source", record) for _, record in itertools.islice(records(source, encoding), 20)]
+    keys = {key for record in sample if isinstance(record, dict) for key in fields_of(record)}
     return (
         "metarank"
         if {"event", "id"} <= keys
         else "ubi"
-        if keys & {"action_name", "user_query"} and "position" not in keys
+        if keys & {"action_name", "user_query", "query_response", *HIT_LISTS} and "position" not in keys
         else None
     )
 

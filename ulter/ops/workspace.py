@@ -10,7 +10,8 @@ from filelock import FileLock
 
 from ulter.config import Settings, load_settings
 from ulter.errors import DataError, SettingsError
-from ulter.logs.tables import KINDS, Source, sources_of
+from ulter.logs.source import KINDS, Source
+from ulter.logs.tables import sources_of
 
 IGNORED = ("/data/", "/mlruns/", "/reports/", "/exports/", "/.ulter/")
 ROLES = {"click": "clicks", "impression": "clicks", "event": "clicks", "feature": "features", "judg": "judgments"}
@@ -18,6 +19,8 @@ SETTINGS_TEMPLATE = """\
 # Every setting has a default; docs/settings.md in ulter's repository lists them all.
 # To use one, remove the # before it and before its [section].
 
+# encoding = "cp1252"                 # of text files, if not UTF-8
+# time_format = "%d/%m/%Y %H:%M"      # for dates that could be read two ways
 # feature_columns = ["bm25", "f_*"]   # columns of the click log that are features
 # categorical = ["brand"]             # features that hold categories
 

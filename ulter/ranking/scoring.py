@@ -10,16 +10,51 @@ A model reads `inputs`: a numeric feature as float32, or 1 if a categorical feat
 """
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+# The words that the log's reader takes for numbers. Whatever it trains on must score here.
+MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]
+TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
+
+
+def _composed(text: str) -> str:
+    """Unicode can write an accented letter as one character or as two. This is the first form, NFC."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _plain(name: object) -> str:
-    return re.sub(r"\s+", "_", str(name).strip().lower())
+    return re.sub(r"\s+", "_", _composed(str(name)).strip().lower())
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    if column.dtype.kind in "biufmM":
+        return pd.to_numeric(column).astype("float64")
+    text = column.astype("string").fillna("").str.strip().str.lower().replace(TRUTH)
+    comma = text.str.fullmatch(r"[-+]?\d*,\d+(e[-+]?\d+)?")
+    if comma.any():
+        could_be_thousands = text[comma].str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all()
+        if could_be_thousands or text.str.contains(".", regex=False).any():
+            raise ValueError(f"the comma in {text[comma].iloc[0]} could mark decimals or thousands")
+        text = text.str.replace(",", ".")
+    return pd.to_numeric(text.mask(text.isin(MISSING))).astype("float64")
+
+
+def levels_of(inputs: list[dict[str, str]]) -> list[str | None]:
+    """Each input's level, composed; None for a number.
+
+    A stored model may hold one name in both forms, each with its own effect. Those stay as they are.
+    """
+    stored = {(item["feature"], item.get("level")) for item in inputs}
+    levels: list[str | None] = []
+    for item in inputs:
+        level = _composed(item["level"]) if "level" in item else None
+        levels.append(item.get("level") if (item["feature"], level) in stored else level)
+    return levels
 
 
 def _level_names(column: pd.Series) -> pd.Series:
@@ -37,17 +72,21 @@ def read_inputs(model: dict[str, Any], frame: pd.DataFrame) -> Any:
             f"The model needs the feature {', '.join(absent[:10])}, which the data lacks. A value "
             "may be missing, but a whole column may not."
         )
-    columns = {}
+    levels, columns = levels_of(model["inputs"]), {}
     for name, is_categorical in features.items():
         column = frame[name if name in frame.columns else spelling[_plain(name)]]
+        if is_categorical:
+            known = {level for item, level in zip(model["inputs"], levels, strict=True) if item["feature"] == name}
+            names = _level_names(column)
+            columns[name] = names.map({word: word if word in known else _composed(word) for word in names.unique()})
+            continue
         try:
-            columns[name] = _level_names(column) if is_categorical else pd.to_numeric(column).astype("float64")
+            columns[name] = _numbers(column).clip(-FLOAT32_MAX, FLOAT32_MAX)
         except (ValueError, TypeError) as error:
             raise ValueError(f"The feature {name} must hold numbers: {error}") from error
     matrix = np.empty((len(frame), len(model["inputs"])), np.float32)
-    for index, item in enumerate(model["inputs"]):
-        column = columns[item["feature"]]
-        matrix[:, index] = column == item["level"] if "level" in item else column.clip(-FLOAT32_MAX, FLOAT32_MAX)
+    for index, (item, level) in enumerate(zip(model["inputs"], levels, strict=True)):
+        matrix[:, index] = columns[item["feature"]] if level is None else columns[item["feature"]] == level
     return matrix
 
 
