@@ -14,10 +14,11 @@ import ulter
 from benchmarks.common import IMAGES, letor, production_weights, show
 from ulter.arrays import Array, offsets_of
 from ulter.config import Settings
+from ulter.evaluation.attempts import window_of
 from ulter.logs.letor import Judgments
-from ulter.ops import learning
 from ulter.ranks import ndcg, value_of_rank
 from ulter.simulation import simulate
+from ulter.studies import Precedent, Study
 
 DAYS = 30
 QUERIES = 800
@@ -71,16 +72,11 @@ def live(seed: int, *, gated: bool) -> Run:
         days.append(traffic)
         log = ulter.read_log(pd.concat(days), features, segments=[])
         if gated:
-            past, recent = learning.split(log, SETTINGS)
-            curve = learning.bias_for_training(past, SETTINGS, bias)
-            model = learning.fit(past, curve, SETTINGS, champion)
-            verdict = learning.judge(
-                model, champion, recent, curve, SETTINGS, attempt=learning.attempt_number(recent, windows), rejected={}
-            )
-            windows.append(learning.window_of(recent))
-            if not verdict.promote:
+            study = Study(log, SETTINGS, Precedent(champion, bias, windows)).run()
+            windows.append(window_of(study.recent))
+            if not study.verdict.promote:
                 continue
-            bias = curve
+            model, bias = study.model, study.bias
         else:
             model = ulter.train(log, learner="naive", C=3)
         champion, scores, version = model, model.predict(features), version + 1

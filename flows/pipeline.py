@@ -9,16 +9,20 @@ from prefect.artifacts import create_markdown_artifact
 from ulter.flows.steps import Steps, compute
 
 from ulter.environment import redact
+from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
-from ulter.ops import learning, lifecycle, tracking, versioning
+from ulter.ops import lifecycle, tracking, versioning
 from ulter.ops.ingest import ingest, trim_cache
+from ulter.ops.judgments import true_quality
 from ulter.ops.lifecycle import Standing
 from ulter.ops.registry import Registry
 from ulter.ops.validation import ValidationError, load_suites
 from ulter.ops.versioning import Snapshot
 from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ranking.training import SOLVED
 from ulter.report.page import render
 from ulter.report.result import RunResult
+from ulter.studies import Study
 
 
 @flow(name="ulter", persist_result=False)
@@ -78,33 +82,24 @@ def _challenge(
     with compute(workspace, settings.compute) as (runner, placement):
         log, result.checks = step("validate", lambda: ingest(workspace, settings, snapshot, suites, runner=runner))
         result.describe(log)
-        past, recent = learning.split(log, settings)
-        result.periods = {"Trained on": past.period, "Judged on": recent.period}
-        result.previous_bias = standing.bias
-        bias = result.bias = step("calibrate", lambda: learning.bias_for_training(past, settings, standing.bias))
-        step("leaks", lambda: learning.refuse_leaks(log, bias, settings))
-        model = result.model = step("train", lambda: learning.fit(past, bias, settings, standing.ranker, placement))
+        study = Study(log, settings, standing.precedent, placement)
+        result.periods = {"Trained on": study.past.period, "Judged on": study.recent.period}
+        result.previous_bias = standing.precedent.bias
+        try:
+            study.run(step)
+        finally:
+            result.bias = study.bias  # the report of a run that stops later still shows the curve
+    result.model, result.verdict = study.model, study.verdict
 
-    attempt = learning.attempt_number(recent, standing.windows)
-    result.verdict = step(
-        "judge",
-        lambda: learning.judge(
-            model, standing.ranker, recent, bias, settings, attempt=attempt, rejected=standing.rejected or {}
-        ),
-    )
-    result.true_ndcg = learning.true_quality(
-        snapshot.sources("judgments"), {"challenger": model, "champion": standing.ranker}, settings
-    )
-    result.drift = drift(recent, standing.profile) if standing.profile else []
+    models = {"challenger": study.model, "champion": study.judged_champion}
+    result.true_ndcg = true_quality(snapshot.sources("judgments"), models, settings)
+    result.drift = drift(study.recent, standing.profile) if standing.profile else []
 
     step("push", lambda: versioning.push(workspace, [snapshot.version, *standing.data_versions]))
-    recipe = {
-        "settings": settings.decisive(),
-        "suites": suites,
-        "warm_start": standing.champion if settings.train.warm_start else None,
-    }
-    tags = {"fingerprint": fingerprint, "window": learning.window_of(recent)}
-    result.version = step("register", lambda: lifecycle.register(registry, result, recipe, profile(past), tags))
+    start = study.warm_start if study.model.learner in SOLVED else None
+    recipe = {"settings": settings.decisive(), "suites": suites, "warm_start": start and start.to_dict()}
+    tags = {"fingerprint": fingerprint, "window": window_of(study.recent)}
+    result.version = step("register", lambda: lifecycle.register(registry, result, recipe, profile(study.past), tags))
     step("promote", lambda: lifecycle.decide(registry, result, standing))
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ulter.ranking.ranker import Ranker
     from ulter.ranking.svm import PropensitySVMRank
     from ulter.ranking.training import train
+    from ulter.studies import study
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "read_letor",
     "read_log",
     "read_proprank",
+    "study",
     "train",
     "write_proprank",
 ]
@@ -57,6 +59,7 @@ _HOMES = {
     "Ranker": "ranking.ranker",
     "PropensitySVMRank": "ranking.svm",
     "train": "ranking.training",
+    "study": "studies",
 }
 
 

@@ -53,6 +53,7 @@ class GateSettings(Section):
     margin: float = Field(0, ge=0)
     min_effective_clicks: float = Field(100, ge=0)
     segments: list[str] | None = None
+    serving_features: list[str] | None = None
     manual: bool = False
 
 
@@ -116,6 +117,20 @@ def parse_settings(values: dict[str, Any], source: str) -> Settings:
         raise SettingsError("\n".join(f"{source}: {_explain(fault)}" for fault in error.errors()[:5])) from None
     settings.read_options()
     return settings
+
+
+def study_settings(named: dict[str, Any]) -> Settings:
+    """Settings from the keys of [bias], [train] and [gate], given without their sections."""
+    sections: dict[str, type[Section]] = {"bias": BiasSettings, "train": TrainSettings, "gate": GateSettings}
+    home = {key: name for name, section in sections.items() for key in section.model_fields}
+    values: dict[str, dict[str, Any]] = {name: {} for name in sections}
+    for key, value in named.items():
+        if key not in home:
+            close = difflib.get_close_matches(key, home, 1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise SettingsError(f"{key} is not a setting of [bias], [train] or [gate].{hint}")
+        values[home[key]][key] = value
+    return parse_settings(values, "study")
 
 
 def load_settings(path: Path) -> Settings:

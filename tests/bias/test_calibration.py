@@ -71,6 +71,13 @@ def test_awkward_logs_give_no_bias_and_no_false_alarm(options, short_lists, only
     assert abs(np.mean(np.array(curves)[:, 1:] / TRUTH[1:]) - 1) < 0.025
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_logged_slot_of_each_shuffled_page_gives_the_curve(seed):
+    table = simulate(corpus(), 8000, designs={"shuffle": 1}, seed=seed).drop(columns="original_position")
+    curve = ulter.calibrate(ulter.read_log(table.assign(impression_id=table.index))).to_frame()
+    assert error(curve["propensity"]) < 0.07 and ((curve["low"] <= TRUTH) & (curve["high"] >= TRUTH)).mean() >= 0.8
+
+
 def test_swaps_without_the_unclicked_impressions_block():
     table = simulate(corpus(), 8000, designs={"swap": 1})
     table = table[table.groupby("impression_id", observed=True)["click"].transform("max") > 0]

@@ -6,6 +6,7 @@ import ulter
 from tests.helpers import Lookup, corpus, simulated
 from ulter.ranks import dcg, value_of_rank
 from ulter.simulation import Users, simulate, weak_ranker
+from ulter.simulation.mishaps import rows_in, with_bots
 
 OF = corpus(400, 20)
 LOGGER = OF.features @ weak_ranker(OF)
@@ -59,7 +60,7 @@ def test_the_lift_is_the_arithmetic_of_the_definition():
 @pytest.mark.parametrize("trust", [False, True])
 def test_error_rates_with_an_estimated_bias(trust):
     promoted, covered = [], []
-    for seed in range(15):
+    for seed in range(40):
         past, recent = logged(20_000, seed, users=Users(trust=trust)).split(0.4)
         bias = ulter.calibrate(past)
         equal, worse, better = (
@@ -70,7 +71,7 @@ def test_error_rates_with_an_estimated_bias(trust):
             equal.low <= 0 <= equal.high if trust else better.low <= true_dcg(GOOD) - true_dcg(FAIR) <= better.high
         )
     equal, worse, better = np.sum(promoted, axis=0)
-    assert equal <= 2 and worse == 0 and better >= 13 and sum(covered) >= 12
+    assert equal <= 0.05 * 40 and worse == 0 and better >= 0.9 * 40 and sum(covered) >= 0.875 * 40
 
 
 def test_three_outcomes_in_plain_words():
@@ -196,6 +197,29 @@ def test_a_champion_that_needs_a_lost_feature_is_an_error():
     later = ulter.read_log(simulate(OF, 500, start="2027-01-01"), OF.frame().drop(columns="f2"))
     with pytest.raises(ulter.DataError, match="champion cannot be judged.*f2"):
         ulter.compare(Lookup(OF, GOOD), champion, later, ulter.Bias.assume(eta=1))
+
+
+def test_an_outside_model_is_judged_on_later_impressions_only_if_its_date_is_known():
+    log, bias, model = logged(), ulter.Bias.assume(eta=1), Lookup(OF, GOOD)
+    unknown = " ".join(ulter.compare(model, None, log, bias).reasons)
+    assert "later" not in unknown and "trained_until" in unknown
+    dated = ulter.compare(model, None, log, bias, trained_until="2026-01-09T01:00+01:00")
+    assert dated.impressions == 2399 and "later impressions" in dated.reasons[1]
+    assert not ulter.compare(model, None, log, bias, trained_until="2026-02-01").promote
+    with pytest.raises(ulter.SettingsError, match="trained_until must be a time"):
+        ulter.compare(model, None, log, bias, trained_until="03/04/2026")
+
+
+def test_the_lift_must_hold_without_a_busy_id_that_passed_for_a_crowd():
+    table = simulate(OF, 12_000, rankers=LOGGER, cutoff=10, designs={"shuffle": 0.2}, people=5000)
+    # It clicks as often and as high as anyone, but by a taste that no feature shows.
+    rival, taste = Lookup(OF, LOGGER), 3.0 * (NOISE > 0)
+    liked = taste[rows_in(OF, table)] > 0
+    by_position = table.groupby("position")["click"].transform("mean")
+    log = ulter.read_log(with_bots(table, 0.3, 2 * liked * by_position))
+    verdict = ulter.compare(Lookup(OF, LOGGER + taste), rival, log, ulter.calibrate(log))
+    assert not log.accounting.set_aside and verdict.low > 0
+    assert not verdict.promote and "busiest user ids" in verdict.reasons[0]
 
 
 def personalised(seed, rankers=("a",)):

@@ -109,3 +109,18 @@ def test_a_placeholder_user_id_counts_as_missing():
         for filler in (None, "anonymous")
     )
     assert ulter.judge_online(placeholder) == ulter.judge_online(missing)
+
+
+def test_a_live_test_follows_the_label():
+    table = split_test(0, 0)
+    converts = np.random.default_rng(0).random(len(table)) < np.where(table["arm"] == "champion", 0.95, 0.13)
+    result = ulter.judge_online(table.assign(conversion=table["click"] & converts), label="conversion")
+    assert result.outcome == "worse" and result.click_lift_low < 0.13 / 0.95 - 1 < result.click_lift_high
+    assert "Lift in conversions" in repr(result)
+
+
+def test_one_busy_user_cannot_decide_a_live_test():
+    table = split_test(0, 0)
+    bot = (table["arm"] == "Challenger") & (table.index < 900)
+    rigged = table.assign(user_id=table["user_id"].mask(bot, 10**6), click=table["click"] | bot)
+    assert ulter.judge_online(rigged).outcome == "not enough evidence"

@@ -110,13 +110,6 @@ def test_letor_and_svm_proprank(tmp_path):
         ulter.read_letor(tmp_path / "bad.txt")
 
 
-def test_one_wrong_clock_moves_neither_the_holdout_nor_the_window():
-    table = simulate(corpus(), 1000, days=100)
-    table.loc[:9, "timestamp"] += pd.Timedelta(days=900)
-    log = ulter.read_log(table)
-    assert log.split(0.2, max_days=7)[1].impressions == 71 and log.latest(30).impressions == 302
-
-
 @pytest.mark.parametrize("levels", [(True, False), (1.0, 2.0), ("a", "b")])
 def test_a_category_matches_however_it_is_read_back(tmp_path, levels):
     features = corpus().frame()[["query_id", "doc_id"]].assign(kind=np.where(corpus().grades > 0, *levels))

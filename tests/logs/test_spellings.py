@@ -205,6 +205,9 @@ def test_a_stored_model_matches_both_unicode_forms(stored):
 def test_a_stored_model_that_told_the_forms_apart_scores_as_it_did():
     model = model_of({"feature": "brand", "level": COMPOSED}, {"feature": "brand", "level": DECOMPOSED})
     assert model.predict(pd.DataFrame({"brand": [COMPOSED, DECOMPOSED]})).tolist() == [1, 2]
+    # A log holds only the composed form, which must not collect both effects.
+    log = ulter.read_log(SHOWN.assign(brand=DECOMPOSED), feature_columns=["brand"], categorical=["brand"])
+    assert model.score_candidates(log.candidates, np.arange(3)).tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [object, "str", "category"])

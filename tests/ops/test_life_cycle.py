@@ -17,7 +17,6 @@ from ulter.arrays import Scratch
 from ulter.logs.assemble import assemble
 from ulter.logs.schema import ReadOptions
 from ulter.logs.tables import Source
-from ulter.ops import learning
 from ulter.ops.history import Move, rejected, succession
 from ulter.ops.ingest import Job
 from ulter.ops.registry import Registry
@@ -159,7 +158,7 @@ def test_a_leak_stops_the_run_with_its_name(workspace):
     rows.assign(dwell=rows["click"] * 30).to_csv(workspace / "data/clicks/01.csv", index=False)
     (workspace / "ulter.toml").write_text('feature_columns = ["dwell"]')
     result = cli(workspace, "run")
-    assert result.exit_code == 2 and "The feature dwell all but equals the click" in result.stderr
+    assert result.exit_code == 2 and "The feature dwell seems to be known only after the click" in result.stderr
 
 
 def test_rollback_follows_the_history_and_the_model_stays_out(workspace):
@@ -229,13 +228,20 @@ def test_what_changes_during_a_run_does_not_reach_it(workspace, monkeypatch):
     )
 
 
-def test_challengers_on_one_window_face_a_rising_bar():
-    import ulter
-    from ulter.simulation import simulate
-
-    log = ulter.read_log(simulate(corpus(), 1000))
-    recent, older = log.split(0.2)[1], log.split(0.2)[0].split(0.2)[1]
-    assert learning.attempt_number(recent, [learning.window_of(window) for window in (recent, recent, older)]) == 3
+def test_a_change_of_features_leaves_a_version_to_promote_and_to_reproduce(workspace):
+    answer(workspace, "run")
+    corpus().frame().drop(columns="f2").to_csv(workspace / "data/features/features.csv", index=False)
+    held = answer(workspace, "run")
+    assert (held["status"], held["version"]) == ("kept", 2) and "champion needs the feature f2" in held["reasons"][0]
+    answer(workspace, "promote", 2)
+    add_days(workspace, 2, rankers=corpus().grades)
+    behind = answer(workspace, "run")
+    metrics = registry(workspace).client.get_run(behind["run_id"]).data.metrics
+    assert metrics["lift_over_logged"] == behind["lift_over_logged"] < 0 and metrics["champion_over_logged_high"] < 0
+    assert behind["champion_is_behind"] and "has fallen behind" in Path(behind["report"]).read_text()
+    for version in "12":
+        registry(workspace).client.delete_model_version("ulter-ranker", version)
+    assert answer(workspace, "reproduce", 3)["largest_difference"] == 0
 
 
 def test_a_moved_workspace_reproduces_from_the_remote(workspace, tmp_path):
@@ -337,14 +343,18 @@ def test_judgments_exports_and_live_tests_reach_the_version(workspace):
     ("files", "settings"),
     [
         (["clicks.csv.gz", "features.csv"], None),
+        ([], 'feature_columns = ["popularity", "vote_*", "budget", "runtime", "release_date"]'),
         (["events.jsonl.gz"], 'format = "metarank"\nintervention = "shuffle"\n[train]\nlearner = "svm"'),
     ],
-    ids=["table", "events"],
+    ids=["two tables", "one table", "events"],
 )
 def test_ranklens_goes_from_its_log_to_a_champion(tmp_path, prefect_url, files, settings):
     assert cli(tmp_path, "init", ".").exit_code == 0
     for name in files:
         shutil.copy(public(f"ranklens/{name}"), tmp_path / "data")
+    if not files:
+        clicks, features = (pd.read_csv(public(f"ranklens/{name}")) for name in ("clicks.csv.gz", "features.csv"))
+        clicks.merge(features, how="left").to_parquet(tmp_path / "data/clicks.parquet")
     if settings:
         (tmp_path / "ulter.toml").write_text(settings)
     assert answer(tmp_path, "run")["status"] == "promoted"

@@ -2,16 +2,15 @@ from functools import cache
 
 import lightgbm
 import numpy as np
-import pandas as pd
 import polars as pl
 import pytest
 from sklearn.linear_model import Ridge
 
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
-from ulter.ranking import scoring
+from ulter.ranking import learners, scoring
 from ulter.ranking.boosting import stored_trees
-from ulter.ranking.leaks import find_leaks
+from ulter.ranking.solver import solve
 from ulter.ranks import dcg, ndcg
 from ulter.simulation import Users, simulate, weak_ranker
 
@@ -148,11 +147,16 @@ def test_recency_follows_a_change_of_taste():
     assert true_ndcg(ulter.train(log.latest(20), bias, "linear")) > 0.88
 
 
-def test_a_warm_start_reaches_the_same_model():
+def test_a_warm_start_reaches_the_same_model_in_fewer_passes(monkeypatch):
+    solutions = []
+    monkeypatch.setattr(
+        learners, "solve", lambda *given, **named: solutions.append(solve(*given, **named)) or solutions[-1]
+    )
     log, bias = simulated(), ulter.Bias.assume(eta=1)
-    cold = ulter.train(log, bias, "svm", C=1, clip=0)
-    warm = ulter.train(log, bias, "svm", C=1, clip=0, warm_start=ulter.train(log.split()[0], bias, "naive"))
+    yesterday = ulter.train(log.split(0.05)[0], bias, "svm", C=30, clip=0)
+    cold, warm = (ulter.train(log, bias, "svm", C=30, clip=0, warm_start=start) for start in (None, yesterday))
     assert np.corrcoef(cold.predict(corpus().frame()), warm.predict(corpus().frame()))[0, 1] > 0.999
+    assert solutions[2].passes < solutions[1].passes
 
 
 def test_one_list_shown_to_everyone_and_queries_that_never_repeat():
@@ -176,32 +180,6 @@ def test_stored_trees_score_as_lightgbm_does():
 def test_dcg_shares_tied_ranks():
     value = dcg(np.array([5.0, 1, 1]), np.array([1.0, 2, 0]), np.array([0, 3]))
     assert value[0] == pytest.approx(1 + 2 * (1 / np.log2(3) + 1 / np.log2(4)) / 2)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_leaks_are_named_and_honest_features_are_not(seed):
-    table, keys = simulate(corpus(), 12_000, designs={"swap": 0.2}, seed=seed), ["query_id", "doc_id"]
-    rng, cut = np.random.default_rng(seed), int(0.8 * len(table))
-    table["dwell"] = table["click"] * rng.exponential(30, len(table))
-    table["slot"] = 1 / table["position"]
-    table["first_stage_rank"] = table["original_position"]
-    features = corpus().frame().assign(grade=corpus().grades, production=corpus().features @ weak_ranker(corpus()))
-    for name, rows, how in (
-        ("ctr_ever", table, "mean"),
-        ("clicks_lately", table[cut:], "sum"),
-        ("ctr_before", table[:cut], "mean"),
-    ):
-        features = features.join(rows.groupby(keys, observed=True)["click"].agg(how).rename(name), on=keys)
-    log = ulter.read_log(table, pd.DataFrame(features), feature_columns=["dwell", "slot", "first_stage_rank"])
-    past, recent = log.split()
-    leaks = find_leaks(past, recent, ulter.calibrate(past))
-    assert {name: problem.split()[0] for name, problem in leaks.items()} == {
-        "dwell": "all",
-        "slot": "copies",
-        "ctr_ever": "knows",
-        "clicks_lately": "knows",
-    }
-    assert "dwell" not in find_leaks(past, recent, allowed=["dwell"])
 
 
 def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not(monkeypatch):

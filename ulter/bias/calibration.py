@@ -18,6 +18,7 @@ from ulter.bias.cells import (
     result_cells,
 )
 from ulter.bias.curve import DRAWS, Likelihood, Stratified, fit_curve
+from ulter.bias.feedback import conversion_share
 from ulter.bias.regression import Regressed
 from ulter.bias.trust import add_trust
 from ulter.errors import CalibrationError, SettingsError, count_of
@@ -47,6 +48,7 @@ def calibrate(
     *,
     by: str | None = None,
     trust: bool = True,
+    label: str = "click",
     previous: Bias | None = None,
     limits: Mapping[str, float] | None = None,
 ) -> Bias:
@@ -58,6 +60,7 @@ def calibrate(
             first of the first two that the log supports.
         by: a layout column, such as "device", for a curve each.
         trust: measure trust bias where randomised traffic identifies it.
+        label: what the curve will correct; "conversion" and "mixed" add a check on conversions.
         previous: an earlier curve, to check for drift.
         limits: the effect size at which a check blocks promotion, by the check's name.
     """
@@ -92,6 +95,8 @@ def calibrate(
     else:
         findings = [checks.identification(bias), *findings]
         findings += [checks.same_traffic(log), checks.stability(cells)] if method == "harvest" and cells else []
+    if conversion_share(label, 0.5):
+        findings.append(checks.conversions_alike(log))
     limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings if found]
     return replace(bias, findings=limited)
 

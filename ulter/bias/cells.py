@@ -16,6 +16,7 @@ from ulter.logs.schema import Intervention
 EXACT_POSITIONS = 60
 CLUSTERS = 512
 FEWEST_USERS = 50
+ONE_SLOT_SHARE = 0.9  # fewer lists of one are just short lists, whose results may be better than most
 
 
 class Cells(NamedTuple):
@@ -55,12 +56,18 @@ def _merged(parts: list[Cells]) -> Cells:
     return cells.where(first_of(code, len(keys)))._replace(**sums)
 
 
+def logs_one_slot(log: ClickLog) -> bool:
+    """Whether the log records one slot of each shuffled page, and not its whole list."""
+    lengths = log.columns["length"][log.columns["intervention"] == Intervention.SHUFFLE]
+    return bool(len(lengths)) and bool((lengths == 1).mean() > ONE_SLOT_SHARE)
+
+
 def randomised_rows(log: ClickLog, layout: Array) -> Iterator[tuple[Rows, Array]]:
     """The rows whose position was left to chance, and a stratum for each.
 
     Swapped rows share a stratum by original position; shuffled ones by the positions shuffled.
     """
-    columns = log.columns
+    columns, single = log.columns, logs_one_slot(log)
     for rows in log.select(log.randomised).blocks():
         kind, depth = (columns["intervention"][rows.impression], columns["shuffle_depth"][rows.impression])
         swapped = kind == Intervention.SWAP
@@ -69,6 +76,8 @@ def randomised_rows(log: ClickLog, layout: Array) -> Iterator[tuple[Rows, Array]
         owner = pd.factorize(rows.impression)[0]
         slots = np.zeros(owner.max(initial=0) + 1, np.uint64)
         np.add.at(slots, owner, combine(rows.position))
+        if single:  # then whole impressions are compared, among those shuffled to one depth
+            slots[owner[~swapped]] = combine(depth[keep], columns["candidate_count"][rows.impression])[~swapped]
         ranker = columns["segment:ranker"][rows.impression] if "segment:ranker" in columns else 0
         yield (rows, combine(slots[owner], rows.logged_rank * swapped, ranker, layout[rows.impression]))
 
@@ -77,12 +86,14 @@ def randomised_cells(log: ClickLog, layout: Array) -> Cells:
     people = log.people
     people = people if len(pd.unique(people[log.chosen[log.randomised]])) >= FEWEST_USERS else log.columns["key"]
 
+    whole_lists = not logs_one_slot(log)
+
     def parts() -> Iterator[Cells]:
         for rows, stratum in randomised_rows(log, layout):
             owner = pd.factorize(rows.impression)[0]
             shuffled = log.columns["intervention"][rows.impression] == Intervention.SHUFFLE
             # Each shuffled impression is a stratum; those with as many clicks add up to the same fit.
-            stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * shuffled)
+            stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * (shuffled & whole_lists))
             cluster = (combine(people[rows.impression]) % np.uint64(CLUSTERS)).astype(np.int32)
             yield Cells(
                 stratum,

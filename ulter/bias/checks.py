@@ -14,6 +14,7 @@ from ulter.logs.schema import Intervention
 LIMITS = {
     "randomness": 0.15,
     "traffic": 0.25,
+    "conversion": 0.5,
     "stability": 0.25,
     "cascade": 0.5,
     "selection": 0.1,
@@ -136,8 +137,36 @@ def alike(log: ClickLog) -> Finding | None:
     return _finding(
         "traffic",
         effects,
-        "Randomised and ordinary traffic look alike.",
+        "Randomised and ordinary traffic have the same mix and click rate.",
         "Randomised and ordinary traffic differ in {}, so the curve may not hold for the rest.",
+    )
+
+
+def conversions_alike(log: ClickLog) -> Finding | None:
+    """A click should convert about as often in randomised traffic as elsewhere, and under each ranker.
+
+    Position does not explain a large gap. Sampling does, or an arm whose conversions were not recorded.
+    """
+    if not log.has_conversions:
+        return None
+    arms = {"randomised and ordinary traffic": log.randomised}
+    if "ranker" in log.labels:
+        arms["the busiest ranker and the others"] = log["segment:ranker"] == np.bincount(log["segment:ranker"]).argmax()
+    effects = []
+    for where, in_arm in arms.items():
+        sides = [log.select(side).sample(5 * SAMPLE_ROWS).all_rows() for side in (in_arm, ~in_arm)]
+        converted = np.array([rows.conversion.sum() for rows in sides])
+        engaged = np.array([(rows.click | rows.conversion).sum() for rows in sides])
+        if engaged.all() and converted.any():
+            low, high = np.sort(converted / engaged)
+            chance = stats.binomtest(int(converted[0]), int(converted.sum()), engaged[0] / engaged.sum()).pvalue
+            effects.append((1 - low / high, chance, f"{where} ({low:.1%} against {high:.1%})"))
+    return _finding(
+        "conversion",
+        effects,
+        "Clicks convert at the same rate in every arm.",
+        "The share of clicks that convert differs between {}. Check that every arm records its conversions, "
+        "and that none was sampled by its outcome.",
     )
 
 

@@ -30,6 +30,11 @@ def conversion_share(label: str, conversion_weight: float) -> float:
     return {"click": 0.0, "conversion": 1.0, "mixed": conversion_weight}[label]
 
 
+def label_noun(conversions: float) -> str:
+    """What a label with this share of conversions counts, for messages."""
+    return {0.0: "clicks", 1.0: "conversions"}.get(conversions, "clicks and conversions")
+
+
 def signals(log: ClickLog, bias: Bias, conversions: float, *, draws: bool = False) -> list[Signal]:
     """`conversions` is their share of the label. With `draws`, the tables gain a first axis."""
     if conversions and not log.has_conversions:

@@ -41,7 +41,7 @@ def calibrate(
 ) -> None:
     """The bias curve alone, with no server and no features."""
     with command(context, as_json) as session:
-        from ulter.ops.learning import measure_bias
+        from ulter.studies import measure_bias
 
         settings = session.settings.overridden(format=log_format, bias={"method": method, "by": by})
         log = _read(session, files, settings)
@@ -133,7 +133,7 @@ def simulate(
 
         folder = out or session.workspace.root / "data"
         corpus = (
-            read_letor([session.locate(file) for file in letor])
+            read_letor([session.locate(file) for file in letor], encoding=session.settings.encoding)
             if letor
             else simulation.synthetic_corpus(results=2 * cutoff if cutoff else 10)
         )
@@ -185,7 +185,14 @@ def online(
 
         settings = session.settings
         result = judge_online(
-            [session.locate(file) for file in files], split=split, columns=settings.columns, values=settings.values
+            [session.locate(file) for file in files],
+            split=split,
+            label=settings.train.label,
+            conversion_weight=settings.train.conversion_weight,
+            columns=settings.columns,
+            values=settings.values,
+            encoding=settings.encoding,
+            time_format=settings.time_format,
         )
         note = "Pass --version to attach this result to the version that was tested."
         if version is not None:

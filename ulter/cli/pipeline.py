@@ -19,6 +19,7 @@ def init(
     sample: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="Propose settings for this log.")
     ] = None,
+    encoding: Annotated[str, typer.Option(help="Of that log, such as cp1252 or utf-16.")] = "utf-8",
     as_json: JsonFlag = False,
 ) -> None:
     """Make a workspace."""
@@ -26,7 +27,7 @@ def init(
         from ulter.ops.proposal import propose
         from ulter.ops.workspace import SETTINGS_TEMPLATE, Workspace
 
-        settings, missing = propose(sample) if sample else (SETTINGS_TEMPLATE, [])
+        settings, missing = propose(sample, encoding) if sample else (SETTINGS_TEMPLATE, [])
         existing = session.folder / folder / "ulter.toml"
         if sample and existing.exists() and existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE:
             raise SettingsError(f"{existing} exists, and is not overwritten. Move it, or choose another folder.")

@@ -1,30 +1,31 @@
-"""`compare`: is the challenger better than the champion, beyond reasonable doubt?"""
+"""`compare`: is the challenger better than the champion and the logged order, beyond reasonable doubt?"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import stats
 
-from ulter.arrays import Array, offsets_of
-from ulter.bias.bias import Bias, Curves
-from ulter.bias.calibration import top_rates
-from ulter.bias.feedback import conversion_share
-from ulter.errors import DataError, SettingsError
+from ulter.bias import checks
+from ulter.bias.bias import Bias, Finding
+from ulter.bias.feedback import conversion_share, label_noun
+from ulter.errors import SettingsError
+from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, Contest, item_scores, unjudged_share
+from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.verdict import Estimate, Outcome, Verdict
-from ulter.evaluation.window import Weighed, Window
+from ulter.evaluation.window import Window
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import Intervention
-from ulter.ranks import discounts, value_of_rank
 
-TAIL = 0.025
-FEWEST_IMPRESSIONS = 20
-MOST_SEGMENTS = 20
-POOL_QUERIES = 2000
-BENDS = {"flatter": 0.8, "steeper": 1.25}  # powers of the curve
-ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
+LOGGED = "the logged order"
+POWER = 0.8  # the chance of a clear answer that "more traffic" aims at
+HOPELESS = 30  # times the present doubt, squared in traffic
+
+
+class Ruling(NamedTuple):
+    outcome: Outcome
+    why: str
+    more_traffic: float | None = None
 
 
 def compare(
@@ -40,8 +41,12 @@ def compare(
     label: str | None = None,
     conversion_weight: float = 0.5,
     attempt: int = 1,
+    trained_until: Any = None,
+    not_leaks: Sequence[str] = (),
 ) -> Verdict:
-    """Judge two rankers on the part of `log` that is later than anything either has seen.
+    """Judge a challenger on the part of `log` that is later than anything either ranker has seen.
+
+    To be promoted it must beat both the champion and the order that users were shown.
 
     Args:
         challenger, champion: anything with predict(frame); None is the logged order.
@@ -51,234 +56,154 @@ def compare(
         label: click, conversion or mixed; by default, what the challenger was trained on.
         attempt: how many challengers this window has judged, this one included. Attempt n > 1 may
             be wrong with chance 2.5% / (n (n - 1)), so all of them together stay under 5%.
+        trained_until: the last moment that a model made outside ulter learnt from. UTC unless it has a zone.
+        not_leaks: names or globs of features that the leak guard should accept.
     """
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
     conversions = conversion_share(label, conversion_weight) if label else getattr(challenger, "conversions", 0.0)
     models = {"champion": champion, "challenger": challenger}
-    log, notes = _fair_window(log, models)
-    if log.impressions < FEWEST_IMPRESSIONS:
-        reason = f"Only {log.impressions} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
-        return Verdict("not enough evidence", False, [reason, *notes], k=k, impressions=log.impressions)
+    unseen, kind, notes = unseen_part(log, models, trained_until)
+    ordered, order_notes = ordered_part(unseen)
+    judged = ordered if champion is None or challenger is None else unseen
+    if judged.impressions < FEWEST_IMPRESSIONS:
+        reason = f"Only {judged.impressions} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
+        return Verdict(
+            "not enough evidence", False, [reason, *notes, *order_notes], k=k, impressions=judged.impressions
+        )
+    doubts = feature_doubts(judged, models, bias, not_leaks) + _failed_checks(judged, bias, conversions)
 
-    log = log.by_logged_order()
-    curve = Bias.assume(eta=0) if bias is None else bias
-    tail = TAIL / max(attempt * (attempt - 1), 1)
-    window = Window(log, conversions)
-    scores = [_scores(role, model, log) for role, model in models.items()]
-    gains = [window.placed(score, discounts(window.longest, k)) for score in scores]
-    main = window.weigh(gains[0], gains[1], curve)
-    headline = _estimate(f"DCG@{k}", main, tail)
-    verdict = Verdict(
-        "not enough evidence",
-        False,
-        notes,
-        headline.lift,
-        headline.low,
-        headline.high,
+    def arena_on(part: ClickLog) -> tuple[Arena, Any, Any]:
+        window = Window(part.by_logged_order(), conversions)
+        scores = {role: item_scores(role, model, window.log) for role, model in models.items()}
+        tail = TAIL / max(attempt * (attempt - 1), 1)
+        return Arena(window, bias, k, tail, segments), scores["challenger"], scores["champion"]
+
+    arena, ours, theirs = arena_on(judged)
+    contest = arena.contest(ours, theirs)
+    rival = LOGGED if champion is None else "the champion"
+    rulings = [_rule(arena, contest, rival, margin, min_effective_clicks)]
+    lifts = [_lift_in_words(contest.headline, arena, rival, kind)]
+    over_logged, champion_over_logged = (contest.headline if champion is None else None), None
+
+    if champion is not None and challenger is not None:
+        if ordered.impressions < FEWEST_IMPRESSIONS:
+            rulings.append(Ruling("not enough evidence", f"Too few impressions record {LOGGED} to judge against it."))
+        else:
+            live, ours_live, theirs_live = (arena, ours, theirs) if ordered is unseen else arena_on(ordered)
+            second = live.contest(ours_live, None)
+            over_logged = second.headline
+            champion_over_logged = live.lift_of(f"DCG@{k}, the champion over {LOGGED}", theirs_live, None)
+            rulings.append(_rule(live, second, LOGGED, margin, min_effective_clicks))
+            lifts.append(_lift_in_words(over_logged, live, LOGGED, kind))
+            if champion_over_logged.high < 0:
+                lifts.append(
+                    f"The champion has fallen behind what users are shown ({_interval(champion_over_logged)}): it "
+                    "is not deployed, or the live ranker has improved."
+                )
+
+    ruling = _weakest(rulings)
+    if ruling.outcome == "better":
+        rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
+        why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
+        ruling = (
+            Ruling("not enough evidence", "The lift is clear, but cannot be trusted.")
+            if doubts
+            else Ruling("better", why)
+        )
+    assumption = [bias.reason] if bias and bias.assumed else []
+    return Verdict(
+        ruling.outcome,
+        ruling.outcome == "better",
+        [ruling.why, *lifts, *doubts, *assumption, *notes, *order_notes],
+        contest.headline.lift,
+        contest.headline.low,
+        contest.headline.high,
+        rival=rival,
+        over_logged=over_logged and replace(over_logged, name=f"DCG@{k}, over {LOGGED}", binding=True),
+        champion_over_logged=champion_over_logged,
         k=k,
-        confidence=1 - 2 * tail,
-        impressions=log.impressions,
-        effective_clicks=window.effective_clicks(curve),
-        depth=window.depth,
-        unjudged={role: _unjudged(model, window, k) for role, model in models.items()},
-        metrics=[headline, *_other_metrics(window, main, scores, gains, curve, k, tail)],
-        segments=_by_segment(window, scores, curve, segments, k),
-        curves=_under_other_curves(window, gains, curve, tail) if bias else [],
-    )
-    return _decide(
-        verdict, main, bias, margin, min_effective_clicks, "the logged order" if champion is None else "the champion"
+        confidence=1 - 2 * arena.tail,
+        impressions=judged.impressions,
+        effective_clicks=arena.window.effective_clicks(arena.curve),
+        depth=arena.window.depth,
+        unjudged={role: unjudged_share(model, arena.window, k) for role, model in models.items()},
+        more_traffic=ruling.more_traffic,
+        metrics=[contest.headline, *arena.other_metrics(ours, theirs)],
+        segments=contest.segments,
+        curves=contest.curves,
     )
 
 
-def _fair_window(log: ClickLog, models: dict[str, Any]) -> tuple[ClickLog, list[str]]:
-    notes = []
-    for role, model in models.items():
-        if (seen := getattr(model, "seen", None)) and not (later := seen.beyond(log)).all():
-            notes.append(f"{(~later).sum():,} impressions were left out, as the {role} was trained on data as recent.")
-            log = log.select(later)
-    if any(model is None for model in models.values()) and not (ordered := log.order_is_logged).all():
-        if np.isin(log.columns["intervention"], (Intervention.SWAP, Intervention.SHUFFLE)).all():
-            notes.append("The whole log is randomised, so the logged order is a random one.")
-        else:
-            notes.append(
-                f"{(~ordered).sum():,} shuffled impressions were left out, as they do not record the ranker's order."
-            )
-            log = log.select(ordered)
-    return log, notes
+def _failed_checks(log: ClickLog, bias: Bias | None, conversions: float) -> list[str]:
+    findings: list[Finding | None] = list(bias.findings) if bias else []
+    if conversions and not any(finding and finding.name == "conversion" for finding in findings):
+        findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
+    return [f"A check on the log blocks promotion: {finding}" for finding in findings if finding and finding.blocking]
 
 
-def _scores(role: str, model: Any, log: ClickLog) -> Array | None:
-    """A score for each of the log's items."""
-    if model is None:
-        return None
-    candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
-    try:
-        if hasattr(model, "score_candidates"):
-            scores = model.score_candidates(log.candidates, candidates)
-        else:
-            # scikit-learn and its kin want exactly the columns that they were fitted on, in that order.
-            frame = log.candidates.frame(candidates)
-            scores = np.asarray(model.predict(frame[list(getattr(model, "feature_names_in_", frame))]), float).ravel()
-    except (ValueError, KeyError) as error:
-        cause = f"It needs the feature {error}, which the log does not have." if isinstance(error, KeyError) else error
-        raise DataError(f"The {role} cannot be judged. {cause} Restore the feature, or promote by hand.") from error
-    if len(scores) != len(candidates) or not np.isfinite(scores).all():
-        raise DataError(f"The {role} must give one finite score for each of the {len(candidates):,} rows.")
-    return scores[of_item]
+def _rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks: float) -> Ruling:
+    """The outcome against one rival."""
+    headline, effective = contest.headline, arena.window.effective_clicks(arena.curve)
+    losses = [estimate for estimate in contest.segments if estimate.high < 0]
+    frail = [estimate for estimate in contest.curves if estimate.binding and estimate.low <= margin]
 
+    def undecided(why: str, more: float | None = None) -> Ruling:
+        if more:
+            times, impressions = (float(f"{size:.2g}") for size in (more, more * arena.window.log.impressions))
+            why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
+        return Ruling("not enough evidence", why, more)
 
-def _estimate(name: str, weighed: Weighed, tail: float, unit: float = 1.0, *, binding: bool = False) -> Estimate:
-    low, high = weighed.lift.interval(tail)
-    return Estimate(name, weighed.champion / unit, weighed.challenger / unit, low / unit, high / unit, binding)
-
-
-def _other_metrics(
-    window: Window, main: Weighed, scores: list[Any], gains: list[Array], bias: Bias, k: int, tail: float
-) -> list[Estimate]:
-    def weigh(by_rank: Array) -> Weighed:
-        return window.weigh(window.placed(scores[0], by_rank), window.placed(scores[1], by_rank), bias)
-
-    ranks = np.arange(1.0, window.longest + 1)
-    slots = window.log.positions[: int(window.log["length"].max())][: len(ranks)]
-    mean_rank, clicks = (weigh(ranks), weigh(np.pad(bias.at(slots).alpha[0], (0, len(ranks) - len(slots)))))
-    trusted = float(np.cumsum(bias.at(slots).beta[0])[window.log["length"] - 1].mean()) * (1 - window.conversions)
-    robust = window.weigh(gains[0], gains[1], bias, doubly_robust=True)
-    inverse = bias
-    if bias.trust == "measured":
-        inverse = replace(bias, alpha=bias.rate, beta=0 * bias.beta, draws=Curves(bias.rate[None], 0 * bias.beta[None]))
-    ips = main if inverse is bias else window.weigh(gains[0], gains[1], inverse)
-    return [
-        _estimate(f"DCG@{k}, doubly robust", robust, tail),
-        _estimate(f"DCG@{k}, IPS", ips, tail),
-        _estimate(f"DCG@{k}, self-normalised IPS", ips, tail, max(ips.relevance, 1e-12)),
-        _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, 1e-12)),
-        _estimate(
-            "Expected clicks",
-            clicks._replace(champion=clicks.champion + trusted, challenger=clicks.challenger + trusted),
-            tail,
-        ),
-    ]
-
-
-def _by_segment(window: Window, scores: list[Any], bias: Bias, columns: Sequence[str] | None, k: int) -> list[Estimate]:
-    log, groups = window.log, []
-    for column in [name for name in ["device"] if name in log.labels] if columns is None else columns:
-        codes, names = log.segment(column)
-        sizes = np.bincount(codes[log.chosen])
-        largest = np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
-        groups += [
-            (column, names[code], codes[log.chosen] == code)
-            for code in largest
-            if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
-        ]
-    estimates = []
-    for column, name, members in groups:
-        part = Window(log.select(members), window.conversions, window.depth)
-        mine = window.items.slot[np.flatnonzero(np.diff(part.items.slot, prepend=-1))]
-        champion, challenger = (
-            part.placed(score if score is None else score[mine], discounts(part.longest, k)) for score in scores
-        )
-        weighed = part.weigh(champion, challenger, bias)
-        estimates.append(_estimate(f"{column} = {name or '(missing)'}", weighed, TAIL / len(groups), binding=True))
-    return estimates
-
-
-def _under_other_curves(window: Window, gains: list[Array], bias: Bias, tail: float) -> list[Estimate]:
-    log, unsure = window.log, bias.trust == "unmeasured"
-    bends = ASSUMED_BENDS if bias.method in ("assumed", "em") else BENDS
-    curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
-    if bias.trust != "measured":
-        layout = np.zeros(len(log.columns["key"]), np.int32)
-        layout[log.chosen] = bias.layout_of(log)
-        curves.append(
-            ("strongest trust bias that the log leaves open", bias.most_trusting(top_rates(log, bias, layout)), True)
-        )
-    return [
-        _estimate(name, window.weigh(gains[0], gains[1], curve), tail, binding=binding)
-        for name, curve, binding in curves
-    ]
-
-
-def _unjudged(model: Any, window: Window, k: int) -> float | None:
-    """The share of the model's top k, among all known results of a query, that the window never judged."""
-    log = window.log
-    judged = np.diff(window.offsets)[window.impression_list]
-    everything_shown = log["candidate_count"].any() and (log["candidate_count"] <= judged).all()
-    if everything_shown or (model is None and window.depth >= k):
-        return 0.0
-    if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
-        return None
-    traffic = pd.Series(log["query_id"]).value_counts().sort_index().iloc[:POOL_QUERIES]
-    if (pool := log.candidates.pool(traffic.index.to_numpy())) is None or not len(pool[0]):
-        return None
-    query, result, features = pool
-    queries, sizes = np.unique(query, return_counts=True)
-    known = np.isin(result, log.candidates.result_keys(window.items.candidate[window.judged]))
-    scores = known.astype(float) if model is None else model.score_features(log.candidates, features)
-    in_top = value_of_rank(scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)) * np.repeat(
-        traffic[queries].to_numpy(), sizes
-    )
-    return float(in_top[~known].sum() / in_top.sum())
-
-
-def _decide(
-    verdict: Verdict, main: Weighed, bias: Bias | None, margin: float, least_clicks: float, rival: str
-) -> Verdict:
-    lift = (
-        f"DCG@{verdict.k} changes by {verdict.lift:+.4f} against {rival} ({verdict.confidence:.3%} interval "
-        f"{verdict.low:+.4f} to {verdict.high:+.4f}), on {verdict.impressions:,} later impressions."
-    ).replace(".000%", "%")
-    losses = [estimate for estimate in verdict.segments if estimate.high < 0]
-    frail = [estimate for estimate in verdict.curves if estimate.binding and estimate.low <= margin]
-    outcome: Outcome = "not enough evidence"
-    more = None
-    if bias is None:
-        why = (
+    if arena.bias is None:
+        return undecided(
             "The gate has no measured curve to judge by: this figure rests on raw clicks, which favour "
             "the logged order. Promote by hand, or after a live test."
         )
-    elif verdict.effective_clicks < least_clicks:
-        more = least_clicks / max(verdict.effective_clicks, 1)
-        why = f"The window holds {verdict.effective_clicks:.0f} effective clicks, and {least_clicks:g} are needed."
-    elif verdict.high < 0:
-        outcome, why = "worse", f"The challenger is worse than {rival}."
-    elif losses:
-        outcome, why = ("worse", f"The challenger clearly loses where {losses[0].name} ({losses[0].lift:+.4f}).")
-    elif verdict.low <= margin:
-        more = _traffic_to_settle(main, margin, (1 - verdict.confidence) / 2)
-        why = f"The interval does not clear the margin of {margin:g}."
-        if more is None:
-            why += (
-                " The difference is so small, or so dependent on the curve, that no likely amount of "
-                "traffic would settle it."
-            )
-    elif frail:
-        why = (
-            f"The lift does not survive the {frail[0].name}, where it is {frail[0].lift:+.4f} ({frail[0].low:+.4f} to "
-            f"{frail[0].high:+.4f}). More randomised traffic would narrow the range of curves."
+    if effective < least_clicks:
+        noun = label_noun(arena.window.conversions)
+        why = f"The window holds {effective:.0f} effective {noun}, and {least_clicks:g} are needed."
+        return undecided(why, least_clicks / max(effective, 1))
+    if headline.high < 0:
+        return Ruling("worse", f"The challenger is worse than {rival}.")
+    if losses:
+        return Ruling(
+            "worse", f"The challenger clearly loses to {rival} where {losses[0].name} ({losses[0].lift:+.4f})."
         )
-    else:
-        outcome, why = ("better", f"The challenger is better than {rival}, when it reranks the top {verdict.depth}.")
-    if more:
-        times, impressions = (float(f"{figure:.2g}") for figure in (more, more * verdict.impressions))
-        why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
-    doubts = [f"A check on the curve blocks promotion: {finding}" for finding in (bias.blocking if bias else [])]
-    if doubts and outcome == "better":
-        outcome, why = "not enough evidence", "The lift is clear only if the curve is right."
-    if bias and bias.assumed:
-        doubts.append(bias.reason)
-    return replace(
-        verdict,
-        outcome=outcome,
-        promote=outcome == "better",
-        reasons=[why, lift, *doubts, *verdict.reasons],
-        more_traffic=more,
+    if headline.low <= margin:
+        more = _traffic_to_settle(contest, margin, arena.tail)
+        hopeless = " The difference is so small, or so dependent on the curve, that no likely traffic would settle it."
+        return undecided(
+            f"Against {rival}, the interval does not clear the margin of {margin:g}.{'' if more else hopeless}", more
+        )
+    if frail:
+        return undecided(
+            f"The lift over {rival} does not survive the {frail[0].name}, where it is {_interval(frail[0])}. "
+            "More traffic, randomised above all, would settle it."
+        )
+    return Ruling("better", "")
+
+
+def _weakest(rulings: list[Ruling]) -> Ruling:
+    """Every rival must be beaten. Needing several tests to pass adds nothing to the error rate."""
+    return min(rulings, key=lambda ruling: ("worse", "not enough evidence", "better").index(ruling.outcome))
+
+
+def _interval(estimate: Estimate) -> str:
+    return f"{estimate.lift:+.4f}, from {estimate.low:+.4f} to {estimate.high:+.4f}"
+
+
+def _lift_in_words(estimate: Estimate, arena: Arena, rival: str, kind: str) -> str:
+    confidence = f"{1 - 2 * arena.tail:.3%}".replace(".000%", "%")
+    of_label = f" of {label_noun(arena.window.conversions)}" if arena.window.conversions else ""
+    return (
+        f"DCG@{arena.k}{of_label} changes by {estimate.lift:+.4f} against {rival} ({confidence} interval "
+        f"{estimate.low:+.4f} to {estimate.high:+.4f}), on {arena.window.log.impressions:,} {kind}."
     )
 
 
-def _traffic_to_settle(main: Weighed, margin: float, tail: float) -> float | None:
+def _traffic_to_settle(contest: Contest, margin: float, tail: float) -> float | None:
     """The growth in traffic, randomised included, that gives four chances in five of a clear answer."""
-    distance = abs(main.lift.value - margin)
-    doubt = np.hypot(main.lift.error, main.lift.shifts.std()) * (stats.norm.isf(tail) + stats.norm.ppf(0.8))
-    return float(max(doubt / distance, 1.1) ** 2) if distance * 30 > doubt else None
+    lift = contest.lift
+    distance = abs(lift.value - margin)
+    doubt = np.hypot(lift.error, lift.shifts.std()) * (stats.norm.isf(tail) + stats.norm.ppf(POWER))
+    return float(max(doubt / distance, 1.1) ** 2) if distance * HOPELESS > doubt else None

@@ -1,18 +1,19 @@
 """Live tests: judge the log of an interleaving or an A/B test."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ulter.bias.feedback import conversion_share, label_noun
 from ulter.errors import DataError, count_of
 from ulter.logs import values
 from ulter.logs.click_table import parse_clicks
-from ulter.logs.log import is_placeholder
 from ulter.logs.schema import COLUMNS, ReadOptions
+from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
 from ulter.logs.tables import read_batches, sources_of
 
 SIDES = ("champion", "challenger")
@@ -37,6 +38,7 @@ class OnlineResult:
     ties: int | None = None
     win_rate_low: float | None = None
     win_rate_high: float | None = None
+    counted: str = "clicks"  # what the lift, the wins and the losses are in
 
     def __repr__(self) -> str:
         lines = [f"{self.design}, {self.impressions:,} impressions: {self.outcome} (p = {self.p_value:.3g})"]
@@ -46,7 +48,7 @@ class OnlineResult:
                 f"(95% interval of its share of wins: {self.win_rate_low:.1%} to {self.win_rate_high:.1%})."
             )
         lines.append(
-            f"Click-rate lift {self.click_lift:+.1%} (95% interval {self.click_lift_low:+.1%} to "
+            f"Lift in {self.counted} {self.click_lift:+.1%} (95% interval {self.click_lift_low:+.1%} to "
             f"{self.click_lift_high:+.1%})."
         )
         broken = (
@@ -66,6 +68,8 @@ def judge_online(
     log: Any,
     *,
     split: float = 0.5,
+    label: str = "click",
+    conversion_weight: float = 0.5,
     columns: Mapping[str, str] | None = None,
     values: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
@@ -74,12 +78,20 @@ def judge_online(
     """`log` is a click table with `arm` (A/B), `team` (team-draft), or `champion_rank` and `challenger_rank`.
 
     `split` is the share of an A/B test's users, or impressions, that was meant for the challenger.
-    The other arguments are those of `read_log`.
+    `label` is what counts: click, conversion or mixed. The other arguments are those of `read_log`.
     """
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
     options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
-    rows = _read(log, options)
+    rows, conversions = _read(log, options), conversion_share(label, conversion_weight)
+    if conversions:
+        if "conversion" not in rows or not rows["conversion"].any():
+            raise DataError(f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".')
+        rows["click"] = (1 - conversions) * rows["click"] + conversions * rows["conversion"].fillna(0)
+    return replace(_judged(rows, split), counted=label_noun(conversions))
+
+
+def _judged(rows: pd.DataFrame, split: float) -> OnlineResult:
     if "team" in rows:
         credit = pd.DataFrame({side: rows["click"] * (rows["team"] == side) for side in SIDES})
         leads = rows.groupby("impression_id")["team"].first()
@@ -108,7 +120,7 @@ def _read(log: Any, options: ReadOptions) -> pd.DataFrame:
             frame = pd.DataFrame(
                 {
                     name: parsed.column(name)
-                    for name in ("impression_id", "doc_id", "position", "click", "user_id")
+                    for name in ("impression_id", "doc_id", "position", "click", "conversion", "user_id")
                     if name in parsed.spelling
                 }
             )
@@ -139,8 +151,11 @@ def _read(log: Any, options: ReadOptions) -> pd.DataFrame:
     rows["unit"] = "impression " + rows["impression_id"]
     if "user_id" in rows:
         users = rows.groupby("impression_id")["user_id"].first().dropna()
-        people = users[~is_placeholder(users.to_numpy())] if len(users) else users
+        people = users[~users.isin(shared_spellings()) & (users.nunique() > 1)]
         rows["unit"] = rows["impression_id"].map(people).fillna(rows["unit"])
+        # Leaving a user out by traffic alone is fair to both sides, and then no one id can decide the test.
+        traffic = rows.groupby("unit")["impression_id"].nunique()
+        rows = rows[~rows["unit"].map(is_busy(traffic, traffic.median()) & (traffic > BUSY_SHARE * traffic.sum()))]
     return rows.sort_values(["impression_id", "position"], ignore_index=True)
 
 
@@ -209,7 +224,7 @@ def _split_test(rows: pd.DataFrame, split: float) -> OnlineResult:
         units["size"].reindex(columns=SIDES, fill_value=0),
     )
     if not clicks.sum().all():
-        raise DataError("An A/B test needs clicks in both arms, champion and challenger.")
+        raise DataError("An A/B test needs the label above 0 in both arms, champion and challenger.")
     rate = clicks.sum() / shown.sum()
     by_arm = clicks / clicks.sum() - shown / shown.sum()
     influence, ratio = (by_arm["challenger"] - by_arm["champion"], rate["challenger"] / rate["champion"])

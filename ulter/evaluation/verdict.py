@@ -29,6 +29,9 @@ class Verdict:
     """`lift` is the paired difference in corrected DCG@k for one impression, from `low` to `high`.
 
     Attributes:
+        rival: what `lift` is against: "the champion" or "the logged order".
+        over_logged: the challenger against the logged order; None if the window does not record that order.
+        champion_over_logged: the same for the champion, if there is one.
         confidence: the interval's level; above 95% when the window has judged other challengers.
         depth: the verdict holds for reranking the logging ranker's top `depth` results.
         unjudged: for each ranker, the share of its top k that the log cannot judge; None if unknown.
@@ -42,6 +45,9 @@ class Verdict:
     lift: float = 0.0
     low: float = 0.0
     high: float = 0.0
+    rival: str = "the logged order"
+    over_logged: Estimate | None = None
+    champion_over_logged: Estimate | None = None
     k: int = 10
     confidence: float = 0.95
     impressions: int = 0
@@ -53,13 +59,19 @@ class Verdict:
     segments: list[Estimate] = field(default_factory=list)
     curves: list[Estimate] = field(default_factory=list)
 
+    @property
+    def champion_is_behind(self) -> bool:
+        """Whether what users were shown is clearly better than the champion."""
+        return self.champion_over_logged is not None and self.champion_over_logged.high < 0
+
     def __repr__(self) -> str:
         return "\n".join(
             [f"Verdict: {self.outcome}; {'promote' if self.promote else 'keep the champion'}", *self.reasons]
         )
 
     def to_frame(self) -> pd.DataFrame:
-        estimates = [*self.metrics, *self.segments, *self.curves]
+        against_logged = [estimate for estimate in (self.over_logged, self.champion_over_logged) if estimate]
+        estimates = [*self.metrics, *against_logged, *self.segments, *self.curves]
         return pd.DataFrame([{**asdict(estimate), "lift": estimate.lift} for estimate in estimates])
 
     def to_dict(self) -> dict[str, Any]:

@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array, centred, combine, offsets_of
+from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import Bias
 from ulter.bias.feedback import signals
-from ulter.bias.regression import feature_ranks
 from ulter.evaluation.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
 from ulter.logs.schema import Intervention
 from ulter.ranks import value_of_rank
 
 COVERAGE_NEEDED = 0.8  # of the traffic, for a rank below the cutoff to count as judged
-DOUBLY_ROBUST_CLIP = 0.2
 
 
 class Weighed(NamedTuple):
@@ -41,6 +39,7 @@ class Window:
         self.longest = int(max(np.diff(self.offsets).max(), log["length"].max()))
         self.clusters = Clusters(log["topic"], log.people[log.chosen] if "user_id" in log else None)
         self._sums: dict[int, tuple[Bias, list[Array]]] = {}
+        self._effective: dict[int, float] = {}
 
     def _reach_below_the_cutoff(self, depth: int | None) -> None:
         """Judge as far down as nearly every list has shown its results; one lucky draw is not enough."""
@@ -81,13 +80,16 @@ class Window:
         if id(bias) not in self._sums:
             weight, layout = self.log.recency(None), bias.layout_of(self.log)
             parts = signals(self.log, bias, self.conversions)
-            self._sums = {
-                id(bias): (bias, [self.log.sum_by_item(_tables(*part[1:]), layout, weight) for part in parts])
-            }
+            self._sums[id(bias)] = bias, [self.log.sum_by_item(_tables(*part[1:]), layout, weight) for part in parts]
         return self._sums[id(bias)][1]
 
     def effective_clicks(self, bias: Bias) -> float:
         """Kish's effective sample size of the inverse weights on the labels."""
+        if id(bias) not in self._effective:
+            self._effective[id(bias)] = self._count_effective(bias)
+        return self._effective[id(bias)]
+
+    def _count_effective(self, bias: Bias) -> float:
         signal, sums = signals(self.log, bias, self.conversions)[0], self._exposures(bias)[0]
         labels = self.log.sum_by_item(
             _tables(signal.column, signal.alpha, 0 * signal.beta), bias.layout_of(self.log), self.log.recency(None)
@@ -95,7 +97,7 @@ class Window:
         weight = self.judged * self.traffic[self.list_of] / sums[:, 0]
         return float((weight @ labels) ** 2 / (weight**2 @ labels + 1e-300))
 
-    def weigh(self, champion: Array, challenger: Array, bias: Bias, *, doubly_robust: bool = False) -> Weighed:
+    def weigh(self, champion: Array, challenger: Array, bias: Bias) -> Weighed:
         """The mean over impressions of sum(value of rank x corrected relevance), for both orders."""
         log, layout, size = self.log, bias.layout_of(self.log), self.log.impressions
         traffic, change = self.traffic[self.list_of], challenger - champion
@@ -110,12 +112,9 @@ class Window:
         )
         for signal, drawn, sums in parts:
             exposure, net = sums.T
-            divisor, estimate = exposure, net / exposure
-            if doubly_robust:
-                guess, divisor = (self._guess(exposure, net), np.maximum(exposure, DOUBLY_ROBUST_CLIP * traffic))
-                estimate = guess + (net - exposure * guess) / divisor
+            estimate = net / exposure
             relevance += signal.share * estimate
-            pull = signal.share * traffic * change / divisor
+            pull = signal.share * traffic * change / exposure
             residuals, by_position = log.spread_items(
                 np.column_stack([-pull * estimate, pull]), _tables(*signal[1:]), layout
             )
@@ -138,22 +137,6 @@ class Window:
             stretches,
         )
         return Weighed(float(champion @ total), float(challenger @ total), lift, float(total @ self.judged))
-
-    def _guess(self, exposure: Array, net: Array) -> Array:
-        """Relevance from a ridge regression on the features, fitted on the other half of the lists."""
-        mean = net.sum() / exposure.sum()
-        half = (combine(self.log.list_keys[self.items.lists], 5) % np.uint64(2) == 0)[self.list_of]
-        weight, guess = exposure / (exposure + 5), np.full(len(net), mean)
-        target = centred(net / exposure, self.list_of, weight)
-        for fitted, guessed in ((half, ~half), (~half, half)):
-            sample = np.flatnonzero(fitted)[:50_000]
-            X = feature_ranks(self.log, self.items.candidate[sample]).astype(float)
-            w = np.linalg.solve(
-                X.T @ (X * weight[sample, None]) + 10 * np.eye(X.shape[1]), X.T @ (weight * target)[sample]
-            )
-            for part in np.array_split(np.flatnonzero(guessed), len(net) // 400_000 + 1):
-                guess[part] += feature_ranks(self.log, self.items.candidate[part]) @ w
-        return guess
 
 
 def _tables(column: int, alpha: Array, beta: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from ulter.arrays import Array, combine, hash_text
 from ulter.errors import DataError
 from ulter.logs import values
-from ulter.logs.schema import MAX_FEATURES, composed, normalise
+from ulter.logs.schema import MAX_FEATURES, normalise
 from ulter.logs.tables import Batch
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -32,7 +32,7 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 def level_codes(levels: Sequence[str]) -> Array:
     """A float32 that stands for each category, so that every file codes it alike unprompted."""
-    bits = (hash_text([composed(level) for level in levels]) >> np.uint64(34)).astype(np.uint32) + np.uint32(1 << 28)
+    bits = (hash_text(levels) >> np.uint64(34)).astype(np.uint32) + np.uint32(1 << 28)
     return bits.view(np.float32)
 
 

@@ -46,8 +46,11 @@ class Items(NamedTuple):
     lists: Array  # each list's code in the log
 
 
-def is_placeholder(user: Array) -> Array:
-    """Which impressions carry an id, such as "anonymous", that has far too much traffic to be a person."""
+def _is_crowd(user: Array) -> Array:
+    """Which impressions carry an id with far too much traffic to be one person.
+
+    Screening has kept it only because it clicks as the rest do, and the gate judges without it as well.
+    """
     code = pd.factorize(user)[0]
     traffic = np.bincount(code)
     return ((traffic > 0.1 * len(code)) & ((traffic > 10 * np.median(traffic)) | (len(traffic) == 1)))[code]
@@ -104,7 +107,11 @@ class ClickLog:
 
     def __getitem__(self, name: str) -> Array:
         column = self.columns[name]
-        return column if len(self.chosen) == len(column) else column[self.chosen]
+        return column if self._is_whole else column[self.chosen]
+
+    @cached_property
+    def _is_whole(self) -> bool:
+        return len(self.chosen) == len(self.columns["key"]) and bool((self.chosen[1:] > self.chosen[:-1]).all())
 
     def __contains__(self, name: str) -> bool:
         return name in self.columns
@@ -120,13 +127,6 @@ class ClickLog:
     @property
     def feature_names(self) -> list[str]:
         return self.candidates.names
-
-    @property
-    def undated_tables(self) -> list[str]:
-        tables = self.candidates.tables
-        return [
-            name for table in tables if not table.dated and table.scope != "impression_id" for name in table.sources
-        ]
 
     @property
     def randomised(self) -> Array:
@@ -145,18 +145,13 @@ class ClickLog:
         if "user_id" not in self:
             return self.columns["key"]
         user = self.columns["user_id"]
-        return np.where((user > 0) & ~is_placeholder(user), user, self.columns["key"])
+        return np.where((user > 0) & ~_is_crowd(user), user, self.columns["key"])
 
     @property
-    def newest(self) -> int:
-        """The latest time, but for a few impressions that a wrong clock put far in the future."""
-        times = self["time"]
-        late, later = np.quantile(times, [0.95, 0.99], method="lower")
-        return int(times[times <= 2 * later - late + DAY].max())
-
-    @property
-    def clock(self) -> str:
-        return "time" if "time" in self else "hash"
+    def features_are_fixed(self) -> bool:
+        """Whether a result has the same features whenever its query shows it."""
+        changing = any(table.dated or table.scope == "impression_id" for table in self.candidates.tables)
+        return not changing and not any(piece.facts["features"] for piece in self.candidates.pieces)
 
     @property
     def moments(self) -> Array:
@@ -183,6 +178,23 @@ class ClickLog:
 
     def select(self, keep: Array) -> "ClickLog":
         return replace(self, chosen=self.chosen[keep])
+
+    def joined(self, other: "ClickLog") -> "ClickLog":
+        """The impressions of two selections from one log."""
+        member = np.zeros(len(self.columns["key"]), bool)
+        member[self.chosen] = member[other.chosen] = True
+        return replace(self, chosen=np.flatnonzero(member).astype(np.int32))
+
+    def rest(self) -> "ClickLog":
+        """The sound impressions that were read with these, and are not among them."""
+        member = self.sound.copy()
+        member[self.chosen] = False
+        return replace(self, chosen=np.flatnonzero(member).astype(np.int32))
+
+    @property
+    def sound(self) -> Array:
+        """For every impression that was read, whether screening kept it."""
+        return self.columns.get("sound", np.ones(len(self.columns["key"]), bool))
 
     def by_logged_order(self) -> "ClickLog":
         """A log of its own, in which impressions share a list only if the ranker ordered them alike.
@@ -222,7 +234,7 @@ class ClickLog:
             edge = min(round(len(moments) * (1 - holdout)), len(moments) - 1)
             cut = np.partition(moments, edge)[edge]
             if max_days is not None:
-                cut = max(cut, self.newest - int(max_days * DAY) + 1)
+                cut = max(cut, moments.max() - int(max_days * DAY) + 1)
             recent = moments >= cut if cut > moments.min() else moments > cut
         else:
             recent = moments >= 1 - holdout
@@ -247,7 +259,7 @@ class ClickLog:
     def _ages(self) -> Array:
         if "time" not in self:
             raise SettingsError("window_days and half_life_days need a timestamp column in the log.")
-        return np.maximum(self.newest - self["time"], 0) / DAY
+        return (self["time"].max() - self["time"]) / DAY
 
     def blocks(self) -> Iterator[Rows]:
         """Every row, a bounded number at a time."""

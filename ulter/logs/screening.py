@@ -46,7 +46,9 @@ def screened(log: ClickLog) -> ClickLog:
             count = len(dropped) if log.accounting.unit == "rows" else dropped.impressions + dropped.clicks
             # Every site has bots. Many wrong clocks mean a broken logger, or a pause that the rule mistook.
             accounting = log.accounting.setting_aside(reason, count, harmless=reason != WRONG_CLOCK)
-            log = replace(log.select(~aside), accounting=accounting)
+            sound = log.sound.copy()
+            sound[dropped.chosen] = False
+            log = replace(log.select(~aside), accounting=accounting, columns=log.columns | {"sound": sound})
     return log
 
 
@@ -99,7 +101,11 @@ def busy_users(log: ClickLog) -> Array:
     unknown_users = np.ones(impressions[ids == 0].sum())
     median = np.median(np.concatenate([impressions[ids > 0], unknown_users]))
     large = (impressions > BUSY_SHARE * log.impressions) | (clicks > BUSY_SHARE * log.clicks)
-    return ids[large & (ids > 0) & (impressions >= max(BUSY_TIMES_MEDIAN * median, FEWEST_BUSY_IMPRESSIONS))]
+    return ids[large & (ids > 0) & is_busy(impressions, median)]
+
+
+def is_busy(impressions: Array, median: float) -> Array:
+    return impressions >= max(BUSY_TIMES_MEDIAN * median, FEWEST_BUSY_IMPRESSIONS)
 
 
 def _busy_and_unlike(log: ClickLog) -> Array:

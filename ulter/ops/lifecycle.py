@@ -14,8 +14,8 @@ from ulter.ops.history import rejected
 from ulter.ops.packaging import package
 from ulter.ops.registry import Registry, Version
 from ulter.ops.versioning import Snapshot
-from ulter.ranking.ranker import Ranker
 from ulter.report.result import RunResult
+from ulter.studies import Precedent
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,12 @@ class Standing:
 
     versions: list[Version]
     moves: int
+    precedent: Precedent
     champion: int | None = None
-    ranker: Ranker | None = None
-    bias: Bias | None = None
     profile: dict[str, Any] | None = None
-    rejected: dict[int, Ranker] | None = None
 
     def made_from(self, fingerprint: str) -> Version | None:
         return next((v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint), None)
-
-    @property
-    def windows(self) -> list[str]:
-        return [version.tags["window"] for version in self.versions if version.settled and "window" in version.tags]
 
     @property
     def data_versions(self) -> list[str]:
@@ -46,19 +40,13 @@ def read_standing(registry: Registry) -> Standing:
     moves = registry.history()
     versions = registry.versions()
     refused = {v.number: registry.ranker(v) for v in versions if v.number in rejected(moves)}
+    windows = [version.tags["window"] for version in versions if version.settled and "window" in version.tags]
     if not moves or moves[-1].after is None:
-        return Standing(versions, len(moves), rejected=refused)
+        return Standing(versions, len(moves), Precedent(windows=windows, rejected=refused))
     champion = registry.version(moves[-1].after)
     bias = registry.stored(champion, "bias")
-    return Standing(
-        versions,
-        len(moves),
-        champion.number,
-        registry.ranker(champion),
-        bias and Bias.from_dict(bias),
-        registry.stored(champion, "profile"),
-        refused,
-    )
+    precedent = Precedent(registry.ranker(champion), bias and Bias.from_dict(bias), windows, refused)
+    return Standing(versions, len(moves), precedent, champion.number, registry.stored(champion, "profile"))
 
 
 def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any]) -> str:
@@ -84,6 +72,8 @@ def register(
         "lift": f"{verdict.lift:+.4f} ({verdict.low:+.4f} to {verdict.high:+.4f})",
         "rerank_depth": str(verdict.depth or result.counts["longest_list"]),
     }
+    if logged := verdict.over_logged:
+        tags["lift_over_logged"] = f"{logged.lift:+.4f} ({logged.low:+.4f} to {logged.high:+.4f})"
     # MLflow shows a description as Markdown, so it holds no text from the log.
     description = f"{result.model.learner}: {verdict.outcome}, lift {tags['lift']}. The reasons are in the tags."
     return registry.add(result.run_id, tags, description)

@@ -1,16 +1,21 @@
 """Rebuild a registered version from its recorded data and settings, and compare the scores."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ulter.config import parse_settings
-from ulter.ops import learning, versioning
+from ulter.ops import versioning
 from ulter.ops.ingest import ingest
 from ulter.ops.registry import Registry
 from ulter.ops.workspace import Workspace
+from ulter.ranking.ranker import Ranker
+from ulter.ranking.training import SOLVED
+from ulter.studies import Precedent, Study
 
 TOLERANCE = 1e-6  # of the spread of the scores
+COLD_TOLERANCE = 0.2  # from another start, the solver stops at another point within its duality gap
 MOST_COMPARED = 200_000
 
 
@@ -30,13 +35,23 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     settings = parse_settings(recipe["settings"], f"version {number}").model_copy(
         update={"compute": workspace.settings.compute}
     )
-    start = registry.ranker(registry.version(recipe["warm_start"])) if recipe["warm_start"] else None
+    original, start = registry.ranker(version), _warm_start(registry, recipe["warm_start"])
+    start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
     with workspace.lock("run"):
         snapshot = versioning.recall(workspace, version.tags["data_version"])
         log, _ = ingest(workspace, settings, snapshot, recipe["suites"])
-        past, _ = learning.split(log, settings)
-        rebuilt = learning.fit(past, learning.bias_for_training(past, settings, None), settings, start)
+        study = Study(log, settings, Precedent(start))
+        study.calibrate()
+        study.train()
         rows = np.arange(min(len(log.candidates), MOST_COMPARED))
-        then, now = (model.score_candidates(log.candidates, rows) for model in (registry.ranker(version), rebuilt))
+        then, now = (model.score_candidates(log.candidates, rows) for model in (original, study.model))
     difference = float(np.abs(then - now).max())
-    return Reproduction(number, snapshot.version, len(rows), difference, bool(difference <= TOLERANCE * then.std()))
+    allowed = (COLD_TOLERANCE if start_is_lost else TOLERANCE) * then.std()
+    return Reproduction(number, snapshot.version, len(rows), difference, bool(difference <= allowed))
+
+
+def _warm_start(registry: Registry, recorded: dict[str, Any] | int | None) -> Ranker | None:
+    """A recipe holds the model that the solver began from, or the number of a version that may be gone."""
+    if isinstance(recorded, dict):
+        return Ranker.from_dict(recorded)
+    return next((registry.ranker(version) for version in registry.versions() if version.number == recorded), None)

@@ -17,9 +17,9 @@ EVIDENCE_HALF = 1.5  # the expected clicks at which an item's relevance counts h
 
 def sample_lists(feedback: Feedback, items: int) -> Feedback:
     """About `items` items, in whole queries, and in whole lists if a few queries hold everything."""
-    for keys in (feedback.unit, np.arange(len(feedback.unit))):
+    for whole_queries in (True, False):
         if len(feedback) > items * 1.1:
-            draw = uniform(combine(keys, 4))
+            draw = uniform(combine(feedback.unit if whole_queries else np.arange(len(feedback.unit)), 4))
             feedback = feedback.take(draw <= np.quantile(draw, items / len(feedback), method="higher"))
     return feedback
 

@@ -80,6 +80,11 @@ class Ranker:
         return list(dict.fromkeys(item["feature"] for item in self.inputs if "level" in item))
 
     @property
+    def trained_until(self) -> pd.Timestamp | None:
+        """The time of the latest impression that it learnt from; None if its log had no times."""
+        return None if not self.seen or self.seen.time is None else pd.Timestamp(self.seen.time, unit="us", tz="UTC")
+
+    @property
     def leaderboard(self) -> pd.DataFrame:
         """Each learner at its best setting, on validation clicks."""
         columns = ["learner", "parameters", "fit", "fit_error", "dcg", "chosen"]

@@ -1,6 +1,6 @@
 """`train`: from a log and its bias to a Ranker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from ulter.arrays import Array
 from ulter.bias.bias import Bias
 from ulter.bias.feedback import Feedback, conversion_share, correct
 from ulter.errors import DataError, SettingsError
+from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
 from ulter.logs.schema import normalise
 from ulter.ranking import learners, scoring
@@ -31,6 +32,7 @@ LEARNERS: dict[str, Learner] = {
     "trees": learners.trees,
     "naive": learners.svm,
 }
+SOLVED = ("svm", "naive")  # by the solver, which can start from an earlier model
 PREPARATION_CELLS = 4_000_000
 WARM_START_ITEMS = 5000
 FEWEST_IMPRESSIONS = 10
@@ -47,6 +49,8 @@ def train(
     C: float | None = None,
     clip: float | None = None,
     half_life_days: float | None = None,
+    features: Sequence[str] | None = None,
+    not_leaks: Sequence[str] = (),
     warm_start: Ranker | None = None,
     seed: int = 0,
     placement: Placement = on_threads,
@@ -62,10 +66,14 @@ def train(
         preparation: "quantile" or "standard".
         C, clip: fix the SVM's cost or its least propensity instead of tuning it.
         half_life_days: halve an impression's weight with each such span of age.
+        features: the names of those to use; all by default.
+        not_leaks: names or globs of features that the leak guard should accept.
         warm_start: an earlier SVM, for the solver to start from.
     """
     learner = normalise(learner)
     _check(log, bias, learner, preparation, C, clip)
+    unused = _unused(log, features)
+    refuse(find_leaks(log, bias=bias, allowed=[*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]))
     conversions = conversion_share(label, conversion_weight)
     clips = CLIPS if clip is None else (float(clip),)
     corrected = partial(
@@ -75,7 +83,7 @@ def train(
         clips=clips if learner in ("auto", "svm") else (),
         half_life_days=half_life_days,
     )
-    data = _dataset(log, corrected(log), preparation)
+    data = _dataset(log, corrected(log), preparation, unused)
     inputs, width = data.preparation.inputs, data.preparation.width
     ranker = partial(Ranker, inputs=inputs, conversions=conversions, seen=Seen.of(log))
 
@@ -125,11 +133,22 @@ def _check(
         raise DataError(f"{log.name}: {log.impressions} impressions are too few to train on.")
 
 
-def _dataset(log: ClickLog, feedback: Feedback, kind: str) -> Dataset:
+def _unused(log: ClickLog, features: Sequence[str] | None) -> list[str]:
+    if features is None:
+        return []
+    if absent := set(map(normalise, features)) - set(map(normalise, log.feature_names)):
+        raise SettingsError(f"features: {log.name} has no feature {min(absent)}.")
+    return [name for name in log.feature_names if normalise(name) not in map(normalise, features)]
+
+
+def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]) -> Dataset:
     if not feedback.labels.any():
         raise DataError(f"{log.name}: the label is 0 on every one of the {len(log):,} training rows.")
     sample = np.unique(sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40)).candidate)
-    inputs = choose_inputs(log.candidates, sample)
+    # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
+    empty = np.isnan(log.candidates.features[sample]).all(axis=0)
+    left_out = {*unused, *np.array(log.feature_names, object)[empty]}
+    inputs = [item for item in choose_inputs(log.candidates, sample) if item["feature"] not in left_out]
     preparation = Preparation.fit(
         inputs, input_matrix(inputs, log.feature_names, log.candidates.features[sample]), kind
     )
@@ -160,7 +179,7 @@ def _tune(
 
 def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
     """The weights that come closest to an earlier SVM's scores under today's preparation."""
-    if earlier is None or earlier.learner not in ("svm", "naive") or earlier.inputs != data.preparation.inputs:
+    if earlier is None or earlier.learner not in SOLVED or earlier.inputs != data.preparation.inputs:
         return None
     sample = data.with_feedback(sample_lists(data.feedback, WARM_START_ITEMS))
     X, scores = (sample.X - sample.X.mean(axis=0, dtype=float), scoring.score_inputs(vars(earlier), sample.raw()))

@@ -15,6 +15,8 @@ def render(result: RunResult) -> str:
     template = environment.from_string((resources.files("ulter.report") / "report.html").read_text(encoding="utf-8"))
     verdict, bias = result.verdict, result.bias
     estimates = [*verdict.metrics[:1], *verdict.segments, *verdict.curves] if verdict else []
+    if verdict and verdict.over_logged and verdict.champion_over_logged:
+        estimates[1:1] = [verdict.over_logged, verdict.champion_over_logged]
     return template.render(
         run=result,
         verdict=verdict,

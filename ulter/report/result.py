@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ulter.bias.bias import Bias
+from ulter.bias.feedback import label_noun
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.accounting import Accounting
@@ -38,7 +39,6 @@ class RunResult:
     accounting: Accounting | None = None
     counts: dict[str, int] = field(default_factory=dict)
     periods: dict[str, str] = field(default_factory=dict)
-    undated_tables: list[str] = field(default_factory=list)
     text_columns: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     bias: Bias | None = None
@@ -49,7 +49,7 @@ class RunResult:
     true_ndcg: dict[str, float] = field(default_factory=dict)
 
     def describe(self, log: ClickLog) -> None:
-        self.accounting, self.undated_tables = log.accounting, log.undated_tables
+        self.accounting = log.accounting
         self.counts = {
             "rows": len(log),
             "impressions": log.impressions,
@@ -78,6 +78,10 @@ class RunResult:
         return f"{model}{self.status} {self.started:%Y-%m-%d %H:%M}"
 
     @property
+    def label_noun(self) -> str:
+        return label_noun(self.model.conversions if self.model else 0.0)
+
+    @property
     def bias_label(self) -> str:
         return (
             "no curve" if self.bias is None else "assumption" if self.bias.assumed else f"measured ({self.bias.method})"
@@ -95,6 +99,9 @@ class RunResult:
                 "lift_high": verdict.high,
                 "effective_clicks": verdict.effective_clicks,
             }
+            lifts = {"lift_over_logged": verdict.over_logged, "champion_over_logged": verdict.champion_over_logged}
+            for name, lift in lifts.items():
+                metrics |= {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high} if lift else {}
             for estimate in verdict.metrics[:1]:
                 metrics |= {"dcg_champion": estimate.champion, "dcg_challenger": estimate.challenger}
         for trial in self.model.trials if self.model else ():
@@ -117,7 +124,7 @@ class RunResult:
         if self.model:
             table = ", ".join(f"{trial['learner']} {trial['fit']:.3f}" for trial in self.model.trials if trial["best"])
             details["Model"] = f"{self.model.learner}" + (
-                f" (correlation with validation clicks: {table})" if table else ""
+                f" (correlation with validation {self.label_noun}: {table})" if table else ""
             )
         details["Judged"] = ", ".join(
             f"{role} {value:.3f}" for role, value in self.true_ndcg.items()
@@ -129,6 +136,9 @@ class RunResult:
     def to_dict(self) -> dict[str, Any]:
         names = ("status", "version", "champion", "data_version", "run_id", "report", "reasons")
         verdict = {name: getattr(self.verdict, name, None) for name in ("outcome", "lift", "low", "high", "depth")}
+        logged = self.verdict and self.verdict.over_logged
+        verdict["lift_over_logged"] = logged and logged.lift
+        verdict["champion_is_behind"] = self.verdict and self.verdict.champion_is_behind
         return (
             {name: getattr(self, name) for name in names}
             | verdict

@@ -1,7 +1,7 @@
 """Simulated click logs with a known truth."""
 
-from ulter.simulation.corpus import synthetic_corpus, weak_ranker
+from ulter.simulation.corpus import incumbent, synthetic_corpus, weak_ranker
 from ulter.simulation.traffic import simulate
 from ulter.simulation.users import Users
 
-__all__ = ["Users", "simulate", "synthetic_corpus", "weak_ranker"]
+__all__ = ["Users", "incumbent", "simulate", "synthetic_corpus", "weak_ranker"]

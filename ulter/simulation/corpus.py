@@ -5,6 +5,8 @@ import numpy as np
 from ulter.arrays import Array, centred, offsets_of
 from ulter.logs.letor import Judgments
 
+HIDDEN_NOISE = 0.7  # in grades
+
 
 def synthetic_corpus(
     queries: int = 500, results: int = 10, features: int = 10, *, short_lists: float = 0.0, seed: int = 0
@@ -45,3 +47,19 @@ def weak_ranker(corpus: Judgments, *, quality: float = 0.4, seed: int = 0) -> Ar
     prejudice -= right * ((X @ prejudice) @ (X @ right)) / len(X)
     prejudice /= max((X @ prejudice).std(), 1e-9)
     return np.round(quality * right + np.sqrt(1 - quality**2) * prejudice, 6) / spread
+
+
+def incumbent(corpus: Judgments, kind: str, *, seed: int = 0) -> Array:
+    """A score for each row, from the ranker that a site already has.
+
+    "weak" is part prejudice. "good" is a ridge regression on the true grades. "hidden" adds a noisy view of
+    the grade itself, which no feature holds.
+    """
+    X = np.nan_to_num(corpus.features)
+    if kind == "weak":
+        return X @ weak_ranker(corpus, seed=seed)
+    good = X @ weak_ranker(corpus, quality=1.0)
+    if kind == "good":
+        return good
+    noise = np.random.default_rng([seed, 9]).standard_normal(len(X))
+    return good + (corpus.grades + HIDDEN_NOISE * noise) / HIDDEN_NOISE

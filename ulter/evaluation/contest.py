@@ -1,0 +1,194 @@
+"""The numbers behind a verdict: one challenger against one rival, on one window. Nothing here decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ulter.arrays import Array, offsets_of
+from ulter.bias.bias import Bias, Curves
+from ulter.bias.calibration import top_rates
+from ulter.bias.feedback import label_noun
+from ulter.errors import DataError
+from ulter.evaluation.intervals import Lift
+from ulter.evaluation.verdict import Estimate
+from ulter.evaluation.window import Weighed, Window
+from ulter.logs.log import ClickLog
+from ulter.logs.screening import busy_users
+from ulter.ranks import discounts, value_of_rank
+
+TAIL = 0.025  # the chance that a first challenger passes by luck
+FEWEST_IMPRESSIONS = 20
+MOST_SEGMENTS = 20
+POOL_QUERIES = 2000
+BENDS = {"flatter": 0.8, "steeper": 1.25}  # powers of the curve
+ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
+LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
+
+
+class Contest(NamedTuple):
+    """`curves` holds what the lift must survive: other curves, and the loss of the busiest users."""
+
+    headline: Estimate
+    lift: Lift
+    segments: list[Estimate]
+    curves: list[Estimate]
+
+
+@dataclass(frozen=True)
+class Arena:
+    """A window and how to judge on it. Scores have one entry for each of its items; None is the logged order."""
+
+    window: Window
+    bias: Bias | None
+    k: int
+    tail: float
+    segment_columns: Sequence[str] | None
+
+    @cached_property
+    def curve(self) -> Bias:
+        return self.bias or Bias.assume(eta=0)
+
+    def lift_of(self, name: str, challenger: Array | None, rival: Array | None) -> Estimate:
+        return _estimate(name, self._weigh(self.window, challenger, rival, self.curve), self.tail)
+
+    def contest(self, challenger: Array | None, rival: Array | None) -> Contest:
+        window, gains = self.window, self._gains(self.window, challenger, rival)
+        main = window.weigh(*gains, self.curve)
+
+        def within(part: Window) -> Weighed:
+            mine = window.items.slot[np.flatnonzero(np.diff(part.items.slot, prepend=-1))]
+            ours, theirs = (None if scores is None else scores[mine] for scores in (challenger, rival))
+            return self._weigh(part, ours, theirs, self.curve)
+
+        segments = [
+            _estimate(name, within(part), TAIL / len(self._segments), binding=True) for name, part in self._segments
+        ]
+        curves = [
+            _estimate(name, window.weigh(*gains, curve), self.tail, binding=binding)
+            for name, curve, binding in self._other_curves
+        ]
+        if self._without_busy_users:
+            weighed = within(self._without_busy_users)
+            curves.append(_estimate("loss of the busiest user ids", weighed, self.tail, binding=True))
+        return Contest(_estimate(f"DCG@{self.k}", main, self.tail), main.lift, segments, curves)
+
+    def other_metrics(self, challenger: Array | None, rival: Array | None) -> list[Estimate]:
+        window, bias, tail = self.window, self.curve, self.tail
+
+        def weigh(by_rank: Array) -> Weighed:
+            return window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
+
+        ranks = np.arange(1.0, window.longest + 1)
+        slots = window.log.positions[: int(window.log["length"].max())][: len(ranks)]
+        mean_rank, clicks = weigh(ranks), weigh(np.pad(bias.at(slots).alpha[0], (0, len(ranks) - len(slots))))
+        trusted = float(np.cumsum(bias.at(slots).beta[0])[window.log["length"] - 1].mean()) * (1 - window.conversions)
+        clicks = clicks._replace(champion=clicks.champion + trusted, challenger=clicks.challenger + trusted)
+        inverse = bias
+        if bias.trust == "measured":
+            no_trust = Curves(bias.rate[None], 0 * bias.beta[None])
+            inverse = replace(bias, alpha=bias.rate, beta=0 * bias.beta, draws=no_trust)
+        ips = self._weigh(window, challenger, rival, inverse)
+        return [
+            _estimate(f"DCG@{self.k}, IPS", ips, tail),
+            _estimate(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, 1e-12)),
+            _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, 1e-12)),
+            _estimate(f"Expected {label_noun(window.conversions)}", clicks, tail),
+        ]
+
+    def _gains(self, window: Window, challenger: Array | None, rival: Array | None) -> tuple[Array, Array]:
+        by_rank = discounts(window.longest, self.k)
+        return window.placed(rival, by_rank), window.placed(challenger, by_rank)
+
+    def _weigh(self, window: Window, challenger: Array | None, rival: Array | None, curve: Bias) -> Weighed:
+        return window.weigh(*self._gains(window, challenger, rival), curve)
+
+    def _part(self, members: Array) -> Window:
+        return Window(self.window.log.select(members), self.window.conversions, self.window.depth)
+
+    @cached_property
+    def _segments(self) -> list[tuple[str, Window]]:
+        log, parts, columns = self.window.log, [], self.segment_columns
+        for column in [name for name in ["device"] if name in log.labels] if columns is None else columns:
+            codes, names = log.segment(column)
+            sizes = np.bincount(codes[log.chosen])
+            parts += [
+                (f"{column} = {names[code] or '(missing)'}", self._part(codes[log.chosen] == code))
+                for code in np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
+                if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
+            ]
+        return parts
+
+    @cached_property
+    def _without_busy_users(self) -> Window | None:
+        log = self.window.log
+        if not len(busy := busy_users(log)):
+            return None
+        rest = ~np.isin(log["user_id"], busy)
+        return self._part(rest) if rest.sum() >= max(LEAST_REST * len(rest), FEWEST_IMPRESSIONS) else None
+
+    @cached_property
+    def _other_curves(self) -> list[tuple[str, Bias, bool]]:
+        """Each curve that could be the true one, and whether promotion depends on it."""
+        log, bias = self.window.log, self.bias
+        if bias is None:
+            return []
+        bends = ASSUMED_BENDS if bias.method in ("assumed", "em") else BENDS
+        unsure = bias.trust == "unmeasured"
+        curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
+        if bias.trust != "measured":
+            layout = np.zeros(len(log.columns["key"]), np.int32)
+            layout[log.chosen] = bias.layout_of(log)
+            trusting = bias.most_trusting(top_rates(log, bias, layout))
+            curves.append(("strongest trust bias that the log leaves open", trusting, True))
+        return curves
+
+
+def _estimate(name: str, weighed: Weighed, tail: float, unit: float = 1.0, *, binding: bool = False) -> Estimate:
+    low, high = weighed.lift.interval(tail)
+    return Estimate(name, weighed.champion / unit, weighed.challenger / unit, low / unit, high / unit, binding)
+
+
+def item_scores(role: str, model: Any, log: ClickLog) -> Array | None:
+    """A score for each of the log's items."""
+    if model is None:
+        return None
+    candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+    try:
+        if hasattr(model, "score_candidates"):
+            scores = model.score_candidates(log.candidates, candidates)
+        else:
+            # scikit-learn and its kin want exactly the columns that they were fitted on, in that order.
+            frame = log.candidates.frame(candidates)
+            scores = np.asarray(model.predict(frame[list(getattr(model, "feature_names_in_", frame))]), float).ravel()
+    except (ValueError, KeyError) as error:
+        cause = f"It needs the feature {error}, which the log does not have." if isinstance(error, KeyError) else error
+        raise DataError(f"The {role} cannot be judged. {cause}") from error
+    if len(scores) != len(candidates) or not np.isfinite(scores).all():
+        raise DataError(f"The {role} must give one finite score for each of the {len(candidates):,} rows.")
+    return scores[of_item]
+
+
+def unjudged_share(model: Any, window: Window, k: int) -> float | None:
+    """The share of the model's top k, among all known results of a query, that the window never judged."""
+    log = window.log
+    judged = np.diff(window.offsets)[window.impression_list]
+    everything_shown = log["candidate_count"].any() and (log["candidate_count"] <= judged).all()
+    if everything_shown or (model is None and window.depth >= k):
+        return 0.0
+    if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
+        return None
+    traffic = pd.Series(log["query_id"]).value_counts().sort_index().iloc[:POOL_QUERIES]
+    if (pool := log.candidates.pool(traffic.index.to_numpy())) is None or not len(pool[0]):
+        return None
+    query, result, features = pool
+    queries, sizes = np.unique(query, return_counts=True)
+    known = np.isin(result, log.candidates.result_keys(window.items.candidate[window.judged]))
+    scores = known.astype(float) if model is None else model.score_features(log.candidates, features)
+    in_top = value_of_rank(scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)) * np.repeat(
+        traffic[queries].to_numpy(), sizes
+    )
+    return float(in_top[~known].sum() / in_top.sum())

@@ -1,0 +1,44 @@
+"""Features that a log had, and has lost in its newest part."""
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.logs.log import ClickLog
+from ulter.logs.schema import normalise
+
+WINDOWS = (50, 200, 1000, 5000)  # of the newest impressions; a rare feature needs a long one
+FEWEST_EXPECTED = 30  # impressions with a value, so that none at all is no accident
+LEFT_OVER = 0.02  # of that: a few stale servers may still send the feature
+SAMPLE_CELLS = 4_000_000
+
+
+def lost_features(log: ClickLog) -> list[str]:
+    """The features that earlier impressions have and the newest lack, as after a rename."""
+    if not log.feature_names:
+        return []
+    if "time" not in log:
+        return _absent_from_the_last_file(log)
+    most_rows = SAMPLE_CELLS // len(log.feature_names)
+    usual = _has_value(log.sample(most_rows)).mean(axis=0)
+    count = min(WINDOWS[-1], log.impressions, max(most_rows * log.impressions // len(log), WINDOWS[0]))
+    latest = np.argpartition(-log["time"], count - 1)[:count]
+    newest_first = _has_value(log.select(latest[np.argsort(-log["time"][latest], kind="stable")]))
+    lost = np.zeros(len(usual), bool)
+    for window in WINDOWS:
+        expected = usual * len(newest_first[:window])
+        lost |= (expected >= FEWEST_EXPECTED) & (newest_first[:window].sum(axis=0) <= LEFT_OVER * expected)
+    return [name for name, is_lost in zip(log.feature_names, lost, strict=True) if is_lost]
+
+
+def _has_value(log: ClickLog) -> Array:
+    """(impressions, features): whether any result of the impression has that feature."""
+    rows = log.all_rows()
+    known = ~np.isnan(log.candidates.features[log.item_candidate[rows.item]])
+    return np.logical_or.reduceat(known, np.flatnonzero(np.diff(rows.impression, prepend=-1)), axis=0)
+
+
+def _absent_from_the_last_file(log: ClickLog) -> list[str]:
+    """With no timestamps, the order of the files' names is all that tells which is newest."""
+    by_piece = [set(map(normalise, piece.facts["features"])) for piece in log.candidates.pieces]
+    lost = set().union(*by_piece) - by_piece[-1]
+    return [name for name in log.feature_names if normalise(name) in lost]

@@ -1,0 +1,152 @@
+"""Features that were computed from the holdout's own clicks or conversions, such as a rate over the whole log.
+
+Cut the holdout into two random halves, and predict each result's total in both from the feature and the past.
+However good an honest feature is, the errors in the two halves are unrelated, or agree. A feature that
+knows the sum of both halves makes them opposite.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+from scipy.stats import rankdata
+
+from ulter.arrays import Array, combine, first_of
+from ulter.bias.bias import Bias
+from ulter.logs.log import ClickLog
+from ulter.logs.schema import DAY
+
+OPPOSITE = -0.3  # the correlation of the errors that counts as a leak
+STANDARD_ERRORS = 4.5  # about one false alarm in 300,000 tries
+FEWEST_RESULTS, MOST_RESULTS = 50, 20_000
+MOST_CELLS = 2_000_000  # results x features
+
+
+class Sums(NamedTuple):
+    """For each item, or each result."""
+
+    shown: Array
+    exposure: Array
+    clicks: Array
+    conversions: Array
+
+
+class Counts(NamedTuple):
+    """For one label, by result: its hits, the trials that they are spread over, and what a rate may divide by."""
+
+    hits: Array
+    trials: Array
+    divisors: list[Array]
+
+
+def rates_from_the_holdout(
+    past: ClickLog, recent: ClickLog, bias: Bias, columns: dict[str, int]
+) -> Iterator[tuple[str, str]]:
+    """`columns` gives each feature to test its place in the log's features."""
+    yield from _knowing_features(past, recent, bias, columns)
+    if "time" in recent and not past.features_are_fixed:
+        # A table that is made again each day may hold that day's own clicks.
+        days = recent["time"] // DAY
+        if days.min() < days.max():
+            busiest = days == np.bincount(days - days.min()).argmax() + days.min()
+            earlier = past.joined(recent.select(days < days[busiest][0]))
+            yield from _knowing_features(earlier, recent.select(busiest), bias, columns)
+
+
+def _knowing_features(
+    past: ClickLog, recent: ClickLog, bias: Bias, columns: dict[str, int]
+) -> Iterator[tuple[str, str]]:
+    in_first_half = combine(recent["key"], 6) % np.uint64(2) == 0
+    parts = [past, recent.select(in_first_half), recent.select(~in_first_half)]
+    if not all(part.impressions for part in parts):
+        return
+    by_item, known = [_item_sums(part, bias) for part in parts], past.candidates
+    earliest_first = _candidates_by_time(recent)
+    most = min(MOST_RESULTS, max(MOST_CELLS // len(columns), 2000))
+    for keys_of in (known.result_keys, known.doc.take):  # a rate by query and result, or by result alone
+        keys = [keys_of(part.items.candidate) for part in parts]
+        results = pd.Index(np.intersect1d(keys[1], keys[2])[:most])
+        if len(results) < FEWEST_RESULTS:
+            continue
+        sums = [
+            _by_result(table, results.get_indexer(own), len(results)) for table, own in zip(by_item, keys, strict=True)
+        ]
+        # The value at a result's first showing in the holdout: an honest running count knows no more.
+        first = first_of(results.get_indexer(keys_of(earliest_first)) + 1, len(results) + 1)[1:]
+        features = known.features[earliest_first[first]]
+        for label, counts in _labels(sums, recent.has_conversions).items():
+            for name, column in columns.items():
+                if (
+                    name not in known.levels
+                    and (agreement := _error_agreement(features[:, column], *counts)) < OPPOSITE
+                ):
+                    yield (
+                        name,
+                        f"knows the holdout's {label} (errors in its two halves correlate at {agreement:.2f}). "
+                        f"Compute it from earlier {label} only, and give its table a timestamp",
+                    )
+
+
+def _item_sums(log: ClickLog, bias: Bias) -> Sums:
+    alpha = bias.at(np.arange(log.positions[-1] + 1)).alpha
+    tables = np.zeros((*alpha.shape, 4, 3))
+    tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 1], tables[..., 3, 2] = 1, alpha, 1, 1
+    return Sums(*log.sum_by_item(tables, bias.layout_of(log), log.recency(None)).T)
+
+
+def _by_result(sums: Sums, result: Array, size: int) -> Sums:
+    """`result` is -1 for an item that is left out."""
+    return Sums(*(np.bincount(result + 1, column, size + 1)[1:] for column in sums))
+
+
+def _candidates_by_time(log: ClickLog) -> Array:
+    """The candidate of each item, in the order of its mean time."""
+    if "time" not in log or log.features_are_fixed:
+        return log.items.candidate
+    tables, layout = np.zeros((1, log.positions[-1] + 1, 1, 3)), np.zeros(log.impressions, np.int32)
+    tables[..., 0] = 1
+    age = 1.0 + (log["time"] - log["time"].min())
+    mean_time = log.sum_by_item(tables, layout, age) / log.sum_by_item(tables, layout, np.ones(len(age)))
+    return log.items.candidate[np.argsort(mean_time[:, 0], kind="stable")]
+
+
+def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]:
+    labels = {"clicks": [Counts(part.clicks, part.exposure, [part.shown, part.exposure]) for part in parts]}
+    if has_conversions:
+        # Conversions are spread over clicks, so that a rate for each click is told from one that knows the clicks.
+        labels["conversions"] = [
+            Counts(
+                part.conversions, np.maximum(part.clicks, part.conversions), [part.shown, part.exposure, part.clicks]
+            )
+            for part in parts
+        ]
+    return labels
+
+
+def _error_agreement(feature: Array, before: Counts, first: Counts, second: Counts) -> float:
+    """The correlation of the halves' errors; 0 unless it is far beyond chance."""
+    hits, trials = first.hits + second.hits, first.trials + second.trials
+    in_holdout = [one + other for one, other in zip(first.divisors, second.divisors, strict=True)]
+    in_all = [earlier + later for earlier, later in zip(before.divisors, in_holdout, strict=True)]
+
+    # Undo the usual ways of writing a rate, so that (rate x divisor - earlier hits) gives the holdout's hits.
+    feature = np.nan_to_num(feature.astype(float))
+    whole_rate = np.sort((before.hits + hits) / in_all[0])
+    forms = [np.ones(len(feature)), feature, whole_rate[rankdata(feature).astype(int) - 1]]
+    forms += [np.exp(feature), expit(feature)] if np.abs(feature).max() < 20 else []
+    products = [form * divisor for form in forms for divisor in (1, *in_all, *in_holdout)]
+
+    weight = (trials > 0) / np.sqrt(np.maximum(trials, 1e-9))  # counts vary with the root of their size
+    design = np.column_stack([before.hits, *products]) * weight[:, None]
+    design /= np.maximum(np.linalg.norm(design, axis=0), 1e-300)
+    fitted = design @ np.linalg.lstsq(design.T @ design, design.T @ (hits * weight), rcond=1e-12)[0]
+    errors = [half.hits * weight - fitted * half.trials / np.maximum(trials, 1e-9) for half in (first, second)]
+
+    agreement = errors[0] * errors[1]
+    # A fit with many terms and few results knows a little of the sum by itself.
+    by_overfitting = design.shape[1] / max(np.count_nonzero(hits), 1)
+    if agreement.sum() >= -STANDARD_ERRORS * np.linalg.norm(agreement):
+        return 0.0
+    return float(2 * agreement.sum() / (errors[0] @ errors[0] + errors[1] @ errors[1]) + min(by_overfitting, 0.5))

@@ -1,0 +1,155 @@
+"""Features that give the answer away: they would win offline and be absent, or useless, when serving."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import rel_entr
+
+from ulter.arrays import Array, centred
+from ulter.bias.bias import Bias
+from ulter.bias.cells import randomised_rows
+from ulter.errors import DataError
+from ulter.features.holdout_rates import rates_from_the_holdout
+from ulter.logs.feature_columns import matches
+from ulter.logs.log import ClickLog
+
+SAMPLE_CELLS = 8_000_000
+MOST_SAMPLED = 100_000  # candidates of each kind, clicked and not
+POSITION_AGREEMENT = 0.8
+HIGHEST_CHANCE = 0.9  # of a click below the top, whatever the curve says: nothing honest is always clicked there
+# The share of a region's rows that must be clicked. An unmeasured curve may be far too steep, so it needs more.
+MOSTLY = {"measured": 0.7, "unmeasured": 0.9}
+# Evidence is minus the log of the chance that an honest feature would do as well.
+FALSE_ALARM_EVIDENCE = np.log(1000)
+MOSTLY_EVIDENCE = 25.0  # higher, because every threshold is tried
+
+
+class Outcomes(NamedTuple):
+    """Sums over the showings of each candidate, or of a region of one feature's values."""
+
+    shown: Array
+    hits: Array  # showings with a click or a conversion
+    possible: Array  # the most hits that an honest feature can expect, under a cautious curve
+    surprise: Array  # minus the log of the most that the chance of a hit on every showing can be
+
+
+def find_leaks(
+    past: ClickLog, recent: ClickLog | None = None, bias: Bias | None = None, *, allowed: Sequence[str] = ()
+) -> dict[str, str]:
+    """Each leaking feature's name, and what is wrong with it. `recent` is the holdout, if there is one."""
+    columns = {name: column for column, name in enumerate(past.feature_names) if not matches(name, allowed)}
+    if not columns:
+        return {}
+    found: list[tuple[str, str]] = []
+    if recent is not None:
+        found += rates_from_the_holdout(past, recent, bias or Bias.assume(eta=0), columns)
+    for log in (past,) if recent is None else (past.joined(recent), recent):
+        found += _copies_position(log, columns)
+        found += _follows_the_click(log, bias, columns)
+    return dict(found)
+
+
+def refuse(leaks: dict[str, str]) -> None:
+    if leaks:
+        lines = [f"The feature {name} {problem}." for name, problem in list(leaks.items())[:5]]
+        advice = "Remove it, or list it under not_leaks if it is known before the page is shown."
+        raise DataError("\n".join([*lines, advice]))
+
+
+def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
+    """Values that are clicked more often than their positions are even looked at.
+
+    However good a result is, P(click) <= P(examined). So an honest feature, however strong, cannot pick
+    out rows that are nearly all clicked far down the page. A value that is set after the click does.
+    """
+    if not log.impressions:
+        return
+    candidates, outcomes = _outcomes_by_candidate(log, bias)
+    mostly = MOSTLY["unmeasured" if bias is None or bias.assumed else "measured"]
+    needed = FALSE_ALARM_EVIDENCE + np.log(len(columns))
+    sample, sampled = _case_control_sample(outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED))
+    features = log.candidates.features[candidates[sample]]
+    for name, column in columns.items():
+        categorical = name in log.candidates.levels
+        if _impossible_region(features[:, column], sampled, categorical, mostly, needed) is None:
+            continue
+        values = log.candidates.features[candidates, column]  # the sample only says where to look
+        if region := _impossible_region(values, outcomes, categorical, mostly, needed):
+            hits, shown = region
+            yield (
+                name,
+                f"seems to be known only after the click: it picks out {shown:,.0f} rows, of which {hits:,.0f} "
+                "were clicked or converted, even in positions that few people look at",
+            )
+
+
+def _outcomes_by_candidate(log: ClickLog, bias: Bias | None) -> tuple[Array, Outcomes]:
+    positions = np.arange(log.positions[-1] + 1)
+    alpha, beta = (bias or Bias.assume(eta=0.5)).at(positions)
+    ceiling = np.minimum(alpha * (1 - beta[:, :1]) + beta, HIGHEST_CHANCE)  # for a result always clicked at the top
+    ceiling[:, : log.positions[0] + 1] = 1  # the best result, at the top, may well be clicked every time
+    tables = np.zeros((*ceiling.shape, 5, 3))
+    tables[..., 0, 0], tables[..., 1, 1], tables[..., 2, 2] = 1, 1, 1
+    # Trust bias, or a wrong curve, can make examination flatter than the curve. The square root allows for it.
+    tables[..., 3, 0], tables[..., 4, 0] = np.sqrt(ceiling), -np.log(ceiling)
+    layout = bias.layout_of(log) if bias else np.zeros(log.impressions, np.int32)
+    by_item = log.sum_by_item(tables, layout, log.recency(None))
+    candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+    shown, clicks, conversions, possible, surprise = (np.bincount(of_item, column) for column in by_item.T)
+    return candidates, Outcomes(shown, np.maximum(clicks, conversions), possible, surprise)
+
+
+def _case_control_sample(outcomes: Outcomes, size: int) -> tuple[Array, Outcomes]:
+    """Up to `size` candidates that were always clicked, and as many others, weighted to stand for them all."""
+    always = outcomes.hits == outcomes.shown
+    # Candidates are in the order of their hashes, so the first ones are a fair sample.
+    groups = [(np.flatnonzero(kind)[:size], kind.sum()) for kind in (always, ~always)]
+    sample = np.concatenate([members for members, _ in groups])
+    weight = np.concatenate([np.full(len(members), count / max(len(members), 1)) for members, count in groups])
+    return sample, Outcomes(*(column[sample] * weight for column in outcomes))
+
+
+def _impossible_region(
+    values: Array, outcomes: Outcomes, categorical: bool, mostly: float, needed: float
+) -> tuple[float, float] | None:
+    """The hits and showings of the largest region whose hits no honest feature could have."""
+    regions = _regions(values, outcomes, categorical)
+    regions = Outcomes(*(column[(regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)] for column in regions))
+    rate, most = np.minimum(regions.hits / regions.shown, 1), np.minimum(regions.possible / regions.shown, 1 - 1e-12)
+    chernoff = regions.shown * (rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)) * (rate > most)
+    always = regions.shown - regions.hits < 0.5
+    impossible = (always & (regions.surprise > needed)) | (chernoff > MOSTLY_EVIDENCE)
+    if not impossible.any():
+        return None
+    clearest = np.argmax(np.where(impossible, np.maximum(chernoff, always * regions.surprise), 0))
+    return float(regions.hits[clearest]), float(regions.shown[clearest])
+
+
+def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
+    """Sums for each single value, for all but the commonest, and above and below each threshold."""
+    distinct, code = np.unique(values, return_inverse=True)  # missing values come last, as one
+    by_value = np.array([np.bincount(code, column) for column in outcomes])  # (4, distinct values)
+    commonest = by_value[:, [by_value[0].argmax()]]
+    regions = [by_value, by_value.sum(axis=1, keepdims=True) - commonest]
+    known = by_value[:, ~np.isnan(distinct)]
+    if categorical:
+        regions.append(known.sum(axis=1, keepdims=True))
+    else:
+        regions += [np.cumsum(known, axis=1), np.cumsum(known[:, ::-1], axis=1)]
+    return Outcomes(*np.concatenate(regions, axis=1))
+
+
+def _copies_position(log: ClickLog, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
+    sample = log.select(log.randomised).sample(min(SAMPLE_CELLS // len(columns), MOST_SAMPLED // 5))
+    for rows, strata in randomised_rows(sample, np.zeros(len(log.columns["key"]), np.int8)):
+        if len(strata) < 100:
+            continue
+        stratum, features = pd.factorize(strata)[0], log.candidates.features[log.item_candidate[rows.item]]
+        position = centred(pd.Series(rows.position).rank().to_numpy(), stratum)
+        for name, column in columns.items():
+            ranks = centred(pd.Series(features[:, column]).rank(na_option="bottom").to_numpy(), stratum)
+            agreement = abs(ranks @ position) / (np.linalg.norm(ranks) * np.linalg.norm(position) + 1e-9)
+            if agreement >= POSITION_AGREEMENT:
+                yield name, f"copies the shown position even where that is random (correlation {agreement:.2f})"
