@@ -15,9 +15,9 @@ from benchmarks.common import IMAGES, letor, production_weights, show
 from ulter.arrays import Array, offsets_of
 from ulter.config import Settings
 from ulter.evaluation.attempts import window_of
-from ulter.logs.letor import Judgments
 from ulter.ranks import ndcg, value_of_rank
 from ulter.simulation import simulate
+from ulter.sources.letor import Judgments
 from ulter.studies import Precedent, Study
 
 DAYS = 30

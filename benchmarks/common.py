@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
-from ulter.logs.letor import Judgments, read_letor
 from ulter.ranking.svm import PropensitySVMRank
 from ulter.simulation import Users, simulate
+from ulter.sources.letor import Judgments, read_letor
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("ULTER_DATA", ROOT.parent / "shared" / "data"))

@@ -15,9 +15,9 @@ from scipy.optimize import brentq
 import ulter
 from benchmarks.common import SETTINGS, clicks_log, letor, production_weights, show
 from ulter.arrays import Array, centred, offsets_of
-from ulter.logs.letor import Judgments
 from ulter.ranks import dcg, ndcg, value_of_rank
 from ulter.simulation import mishaps
+from ulter.sources.letor import Judgments
 
 WINDOW_CLICKS = 20_000
 # The share of the log that is the window. Whole lists make long logs, so that setting calibrates on less.

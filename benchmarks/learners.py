@@ -17,8 +17,8 @@ import ulter
 from benchmarks.common import SETTINGS, fold, production_weights, setting_log, show
 from benchmarks.peers import LEAVES, PEERS, ROUNDS, Fitted, Shown, fit_peer
 from ulter.arrays import Array
-from ulter.logs.letor import Judgments
 from ulter.ranks import ndcg
+from ulter.sources.letor import Judgments
 
 CLICKS = (2_000, 20_000, 200_000)
 FOLDS = range(5)

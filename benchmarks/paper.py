@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 import ulter
 from benchmarks.common import DATA, IMAGES, fastest, fold, production_weights, show
 from ulter.arrays import Array
-from ulter.logs.letor import Judgments
 from ulter.ranks import ndcg, value_of_rank
 from ulter.simulation import Users, simulate, synthetic_corpus
+from ulter.sources.letor import Judgments
 
 COSTS = (0.1, 1.0, 10.0)
 CLICKS = 50_000

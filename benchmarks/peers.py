@@ -13,7 +13,7 @@ import xgboost
 
 from benchmarks.common import ROOT
 from ulter.arrays import Array
-from ulter.logs.letor import Judgments
+from ulter.sources.letor import Judgments
 
 LEAVES = (7, 31)
 ROUNDS = (10, 25, 50, 100)

@@ -14,8 +14,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.common import DATA, clicks_log, fastest, production_weights, show
 from ulter.arrays import Array, ranges
-from ulter.logs.letor import read_letor
 from ulter.ranking.svm import PropensitySVMRank
+from ulter.sources.letor import read_letor
 
 Problem = tuple[Array, Array, Array, Array]
 

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from ulter.evaluation.gate import compare
     from ulter.evaluation.online import judge_online
     from ulter.evaluation.verdict import Verdict
-    from ulter.logs.letor import read_letor, read_proprank, write_proprank
     from ulter.logs.log import ClickLog
     from ulter.logs.read import read_log
     from ulter.ranking.ranker import Ranker
     from ulter.ranking.svm import PropensitySVMRank
     from ulter.ranking.training import train
+    from ulter.sources.letor import read_letor, read_proprank, write_proprank
     from ulter.studies import study
 
 __version__ = "0.1.0"
@@ -51,9 +51,9 @@ _HOMES = {
     "compare": "evaluation.gate",
     "judge_online": "evaluation.online",
     "Verdict": "evaluation.verdict",
-    "read_letor": "logs.letor",
-    "read_proprank": "logs.letor",
-    "write_proprank": "logs.letor",
+    "read_letor": "sources.letor",
+    "read_proprank": "sources.letor",
+    "write_proprank": "sources.letor",
     "ClickLog": "logs.log",
     "read_log": "logs.read",
     "Ranker": "ranking.ranker",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ulter.errors import SettingsError
-from ulter.logs.schema import ReadOptions, normalise
+from ulter.sources.schema import ReadOptions, normalise
 
 Keyword = BeforeValidator(normalise)
 

@@ -13,12 +13,12 @@ from ulter.evaluation.gate import compare
 from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
 from ulter.features.leaks import find_leaks, refuse
-from ulter.logs.feature_columns import matches
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import normalise
 from ulter.ranking.ranker import Ranker
 from ulter.ranking.shards import Placement, on_threads
 from ulter.ranking.training import SOLVED, train
+from ulter.sources.schema import normalise
+from ulter.sources.tables.feature_columns import matches
 
 ALREADY_GUARDED = ("*",)  # as `not_leaks`: the guard step has looked at every feature
 

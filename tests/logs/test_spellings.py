@@ -10,12 +10,12 @@ import pytest
 import ulter
 from tests.logs.test_tables import CLEAN, essence, read
 from ulter.evaluation.online import judge_online
-from ulter.logs import values
-from ulter.logs.schema import ReadOptions
-from ulter.logs.scoring_input import rows_to_score
-from ulter.logs.tables import sources_of
 from ulter.ops.proposal import propose
 from ulter.ranking import scoring
+from ulter.sources.schema import ReadOptions
+from ulter.sources.scoring_input import rows_to_score
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import sources_of
 
 SHOWN = pd.DataFrame({"impression_id": "r", "doc_id": list("abc"), "position": [1, 2, 3], "click": [1, 0, 0]})
 COMPOSED, DECOMPOSED = "Nestl\xe9", "Nestle\u0301"

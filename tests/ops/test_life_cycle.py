@@ -15,13 +15,13 @@ import pytest
 from tests.helpers import add_days, answer, cli, contents, corpus, public
 from ulter.arrays import Scratch
 from ulter.logs.assemble import assemble
-from ulter.logs.schema import ReadOptions
-from ulter.logs.tables import Source
 from ulter.ops.history import Move, rejected, succession
 from ulter.ops.ingest import Job
 from ulter.ops.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.simulation import Users
+from ulter.sources.schema import ReadOptions
+from ulter.sources.tables.batches import Source
 
 
 def registry(folder):

@@ -17,13 +17,13 @@ from ulter.bias.cells import (
     randomised_cells,
     result_cells,
 )
-from ulter.bias.curve import DRAWS, Likelihood, Stratified, fit_curve
+from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
+from ulter.bias.estimators.regression import Regressed
+from ulter.bias.estimators.trust import add_trust
 from ulter.bias.feedback import conversion_share
-from ulter.bias.regression import Regressed
-from ulter.bias.trust import add_trust
 from ulter.errors import CalibrationError, SettingsError, count_of
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import Intervention, normalise
+from ulter.sources.schema import Intervention, normalise
 
 METHODS = ("auto", "randomized", "harvest", "em")
 FEWEST_CLICKS = 10

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ulter.arrays import Array, combine, first_of
 from ulter.logs.log import ClickLog, Rows
-from ulter.logs.schema import Intervention
+from ulter.sources.schema import Intervention
 
 EXACT_POSITIONS = 60
 CLUSTERS = 512

@@ -7,9 +7,9 @@ from scipy import stats
 from ulter.arrays import Array, centred, combine, first_of
 from ulter.bias.bias import Bias, Finding, extend
 from ulter.bias.cells import Cells, randomised_rows
-from ulter.bias.regression import feature_ranks
+from ulter.bias.estimators.regression import feature_ranks
 from ulter.logs.log import ClickLog, Rows
-from ulter.logs.schema import Intervention
+from ulter.sources.schema import Intervention
 
 LIMITS = {
     "randomness": 0.15,

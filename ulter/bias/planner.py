@@ -8,10 +8,10 @@ from scipy.optimize import brentq, isotonic_regression
 
 from ulter.arrays import Array
 from ulter.bias.calibration import calibrate
-from ulter.bias.curve import STRAY, from_top, smooth_prior
+from ulter.bias.estimators.curve import STRAY, from_top, smooth_prior
 from ulter.errors import CalibrationError, DataError, SettingsError
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import DAY
+from ulter.sources.schema import DAY
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ Format = Annotated[str | None, typer.Option("--format", help="The kind of log, i
 
 def _read(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
     from ulter.logs.read import as_tables, read_tables
-    from ulter.logs.tables import name_of, sources_of
+    from ulter.sources.tables.batches import name_of, sources_of
 
     if files:
         clicks, features = sources_of([session.locate(file) for file in files], "clicks"), []
@@ -127,9 +127,9 @@ def simulate(
         import numpy as np
 
         from ulter import simulation
-        from ulter.logs.letor import read_letor
         from ulter.ops.workspace import write_atomically
         from ulter.report.spreadsheet import as_csv
+        from ulter.sources.letor import read_letor
 
         folder = out or session.workspace.root / "data"
         corpus = (

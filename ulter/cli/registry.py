@@ -99,9 +99,9 @@ def score(
         import pandas as pd
 
         from ulter.errors import DataError
-        from ulter.logs.scoring_input import rows_to_score
-        from ulter.logs.tables import sources_of
         from ulter.report.spreadsheet import as_csv
+        from ulter.sources.scoring_input import rows_to_score
+        from ulter.sources.tables.batches import sources_of
 
         chosen = registry.version(version)
         model, options = registry.ranker(chosen), session.settings.read_options()

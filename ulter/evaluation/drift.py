@@ -7,7 +7,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import DAY
+from ulter.sources.schema import DAY
 
 SAMPLE_CELLS = 2_000_000
 NOTABLE_CHANGE = 0.2  # of a rate, or in the population stability index of a feature

@@ -11,7 +11,7 @@ from ulter.errors import SettingsError
 from ulter.features.changes import lost_features
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import DAY, Intervention, normalise
+from ulter.sources.schema import DAY, Intervention, normalise
 
 PROBED_CANDIDATES = 50_000
 

@@ -10,11 +10,11 @@ from scipy import stats
 
 from ulter.bias.feedback import conversion_share, label_noun
 from ulter.errors import DataError, count_of
-from ulter.logs import values
-from ulter.logs.click_table import parse_clicks
-from ulter.logs.schema import COLUMNS, ReadOptions
 from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
-from ulter.logs.tables import read_batches, sources_of
+from ulter.sources.schema import COLUMNS, ReadOptions
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import read_batches, sources_of
+from ulter.sources.tables.click_table import parse_clicks
 
 SIDES = ("champion", "challenger")
 SPLIT_CHANCE = 1e-3

@@ -10,8 +10,8 @@ from ulter.bias.bias import Bias
 from ulter.bias.feedback import signals
 from ulter.evaluation.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import Intervention
 from ulter.ranks import value_of_rank
+from ulter.sources.schema import Intervention
 
 COVERAGE_NEEDED = 0.8  # of the traffic, for a rank below the cutoff to count as judged
 

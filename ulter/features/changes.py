@@ -4,7 +4,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import normalise
+from ulter.sources.schema import normalise
 
 WINDOWS = (50, 200, 1000, 5000)  # of the newest impressions; a rare feature needs a long one
 FEWEST_EXPECTED = 30  # impressions with a value, so that none at all is no accident

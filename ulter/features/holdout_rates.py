@@ -16,7 +16,7 @@ from scipy.stats import rankdata
 from ulter.arrays import Array, combine, first_of
 from ulter.bias.bias import Bias
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import DAY
+from ulter.sources.schema import DAY
 
 OPPOSITE = -0.3  # the correlation of the errors that counts as a leak
 STANDARD_ERRORS = 4.5  # about one false alarm in 300,000 tries

@@ -12,8 +12,8 @@ from ulter.bias.bias import Bias
 from ulter.bias.cells import randomised_rows
 from ulter.errors import DataError
 from ulter.features.holdout_rates import rates_from_the_holdout
-from ulter.logs.feature_columns import matches
 from ulter.logs.log import ClickLog
+from ulter.sources.tables.feature_columns import matches
 
 SAMPLE_CELLS = 8_000_000
 MOST_SAMPLED = 100_000  # candidates of each kind, clicked and not

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ulter.errors import DataError, SettingsError
-from ulter.logs.feature_columns import matches
 from ulter.logs.pieces import Piece
-from ulter.logs.positions import require_files
-from ulter.logs.schema import DEFAULT_CLICK_ACTIONS, DEFAULT_CONVERSION_ACTIONS, ReadOptions, normalise
+from ulter.sources.positions import require_files
+from ulter.sources.schema import DEFAULT_CLICK_ACTIONS, DEFAULT_CONVERSION_ACTIONS, ReadOptions, normalise
+from ulter.sources.tables.feature_columns import matches
 
 
 def gathered(pieces: Sequence[Piece], fact: str) -> set[str]:

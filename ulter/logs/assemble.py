@@ -15,16 +15,16 @@ from ulter.arrays import Array, Scratch, blocks, offsets_of, ranges
 from ulter.errors import DataError, count_of
 from ulter.logs import kernels
 from ulter.logs.absent_names import gathered, require_log_columns, require_other_names
-from ulter.logs.accounting import Accounting
 from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
 from ulter.logs.feature_tables import FeatureTable, stack
 from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
-from ulter.logs.positions import position_bases
-from ulter.logs.schema import SEGMENTS, Intervention, ReadOptions
 from ulter.logs.screening import screened
 from ulter.logs.sums import Pages, count_clicks
+from ulter.sources.accounting import Accounting
+from ulter.sources.positions import position_bases
+from ulter.sources.schema import SEGMENTS, Intervention, ReadOptions
 
 PER_IMPRESSION = ("query_id", "user_id", "intervention", "shuffle_depth", "candidate_count")
 FAULTS = {

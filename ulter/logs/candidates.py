@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from ulter.arrays import Array, Scratch, combine, first_of
 from ulter.errors import DataError
-from ulter.logs.feature_columns import level_codes
 from ulter.logs.feature_tables import FeatureTable
 from ulter.logs.kernels import encode_hashes
 from ulter.logs.pieces import Piece
-from ulter.logs.schema import MAX_FEATURES, normalise
+from ulter.sources.schema import MAX_FEATURES, normalise
+from ulter.sources.tables.feature_columns import level_codes
 
 
 @dataclass(frozen=True)

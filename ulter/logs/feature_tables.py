@@ -8,13 +8,13 @@ import numpy as np
 
 from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
-from ulter.logs import values
-from ulter.logs.click_table import require_columns
-from ulter.logs.feature_columns import FeatureBlock, content_hashes, matches, read_features
 from ulter.logs.pieces import Piece
-from ulter.logs.schema import COLUMNS, COUNTS, NO_TIME, SEGMENTS, ReadOptions, normalise
-from ulter.logs.tables import Batch, Source, read_batches
-from ulter.logs.times import times
+from ulter.sources.schema import COLUMNS, COUNTS, NO_TIME, SEGMENTS, ReadOptions, normalise
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch, Source, read_batches
+from ulter.sources.tables.click_table import require_columns
+from ulter.sources.tables.feature_columns import FeatureBlock, content_hashes, matches, read_features
+from ulter.sources.tables.times import times
 
 # The keys that belong to an impression, and the part of a click piece that holds each one's hashes.
 SCOPES = {

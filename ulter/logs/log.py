@@ -17,10 +17,10 @@ import pandas as pd
 from ulter.arrays import Array, Scratch, combine, first_of, offsets_of, ranges, runs_of, uniform
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
-from ulter.logs.accounting import Accounting
 from ulter.logs.candidates import Candidates
-from ulter.logs.schema import DAY, Intervention, normalise
 from ulter.logs.sums import CLICKED, CONVERTED, Pages, Visits
+from ulter.sources.accounting import Accounting
+from ulter.sources.schema import DAY, Intervention, normalise
 
 
 class Rows(NamedTuple):

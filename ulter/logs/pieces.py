@@ -17,11 +17,11 @@ import pyarrow as pa
 from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
-from ulter.logs.click_table import ClickRows, parse_clicks
-from ulter.logs.feature_columns import content_hashes
-from ulter.logs.schema import COLUMNS, NO_TIME, Intervention, ReadOptions, normalise
 from ulter.logs.sums import CLICKED, CONVERTED
-from ulter.logs.tables import Source, read_batches
+from ulter.sources.schema import COLUMNS, NO_TIME, Intervention, ReadOptions, normalise
+from ulter.sources.tables.batches import Source, read_batches
+from ulter.sources.tables.click_table import ClickRows, parse_clicks
+from ulter.sources.tables.feature_columns import content_hashes
 
 ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2")])
 

@@ -6,15 +6,15 @@ from typing import Any
 from ulter.arrays import Scratch
 from ulter.errors import SettingsError
 from ulter.logs.assemble import assemble
-from ulter.logs.events import Tables
 from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
-from ulter.logs.metarank import read_metarank
 from ulter.logs.pieces import click_pieces
-from ulter.logs.schema import ReadOptions, normalise
-from ulter.logs.tables import Source, name_of, sources_of
-from ulter.logs.two_tables import join_tables, read_two_tables
-from ulter.logs.ubi import read_ubi
+from ulter.sources.events.join import Tables
+from ulter.sources.events.metarank import read_metarank
+from ulter.sources.events.two_tables import join_tables, read_two_tables
+from ulter.sources.events.ubi import read_ubi
+from ulter.sources.schema import ReadOptions, normalise
+from ulter.sources.tables.batches import Source, name_of, sources_of
 
 FORMATS: dict[str, Callable[..., Tables]] = {
     "table": Tables,

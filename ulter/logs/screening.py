@@ -8,7 +8,7 @@ from scipy import stats
 
 from ulter.arrays import Array, centred, hash_text
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import DAY
+from ulter.sources.schema import DAY
 
 WRONG_CLOCK = "dated far from the rest of the log"
 CLICKS_EVERYTHING = "from users who click far more than people do"

@@ -6,10 +6,10 @@ from typing import Any
 from ulter.bias.bias import Bias
 from ulter.errors import DataError
 from ulter.logs.read import read_log
-from ulter.logs.tables import sources_of
 from ulter.ops.workspace import Workspace, write_atomically
 from ulter.ranking.training import train
 from ulter.simulation.demo import USERS, demo_files, true_quality
+from ulter.sources.tables.batches import sources_of
 
 
 def prepare(folder: Path) -> Workspace:

@@ -25,12 +25,12 @@ from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import Piece, click_pieces
 from ulter.logs.read import as_tables
-from ulter.logs.schema import ReadOptions
-from ulter.logs.tables import Source, name_of
 from ulter.ops.validation import Suite, inspect_log, inspect_rows
 from ulter.ops.versioning import Snapshot
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
+from ulter.sources.schema import ReadOptions
+from ulter.sources.tables.batches import Source, name_of
 
 GB_FOR_A_READER = 2
 
@@ -87,7 +87,7 @@ def _checksum(folder: Path) -> str:
 def _code_version() -> str:
     package = Path(ulter.__file__).parent
     files = [
-        *sorted(package.glob("logs/*.py")),
+        *sorted([*package.glob("logs/*.py"), *package.glob("sources/**/*.py")]),
         package / "arrays.py",
         package / "ops" / "validation.py",
         Path(__file__),

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ulter.config import Settings
 from ulter.errors import DataError, SettingsError
-from ulter.logs.letor import read_letor
-from ulter.logs.tables import Source
 from ulter.ranking.ranker import Ranker
 from ulter.ranks import ndcg
+from ulter.sources.letor import read_letor
+from ulter.sources.tables.batches import Source
 
 
 def true_quality(sources: list[Source], models: Mapping[str, Ranker | None], settings: Settings) -> dict[str, float]:

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.json_events import records
-from ulter.logs.schema import REQUIRED, Intervention, normalise, require_encoding
-from ulter.logs.tables import Batch, Source, read_batches, sources_of
-from ulter.logs.times import times
-from ulter.logs.ubi import HIT_LISTS, fields_of
+from ulter.sources.events.json_events import records
+from ulter.sources.events.ubi import HIT_LISTS, fields_of
+from ulter.sources.schema import REQUIRED, Intervention, normalise, require_encoding
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch, Source, read_batches, sources_of
+from ulter.sources.tables.times import times
 
 # Names that teams use, without underscores, from the likeliest.
 USUAL_NAMES = {

@@ -17,10 +17,10 @@ from great_expectations.expectations.expectation_configuration import Expectatio
 
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs.assemble import FAULTS, Assembly
-from ulter.logs.click_table import ClickRows
-from ulter.logs.schema import normalise
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
+from ulter.sources.schema import normalise
+from ulter.sources.tables.click_table import ClickRows
 
 # These look at one value at a time, so a column passes them exactly when its distinct values do.
 BY_VALUE = {

@@ -21,8 +21,8 @@ from dvc.utils.serialize import ParseError, load_yaml
 from dvc_data.hashfile.hash_info import HashInfo
 
 from ulter.errors import DataError, PassingError
-from ulter.logs.tables import Source, is_stray
 from ulter.ops.workspace import Workspace, role_of, write_atomically
+from ulter.sources.tables.batches import Source, is_stray
 
 QUIET_SECONDS = 1.0
 PATIENCE_SECONDS = 15.0

@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from ulter.config import Settings, load_settings
 from ulter.errors import DataError, SettingsError
-from ulter.logs.source import KINDS, Source
-from ulter.logs.tables import sources_of
+from ulter.sources.source import KINDS, Source
+from ulter.sources.tables.batches import sources_of
 
 IGNORED = ("/data/", "/mlruns/", "/reports/", "/exports/", "/.ulter/")
 ROLES = {"click": "clicks", "impression": "clicks", "event": "clicks", "feature": "features", "judg": "judgments"}

@@ -13,8 +13,8 @@ from numba import njit
 
 from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
-from ulter.logs.feature_columns import level_codes
-from ulter.logs.schema import normalise
+from ulter.sources.schema import normalise
+from ulter.sources.tables.feature_columns import level_codes
 
 BINS = 64
 MOST_LEVELS = 32

@@ -13,10 +13,10 @@ from ulter.arrays import Array, blocks, combine, uniform
 from ulter.errors import DataError, require_format
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import normalise
 from ulter.ranking import scoring
 from ulter.ranking.forest import add_trees
 from ulter.ranking.preparation import input_matrix
+from ulter.sources.schema import normalise
 
 FORMAT_VERSION = 1
 SKETCH = 256

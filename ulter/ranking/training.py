@@ -13,7 +13,6 @@ from ulter.bias.feedback import Feedback, conversion_share, correct
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.logs.schema import normalise
 from ulter.ranking import learners, scoring
 from ulter.ranking.boosting import stored_trees
 from ulter.ranking.dataset import EVIDENCE_HALF, Dataset, sample_lists
@@ -24,6 +23,7 @@ from ulter.ranking.preparation import Preparation, choose_inputs, input_matrix
 from ulter.ranking.ranker import Ranker, Seen
 from ulter.ranking.shards import Placement, on_threads, one_blas_thread
 from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
+from ulter.sources.schema import normalise
 
 # From the one to prefer when they are close. The naive baseline has to win clearly.
 LEARNERS: dict[str, Learner] = {

@@ -8,9 +8,9 @@ from ulter.bias.bias import Bias
 from ulter.bias.feedback import label_noun
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.verdict import Verdict
-from ulter.logs.accounting import Accounting
 from ulter.logs.log import ClickLog
 from ulter.ranking.ranker import Ranker
+from ulter.sources.accounting import Accounting
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulter.arrays import Array, centred, offsets_of
-from ulter.logs.letor import Judgments
+from ulter.sources.letor import Judgments
 
 HIDDEN_NOISE = 0.7  # in grades
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
-from ulter.logs.letor import Judgments
+from ulter.sources.letor import Judgments
 
 
 def with_logged_features(table: pd.DataFrame, corpus: Judgments, *, jitter: float = 0.1, seed: int = 0) -> pd.DataFrame:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from ulter.arrays import Array, offsets_of
 from ulter.errors import SettingsError
-from ulter.logs.letor import Judgments
 from ulter.simulation.corpus import weak_ranker
 from ulter.simulation.users import Users
+from ulter.sources.letor import Judgments
 
 DESIGNS = {"none": "none", "swap": "swap", "adjacent": "swap", "shuffle": "shuffle", "explore": "explore"}
 

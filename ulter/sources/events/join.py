@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ulter.errors import DataError, SettingsError
-from ulter.logs.accounting import Accounting
-from ulter.logs.positions import declared_base
-from ulter.logs.schema import (
+from ulter.sources.accounting import Accounting
+from ulter.sources.positions import declared_base
+from ulter.sources.schema import (
     COLUMNS,
     DEFAULT_CLICK_ACTIONS,
     DEFAULT_CONVERSION_ACTIONS,
@@ -21,8 +21,8 @@ from ulter.logs.schema import (
     ReadOptions,
     normalise,
 )
-from ulter.logs.tables import Batch, Source
-from ulter.logs.times import times
+from ulter.sources.tables.batches import Batch, Source
+from ulter.sources.tables.times import times
 
 REPEATED = "repeats of another event"
 OTHER = "other kinds of event"

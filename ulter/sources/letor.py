@@ -11,9 +11,9 @@ import pandas as pd
 
 from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError
-from ulter.logs.schema import MAX_FEATURES, MAX_LINE_BYTES, composed, require_encoding
-from ulter.logs.source import Source, reading
-from ulter.logs.tables import sources_of
+from ulter.sources.schema import MAX_FEATURES, MAX_LINE_BYTES, composed, require_encoding
+from ulter.sources.source import Source, reading
+from ulter.sources.tables.batches import sources_of
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array, hash_text
-from ulter.logs.schema import composed
-from ulter.logs.separators import refuse_doubtful_marks
-from ulter.logs.tables import Batch
+from ulter.sources.schema import composed
+from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.separators import refuse_doubtful_marks
 
 # ranking/scoring.py must stand alone, so it repeats these two.
 MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]

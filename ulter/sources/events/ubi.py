@@ -13,11 +13,11 @@ from functools import lru_cache
 from typing import Any
 
 from ulter.errors import DataError
-from ulter.logs.events import Action, Join, Request, Tables, parse_times, require_actions
-from ulter.logs.json_events import as_position, as_text, records, shaped, single_values
-from ulter.logs.positions import position_bases, require_files
-from ulter.logs.schema import MAX_POSITION, ReadOptions, normalise
-from ulter.logs.tables import Source, name_of
+from ulter.sources.events.join import Action, Join, Request, Tables, parse_times, require_actions
+from ulter.sources.events.json_events import as_position, as_text, records, shaped, single_values
+from ulter.sources.positions import position_bases, require_files
+from ulter.sources.schema import MAX_POSITION, ReadOptions, normalise
+from ulter.sources.tables.batches import Source, name_of
 
 # The schema's name for the hit list, the plugin's up to 2.18, and that of some exports.
 HIT_LISTS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.schema import ReadOptions, normalise
-from ulter.logs.tables import Source, read_batches
+from ulter.sources.schema import ReadOptions, normalise
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Source, read_batches
 
 IDS = ("impression_id", "query_id", "doc_id")
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ulter.errors import DataError, SettingsError
-from ulter.logs.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
-from ulter.logs.source import Source, long_line, reading, wrong_encoding
+from ulter.sources.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
+from ulter.sources.source import Source, long_line, reading, wrong_encoding
 
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 

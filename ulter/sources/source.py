@@ -18,7 +18,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from ulter.errors import DataError
-from ulter.logs.schema import MAX_LINE_BYTES
+from ulter.sources.schema import MAX_LINE_BYTES
 
 KINDS = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], "text"),

@@ -16,10 +16,10 @@ from scipy.linalg import block_diag
 from ulter.arrays import Array, first_of
 from ulter.bias.bias import HIGHEST_ALPHA, Bias, Curves, with_trust
 from ulter.bias.cells import knot, randomised_rows
-from ulter.bias.curve import STRAY, Fit, from_top, smooth_prior
-from ulter.bias.signal import BANDS, probe_and_source, relevance_signal
+from ulter.bias.estimators.curve import STRAY, Fit, from_top, smooth_prior
+from ulter.bias.estimators.relevance_hint import BANDS, probe_and_source, relevance_signal
 from ulter.logs.log import ClickLog, Rows
-from ulter.logs.schema import Intervention
+from ulter.sources.schema import Intervention
 
 FEWEST_CLICKS = 100
 LOG_GAINS = np.log(16) * np.linspace(0, 1, 9) ** 1.7  # log(1 + odds); a large log can tell the small ones apart

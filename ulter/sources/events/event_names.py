@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.schema import COLUMNS, DEFAULT_CLICK_ACTIONS, ReadOptions, normalise
-from ulter.logs.tables import Batch
-from ulter.logs.values import Text
+from ulter.sources.schema import COLUMNS, DEFAULT_CLICK_ACTIONS, ReadOptions, normalise
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.values import Text
 
 NAMING_COLUMN = re.compile(r"(event|action|interaction|activity|behaviou?r)[_.-]?(name|type|kind|action)?")
 # Words in the names that sites give to their events. They only ever lead to a refusal, or to a column

@@ -21,8 +21,8 @@ import pyarrow.parquet
 
 from ulter.arrays import Array
 from ulter.errors import DataError, count_of
-from ulter.logs.schema import MAX_LINE_BYTES, normalise
-from ulter.logs.source import Source, in_utf8, is_utf8, long_line, reading, wrong_encoding
+from ulter.sources.schema import MAX_LINE_BYTES, normalise
+from ulter.sources.source import Source, in_utf8, is_utf8, long_line, reading, wrong_encoding
 
 BATCH_ROWS = 2_000_000
 BATCH_CELLS = 20_000_000

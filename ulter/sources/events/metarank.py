@@ -11,12 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from ulter.logs.events import OTHER, REPEATED, Action, Join, Request, Tables, parse_times, require_actions
-from ulter.logs.feature_columns import matches
-from ulter.logs.json_events import as_position, as_text, records, shaped, single_values
-from ulter.logs.positions import position_bases, require_files
-from ulter.logs.schema import COLUMNS, ReadOptions, normalise
-from ulter.logs.tables import Source, name_of
+from ulter.sources.events.join import OTHER, REPEATED, Action, Join, Request, Tables, parse_times, require_actions
+from ulter.sources.events.json_events import as_position, as_text, records, shaped, single_values
+from ulter.sources.positions import position_bases, require_files
+from ulter.sources.schema import COLUMNS, ReadOptions, normalise
+from ulter.sources.tables.batches import Source, name_of
+from ulter.sources.tables.feature_columns import matches
 
 NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?|true|false|nan|-?inf")
 Update = tuple[int, str, dict[str, Any]]  # time, item, fields

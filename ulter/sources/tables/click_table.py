@@ -11,9 +11,7 @@ import pyarrow.compute as pc
 
 from ulter.arrays import Array, first_of
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.feature_columns import FeatureBlock, matches, read_features
-from ulter.logs.schema import (
+from ulter.sources.schema import (
     COLUMNS,
     COUNTS,
     LABELS,
@@ -25,9 +23,11 @@ from ulter.logs.schema import (
     ReadOptions,
     normalise,
 )
-from ulter.logs.tables import Batch
-from ulter.logs.times import times
-from ulter.logs.values import Text
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.feature_columns import FeatureBlock, matches, read_features
+from ulter.sources.tables.times import times
+from ulter.sources.tables.values import Text
 
 MOST_LAYOUTS = 32
 SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulter.arrays import Array, centred, combine
-from ulter.bias.regression import feature_ranks
+from ulter.bias.estimators.regression import feature_ranks
 from ulter.logs.log import ClickLog, Rows
 
 MOST_ROWS = 2_000_000

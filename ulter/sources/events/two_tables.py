@@ -10,10 +10,8 @@ import pyarrow as pa
 
 from ulter.arrays import Array, combine
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.click_table import require_columns
-from ulter.logs.event_names import event_names
-from ulter.logs.events import (
+from ulter.sources.events.event_names import event_names
+from ulter.sources.events.join import (
     NO_REQUEST,
     NOT_SHOWN,
     OTHER,
@@ -23,8 +21,10 @@ from ulter.logs.events import (
     accounting_of,
     require_actions,
 )
-from ulter.logs.schema import COLUMNS, LABELS, ReadOptions, normalise
-from ulter.logs.tables import Batch, Source, name_of, read_batches
+from ulter.sources.schema import COLUMNS, LABELS, ReadOptions, normalise
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch, Source, name_of, read_batches
+from ulter.sources.tables.click_table import require_columns
 
 
 def _places(batch: Batch, options: ReadOptions) -> pd.DataFrame:

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array
-from ulter.logs.schema import NO_TIME
-from ulter.logs.tables import Batch, connect
-from ulter.logs.values import Text, text
+from ulter.sources.schema import NO_TIME
+from ulter.sources.tables.batches import Batch, connect
+from ulter.sources.tables.values import Text, text
 
 SECOND = 1_000_000
 WRITTEN_TIME = (

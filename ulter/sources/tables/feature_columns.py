@@ -8,9 +8,9 @@ import numpy as np
 
 from ulter.arrays import Array, combine, hash_text
 from ulter.errors import DataError
-from ulter.logs import values
-from ulter.logs.schema import MAX_FEATURES, normalise
-from ulter.logs.tables import Batch
+from ulter.sources.schema import MAX_FEATURES, normalise
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 

@@ -1,0 +1,1 @@
+"""The fits behind a curve."""

@@ -1,0 +1,1 @@
+"""Streams of requests and actions, joined into click tables."""
