@@ -5,7 +5,6 @@ from scipy.optimize import minimize
 
 import ulter
 from tests.helpers import POSITIONS, corpus, simulated
-from ulter.bias.feedback import correct
 from ulter.simulation import Users, simulate, weak_ranker
 
 TRUTH = 1 / POSITIONS
@@ -213,7 +212,7 @@ def test_corrected_clicks_are_unbiased_where_raw_ones_are_not(trust):
     errors = []
     for seed in range(5):
         log = simulated(40_000, of=of, users=users, seed=seed)
-        feedback = correct(log, truth, clips=[0.0])
+        feedback = truth.feedback(log, clips=[0.0])
         wanted = (
             scale
             * grades[
@@ -233,7 +232,7 @@ def test_corrected_clicks_are_unbiased_where_raw_ones_are_not(trust):
 
 def test_clicks_at_two_positions_of_one_list_weigh_differently():
     table = pd.DataFrame({"impression_id": "a", "doc_id": list("xyz"), "position": [1, 4, 8], "click": [1, 0, 1]})
-    weights = correct(ulter.read_log(table), ulter.Bias.assume(eta=1), clips=[0.0, 0.25]).weights
+    weights = ulter.Bias.assume(eta=1).feedback(ulter.read_log(table), clips=[0.0, 0.25]).weights
     np.testing.assert_allclose(np.sort([weights[0.0], weights[0.25]]), [[0, 1, 8], [0, 1, 4]], rtol=1e-6)
 
 
@@ -245,7 +244,7 @@ def test_an_explored_result_takes_the_policys_propensity():
     )
     table = pd.DataFrame(rows, columns=["impression_id", "doc_id", "position", "click", "original_position"])
     table = table.assign(candidate_count=5, intervention=np.where(table["impression_id"] == "9", "explore", ""))
-    feedback = correct(ulter.read_log(table), ulter.Bias.assume(eta=1), clips=[0.0])
+    feedback = ulter.Bias.assume(eta=1).feedback(ulter.read_log(table), clips=[0.0])
     assert len(feedback.unit) == 1 and feedback.weights[0.0].max() == pytest.approx(1 / (0.1 * 0.5))
 
 
@@ -261,3 +260,20 @@ def test_the_planner_predicts_the_error_and_the_cost():
             planned.clicks_lost, rel=0.3
         )
         assert planned.share * planned.days * 6000 == pytest.approx(planned.impressions, rel=0.01)
+
+
+def test_feedback_gives_each_item_its_mean_logged_rank():
+    table = pd.DataFrame(
+        {
+            "impression_id": [1, 1, 2, 2, 3, 3, 4, 4],
+            "doc_id": list("abbabacd"),
+            "position": [1, 2] * 4,
+            "click": [1, 0] * 4,
+            "intervention": ["none"] * 4 + ["shuffle"] * 4,
+        }
+    )
+    log = ulter.read_log(table)
+    weight = np.where(log.rows().candidate[::2] == log.rows().candidate[0], 3.0, 1.0)
+    feedback = ulter.Bias.assume(eta=1).feedback(log, weight=weight)
+    ranks = dict(zip(log.frame_of(feedback.candidate)["doc_id"], feedback.rank, strict=True))
+    assert ranks == pytest.approx({"a": 1.25, "b": 1.75, "c": np.nan, "d": np.nan}, nan_ok=True)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
+from ulter.bias.feedback import Feedback, correct
+from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError, require_format
 from ulter.logs.log import ClickLog
 
@@ -115,6 +117,16 @@ class Bias:
             draws=Curves(alpha[None], 0 * alpha[None]),
             measured=np.zeros(len(table), bool),
         )
+
+    @property
+    def click_model(self) -> str:
+        return "position"
+
+    def feedback(
+        self, log: ClickLog, label: Label = CLICKS, *, weight: Array | None = None, clips: Sequence[float] = ()
+    ) -> Feedback:
+        """See `ClickModel.feedback`."""
+        return correct(log, self, label, log.weights if weight is None else log.weights * weight, clips)
 
     @property
     def assumed(self) -> bool:

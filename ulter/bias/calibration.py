@@ -20,7 +20,7 @@ from ulter.bias.cells import (
 from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
 from ulter.bias.estimators.regression import Regressed
 from ulter.bias.estimators.trust import add_trust
-from ulter.bias.feedback import conversion_share
+from ulter.bias.label import Label
 from ulter.errors import CalibrationError, SettingsError, count_of
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import Intervention, normalise
@@ -95,7 +95,7 @@ def calibrate(
     else:
         findings = [checks.identification(bias), *findings]
         findings += [checks.same_traffic(log), checks.stability(cells)] if method == "harvest" and cells else []
-    if conversion_share(label, 0.5):
+    if Label.named(label).conversion:
         findings.append(checks.conversions_alike(log))
     limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings if found]
     return replace(bias, findings=limited)

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ulter.arrays import Array, offsets_of, ranges
-from ulter.bias.bias import Bias
-from ulter.errors import DataError, SettingsError
+from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
+
+if TYPE_CHECKING:
+    from ulter.bias.bias import Bias
 
 CLICK, CONVERSION = 1, 2  # places in (1, click, conversion)
 
@@ -24,28 +26,16 @@ class Signal(NamedTuple):
     beta: Array
 
 
-def conversion_share(label: str, conversion_weight: float) -> float:
-    if label not in ("click", "conversion", "mixed") or not 0 <= conversion_weight <= 1:
-        raise SettingsError("label must be click, conversion or mixed, and conversion_weight between 0 and 1.")
-    return {"click": 0.0, "conversion": 1.0, "mixed": conversion_weight}[label]
-
-
-def label_noun(conversions: float) -> str:
-    """What a label with this share of conversions counts, for messages."""
-    return {0.0: "clicks", 1.0: "conversions"}.get(conversions, "clicks and conversions")
-
-
-def signals(log: ClickLog, bias: Bias, conversions: float, *, draws: bool = False) -> list[Signal]:
-    """`conversions` is their share of the label. With `draws`, the tables gain a first axis."""
-    if conversions and not log.has_conversions:
-        raise DataError(f"{log.name} has no conversion column in one of its files or more, and the label needs it.")
+def signals(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False) -> list[Signal]:
+    """With `draws`, the tables gain a first axis."""
+    label.require_in(log)
     alpha, beta = bias.at(np.arange(log.positions[-1] + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
     # result so good that it is always clicked at the top.
     seen = alpha * np.maximum(1 - beta[..., :1], 0.05) + beta
     parts = [
-        Signal(1 - conversions, CLICK, alpha, beta),
-        Signal(conversions, CONVERSION, seen / seen[..., :1], 0 * beta),
+        Signal(label.click, CLICK, alpha, beta),
+        Signal(label.conversion, CONVERSION, seen / seen[..., :1], 0 * beta),
     ]
     return [part for part in parts if part.share > 0]
 
@@ -58,6 +48,7 @@ class Feedback:
         exposure: the sum of alpha over an item's showings.
         relevance: (labels - sum of beta) / exposure, which is unbiased.
         depth: the mean log position of those showings.
+        rank: their mean place in the ranker's own order, from 1; NaN if no showing recorded it.
         weights: for each clipping threshold, the sum of (label - beta) / max(propensity, threshold).
         impressions, unit: for each list, its traffic, and a hash of its query (or of the list).
     """
@@ -67,6 +58,7 @@ class Feedback:
     exposure: Array
     relevance: Array
     depth: Array
+    rank: Array
     weights: dict[float, Array]
     offsets: Array
     impressions: Array
@@ -90,6 +82,7 @@ class Feedback:
             self.exposure[items],
             self.relevance[items],
             self.depth[items],
+            self.rank[items],
             {clip: weight[items] for clip, weight in self.weights.items()},
             offsets_of(np.diff(self.offsets)[lists]),
             self.impressions[lists],
@@ -107,6 +100,7 @@ class Feedback:
             joined("exposure"),
             joined("relevance"),
             joined("depth"),
+            joined("rank"),
             {clip: np.concatenate([part.weights[clip] for part in parts]) for clip in parts[0].weights},
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             joined("impressions"),
@@ -114,21 +108,14 @@ class Feedback:
         )
 
 
-def correct(
-    log: ClickLog,
-    bias: Bias,
-    *,
-    conversions: float = 0.0,
-    clips: Sequence[float] = (),
-    half_life_days: float | None = None,
-) -> Feedback:
-    items, weight, layout = log.items, log.recency(half_life_days), bias.layout_of(log)
+def correct(log: ClickLog, bias: "Bias", label: Label, weight: Array, clips: Sequence[float]) -> Feedback:
+    items, layout = log.items, bias.layout_of(log)
     impressions = np.bincount(log["list"], weight)[items.lists]
     traffic = np.repeat(impressions.astype(np.float32), np.diff(items.offsets))
     columns = log.scratch.empty((4 + len(clips), len(items.candidate)), np.float32)
     columns[:] = 0
     (labels, exposure, relevance, depth), weights = columns[:4], dict(zip(clips, columns[4:], strict=True))
-    for signal in signals(log, bias, conversions):
+    for signal in signals(log, bias, label):
         tables = np.zeros((*signal.alpha.shape, 5 + len(clips), 3))
         tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 0] = 1, signal.alpha, signal.beta
         tables[..., 3, signal.column] = 1
@@ -151,4 +138,7 @@ def correct(
             weights[clip] += signal.share * by_position
     unit = log.candidates.query[items.candidate[items.offsets[:-1]]]
     unit = np.where(unit > 0, unit, log.list_keys[items.lists])
-    return Feedback(items.candidate, labels, exposure, relevance, depth, weights, items.offsets, impressions, unit)
+    rank = log.mean_logged_rank(weight)
+    return Feedback(
+        items.candidate, labels, exposure, relevance, depth, rank, weights, items.offsets, impressions, unit
+    )

@@ -11,7 +11,6 @@ import pandas as pd
 from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import Bias, Curves
 from ulter.bias.calibration import top_rates
-from ulter.bias.feedback import label_noun
 from ulter.errors import DataError
 from ulter.evaluation.intervals import Lift
 from ulter.evaluation.verdict import Estimate
@@ -85,7 +84,7 @@ class Arena:
         ranks = np.arange(1.0, window.longest + 1)
         slots = window.log.positions[: int(window.log["length"].max())][: len(ranks)]
         mean_rank, clicks = weigh(ranks), weigh(np.pad(bias.at(slots).alpha[0], (0, len(ranks) - len(slots))))
-        trusted = float(np.cumsum(bias.at(slots).beta[0])[window.log["length"] - 1].mean()) * (1 - window.conversions)
+        trusted = float(np.cumsum(bias.at(slots).beta[0])[window.log["length"] - 1].mean()) * window.label.click
         clicks = clicks._replace(champion=clicks.champion + trusted, challenger=clicks.challenger + trusted)
         inverse = bias
         if bias.trust == "measured":
@@ -96,7 +95,7 @@ class Arena:
             _estimate(f"DCG@{self.k}, IPS", ips, tail),
             _estimate(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, 1e-12)),
             _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, 1e-12)),
-            _estimate(f"Expected {label_noun(window.conversions)}", clicks, tail),
+            _estimate(f"Expected {window.label.noun}", clicks, tail),
         ]
 
     def _gains(self, window: Window, challenger: Array | None, rival: Array | None) -> tuple[Array, Array]:
@@ -107,7 +106,7 @@ class Arena:
         return window.weigh(*self._gains(window, challenger, rival), curve)
 
     def _part(self, members: Array) -> Window:
-        return Window(self.window.log.select(members), self.window.conversions, self.window.depth)
+        return Window(self.window.log.select(members), self.window.label, self.window.depth)
 
     @cached_property
     def _segments(self) -> list[tuple[str, Window]]:
@@ -156,19 +155,21 @@ def item_scores(role: str, model: Any, log: ClickLog) -> Array | None:
     """A score for each of the log's items."""
     if model is None:
         return None
-    candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+    of_item: Array | slice
     try:
-        if hasattr(model, "score_candidates"):
-            scores = model.score_candidates(log.candidates, candidates)
+        if hasattr(model, "score_items"):
+            scores, of_item, rows = model.score_items(log), slice(None), len(log.items.candidate)
         else:
+            candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+            frame, rows = log.frame_of(candidates), len(candidates)
             # scikit-learn and its kin want exactly the columns that they were fitted on, in that order.
-            frame = log.candidates.frame(candidates)
-            scores = np.asarray(model.predict(frame[list(getattr(model, "feature_names_in_", frame))]), float).ravel()
+            scores = model.predict(frame[list(getattr(model, "feature_names_in_", frame))])
+        scores = np.asarray(scores, float).ravel()
     except (ValueError, KeyError) as error:
         cause = f"It needs the feature {error}, which the log does not have." if isinstance(error, KeyError) else error
         raise DataError(f"The {role} cannot be judged. {cause}") from error
-    if len(scores) != len(candidates) or not np.isfinite(scores).all():
-        raise DataError(f"The {role} must give one finite score for each of the {len(candidates):,} rows.")
+    if len(scores) != rows or not np.isfinite(scores).all():
+        raise DataError(f"The {role} must give one finite score for each of the {rows:,} rows.")
     return scores[of_item]
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
-from ulter.bias.feedback import conversion_share, label_noun
+from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
 from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, Contest, item_scores, unjudged_share
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
@@ -61,7 +61,7 @@ def compare(
     """
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
-    conversions = conversion_share(label, conversion_weight) if label else getattr(challenger, "conversions", 0.0)
+    counted = Label.named(label, conversion_weight) if label else _label_of(challenger)
     models = {"champion": champion, "challenger": challenger}
     unseen, kind, notes = unseen_part(log, models, trained_until)
     ordered, order_notes = ordered_part(unseen)
@@ -71,10 +71,10 @@ def compare(
         return Verdict(
             "not enough evidence", False, [reason, *notes, *order_notes], k=k, impressions=judged.impressions
         )
-    doubts = feature_doubts(judged, models, bias, not_leaks) + _failed_checks(judged, bias, conversions)
+    doubts = feature_doubts(judged, models, bias, not_leaks) + _failed_checks(judged, bias, counted)
 
     def arena_on(part: ClickLog) -> tuple[Arena, Any, Any]:
-        window = Window(part.by_logged_order(), conversions)
+        window = Window(part.by_logged_order(), counted)
         scores = {role: item_scores(role, model, window.log) for role, model in models.items()}
         tail = TAIL / max(attempt * (attempt - 1), 1)
         return Arena(window, bias, k, tail, segments), scores["challenger"], scores["champion"]
@@ -135,9 +135,15 @@ def compare(
     )
 
 
-def _failed_checks(log: ClickLog, bias: Bias | None, conversions: float) -> list[str]:
+def _label_of(model: Any) -> Label:
+    """What a model was trained on. One made outside ulter is taken to want clicks."""
+    label = getattr(model, "label", None)
+    return label if isinstance(label, Label) else CLICKS
+
+
+def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
     findings: list[Finding | None] = list(bias.findings) if bias else []
-    if conversions and not any(finding and finding.name == "conversion" for finding in findings):
+    if label.conversion and not any(finding and finding.name == "conversion" for finding in findings):
         findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
     return [f"A check on the log blocks promotion: {finding}" for finding in findings if finding and finding.blocking]
 
@@ -160,7 +166,7 @@ def _rule(arena: Arena, contest: Contest, rival: str, margin: float, least_click
             "the logged order. Promote by hand, or after a live test."
         )
     if effective < least_clicks:
-        noun = label_noun(arena.window.conversions)
+        noun = arena.window.label.noun
         why = f"The window holds {effective:.0f} effective {noun}, and {least_clicks:g} are needed."
         return undecided(why, least_clicks / max(effective, 1))
     if headline.high < 0:
@@ -194,7 +200,7 @@ def _interval(estimate: Estimate) -> str:
 
 def _lift_in_words(estimate: Estimate, arena: Arena, rival: str, kind: str) -> str:
     confidence = f"{1 - 2 * arena.tail:.3%}".replace(".000%", "%")
-    of_label = f" of {label_noun(arena.window.conversions)}" if arena.window.conversions else ""
+    of_label = f" of {arena.window.label.noun}" if arena.window.label != CLICKS else ""
     return (
         f"DCG@{arena.k}{of_label} changes by {estimate.lift:+.4f} against {rival} ({confidence} interval "
         f"{estimate.low:+.4f} to {estimate.high:+.4f}), on {arena.window.log.impressions:,} {kind}."

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ulter.bias.feedback import conversion_share, label_noun
+from ulter.bias.label import Label
 from ulter.errors import DataError, count_of
 from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
 from ulter.sources.schema import COLUMNS, ReadOptions
@@ -83,12 +83,12 @@ def judge_online(
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
     options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
-    rows, conversions = _read(log, options), conversion_share(label, conversion_weight)
-    if conversions:
+    rows, counted = _read(log, options), Label.named(label, conversion_weight)
+    if counted.conversion:
         if "conversion" not in rows or not rows["conversion"].any():
             raise DataError(f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".')
-        rows["click"] = (1 - conversions) * rows["click"] + conversions * rows["conversion"].fillna(0)
-    return replace(_judged(rows, split), counted=label_noun(conversions))
+        rows["click"] = counted.of(rows.fillna({"conversion": 0}))
+    return replace(_judged(rows, split), counted=counted.noun)
 
 
 def _judged(rows: pd.DataFrame, split: float) -> OnlineResult:

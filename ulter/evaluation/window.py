@@ -8,6 +8,7 @@ import numpy as np
 from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import Bias
 from ulter.bias.feedback import signals
+from ulter.bias.label import Label
 from ulter.evaluation.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
 from ulter.ranks import value_of_rank
@@ -26,8 +27,8 @@ class Weighed(NamedTuple):
 class Window:
     """Takes a log `by_logged_order`. Arrays have one entry for each of its `items`, unless they say otherwise."""
 
-    def __init__(self, log: ClickLog, conversions: float, depth: int | None = None) -> None:
-        self.log, self.conversions, self.items = log, conversions, log.items
+    def __init__(self, log: ClickLog, label: Label, depth: int | None = None) -> None:
+        self.log, self.label, self.items = log, label, log.items
         self.list_of = np.repeat(np.arange(len(self.items.lists), dtype=np.int32), np.diff(self.items.offsets))
         self.impression_list = np.searchsorted(self.items.lists, log["list"])
         self.traffic = np.bincount(self.impression_list)
@@ -79,7 +80,7 @@ class Window:
         """For each part of the label, each item's sums of alpha and of (label - beta)."""
         if id(bias) not in self._sums:
             weight, layout = self.log.recency(None), bias.layout_of(self.log)
-            parts = signals(self.log, bias, self.conversions)
+            parts = signals(self.log, bias, self.label)
             self._sums[id(bias)] = bias, [self.log.sum_by_item(_tables(*part[1:]), layout, weight) for part in parts]
         return self._sums[id(bias)][1]
 
@@ -90,7 +91,7 @@ class Window:
         return self._effective[id(bias)]
 
     def _count_effective(self, bias: Bias) -> float:
-        signal, sums = signals(self.log, bias, self.conversions)[0], self._exposures(bias)[0]
+        signal, sums = signals(self.log, bias, self.label)[0], self._exposures(bias)[0]
         labels = self.log.sum_by_item(
             _tables(signal.column, signal.alpha, 0 * signal.beta), bias.layout_of(self.log), self.log.recency(None)
         )[:, 1]
@@ -105,8 +106,8 @@ class Window:
         under_draws: Array = np.zeros(1)
         stretches = None
         parts = zip(
-            signals(log, bias, self.conversions),
-            signals(log, bias, self.conversions, draws=True),
+            signals(log, bias, self.label),
+            signals(log, bias, self.label, draws=True),
             self._exposures(bias),
             strict=True,
         )

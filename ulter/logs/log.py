@@ -37,6 +37,21 @@ class Rows(NamedTuple):
         return Rows(*(column[keep] for column in self))
 
 
+class LogRows(NamedTuple):
+    """The rows of some whole impressions, each impression from the top down."""
+
+    impression: Array  # a place in `log.times`, `log.weights` and the like
+    item: Array  # a place in `log.items`
+    candidate: Array
+    position: Array
+    logged_rank: Array  # the ranker's own position; 0 where a shuffle did not record it
+    click: Array
+    conversion: Array
+
+    def where(self, keep: Array) -> "LogRows":
+        return LogRows(*(column[keep] for column in self))
+
+
 class Items(NamedTuple):
     """The items that a selection of impressions shows, list by list."""
 
@@ -123,6 +138,41 @@ class ClickLog:
     @cached_property
     def clicks(self) -> int:
         return int(self["clicks"].sum())
+
+    @property
+    def times(self) -> Array | None:
+        """Each impression's microseconds since 1970, in UTC; None in an undated log."""
+        return self["time"] if "time" in self else None
+
+    @property
+    def users(self) -> Array:
+        """A hash of each impression's user; 0 where that is unknown."""
+        return self["user_id"] if "user_id" in self else np.zeros(self.impressions, np.uint32)
+
+    @property
+    def queries(self) -> Array:
+        """A hash of each impression's query; 0 where that is unknown."""
+        return self["query_id"] if "query_id" in self else np.zeros(self.impressions, np.uint64)
+
+    @property
+    def weights(self) -> Array:
+        """How many impressions each one stands for: its `sample_weight`, or 1."""
+        return self["sample_weight"] if "sample_weight" in self else np.ones(self.impressions, np.float32)
+
+    @property
+    def lists(self) -> Array:
+        """Each impression's list, as a place in `items.offsets` and in a Feedback's arrays by list."""
+        place = np.zeros(len(self.list_keys), np.int32)
+        place[self.items.lists] = np.arange(len(self.items.lists))
+        return place[self["list"]]
+
+    def features_of(self, candidates: Array) -> Array:
+        """(candidates, feature_names) in float32. NaN is a missing value, and a category is a code."""
+        return self.candidates.features[candidates]
+
+    def frame_of(self, candidates: Array) -> pd.DataFrame:
+        """The same as a model's `predict` takes them: categories as text, with query_id and doc_id."""
+        return self.candidates.frame(candidates)
 
     @property
     def feature_names(self) -> list[str]:
@@ -277,6 +327,26 @@ class ClickLog:
         for run in runs_of(length):
             rows, clicked = self._rows_of(examples[run]), clicks[offsets[run.start] : offsets[run.stop]]
             yield rows.impression, rows.item, rows.position, np.repeat(shown[run], length[run]), clicked
+
+    def rows(self, impressions: slice = slice(None)) -> LogRows:
+        """The rows of these impressions; of all by default, so take a `sample` of a large log first."""
+        chosen = self.chosen[impressions]
+        rows = self._rows_of(chosen)
+        impression = np.repeat(np.arange(*impressions.indices(self.impressions)), self.columns["length"][chosen])
+        return LogRows(impression, self.items.slot[rows.item], self.item_candidate[rows.item], *rows[2:])
+
+    def row_blocks(self) -> Iterator[LogRows]:
+        """Every row, a bounded number at a time."""
+        return (self.rows(run) for run in runs_of(self["length"]))
+
+    def mean_logged_rank(self, weight: Array) -> Array:
+        """For each item; NaN where no showing recorded one."""
+        used = self._used_pages()
+        rows = self.pages.rows.take(ranges(self.pages.start[used], self.pages.length[used]))
+        known = np.repeat(np.bincount(self["page"], weight)[used], self.pages.length[used]) * (rows["logged_rank"] > 0)
+        item = self.items.slot[rows["item"]]
+        with np.errstate(invalid="ignore"):
+            return (np.bincount(item, known * rows["logged_rank"]) / np.bincount(item, known)).astype(np.float32)
 
     def all_rows(self) -> Rows:
         return self._rows_of(self.chosen)

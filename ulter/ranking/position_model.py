@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import first_of
+from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
 from ulter.ranking.boosting import start_booster, stored_trees
 from ulter.ranking.preparation import input_matrix
@@ -15,17 +16,17 @@ ROUNDS = 200
 
 
 def position_trees(
-    log: ClickLog, inputs: list[dict[str, str]], conversions: float, half_life_days: float | None, seed: int
+    log: ClickLog, inputs: list[dict[str, str]], label: Label, half_life_days: float | None, seed: int
 ) -> list[dict[str, Any]]:
     """Trees for the log-odds of a click. Position gets trees of its own, which are then dropped."""
     log = log.sample(MOST_CELLS // max(len(inputs), 20))
-    rows = log.all_rows()
-    weight = log.recency(half_life_days)[np.searchsorted(log.chosen, rows.impression)]
-    candidate = log.item_candidate[rows.item]
+    rows = log.rows()
+    weight = (log.weights * log.recency(half_life_days))[rows.impression]
+    candidate = rows.candidate
     cell, cells = pd.factorize(candidate.astype(np.int64) * 2**15 + rows.position, sort=True)
     first, shown = first_of(cell, len(cells)), np.bincount(cell, weight)
-    labels = np.bincount(cell, weight * ((1 - conversions) * rows.click + conversions * rows.conversion))
-    features = input_matrix(inputs, log.feature_names, log.candidates.features[candidate[first]])
+    labels = np.bincount(cell, weight * label.of(rows))
+    features = input_matrix(inputs, log.feature_names, log.features_of(candidate[first]))
     parameters = {
         "objective": "cross_entropy",
         "learning_rate": 0.1,

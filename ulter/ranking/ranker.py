@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, blocks, combine, uniform
+from ulter.bias.label import Label
 from ulter.errors import DataError, require_format
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
@@ -80,6 +81,10 @@ class Ranker:
         return list(dict.fromkeys(item["feature"] for item in self.inputs if "level" in item))
 
     @property
+    def label(self) -> Label:
+        return Label.mix(self.conversions)
+
+    @property
     def trained_until(self) -> pd.Timestamp | None:
         """The time of the latest impression that it learnt from; None if its log had no times."""
         return None if not self.seen or self.seen.time is None else pd.Timestamp(self.seen.time, unit="us", tz="UTC")
@@ -118,6 +123,11 @@ class Ranker:
             self.score_features(candidates, candidates.features[which[part]]) for part in blocks(len(which), 200_000)
         ]
         return np.concatenate([np.zeros(0), *parts])
+
+    def score_items(self, log: ClickLog) -> Array:
+        """One score for each of `log.items`. The gate gives a log `by_logged_order()`."""
+        candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+        return self.score_candidates(log.candidates, candidates)[of_item]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": "ulter ranker", "version": FORMAT_VERSION, **asdict(self)}

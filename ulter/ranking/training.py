@@ -9,7 +9,8 @@ import numpy as np
 from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
-from ulter.bias.feedback import Feedback, conversion_share, correct
+from ulter.bias.feedback import Feedback
+from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
@@ -74,21 +75,19 @@ def train(
     _check(log, bias, learner, preparation, C, clip)
     unused = _unused(log, features)
     refuse(find_leaks(log, bias=bias, allowed=[*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]))
-    conversions = conversion_share(label, conversion_weight)
+    counted = Label.named(label, conversion_weight)
     clips = CLIPS if clip is None else (float(clip),)
-    corrected = partial(
-        correct,
-        bias=bias or Bias.assume(eta=0),
-        conversions=conversions,
-        clips=clips if learner in ("auto", "svm") else (),
-        half_life_days=half_life_days,
-    )
+
+    def corrected(part: ClickLog) -> Feedback:
+        wanted = clips if learner in ("auto", "svm") else ()
+        return (bias or Bias.assume(eta=0)).feedback(part, counted, weight=part.recency(half_life_days), clips=wanted)
+
     data = _dataset(log, corrected(log), preparation, unused)
     inputs, width = data.preparation.inputs, data.preparation.width
-    ranker = partial(Ranker, inputs=inputs, conversions=conversions, seen=Seen.of(log))
+    ranker = partial(Ranker, inputs=inputs, conversions=counted.conversion, seen=Seen.of(log))
 
     if learner == "position":
-        trees = position_trees(log, inputs, conversions, half_life_days, seed)
+        trees = position_trees(log, inputs, counted, half_life_days, seed)
         return with_importance(ranker(learner, terms=data.preparation.terms(np.zeros(width)), trees=trees), data)
 
     costs = COSTS if C is None else (float(C),)

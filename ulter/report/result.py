@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ulter.bias.bias import Bias
-from ulter.bias.feedback import label_noun
+from ulter.bias.label import CLICKS
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog
@@ -79,7 +79,7 @@ class RunResult:
 
     @property
     def label_noun(self) -> str:
-        return label_noun(self.model.conversions if self.model else 0.0)
+        return (self.model.label if self.model else CLICKS).noun
 
     @property
     def bias_label(self) -> str:

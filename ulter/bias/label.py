@@ -1,0 +1,50 @@
+"""Label: the outcome that a ranker should bring about, as one number for each row."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ulter.errors import DataError, SettingsError
+from ulter.logs.log import ClickLog
+
+
+@dataclass(frozen=True)
+class Label:
+    """A row is worth `click` x its click + `conversion` x its conversion.
+
+    Each field names an outcome that rows and tallies carry under the same name.
+    """
+
+    click: float = 1.0
+    conversion: float = 0.0
+
+    @classmethod
+    def named(cls, name: str, conversion_weight: float = 0.5) -> "Label":
+        """The label that a setting names: click, conversion, or mixed with this share of conversions."""
+        if name not in ("click", "conversion", "mixed") or not 0 <= conversion_weight <= 1:
+            raise SettingsError("label must be click, conversion or mixed, and conversion_weight between 0 and 1.")
+        return cls.mix({"click": 0.0, "conversion": 1.0, "mixed": conversion_weight}[name])
+
+    @classmethod
+    def mix(cls, conversion_share: float) -> "Label":
+        return cls(1 - conversion_share, conversion_share)
+
+    @property
+    def parts(self) -> dict[str, float]:
+        """The worth of each outcome that counts, by its name."""
+        return {outcome: worth for outcome, worth in asdict(self).items() if worth}
+
+    @property
+    def noun(self) -> str:
+        """What it counts, for messages."""
+        return " and ".join(f"{outcome}s" for outcome in self.parts)
+
+    def of(self, rows: Any) -> Any:
+        """Its value on each of some rows, or on anything else that has the outcomes as attributes."""
+        return sum(worth * getattr(rows, outcome) for outcome, worth in self.parts.items())
+
+    def require_in(self, log: ClickLog) -> None:
+        if self.conversion and not log.has_conversions:
+            raise DataError(f"{log.name} has no conversion column in one of its files or more, and the label needs it.")
+
+
+CLICKS = Label()
