@@ -6,33 +6,40 @@ import lightgbm
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.ranking.preparation import median
 from ulter.ranking.scoring import FLOAT32_MAX
 
 THREADED_CELLS = 8_000_000
 COMMON = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "max_bin": 63, "feature_pre_filter": False}
 
 
-def start_booster(matrix: Array, parameters: dict[str, Any], **columns: Any) -> lightgbm.Booster:
+class Booster(lightgbm.Booster):
+    medians: list[float]  # of each column that it is trained on
+
+
+def start_booster(matrix: Array, parameters: dict[str, Any], **columns: Any) -> Booster:
     """A booster with no trees yet; each `update` adds one."""
     # On little data a second thread gains nothing, and on a busy machine it costs tenfold.
     parameters = {**COMMON, "num_threads": 1 if matrix.size < THREADED_CELLS else 0, **parameters}
-    return lightgbm.Booster(parameters, lightgbm.Dataset(matrix, params=parameters, **columns))
+    booster = Booster(parameters, lightgbm.Dataset(matrix, params=parameters, **columns))
+    booster.medians = [median(column) for column in matrix.T]
+    return booster
 
 
-def stored_trees(booster: lightgbm.Booster, *, without: int | None = None) -> list[dict[str, Any]]:
+def stored_trees(booster: Booster, *, without: int | None = None) -> list[dict[str, Any]]:
     """`without` drops the trees that split on that column."""
     trees = []
     for dumped in booster.dump_model()["tree_info"]:
         tree: dict[str, list[Any]] = {
             name: [] for name in ("input", "threshold", "missing_left", "left", "right", "leaves")
         }
-        _add(dumped["tree_structure"], tree)
+        _add(dumped["tree_structure"], tree, booster.medians)
         if tree["input"] and without not in tree["input"]:
             trees.append(tree)
     return trees
 
 
-def _add(node: dict[str, Any], tree: dict[str, list[Any]]) -> int:
+def _add(node: dict[str, Any], tree: dict[str, list[Any]], medians: list[float]) -> int:
     if "leaf_value" in node:
         tree["leaves"].append(node["leaf_value"])
         return -len(tree["leaves"])
@@ -43,10 +50,11 @@ def _add(node: dict[str, Any], tree: dict[str, list[Any]]) -> int:
         float(rounded if float(rounded) > threshold else np.nextafter(rounded, np.float32(np.inf)))
     )
     tree["input"].append(node["split_feature"])
-    # For a feature that was never missing in training, LightGBM reads a missing value as 0.
-    tree["missing_left"].append(node["default_left"] if node["missing_type"] == "NaN" else threshold >= 0)
+    # For a feature that was never missing in training, LightGBM would read a missing value as 0.
+    as_median = medians[node["split_feature"]] <= threshold
+    tree["missing_left"].append(node["default_left"] if node["missing_type"] == "NaN" else as_median)
     tree["left"].append(0)
     tree["right"].append(0)
-    tree["left"][index] = _add(node["left_child"], tree)
-    tree["right"][index] = _add(node["right_child"], tree)
+    tree["left"][index] = _add(node["left_child"], tree, medians)
+    tree["right"][index] = _add(node["right_child"], tree, medians)
     return index

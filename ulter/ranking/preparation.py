@@ -1,8 +1,10 @@
 """Feature preparation: raw inputs to well-scaled columns, in a form that folds into the model.
 
 "quantile" replaces a value by the quantile of its bin, which tames heavy tails and exports exactly
-as trees. "standard" is the z-score, which exports as a linear model. Either way a missing value sits
-at the centre and gets a flag of its own, and a constant feature gets no column.
+as trees. "standard" is the z-score, which exports as a linear model. A constant feature gets no column.
+
+A feature that is sometimes missing in training gets a flag, so that being missing has an effect of its
+own. One that never is scores, when it is missing later, as its training median.
 """
 
 from dataclasses import dataclass
@@ -13,12 +15,18 @@ from numba import njit
 
 from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
+from ulter.ranking.scoring import term_values
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import level_codes
 
 BINS = 64
 MOST_LEVELS = 32
 FEWEST_OF_A_LEVEL = 3
+# A value this many times further out than all nearer ones is a stand-in, such as -inf, 1e30 or -9999.
+# Heavy tails thin out gradually, and leave no such gap.
+SENTINEL_GAP = 100
+# Shapes are fitted on a sample. A value outside it counts as at most this many times its range beyond it.
+REACH = 3
 
 
 def choose_inputs(candidates: Candidates, sample: Array) -> list[dict[str, str]]:
@@ -54,12 +62,14 @@ class Preparation:
     shapes: list[dict[str, Any]]  # a term of weight 1 for each input; see `scoring`
     varying: list[int]
     flagged: list[int]
+    medians: list[float]
 
     @classmethod
     def fit(cls, inputs: list[dict[str, str]], sample: Array, kind: str) -> "Preparation":
-        shapes, varying, flagged = [], [], []
+        shapes, varying, flagged, medians = [], [], [], []
         for index, column in enumerate(sample.T):
             known = np.sort(column[~np.isnan(column)]).astype(float)
+            medians.append(median(known))
             if len(known) and known[0] < known[-1]:
                 varying.append(index)
                 shapes.append(_steps(known) if kind == "quantile" else _standard(known))
@@ -71,7 +81,7 @@ class Preparation:
                 )
             if 0 < len(known) < len(column):
                 flagged.append(index)
-        return cls(inputs, shapes, varying, flagged)
+        return cls(inputs, shapes, varying, flagged, medians)
 
     @property
     def width(self) -> int:
@@ -79,18 +89,18 @@ class Preparation:
 
     def transform(self, matrix: Array) -> Array:
         prepared = np.empty((len(matrix), self.width), np.float32)
-        shapes = [self.shapes[index] for index in self.varying]
-        if shapes and "edges" in shapes[0]:
-            edges, values = np.full((2, len(shapes), BINS), np.nan, np.float32)
-            for row, shape in enumerate(shapes):
-                edges[row, : len(shape["edges"])], values[row, : len(shape["values"])] = (
-                    shape["edges"],
-                    shape["values"],
-                )
-            _look_up(matrix, np.array(self.varying), edges, values, prepared)
-        else:
-            for column, (index, shape) in enumerate(zip(self.varying, shapes, strict=True)):
-                prepared[:, column] = np.nan_to_num((matrix[:, index].astype(float) - shape["centre"]) * shape["slope"])
+        shapes, varying = [self.shapes[index] for index in self.varying], np.array(self.varying, np.int64)
+        stepped = np.flatnonzero(["edges" in shape for shape in shapes])
+        edges, values = np.full((2, len(stepped), BINS), np.nan, np.float32)
+        for row, shape in enumerate(shapes[column] for column in stepped):
+            edges[row, : len(shape["edges"])] = shape["edges"]
+            values[row, : len(shape["values"])] = shape["values"]
+        _look_up(matrix, varying[stepped], edges, values, prepared, stepped)
+        for column, (index, shape) in enumerate(zip(self.varying, shapes, strict=True)):
+            if "slope" in shape:
+                low, high = shape["range"]
+                x = matrix[:, index].astype(float).clip(low - REACH * (high - low), high + REACH * (high - low))
+                prepared[:, column] = np.nan_to_num((x - shape["centre"]) * shape["slope"])
         prepared[:, len(self.varying) :] = np.isnan(matrix[:, self.flagged])
         return prepared
 
@@ -105,25 +115,52 @@ class Preparation:
                 term["values"] = [weight * value for value in shape["values"]]
             else:
                 term["slope"] = float(weight * shape["slope"])
-                if index not in self.flagged:
-                    # Never missing in training: read it as 0, as an engine's linear model will.
-                    term["missing"] = -term["slope"] * term["centre"]
+            if index not in self.flagged:
+                term["missing"] = float(term_values(term, np.array([self.medians[index]]))[0])
             terms.append(term)
         return terms
 
 
+def median(column: Array) -> float:
+    """The lower median, which is a value that occurs. It is 0 if all are missing."""
+    known = column[~np.isnan(column)]
+    return float(np.quantile(known, 0.5, method="lower")) if len(known) else 0.0
+
+
 @njit(cache=True, nogil=True)
-def _look_up(matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array) -> None:
+def _look_up(matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array, places: Array) -> None:
     for row in range(len(matrix)):
         for index, column in enumerate(columns):
             x, passed = matrix[row, column], 0
             for edge in range(edges.shape[1]):  # counting is vectorised, where a search would branch
                 passed += edges[index, edge] <= x
-            prepared[row, index] = values[index, passed] if x == x else 0.0
+            prepared[row, places[index]] = values[index, passed] if x == x else 0.0
 
 
 def _standard(known: Array) -> dict[str, Any]:
-    return {"slope": 1 / known.std(), "centre": float(known.mean()), "range": known[[0, -1]].tolist()}
+    """The z-score. `known` is sorted.
+
+    A line through a sentinel would be flat over every real value. A feature with one gets steps that
+    follow the z-score of its real values, and level off just beyond them.
+    """
+    real = _without_sentinels(known)
+    if len(real) == len(known):
+        return {"slope": 1 / known.std(), "centre": float(known.mean()), "range": known[[0, -1]].tolist()}
+    held = known.clip(real[0] - real.std(), real[-1] + real.std())
+    edges = _steps(known)["edges"]
+    bins = np.searchsorted(edges, known, "right")
+    means = np.bincount(bins, held) / np.bincount(bins)
+    return {"edges": edges, "values": ((means - held.mean()) / held.std()).tolist()}
+
+
+def _without_sentinels(known: Array) -> Array:
+    """Each distinct value counts once, so a sentinel stands out however many rows hold it."""
+    distinct = np.unique(known)
+    centre = median(distinct)
+    distances = np.sort(np.abs(distinct - centre))
+    outer = distances[max((len(distances) - 1) // 2, 1) :]
+    gaps = np.flatnonzero(outer[1:] > SENTINEL_GAP * outer[:-1])
+    return known[np.abs(known - centre) <= outer[gaps[0]]] if len(gaps) else known
 
 
 def _steps(known: Array) -> dict[str, Any]:
