@@ -1,84 +1,72 @@
-"""Small scorers written from each engine's documented rules, and models to try them on."""
+"""Models to try on the real engines, rows to score, and a way to call a server."""
 
 import json
+import unicodedata
+import urllib.error
+import urllib.request
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 import ulter
-from tests.helpers import corpus
-from ulter.export.bundle import sample_inputs
+from tests.helpers import ROOT, corpus
+from ulter.export.bundle import bundle, sample_inputs
 from ulter.simulation import simulate
 
 AWKWARD = "price's \"net\"\\ (€)']+1"
+BRANDS = ['it\'s {{x}} ${y}, \\ "z"', "Nestlé", "007"]
+KINDS = [("svm", "standard"), ("svm", "quantile"), ("trees", "quantile"), ("position", "quantile"), ("stored",)]
 F = np.float32
 
 
 @cache
-def model(learner, preparation="quantile", holes=True):
+def model(learner, preparation="quantile"):
+    """f3 is sometimes missing in training, and the other numbers never are. `size` holds numbers as categories."""
+    if learner == "stored":
+        stored = json.loads((ROOT / "tests/stored/ranker-1.json").read_text())
+        stored["terms"][1] = {"edges": [-1.0, 0.0], "values": [0.0, 0.5, 0.25], "missing": 2.0}
+        return ulter.Ranker.from_dict(stored)
     frame = corpus().frame().rename(columns={"f2": AWKWARD})
-    frame["f1"] = frame["f1"].round(1) * 1000
-    frame["f3"] = frame["f3"].clip(lower=0).mask(holes & (frame["f3"] < -1))  # a null beside a 0
-    frame["brand"] = np.where(frame["f4"] > 0, "it's", "plain")
-    log = ulter.read_log(simulate(corpus(), 4000), frame.drop(columns="f4"), categorical=["brand"])
+    frame["f1"] = frame["f1"].round(1) * 1000 + 500
+    frame["f3"] = frame["f3"].clip(lower=0).mask(frame["f3"] < -1)  # a null beside a 0
+    frame["brand"] = np.array(BRANDS)[np.digitize(frame.pop("f4"), [-1, -0.5])]
+    frame["size"] = np.array([3, 0.1, 12])[np.digitize(frame.pop("f6"), [-0.5, 0.5])]
+    log = ulter.read_log(simulate(corpus(), 4000), frame, categorical=["brand", "size"])
     return ulter.train(log, ulter.Bias.assume(eta=1), learner, preparation=preparation)
 
 
 def probes(ranker):
-    """Rows at the model's thresholds, and one float32 below them."""
+    """Rows at the model's thresholds, and one float32 below them, as an index would hold them."""
     at = sample_inputs(ranker, 150)
-    return at + [
+    below = [
         {name: float(np.nextafter(F(x), F(-np.inf))) if isinstance(x, float) and x else x for name, x in row.items()}
         for row in at
     ]
+    sizes = {"(unseen)": 99.0, None: None, "3": 3.0, "0.1": 0.1, "12": 12.0}
+    decomposed = at[0] | {"brand": unicodedata.normalize("NFD", "Nestlé")}
+    return [row | {"size": sizes[row.get("size")]} for row in [*at, *below, decomposed]]
 
 
-def ours(ranker, rows):
-    return ranker.predict(pd.DataFrame(rows))
+def exported(ranker, engine, name, depth, **options):
+    return json.loads(json.dumps(bundle(ranker, engine, name=name, depth=depth, **options), allow_nan=False))
 
 
-def feature(row, name):
-    """What a feature store computes: the value, 1 for a level that matches, and None otherwise."""
-    if name == "ulter_offset" or name in row:
-        return row.get(name, 1)
-    column, _, level = name.partition("=")
-    return 1 if row[column] == level else None
+def expected(ranker, rows, files):
+    return ranker.predict(pd.DataFrame(rows)) + files["samples.json"]["shift"]
 
 
-def solr(stored, row):
-    declared, params = {entry["name"] for entry in stored["features"]}, stored["params"]
-    if stored["class"] == "org.apache.solr.ltr.model.LinearModel":
-        return sum(F(params["weights"][name]) * F(feature(row, name) or 0) for name in declared)
-    assert stored["class"] == "org.apache.solr.ltr.model.MultipleAdditiveTreesModel"
-    total = F(0)
-    for tree in params["trees"]:
-        node = tree["root"]
-        while "value" not in node:
-            assert node["feature"] in declared
-            x = feature(row, node["feature"])
-            if x is None and params.get("isNullSameAsZero") is False:
-                node = node[node["missing"]]
-            else:
-                node = node["left" if F(x or 0) <= F(node["threshold"]) + F(1e-6) else "right"]
-        total += F(tree["weight"]) * F(node["value"])
-    return total
+def call_server(port, method, path, body=None):
+    data = body if isinstance(body, str | None) else json.dumps(body, separators=(",", ":"))
+    message = urllib.request.Request(
+        f"http://127.0.0.1:{port}/{path}", data and data.encode(), {"Content-Type": "application/json"}, method=method
+    )
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(message, timeout=180) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        raise Refused(error.read().decode()[:2000]) from None
 
 
-def plugin(stored, row):
-    definition = _parsed(stored["model"]["model"]["definition"])
-    if stored["model"]["model"]["type"] == "model/linear":
-        return sum(F(weight) * F(feature(row, name) or 0) for name, weight in definition.items())
-    assert stored["model"]["model"]["type"] == "model/xgboost+json"
-    total = F(0)
-    for node in definition:
-        while "leaf" not in node:
-            assert [child["nodeid"] for child in node["children"]] == [node["yes"], node["no"]]
-            x = feature(row, node["split"])
-            wanted = node["missing"] if x is None else node["yes"] if F(x) < F(node["split_condition"]) else node["no"]
-            node = next(child for child in node["children"] if child["nodeid"] == wanted)
-        total += F(node["leaf"])
-    return total
-
-
-_parsed = cache(json.loads)
+class Refused(OSError):
+    pass

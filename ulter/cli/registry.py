@@ -92,6 +92,9 @@ def score(
     context: typer.Context,
     file: Path,
     version: Annotated[int | None, typer.Option(help="Another version than the champion.")] = None,
+    spreadsheet: Annotated[
+        bool, typer.Option("--spreadsheet", help="Mark every id as text, with an apostrophe.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """The champion's score for each row, as CSV."""
@@ -112,11 +115,13 @@ def score(
         )
         scored = pd.concat([ids.assign(score=model.predict(features)) for ids, features in batches])
         if session.as_json:
-            session.show({"version": chosen.number, "scores": scored["score"].tolist()}, [])
+            session.show(
+                {"version": chosen.number, "scores": scored.pop("score").tolist(), "ids": scored.to_dict("list")}, []
+            )
         elif session.out.isatty():
-            session.show(None, as_csv(scored).splitlines())
+            session.show(None, as_csv(scored, all_as_text=spreadsheet).splitlines())
         else:
-            session.out.write(as_csv(scored))
+            session.out.write(as_csv(scored, all_as_text=spreadsheet))
 
 
 @app.command()
@@ -126,7 +131,7 @@ def export(
     version: Annotated[int | None, typer.Argument(help="The champion by default.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder; under exports/ by default.")] = None,
     field: Annotated[
-        list[str] | None, typer.Option(metavar="FEATURE=FIELD", help="For painless: a feature's field, or _score.")
+        list[str] | None, typer.Option(metavar="FEATURE=FIELD", help="The field that holds a feature, or _score.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -143,11 +148,14 @@ def export(
         files = bundle(registry.ranker(chosen), to, name=name, depth=chosen.depth, fields=fields)
         folder = out or registry.workspace.root / "exports" / f"{name}-{to.lower()}"
         for file, content in files.items():
-            write_atomically(folder / file, json.dumps(content, allow_nan=False) + "\n")
+            write_atomically(folder / file, json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n")
         paths = [str(folder / file) for file in files]
+        notes = ["request.json is for an index with one shard, and sharded.json for one with more."]
+        if "wrapper.json" in files:
+            notes.append(f"In SolrCloud, put model.json in the configset as {name}.json, and upload wrapper.json.")
         session.show(
             {"version": chosen.number, "rerank_depth": chosen.depth, "files": paths},
-            [f"Version {chosen.number}, to rerank the top {chosen.depth}:", *paths],
+            [f"Version {chosen.number}, to rerank the top {chosen.depth}:", *paths, *notes],
         )
 
 

@@ -7,13 +7,18 @@ import numpy as np
 import pandas as pd
 
 from ulter.errors import SettingsError
-from ulter.export.forms import OFFSET_FEATURE, input_names, is_linear
+from ulter.export.forms import engine_inputs
 from ulter.export.ltr_plugin import export_plugin
 from ulter.export.painless import export_painless
 from ulter.export.solr import export_solr
 from ulter.ranking.ranker import Ranker
 
-ENGINES = ("solr", "elasticsearch", "opensearch", "painless")
+ENGINES = {
+    "solr": export_solr,
+    "elasticsearch": export_plugin,
+    "opensearch": export_plugin,
+    "painless": export_painless,
+}
 SAMPLES = 40
 
 
@@ -22,22 +27,16 @@ def bundle(
 ) -> dict[str, Any]:
     """The JSON content of each file, by its name. `depth` is the rerank window."""
     engine = engine.lower()
-    if engine not in ENGINES or (fields and engine != "painless"):
-        raise SettingsError(f"The engine is one of {', '.join(ENGINES)}, and only painless takes --field.")
-    if engine == "painless":
-        files, shift = export_painless(ranker, depth, fields or {})
-        features = ranker.features
-    else:
-        files, shift = (export_solr if engine == "solr" else export_plugin)(ranker, name, depth)
-        features = input_names(ranker) + [OFFSET_FEATURE] * is_linear(ranker)
+    if engine not in ENGINES:
+        raise SettingsError(f"The engine is one of {', '.join(ENGINES)}.")
+    export = ENGINES[engine](ranker, engine_inputs(ranker, fields or {}), name, depth)
     inputs = sample_inputs(ranker)
     samples = [
-        {"features": row, "ulter_score": score, "engine_score": score + shift}
+        {"features": row, "ulter_score": score, "engine_score": score + export.shift}
         for row, score in zip(inputs, ranker.predict(pd.DataFrame(inputs)).tolist(), strict=True)
     ]
-    return files | {
-        "samples.json": {"engine_features": features, "rerank_depth": depth, "shift": shift, "samples": samples}
-    }
+    checks = {"engine_features": export.features, "rerank_depth": depth, "shift": export.shift, "samples": samples}
+    return export.files | {"samples.json": checks}
 
 
 def sample_inputs(ranker: Ranker, count: int = SAMPLES) -> list[dict[str, Any]]:

@@ -1,5 +1,8 @@
 """A ranker in the two forms that learning-to-rank plugins have: a sum of trees, or weights."""
 
+import re
+import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,66 +13,131 @@ from ulter.ranking.ranker import Ranker
 from ulter.ranking.scoring import FLOAT32_MAX, term_values
 
 OFFSET_FEATURE = "ulter_offset"
+FIRST_STAGE_SCORE = "_score"
 RANGE_MARGIN = 3  # times the range seen in training, on each side, over which a linear score stays positive
 USE_QUANTILE = 'Train with preparation = "quantile" under [train], which exports as trees, or export --to painless.'
 
 
 @dataclass(frozen=True)
-class Split:
-    """Go left if the feature is below the threshold."""
+class Export:
+    files: dict[str, Any]  # the JSON content of each, by its name
+    features: list[str]  # as the engine knows them
+    shift: float  # the engine's score less ours
 
-    feature: str
+
+@dataclass(frozen=True)
+class Input:
+    """What an engine reads: a field's number, or 1 if the field holds `level` and else 0."""
+
+    name: str
+    field: str
+    level: str | None
+    spellings: tuple[str, ...]  # the texts in an index that count as the level
+
+    @property
+    def number(self) -> float | None:
+        """The level in a numeric field. 007 has none: a number is never written so."""
+        is_number = re.fullmatch(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]*[1-9])?", self.level or "")
+        return float(is_number[0]) if is_number else None
+
+
+@dataclass(frozen=True)
+class Split:
+    """Go left if the input is below the threshold. Every value is below an infinite one."""
+
+    input: Input
     threshold: float
     missing_left: bool
     left: "Split | float"
     right: "Split | float"
 
 
-def input_names(ranker: Ranker) -> list[str]:
-    """A categorical feature is one engine feature for each level, 1 if it matches."""
-    return [item["feature"] + (f"={item['level']}" if "level" in item else "") for item in ranker.inputs]
+@dataclass(frozen=True)
+class Weight:
+    input: Input
+    slope: float
+    default: float  # the value that scores as a missing one does
+
+
+def engine_inputs(ranker: Ranker, fields: Mapping[str, str]) -> list[Input]:
+    """A categorical feature is one input for each level. `fields` names those not in a field of their own name."""
+    numeric = set(ranker.features) - set(ranker.categorical)
+    for name, field in fields.items():
+        if name not in ranker.features or not field:
+            raise SettingsError(
+                f"--field takes FEATURE=FIELD, and {name!r} is not one of: {', '.join(ranker.features[:30])}."
+            )
+        if field == FIRST_STAGE_SCORE and name not in numeric:
+            raise SettingsError(f"{name} holds categories, so it cannot be the first-stage score.")
+    return [
+        Input(
+            item["feature"] + (f"={item['level']}" if "level" in item else ""),
+            fields.get(item["feature"], item["feature"]),
+            item.get("level"),
+            _spellings(item, ranker.inputs) if "level" in item else (),
+        )
+        for item in ranker.inputs
+    ]
+
+
+def _spellings(item: dict[str, str], inputs: list[dict[str, str]]) -> tuple[str, ...]:
+    """The forms that a log's reader takes for this level, less any that the model knows as another level."""
+    level = item["level"]
+    forms = [unicodedata.normalize(form, level) for form in ("NFC", "NFD")]
+    forms += [level.title(), level.upper()] if level in ("true", "false") else []
+    return (level, *(form for form in dict.fromkeys(forms) if item | {"level": form} not in inputs))
+
+
+def require_distinct(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise SettingsError(
+            f"Two of the engine's features would be named {twice}. Rename one, or export --to painless."
+        )
 
 
 def is_linear(ranker: Ranker) -> bool:
     return any(term.get("slope") for term in ranker.terms)
 
 
-def as_trees(ranker: Ranker) -> tuple[list[Split], float]:
+def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
     """Trees whose leaves are all 0 or more, and how much that adds to every score."""
-    names, trees, shift = input_names(ranker), [], 0.0
-    for name, item, term in zip(names, ranker.inputs, ranker.terms, strict=True):
+    trees, shift = [], 0.0
+    for item, term in zip(inputs, ranker.terms, strict=True):
         values, edges = term.get("values", [0.0]), term.get("edges", [])
         # To an engine, a level that does not match may be missing rather than 0.
-        missing = float(term_values(term, np.zeros(1))[0]) if "level" in item else term["missing"]
+        missing = term["missing"] if item.level is None else float(term_values(term, np.zeros(1))[0])
         lowest = min(*values, missing)
         shift -= lowest
-        if max(*values, missing) > lowest:
-            steps = _steps(name, edges, [value - lowest for value in values])
-            trees.append(Split(name, -FLOAT32_MAX, True, missing - lowest, steps))  # only a missing value goes left
-    for tree in ranker.trees:
-        shift -= min(tree["leaves"])
-        trees.append(_nested(tree, 0, names, min(tree["leaves"])))  # type: ignore[arg-type]
-    return trees or [Split(names[0], 0.0, True, 0.0, 0.0)], shift
+        raised = [value - lowest for value in values]
+        if missing in values:
+            tree = _steps(item, edges, raised, missing_step=values.index(missing))
+        else:
+            tree = Split(item, np.inf, False, _steps(item, edges, raised, missing_step=len(edges)), missing - lowest)
+        if isinstance(tree, Split) and max(*values, missing) > lowest:
+            trees.append(tree)
+    for stored in ranker.trees:
+        shift -= min(stored["leaves"])
+        trees.append(_nested(stored, 0, inputs, min(stored["leaves"])))  # type: ignore[arg-type]
+    return trees or [Split(inputs[0], 1.0, True, 0.0, 0.0)], shift
 
 
-def _steps(name: str, edges: list[float], values: list[float]) -> Split | float:
+def _steps(item: Input, edges: list[float], values: list[float], missing_step: int) -> Split | float:
+    """A binary search for the step. A missing value goes toward `values[missing_step]`."""
     if not edges:
         return values[0]
     middle = len(edges) // 2
-    return Split(
-        name,
-        edges[middle],
-        False,
-        _steps(name, edges[:middle], values[: middle + 1]),
-        _steps(name, edges[middle + 1 :], values[middle + 1 :]),
-    )
+    left = _steps(item, edges[:middle], values[: middle + 1], missing_step)
+    right = _steps(item, edges[middle + 1 :], values[middle + 1 :], missing_step - middle - 1)
+    return Split(item, edges[middle], missing_step <= middle, left, right)
 
 
-def _nested(tree: dict[str, Any], node: int, names: list[str], lowest: float) -> Split | float:
+def _nested(tree: dict[str, Any], node: int, inputs: list[Input], lowest: float) -> Split | float:
     if node < 0:
         return float(tree["leaves"][-node - 1] - lowest)
-    left, right = (_nested(tree, tree[side][node], names, lowest) for side in ("left", "right"))
-    return Split(names[tree["input"][node]], tree["threshold"][node], tree["missing_left"][node], left, right)
+    left, right = (_nested(tree, tree[side][node], inputs, lowest) for side in ("left", "right"))
+    item, threshold = inputs[tree["input"][node]], tree["threshold"][node]
+    return Split(item, threshold, tree["missing_left"][node] if item.level is None else threshold > 0, left, right)
 
 
 def linear_shift(ranker: Ranker) -> float:
@@ -85,15 +153,22 @@ def linear_shift(ranker: Ranker) -> float:
     return float(shift)
 
 
-def as_weights(ranker: Ranker, engine: str) -> tuple[dict[str, float], float]:
-    """Weights on the raw features and on a constant 1, and how much that adds to every score."""
+def as_weights(ranker: Ranker, inputs: list[Input], engine: str) -> tuple[list[Weight], float, float]:
+    """Weights on the raw inputs, the weight of a constant 1, and how much that adds to every score."""
     if ranker.trees:
         raise SettingsError(f"{engine} cannot add trees to a linear model. {USE_QUANTILE}")
-    weights, shift = {}, linear_shift(ranker)
-    for name, term in zip(input_names(ranker), ranker.terms, strict=True):
-        if not np.isclose(term["missing"], -term["slope"] * term["centre"], rtol=1e-9, atol=1e-12):
+    weights, shift = [], linear_shift(ranker)
+    for item, term in zip(inputs, ranker.terms, strict=True):
+        if "slope" not in term:
             raise SettingsError(
-                f"A linear model in {engine} reads a missing {name} as 0, and this model does not. {USE_QUANTILE}"
+                f"{item.name} held a stand-in value such as -inf or 1e30, so its effect levels off, and a linear "
+                f"model in {engine} cannot. Log such values as missing. Or: {USE_QUANTILE}"
             )
-        weights[name] = term["slope"]
-    return weights | {OFFSET_FEATURE: shift + sum(term["missing"] for term in ranker.terms)}, shift
+        if abs(term["missing"]) > abs(term["slope"]) * FLOAT32_MAX / 2:
+            raise SettingsError(
+                f"Only the presence of {item.name} matters, which a linear model in {engine} cannot see. {USE_QUANTILE}"
+            )
+        is_defaulted = term["slope"] and item.level is None
+        default = term["centre"] + term["missing"] / term["slope"] if is_defaulted else 0.0
+        weights.append(Weight(item, term["slope"], default))
+    return weights, shift - sum(term["slope"] * term["centre"] for term in ranker.terms), shift

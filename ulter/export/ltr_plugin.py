@@ -1,49 +1,162 @@
-"""The Elasticsearch and OpenSearch LTR plugin: model/linear or model/xgboost+json."""
+"""The Elasticsearch and OpenSearch LTR plugin: model/linear or model/xgboost+json, and their features.
+
+A feature there is the score of a query, which cannot be negative. What the plugin makes of one that
+does not match depends on its version: 0, or always right, or the way that `missing` points. So every
+feature here matches every document, with a default for an absent value, and a number is two features:
+
+    price             max(price, 0)
+    price:negative    max(-price, 0)
+
+Where no one default takes the right branch at every split, `price:high` is `price` with a default above
+every threshold. Only the features that a model reads are defined.
+"""
 
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ulter.export.forms import Split, as_trees, as_weights, is_linear
+import numpy as np
+
+from ulter.export.forms import (
+    FIRST_STAGE_SCORE,
+    OFFSET_FEATURE,
+    Export,
+    Input,
+    Split,
+    as_trees,
+    as_weights,
+    is_linear,
+    require_distinct,
+)
+from ulter.export.rescore import IS_LEVEL, YOUR_QUERY, reading, requests
 from ulter.ranking.ranker import Ranker
+from ulter.ranking.scoring import FLOAT32_MAX
 
-# Results beyond the window keep this much of their score, and so their order. Within it, it rounds away.
-QUERY_WEIGHT = 1e-20
+# One source for every feature, so the engine compiles one script. Only a default reaches the largest float.
+SCRIPT = (
+    IS_LEVEL
+    + """
+def value = null;
+if (params.field == '_score') { value = _score; }
+else if (doc[params.field].size() > 0) { value = doc[params.field].value; }
+if (params.containsKey('level')) { return isLevel(value, params) ? 1 : 0; }
+if (value == null) { return params.missing; }
+double x = value instanceof Boolean ? (value ? 1 : 0) : ((Number) value).floatValue();
+return Math.min(Math.max(params.sign * x, 0), 0.9999999 * Float.MAX_VALUE);
+"""
+)
 
 
-def rescore(query: dict[str, Any], depth: int) -> dict[str, Any]:
-    return {
-        "rescore": {
-            "window_size": depth,
-            "query": {"rescore_query": query, "query_weight": QUERY_WEIGHT, "rescore_query_weight": 1},
-        }
-    }
+@dataclass(frozen=True)
+class Part:
+    """max(sign x input, 0): one of the plugin's features."""
+
+    input: Input
+    sign: int
+    high: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.input.name + ":negative" * (self.sign < 0) + ":high" * self.high
 
 
-def export_plugin(ranker: Ranker, name: str, depth: int) -> tuple[dict[str, Any], float]:
+@dataclass(frozen=True)
+class Cut:
+    """A split as the plugin makes it: `low` if the part is below the threshold, and else `high`."""
+
+    part: Part
+    threshold: float
+    missing_low: bool
+    low: Split | float
+    high: Split | float
+
+    @classmethod
+    def of(cls, split: Split) -> "Cut":
+        if split.threshold > 0:
+            threshold = min(split.threshold, FLOAT32_MAX)
+            return cls(Part(split.input, 1), threshold, split.missing_left, split.left, split.right)
+        # x < t exactly when -x is not below the next float32 above -t.
+        threshold = float(np.nextafter(np.float32(-split.threshold), np.float32(FLOAT32_MAX)))
+        return cls(Part(split.input, -1), threshold, not split.missing_left, split.right, split.left)
+
+
+def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     definition: Any
+    defaults: dict[Part, float]
     if is_linear(ranker):
-        kind, (definition, shift) = "model/linear", as_weights(ranker, "the LTR plugin")
+        weights, offset, shift = as_weights(ranker, inputs, "the LTR plugin")
+        kind, definition, defaults = "model/linear", {OFFSET_FEATURE: offset}, {}
+        for weight in weights:
+            for sign in (1, -1) if weight.input.level is None else (1,):
+                part = Part(weight.input, sign)
+                definition[part.name], defaults[part] = sign * weight.slope, max(0.0, sign * weight.default)
+        constants = [{"name": OFFSET_FEATURE, "template": {"match_all": {}}}]
     else:
-        kind, (trees, shift) = "model/xgboost+json", as_trees(ranker)
-        definition = [_node(tree, 0, itertools.count()) for tree in trees]
-    model = {"model": {"name": name, "model": {"type": kind, "definition": json.dumps(definition)}}}
-    return {"model.json": model, "request.json": rescore({"sltr": {"model": name, "params": {}}}, depth)}, shift
+        trees, shift = as_trees(ranker, inputs)
+        kind, defaults, constants = "model/xgboost+json", _defaults(trees), []
+        definition = [_node(tree, defaults, 0, itertools.count()) for tree in trees]
+    features = [_feature(part, default) for part, default in defaults.items()] + constants
+    names = [str(feature["name"]) for feature in features]
+    require_distinct(names)
+    params = {"query": YOUR_QUERY} if any(part.input.field == FIRST_STAGE_SCORE for part in defaults) else {}
+    files = {
+        "model.json": {"model": {"name": name, "model": {"type": kind, "definition": json.dumps(definition)}}},
+        **requests({"sltr": {"model": name, "params": params}}, depth),
+        "features.json": {"featureset": {"name": name, "features": features}},
+    }
+    return Export(files, names, shift)
 
 
-def _node(node: Split | float, depth: int, ids: Iterator[int]) -> dict[str, Any]:
+def _cuts(node: Split | float) -> Iterator[Cut]:
+    if isinstance(node, Split):
+        yield Cut.of(node)
+        yield from _cuts(node.left)
+        yield from _cuts(node.right)
+
+
+def _defaults(trees: list[Split]) -> dict[Part, float]:
+    """The parts that the trees read, each with a value that branches as a missing one should."""
+    cuts_of = defaultdict(list)
+    for cut in itertools.chain.from_iterable(map(_cuts, trees)):
+        cuts_of[cut.part].append(cut)
+    defaults = {}
+    for part, cuts in cuts_of.items():
+        at_least = max((cut.threshold for cut in cuts if not cut.missing_low), default=0.0)
+        below = min((cut.threshold for cut in cuts if cut.missing_low), default=np.inf)
+        defaults |= {part: at_least} if at_least < below else {part: 0.0, replace(part, high=True): FLOAT32_MAX}
+    return defaults
+
+
+def _feature(part: Part, default: float) -> dict[str, Any]:
+    params = reading(part.input) | ({"sign": part.sign, "missing": default} if part.input.level is None else {})
+    script = {"lang": "painless", "source": SCRIPT, "params": params}
+    # A template is Mustache, in which only {{ is special. In JSON that can only be inside a user's text.
+    script_text = json.dumps(script).replace("{{", r"\u007b\u007b")
+    if part.input.field == FIRST_STAGE_SCORE:
+        template = '{"script_score": {"query": {{#toJson}}query{{/toJson}}, "script": ' + script_text + "}}"
+        return {"name": part.name, "params": ["query"], "template": template}
+    template = '{"script_score": {"query": {"match_all": {}}, "script": ' + script_text + "}}"
+    # The plugin writes an object out again, and would undo the escapes.
+    return {"name": part.name, "template": template if "{{" in json.dumps(script) else json.loads(template)}
+
+
+def _node(node: Split | float, defaults: dict[Part, float], depth: int, ids: Iterator[int]) -> dict[str, Any]:
     number = next(ids)
     if not isinstance(node, Split):
         return {"nodeid": number, "leaf": node}
-    yes, no = _node(node.left, depth + 1, ids), _node(node.right, depth + 1, ids)
+    cut = Cut.of(node)
+    needs_high = not cut.missing_low and defaults[cut.part] < cut.threshold
+    yes, no = _node(cut.low, defaults, depth + 1, ids), _node(cut.high, defaults, depth + 1, ids)
     return {
         "nodeid": number,
         "depth": depth,
-        "split": node.feature,
-        "split_condition": node.threshold,
+        "split": replace(cut.part, high=needs_high).name,
+        "split_condition": cut.threshold,
         "yes": yes["nodeid"],
         "no": no["nodeid"],
-        "missing": (yes if node.missing_left else no)["nodeid"],
+        "missing": (yes if cut.missing_low else no)["nodeid"],
         "children": [yes, no],
     }

@@ -4,15 +4,13 @@ The script is the same for every model, which travels as its parameters. So no m
 on a script's size, and no field name is ever read as code.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-from ulter.errors import SettingsError
-from ulter.export.forms import linear_shift
-from ulter.export.ltr_plugin import rescore
+from ulter.export.forms import FIRST_STAGE_SCORE, Export, Input, linear_shift
+from ulter.export.rescore import IS_LEVEL, YOUR_QUERY, reading, requests
 from ulter.ranking.ranker import Ranker
 
-SCRIPT = """
+SCRIPT = (
+    IS_LEVEL
+    + """
 int size = params.inputs.size();
 double[] x = new double[size];
 double score = params.shift;
@@ -22,7 +20,7 @@ for (int i = 0; i < size; i++) {
   if (params.request.containsKey(input.field)) { value = params.request[input.field]; }
   else if (input.field == '_score') { value = _score; }
   else if (doc[input.field].size() > 0) { value = doc[input.field].value; }
-  if (input.containsKey('level')) { x[i] = value != null && String.valueOf(value) == input.level ? 1 : 0; }
+  if (input.containsKey('level')) { x[i] = isLevel(value, input) ? 1 : 0; }
   else if (value == null) { x[i] = Double.NaN; }
   else if (value instanceof Boolean) { x[i] = value ? 1 : 0; }
   else { x[i] = ((Number) value).floatValue(); }
@@ -52,18 +50,14 @@ for (def tree : params.trees) {
 // Only a linear model far outside its training range falls below 1; this keeps it positive and in order.
 return score >= 1 ? score : 1 / (2 - score);
 """
+)
 
 
-def export_painless(ranker: Ranker, depth: int, fields: Mapping[str, str]) -> tuple[dict[str, Any], float]:
-    if unknown := [name for name, field in fields.items() if name not in ranker.features or not field]:
-        raise SettingsError(
-            f"--field takes FEATURE=FIELD, and {unknown[0]!r} is not one of: {', '.join(ranker.features[:30])}."
-        )
+def export_painless(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     shift = 1 + linear_shift(ranker) - sum(min(tree["leaves"]) for tree in ranker.trees)
-    inputs = [
-        {"field": fields.get(item["feature"], item["feature"])} | {key: item[key] for key in item.keys() & {"level"}}
-        for item in ranker.inputs
-    ]
-    params = {"request": {}, "shift": shift, "inputs": inputs, "terms": ranker.terms, "trees": ranker.trees}
+    readings = [reading(item) for item in inputs]
+    params = {"request": {}, "shift": shift, "inputs": readings, "terms": ranker.terms, "trees": ranker.trees}
     script = {"lang": "painless", "source": SCRIPT, "params": params}
-    return {"request.json": rescore({"script_score": {"query": {"match_all": {}}, "script": script}}, depth)}, shift
+    # A rescorer is not told the first-stage score: `_score` is that of the query beside the script.
+    query = YOUR_QUERY if any(item.field == FIRST_STAGE_SCORE for item in inputs) else {"match_all": {}}
+    return Export(requests({"script_score": {"query": query, "script": script}}, depth), ranker.features, shift)

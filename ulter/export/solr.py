@@ -1,41 +1,91 @@
 """Solr LTR: a LinearModel or a MultipleAdditiveTreesModel."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from ulter.errors import SettingsError
-from ulter.export.forms import Split, as_trees, as_weights, input_names, is_linear
+from ulter.export.forms import (
+    FIRST_STAGE_SCORE,
+    OFFSET_FEATURE,
+    Export,
+    Input,
+    Split,
+    as_trees,
+    as_weights,
+    is_linear,
+    require_distinct,
+)
 from ulter.ranking.ranker import Ranker
-from ulter.ranking.scoring import FLOAT32_MAX
 
 SLACK = np.float32(1e-6)  # Solr goes left when x <= threshold + this, in float32
+LTR = "org.apache.solr.ltr"
+SEPARATOR = "\x1f"  # between the values of a terms query; a comma may be part of one
 
 
-def export_solr(ranker: Ranker, name: str, depth: int) -> tuple[dict[str, Any], float]:
+def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
+    """Each version has a feature store of its own, since Solr never replaces a feature."""
     params: dict[str, Any]
     if is_linear(ranker):
-        weights, shift = as_weights(ranker, "Solr")
-        kind, features, params = "LinearModel", list(weights), {"weights": weights}
+        weights, offset, shift = as_weights(ranker, inputs, "Solr")
+        features = [_feature(weight.input, _float(weight.default)) for weight in weights]
+        features.append({"name": OFFSET_FEATURE, "class": f"{LTR}.feature.ValueFeature", "params": {"value": 1}})
+        slopes = {weight.input.name: weight.slope for weight in weights}
+        kind, params = "LinearModel", {"weights": slopes | {OFFSET_FEATURE: offset}}
     else:
-        trees, shift = as_trees(ranker)
-        kind, features = "MultipleAdditiveTreesModel", input_names(ranker)
-        params = {"isNullSameAsZero": False, "trees": [{"weight": 1.0, "root": _node(tree)} for tree in trees]}
-    model = {
-        "class": f"org.apache.solr.ltr.model.{kind}",
-        "name": name,
-        "features": [{"name": feature} for feature in features],
-        "params": params,
+        trees, shift = as_trees(ranker, inputs)
+        kind, features = "MultipleAdditiveTreesModel", [_feature(item, "NaN") for item in inputs]
+        params = {"isNullSameAsZero": False, "trees": [{"weight": "1", "root": _node(tree)} for tree in trees]}
+    names = [feature["name"] for feature in features]
+    require_distinct(names)
+    identity, rerank = {"name": name, "store": name}, {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"}
+    files = {
+        "model.json": identity
+        | {"class": f"{LTR}.model.{kind}", "features": [{"name": each} for each in names], "params": params},
+        "request.json": {"params": rerank},
+        "features.json": [feature | {"store": name} for feature in features],
+        # SolrCloud keeps all uploaded models in one ZooKeeper node of 1 MB, and drops what does not fit.
+        "wrapper.json": identity
+        | {"class": f"{LTR}.model.DefaultWrapperModel", "params": {"resource": f"{name}.json"}},
+        # Each shard reranks a window of its own, so the window has to be chosen by an earlier search.
+        "sharded.json": {
+            "first": {"params": {"start": 0, "rows": depth, "fl": "id"}},
+            "second": {"params": rerank | {"fq": "{!terms f=id separator='\\n' v=$window}", "window": ""}},
+        },
     }
-    return {"model.json": model, "request.json": {"params": {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"}}}, shift
+    return Export(files, names, shift)
+
+
+def _feature(item: Input, default: str) -> dict[str, Any]:
+    params: dict[str, Any]
+    if item.level is not None:
+        values = SEPARATOR.join(item.spellings)
+        query = f"{{!terms f={_quoted(item.field)} separator={_quoted(SEPARATOR)} v={_quoted(values)}}}"
+        kind, params = "SolrFeature", {"fq": [query]}
+    elif item.field == FIRST_STAGE_SCORE:
+        kind, params = "OriginalScoreFeature", {}
+    else:
+        kind, params = "FieldValueFeature", {"field": item.field, "defaultValue": default}
+    return {"name": item.name, "class": f"{LTR}.feature.{kind}", "params": params}
+
+
+def _quoted(text: str) -> str:
+    """A local parameter in which nothing ends the quote or starts a ${macro}."""
+    return "'" + re.sub(r"['\\${}\x00-\x1f]", lambda found: f"\\u{ord(found[0]):04x}", text) + "'"
+
+
+def _float(number: float) -> str:
+    """Solr takes a tree's numbers only as text, which it reads as float32."""
+    return "Infinity" if number == np.inf else str(np.float32(number))
 
 
 def _node(node: Split | float) -> dict[str, Any]:
     if not isinstance(node, Split):
-        return {"value": node}
+        return {"value": _float(node)}
     return {
-        "feature": node.feature,
-        "threshold": _threshold(node),
+        "feature": node.input.name,
+        "threshold": _float(_threshold(node)),
         "missing": "left" if node.missing_left else "right",
         "left": _node(node.left),
         "right": _node(node.right),
@@ -44,7 +94,7 @@ def _node(node: Split | float) -> dict[str, Any]:
 
 def _threshold(split: Split) -> float:
     """The largest threshold that, with Solr's slack, still sends our own threshold to the right."""
-    if split.threshold == -FLOAT32_MAX:
+    if split.threshold == np.inf:
         return split.threshold
     ours, down, up = np.float32(split.threshold), np.float32(-np.inf), np.float32(np.inf)
     theirs = np.nextafter(ours - SLACK, up)
@@ -54,6 +104,6 @@ def _threshold(split: Split) -> float:
     # LightGBM's own cut at 1e-35 only separates 0 from the rest.
     if abs(ours) > 1e-30 and float(ours) - float(theirs + SLACK) > 1e-3 * abs(ours):
         raise SettingsError(
-            f"Solr adds 1e-6 to thresholds, and {split.feature} has values too small for that. Rescale that feature."
+            f"Solr adds 1e-6 to thresholds, and {split.input.name} has values too small for that. Rescale that feature."
         )
     return float(theirs)

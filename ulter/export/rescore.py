@@ -1,0 +1,49 @@
+"""What the Painless and LTR plugin exports share: the rescore clause, and how a script reads a category."""
+
+from typing import Any
+
+from ulter.export.forms import Input
+
+# Results beyond the window keep this much of their score, and so their order. Within it, it rounds away.
+QUERY_WEIGHT = 1e-20
+# No engine knows this query, so a search that still holds it fails, and does not score with a constant.
+YOUR_QUERY: dict[str, Any] = {"replace_this_with_your_first_stage_query": {}}
+
+# A float field gives its value widened to a double, so 0.1 arrives as 0.10000000149.
+IS_LEVEL = """
+boolean isLevel(def value, def input) {
+  if (value instanceof Double || value instanceof Float) {
+    if (!input.containsKey('number')) { return false; }
+    double wanted = ((Number) input.number).doubleValue();
+    return value == wanted || value == (float) wanted;
+  }
+  return value != null && input.spellings.contains(String.valueOf(value));
+}"""
+
+
+def reading(item: Input) -> dict[str, Any]:
+    """An input as a script's parameters, so that no name or level is ever read as code."""
+    if item.level is None:
+        return {"field": item.field}
+    # A keyword field keeps the JSON number 3.0 as it was written.
+    spellings = [*item.spellings] + [f"{item.level}.0"] * item.level.removeprefix("-").isdigit()
+    number = {} if item.number is None else {"number": item.number}
+    return {"field": item.field, "level": item.level, "spellings": spellings} | number
+
+
+def requests(query: dict[str, Any], depth: int) -> dict[str, Any]:
+    """What to add to a search of one shard, and to the two searches that several shards need.
+
+    Each shard rescores a window of its own, so there the window has to be chosen by an earlier search.
+    """
+    rescore = {
+        "window_size": depth,
+        "query": {"rescore_query": query, "query_weight": QUERY_WEIGHT, "rescore_query_weight": 1},
+    }
+    return {
+        "request.json": {"rescore": rescore},
+        "sharded.json": {
+            "first": {"from": 0, "size": depth, "_source": False},
+            "second": {"post_filter": {"ids": {"values": []}}, "rescore": rescore},
+        },
+    }
