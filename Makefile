@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-faults test-opensearch benchmarks
+.PHONY: demo test lint test-faults test-solr test-opensearch test-lowest benchmarks
 
 demo: $(READY)
 	$(BIN)/ulter demo
@@ -22,9 +22,22 @@ lint: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -n 2 -m exhaustive
 
-# Needs micromamba, for conda-forge's OpenSearch.
+# These two need micromamba, for conda-forge's builds of the engines.
+test-solr: $(READY) .solr/bin/solr
+	$(BIN)/pytest -m solr tests/export
+
 test-opensearch: $(READY) .opensearch/bin/opensearch
-	$(BIN)/pytest -m opensearch
+	$(BIN)/pytest -m opensearch tests/export
+
+# The demo, installed as a user would, with each dependency at the bound that pyproject.toml gives it.
+test-lowest: | $(UV)
+	rm -rf .lowest build
+	$(UV) venv --quiet --python $(PYTHON) .lowest
+	$(UV) pip install --quiet --python .lowest --resolution lowest-direct --requirements pyproject.toml --extra dask
+	$(UV) pip install --quiet --python .lowest --no-deps .
+	.lowest/bin/ulter -C .lowest/demo demo
+	.lowest/bin/ulter -C .lowest/demo reproduce 1
+	.lowest/bin/ulter -C .lowest/demo export --to solr
 
 benchmarks: $(READY)
 	$(UV) sync --compile-bytecode --frozen --all-groups
@@ -42,3 +55,6 @@ $(UV):
 
 .opensearch/bin/opensearch:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.opensearch --override-channels --channel conda-forge opensearch
+
+.solr/bin/solr:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.solr --override-channels --channel conda-forge apache-solr

@@ -2,9 +2,13 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 from uuid import UUID
 
+import httpx
 from filelock import Timeout
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
@@ -15,7 +19,7 @@ from ulter.flows.server import prefect_server
 
 from ulter import progress
 from ulter.environment import redact
-from ulter.errors import PassingError
+from ulter.errors import PassingError, SettingsError
 from ulter.ops.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -41,21 +45,37 @@ def run(workspace: Workspace) -> "RunResult":
             from ulter.ops.ingest import warm_up
 
             warm_up()
-            require_prefect(ready())
+            require_prefect(url := ready())
         try:
-            state = retrain(str(workspace.root), return_state=True)
+            with reaching_prefect(url):
+                state = retrain(str(workspace.root), return_state=True)
         finally:
             # Left until exit, these would wait for minutes on a server that has been stopped.
             EventsWorker.drain_all(CATCH_UP_SECONDS)
             APILogWorker.drain_all(CATCH_UP_SECONDS)
-        _catch_up(state.state_details.flow_run_id)
-        return state.result()()
+        with reaching_prefect(url):
+            _catch_up(state.state_details.flow_run_id)
+            return state.result()()
+
+
+@contextmanager
+def reaching_prefect(url: str) -> Iterator[None]:
+    """Prefect's client has already retried whatever may pass."""
+    try:
+        yield
+    except httpx.HTTPError as error:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        server = redact(f"The Prefect server at {url}")
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise SettingsError(
+                f"{server} refuses this user ({status}). Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
+            ) from None
+        raise PassingError(f"{server} does not answer ({status or redact(str(error))}).") from None
 
 
 def require_prefect(url: str) -> None:
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise PassingError(redact(f"The Prefect server at {url} does not answer ({error}).")) from None
+    with reaching_prefect(url), get_client(sync_client=True) as client:
+        client.read_flows(limit=1)  # the health check needs no credentials, so it would not try them
 
 
 def _catch_up(flow_run_id: UUID | None) -> None:

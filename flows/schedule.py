@@ -77,12 +77,17 @@ def serve_on_schedule(
     except Timeout:
         raise SettingsError("This workspace is already being scheduled by another `ulter schedule`.") from None
     with held, prefect_server(workspace, scheduling=True, port=port) as ready:
+        from ulter.ops.store import absolute_addresses  # MLflow loads while the server starts
+
         require_prefect(url := ready())
         # On a tether, the runner and its flow runs end when this process does.
         command = "import sys; from ulter.flows.schedule import poll; poll(*sys.argv[1:])"
         log = workspace.private("logs") / "schedule.log"
         with tethered(
-            ["-c", command, str(workspace.root), cron, timezone], log=log, cwd=workspace.private("logs")
+            ["-c", command, str(workspace.root), cron, timezone],
+            env=absolute_addresses(),
+            log=log,
+            cwd=workspace.private("logs"),
         ) as runner:
             announce(url)
             runner.process.wait()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from ulter.environment import sqlite_path
 from ulter.ops.processes import LOOPBACK, free_port, tethered
 from ulter.ops.workspace import Workspace
 
@@ -28,7 +29,7 @@ def prefect_server(workspace: Workspace, *, scheduling: bool = False, port: int 
             leftover.unlink()
     env = {
         "PREFECT_API_URL": url,
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{folder / name}.db",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{sqlite_path(folder / name)}.db",
         "PREFECT_SERVER_MEMO_STORE_PATH": str(folder / f"{name}.toml"),
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",

@@ -2,6 +2,8 @@
 
 import os
 import re
+from pathlib import Path
+from urllib.parse import unquote
 
 QUIET_DEFAULTS = {
     "DO_NOT_TRACK": "1",
@@ -22,7 +24,16 @@ QUIET_DEFAULTS = {
     "DVC_STUDIO_OFFLINE": "true",
     "GX_ANALYTICS_ENABLED": "false",
 }
-SECRET_NAME = re.compile(r"PASSWORD|TOKEN|SECRET|API_KEY|ACCESS_KEY|AUTH_STRING|CONNECTION_STRING")
+SECRET_NAME = re.compile(r"PASSWORD|TOKEN|SECRET|API_KEY|ACCESS_KEY|AUTH_STRING|CONNECTION_STRING|_PWD$")
+SHORTEST_SECRET = 6  # removing a shorter one wherever it occurs would garble the message
+# A password may hold / and @, so it runs to the last @. Digits and then / are a port and a path instead.
+CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)\S*|[^/\s]*)@")
+QUERY_SECRET = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|sig|signature|credential)=)[^&\s'\"]+")
+# As ODBC, libpq and Azure write one: bare, in braces or quotes, or percent-encoded within an address.
+KEYED_SECRET = re.compile(
+    r"""(?ix) ((?:pwd|passwd|password|accountkey|sharedaccesskey) (?:\s?=\s?|%3D))
+        (?: \{(?:[^}]|\}\})*\}(?!\}) | '(?:[^'\\]|\\.)*' | "[^"]*" | [^;\s]+ )"""
+)
 
 
 def apply_defaults() -> None:
@@ -31,10 +42,22 @@ def apply_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
+def sqlite_path(path: Path) -> str:
+    """A path within a SQLAlchemy address, where ? would end it and % would start an escape."""
+    return str(path).replace("%", "%25").replace("?", "%3F")
+
+
 def redact(text: str) -> str:
-    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    text = re.sub(r"(?i)([?&][\w-]*(?:token|key|secret|password|sig|signature|credential)=)[^&\s'\"]+", r"\1***", text)
-    for name, value in os.environ.items():
-        if SECRET_NAME.search(name) and len(value) >= 6:
-            text = text.replace(value, "***")
-    return text
+    for secret in sorted(_known_secrets(), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    text = CREDENTIALS.sub("***@", text)
+    return KEYED_SECRET.sub(r"\1***", QUERY_SECRET.sub(r"\1***", text))
+
+
+def _known_secrets() -> set[str]:
+    """Those in the environment, which are then found however a tool quotes them."""
+    secrets = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    for value in os.environ.values():
+        if found := re.match(r"[\w+]+://[^/:@]*:(.+)@", value):
+            secrets |= {found[1], unquote(found[1])}
+    return {secret for secret in secrets if len(secret) >= SHORTEST_SECRET}

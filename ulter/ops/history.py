@@ -32,10 +32,13 @@ class Move:
 
 
 def succession(moves: Sequence[Move]) -> list[int]:
-    """The champions that a rollback can return through, with the present one last."""
+    """The champions that a rollback can return through, with the present one last.
+
+    A rollback undoes the last move that was not itself one, whoever made it and in whichever direction.
+    """
     line: list[int] = []
     for move in moves:
-        if move.action == "rollback" or (move.action == "outside" and move.after in line):
+        if move.action == "rollback":
             while line and line[-1] != move.after:
                 line.pop()
         elif move.after is not None:

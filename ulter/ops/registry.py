@@ -6,7 +6,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from mlflow.exceptions import MlflowException
@@ -86,11 +85,8 @@ class Registry:
         if "data_version" not in version.tags:
             raise DataError(f"Version {version.number} of {self.name} was not made by ulter.")
         with tempfile.TemporaryDirectory() as folder:
-            return json.loads(
-                Path(
-                    self.client.download_artifacts(version.run_id, f"model/artifacts/{name}.json", folder)
-                ).read_bytes()
-            )
+            path = store.download(self.client, version.run_id, f"model/artifacts/{name}.json", folder)
+            return json.loads(path.read_bytes())
 
     def ranker(self, version: Version) -> Ranker:
         return Ranker.from_dict(self.stored(version, "ranker"))

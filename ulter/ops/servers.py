@@ -20,6 +20,7 @@ def run_ui(workspace: Workspace, port: int, announce: Callable[[str], None]) -> 
     arguments = ["-m", "mlflow", "server", "--host", LOOPBACK, "--port", str(free_port(port)), "--workers", "1"]
     arguments += ["--no-serve-artifacts", "--default-artifact-root", store.artifact_root(workspace)]
     # The address goes by the environment, because a password in it would show in the process list.
+    uri = store.absolute_addresses().get("MLFLOW_TRACKING_URI", uri)
     env = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with tethered(arguments, env=env, log=workspace.private("logs") / "ui.log", cwd=workspace.root) as server:
         server.wait_until_it_answers(port, "/health")
@@ -36,7 +37,7 @@ def run_scoring(
     while True:
         version = registry.version()
         with tempfile.TemporaryDirectory() as folder:
-            model = registry.client.download_artifacts(version.run_id, "model", folder)
+            model = str(store.download(registry.client, version.run_id, "model", folder))
             arguments = [
                 "-m",
                 "mlflow",

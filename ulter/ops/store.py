@@ -2,18 +2,29 @@
 
 import logging
 import os
+import re
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
+import sqlalchemy
+from alembic.util import CommandError
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.store.db.utils import _get_latest_schema_revision, _upgrade_db
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from requests import RequestException
 
-from ulter.errors import PassingError
+from ulter.environment import redact, sqlite_path
+from ulter.errors import PassingError, SettingsError
 from ulter.ops.workspace import Workspace
 
+DATABASE_ADDRESS = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 # MLflow stores absolute paths in these, so they have to follow a workspace that moves.
 PATH_COLUMNS = (
     ("experiments", "artifact_location"),
@@ -26,6 +37,21 @@ PATH_COLUMNS = (
 
 def shared_uri() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def names_a_server() -> bool:
+    """A server decides where models are kept. A database does not, and MLflow would use the working directory."""
+    uri = shared_uri()
+    return uri is not None and not DATABASE_ADDRESS.match(uri)
+
+
+def absolute_addresses() -> dict[str, str]:
+    """The user's SQLite addresses, for a process that works in another directory."""
+    return {
+        name: f"sqlite:///{sqlite_path(Path.cwd())}/{found[1]}"
+        for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI")
+        if (found := re.fullmatch(r"sqlite:///([^/:].*)", os.environ.get(name, "")))
+    }
 
 
 def database(workspace: Workspace) -> Path:
@@ -45,46 +71,130 @@ def tracking_uri(workspace: Workspace) -> str:
     with workspace.lock("store"):
         if not database(workspace).exists():
             _create(workspace)
+        _follow_upgrade(workspace)
         _follow_move(workspace)
-    return f"sqlite:///{database(workspace)}"
+    return _address(database(workspace))
 
 
 def connect(workspace: Workspace) -> MlflowClient:
     uri = tracking_uri(workspace)
-    return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    try:
+        client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    except ModuleNotFoundError as error:
+        raise SettingsError(f"MLFLOW_TRACKING_URI needs the module {error.name}. Install its package.") from None
+    if shared_uri() and not names_a_server():
+        with workspace.lock("store"):
+            _rescue_models(workspace, uri)
+    return client
 
 
-def _create(workspace: Workspace) -> None:
+def download(client: MlflowClient, run_id: str, path: str, folder: str) -> Path:
+    """A run's file or folder. The client's own way reports every failure, a 503 too, as a file that is not there."""
+    repository = get_artifact_repository(client.get_run(run_id).info.artifact_uri, tracking_uri=client.tracking_uri)
+    return Path(repository.download_artifacts(path, folder))
+
+
+def _address(path: Path) -> str:
+    return f"sqlite:///{sqlite_path(path)}"
+
+
+@contextmanager
+def _draft(workspace: Workspace) -> Iterator[Path]:
     """A migration that is killed halfway leaves a broken database, so it runs under another name."""
     draft = database(workspace).with_name("draft.db")
     draft.parent.mkdir(exist_ok=True)
     for leftover in draft.parent.glob("draft.db*"):
         leftover.unlink()
-    SqlAlchemyStore(f"sqlite:///{draft}", artifact_root(workspace)).engine.dispose()
-    draft.rename(database(workspace))
+    yield draft
+    draft.replace(database(workspace))
+
+
+@contextmanager
+def _engine(uri: str) -> Iterator[sqlalchemy.Engine]:
+    engine = sqlalchemy.create_engine(uri, connect_args={"timeout": 60} if uri.startswith("sqlite") else {})
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+def _create(workspace: Workspace) -> None:
+    with _draft(workspace) as draft:
+        SqlAlchemyStore(_address(draft), artifact_root(workspace)).engine.dispose()
+
+
+def _follow_upgrade(workspace: Workspace) -> None:
+    """MLflow refuses a database that an earlier MLflow made, until it is migrated."""
+    with closing(sqlite3.connect(database(workspace), timeout=60)) as connection:
+        (revision,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
+    if revision == _get_latest_schema_revision():
+        return
+    with _draft(workspace) as draft, _engine(_address(draft)) as engine:
+        with closing(sqlite3.connect(database(workspace))) as source, closing(sqlite3.connect(draft)) as copy:
+            source.backup(copy)
+        try:
+            _upgrade_db(engine)
+        except CommandError:
+            raise SettingsError(
+                "mlruns/mlflow.db was written by a later MLflow than this one. Upgrade mlflow."
+            ) from None
 
 
 def _follow_move(workspace: Workspace) -> None:
-    with closing(sqlite3.connect(database(workspace), timeout=60)) as connection, connection:
-        (default,) = connection.execute("SELECT artifact_location FROM experiments WHERE experiment_id = 0").fetchone()
-        old, new = default.removesuffix("/0"), artifact_root(workspace)
+    with _engine(_address(database(workspace))) as engine, engine.begin() as connection:
+        default = connection.exec_driver_sql("SELECT artifact_location FROM experiments WHERE experiment_id = 0")
+        old, new = default.scalar_one().removesuffix("/0"), artifact_root(workspace)
         if old != new and old.endswith("/mlruns/artifacts"):
-            for table, column in PATH_COLUMNS:
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
-                    {"old": old, "new": new},
-                )
+            _repoint(connection, old, new)
+
+
+def _rescue_models(workspace: Workspace, uri: str) -> None:
+    """Release 0.1.0's schedule let a database keep its models under .ulter/, which may be deleted."""
+    old, new = workspace.root / ".ulter/logs/mlruns", workspace.root / "mlruns/artifacts/scheduled"
+    if old.exists():
+        shutil.copytree(old, new, dirs_exist_ok=True)
+    with _engine(uri) as engine, engine.begin() as connection:
+        locations = connection.exec_driver_sql("SELECT artifact_location FROM experiments").scalars().all()
+        for spelling in (str(old), old.as_uri()):
+            if any(location.startswith(spelling) for location in locations if location):
+                _repoint(connection, spelling, new.as_uri())
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _repoint(connection: sqlalchemy.Connection, old: str, new: str) -> None:
+    for table, name in PATH_COLUMNS:
+        column = sqlalchemy.column(name, sqlalchemy.String)
+        connection.execute(
+            sqlalchemy.table(table, column)
+            .update()
+            .where(column.startswith(old, autoescape=True))
+            .values({name: sqlalchemy.func.replace(column, old, new)})
+        )
+
+
+def _status(error: MlflowException | RequestException) -> int:
+    """The HTTP status behind a failure. A failed download keeps it only in its message."""
+    if found := re.search(r"\b([45]\d\d) (?:Client|Server) Error", str(error)):
+        return int(found[1])
+    return int(error.get_http_status_code()) if isinstance(error, MlflowException) else HTTPStatus.SERVICE_UNAVAILABLE
 
 
 @contextmanager
 def reaching() -> Iterator[None]:
-    """Tell a server that does not answer, which may pass, from a request that it refused."""
+    """Tell a store that does not answer, which may pass, from a request that it refused."""
     try:
         yield
-    except MlflowException as error:
-        if shared_uri() and error.error_code in ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED"):
-            raise PassingError(
-                f"The MLflow server at {shared_uri()} does not answer ({error.message[:200]})."
+    except (MlflowException, RequestException, sqlalchemy.exc.OperationalError) as error:
+        if not shared_uri():
+            raise
+        is_database = isinstance(error, sqlalchemy.exc.OperationalError)
+        status = HTTPStatus.SERVICE_UNAVAILABLE if is_database else _status(error)
+        server, cause = redact(f"The MLflow server at {shared_uri()}"), redact(str(error))[:300]
+        if status in PASSING_STATUSES:
+            raise PassingError(f"{server} does not answer ({cause}).") from None
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise SettingsError(
+                f"{server} refuses this user ({status}). Check MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME "
+                "and MLFLOW_TRACKING_PASSWORD."
             ) from None
         raise

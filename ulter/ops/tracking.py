@@ -20,10 +20,10 @@ from ulter.report.result import RunResult
 def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> str:
     name = workspace.settings.registry.experiment
     if (experiment := client.get_experiment_by_name(name)) is None:
-        # The embedded store must say where artifacts go, or MLflow puts them in the working directory.
+        # Without a server we must say where artifacts go, or MLflow puts them in the working directory.
         location = (
             None
-            if store.shared_uri()
+            if store.names_a_server()
             else f"{store.artifact_root(workspace)}/{hashlib.sha256(name.encode()).hexdigest()[:8]}"
         )
         kind = {"mlflow.experimentKind": "custom_model_development"}

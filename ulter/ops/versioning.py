@@ -9,18 +9,21 @@ import logging
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from dvc.exceptions import DvcException
+from dvc.config import Config, ConfigError
+from dvc.fs import AuthError, RemoteMissingDepsError
+from dvc.lock import LockError
 from dvc.repo import Repo
 from dvc.rwlock import RWLockFileCorruptedError
+from dvc.scm import SCM, SCMError
 from dvc.utils.serialize import ParseError, load_yaml
 from dvc_data.hashfile.hash_info import HashInfo
 
-from ulter.errors import DataError, PassingError
+from ulter.errors import DataError, PassingError, SettingsError
 from ulter.ops.workspace import Workspace, role_of, write_atomically
 from ulter.sources.tables.batches import Source, is_stray
 
@@ -45,7 +48,7 @@ def _repository(workspace: Workspace) -> Iterator[Repo]:
     # `dvc init` would stage files in the user's git index, and these two files are all that it makes.
     defaults = {
         ".gitignore": "/config.local\n/tmp\n/cache\n",
-        "config": "[core]\n    no_scm = true\n    check_update = false\n    analytics = false\n",
+        "config": "[core]\n    check_update = false\n    analytics = false\n",
     }
     for name, text in defaults.items():
         if not (workspace.root / ".dvc" / name).exists():
@@ -56,9 +59,36 @@ def _repository(workspace: Workspace) -> Iterator[Repo]:
     # With no memory of earlier hashes, DVC also sees an edit that kept a file's size and mtime.
     with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as state:
         core = {"no_scm": True, "autostage": False, "check_update": False, "site_cache_dir": state}
-        with Repo(str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}) as repo:
-            repo._skip_graph_checks = True  # which would search every folder for pipeline files
-            yield repo
+        try:
+            _follow_git(workspace)
+            with Repo(str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}) as repo:
+                repo._skip_graph_checks = True  # which would search every folder for pipeline files
+                yield repo
+        except LockError:
+            raise PassingError("Another DVC command is at work in this workspace, and holds its lock.") from None
+        except ConfigError as error:
+            raise SettingsError(f"DVC cannot use its settings in .dvc/: {error}") from None
+
+
+def _follow_git(workspace: Workspace) -> None:
+    """Keep `no_scm` true to the facts, for the user's own `dvc` commands.
+
+    Outside git they fail without it. Inside, `dvc gc --all-commits` would see no commits with it, and
+    delete the data of every earlier model. It goes in config.local, so that no clone inherits it.
+    """
+    try:
+        with closing(SCM(str(workspace.root))) as git:
+            in_git = not git.is_ignored(str(workspace.root / "data.dvc"))
+    except SCMError:
+        in_git = False
+    config = Config(str(workspace.root / ".dvc"), validate=False)
+    for level in ("repo", "local") if in_git else ("local",):
+        if ("no_scm" in config.load_one(level)["core"]) == in_git:
+            with config.edit(level, validate=False) as settings:
+                if in_git:
+                    del settings["core"]["no_scm"]
+                else:
+                    settings["core"]["no_scm"] = True
 
 
 def record(workspace: Workspace) -> Snapshot:
@@ -160,7 +190,14 @@ def _verified(repo: Repo, version: str) -> Snapshot | None:
 def _transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
     try:
         failed = getattr(repo.cloud, direction)([HashInfo("md5", digest) for digest in digests]).failed
-    except (DvcException, OSError) as error:
+    except (RemoteMissingDepsError, ImportError):
+        scheme = repo.config["remote"][repo.config["core"]["remote"]]["url"].partition(":")[0]
+        raise SettingsError(f'The DVC remote needs its plugin: pip install "dvc[{scheme}]"') from None
+    except AuthError as error:
+        raise SettingsError(f"The DVC remote refuses this user: {error}") from None
+    except (ConfigError, LockError):
+        raise
+    except Exception as error:  # each kind of remote has errors of its own
         raise PassingError(f"Could not {direction} data with the DVC remote: {error}") from None
     if failed:
         raise PassingError(f"Could not {direction} {len(failed)} files with the DVC remote.")
