@@ -196,7 +196,7 @@ METARANK = [
     [
         ({"categorical": ["collection"]}, "'collection' matches no feature.*feature_columns"),
         ({"categorical": ["studio", "colour"]}, "'colour' matches no feature"),
-        *(({"categorical": [name]}, f"{name} holds a list") for name in ("genres", "embedding", "mixed", "filters")),
+        ({"categorical": ["filters"]}, "'filters' matches no feature.*feature_columns"),
         ({"feature_columns": ["embedding"]}, "embedding holds a list or a vector"),
         ({"click_actions": ["click", "tap"]}, "0 events are called tap.*click_actions"),
         ({"conversion_actions": ["order"]}, "0 events are called order.*conversion_actions"),
@@ -207,6 +207,11 @@ METARANK = [
 def test_a_setting_that_events_cannot_honour_is_refused(tmp_path, options, message):
     with pytest.raises(ulter.UlterError, match=message):
         read(tmp_path, METARANK, kind="metarank", **options)
+
+
+def test_a_list_field_is_one_category(tmp_path):
+    rows = essence(read(tmp_path, METARANK, kind="metarank", categorical=["genres", "mixed"]))
+    assert rows[["genres", "mixed"]].fillna("").to_numpy().tolist() == [["drama", "one"], ["", "one|two"]]
 
 
 def test_fields_of_rankings_and_items_as_categories(tmp_path):

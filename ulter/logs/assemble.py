@@ -26,7 +26,15 @@ from ulter.sources.accounting import Accounting
 from ulter.sources.positions import position_bases
 from ulter.sources.schema import SEGMENTS, Intervention, ReadOptions
 
-PER_IMPRESSION = ("query_id", "user_id", "intervention", "shuffle_depth", "candidate_count")
+PER_IMPRESSION = (
+    "query_id",
+    "user_id",
+    "intervention",
+    "shuffle_depth",
+    "candidate_count",
+    "sample_weight",
+    "model_version",
+)
 FAULTS = {
     kernels.SHARED_POSITION: (
         "shared_positions",
@@ -107,6 +115,8 @@ def assemble(
     for name in ("query_id", "user_id"):
         if name in columns and not columns[name].any():
             del columns[name]
+    if "sample_weight" in columns:
+        columns["sample_weight"][columns["sample_weight"] == 0] = 1
     labels = _encode_segments(pieces, columns)
 
     read, irregular = int(columns["length"].sum()), impressions.irregular()
@@ -175,7 +185,9 @@ def _gather(
         source, target = ranges(offsets_of(piece["length"])[fragments], sizes), ranges(cursor[page], sizes)
         cursor[page] += sizes
         given = piece["rows"].take(source)
-        kernels.place_rows(given, index.add(piece, given["item"], np.repeat(fragments, sizes)), shift, target, rows)
+        kernels.place_rows(
+            given, index.add(piece, given["item"], np.repeat(fragments, sizes), shift), shift, target, rows
+        )
         outcomes[target] = piece["outcomes"][source]
     candidates, codes = index.resolve()
     for part in blocks(len(rows)):

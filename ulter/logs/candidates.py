@@ -25,6 +25,7 @@ class Candidates:
     key: Array  # hashes: of the whole candidate, of its query, and of its result
     query: Array
     doc: Array
+    first_stage: Array  # its rank in the list handed to the reranker, from 1; 0 where unknown
     covered: Array  # whether the candidate has any feature value
     origin: Array  # where `pieces` hold each candidate's ids
     pieces: Sequence[Piece]
@@ -44,7 +45,13 @@ class Candidates:
             if all(part in piece for piece in self.pieces):
                 ids = pa.chunked_array([piece[part] for piece in self.pieces])
                 frame[name] = ids.take(self.origin[which]).to_pandas()
+        if self.has_first_stage and "first_stage_position" not in map(normalise, self.names):
+            frame["first_stage_position"] = self.first_stage[which]
         return frame
+
+    @property
+    def has_first_stage(self) -> bool:
+        return any("candidate_first_stage" in piece for piece in self.pieces)
 
     def decode(self, matrix: Array) -> pd.DataFrame:
         frame = pd.DataFrame(matrix.astype(np.float64), columns=self.names)
@@ -83,6 +90,19 @@ def page_keys(piece: Piece, tables: Sequence[FeatureTable]) -> Array:
     return keys
 
 
+def _first_stage(piece: Piece, shift: int) -> Array:
+    """For each of a piece's own candidates, its first-stage rank from 1, or 0."""
+    if "candidate_first_stage" not in piece:
+        return np.zeros(len(piece["candidate_key"]), np.int32)
+    given = piece["candidate_first_stage"]
+    if not shift and (given == 0).any():
+        raise DataError(
+            f"{piece.facts['source']}: first_stage_position holds a 0, but its positions count from 1. "
+            "Count both from the same base, and leave it empty where it is unknown."
+        )
+    return np.where(given < 0, 0, given + shift)
+
+
 class CandidateIndex:
     """Collects the candidates of each piece in turn, joining the feature tables on the way."""
 
@@ -92,15 +112,18 @@ class CandidateIndex:
         self.varying = [table for table in tables if table not in self.fixed]
         self.pieces: list[Piece] = []
         self.keys: list[Array] = []
-        # For each of those keys: the piece's own candidate, and its row in each varying table.
-        self.places: list[tuple[Array, list[Array]]] = []
+        # For each of those keys: the piece's own candidate, its first-stage rank, and its row in each varying table.
+        self.places: list[tuple[Array, Array, list[Array]]] = []
 
-    def add(self, piece: Piece, local: Array, fragment: Array) -> Array:
+    def add(self, piece: Piece, local: Array, fragment: Array, shift: int) -> Array:
         """Provisional numbers for some rows, given the piece's own candidate and fragment of each.
 
         A candidate is split where a table gives it different values at different times.
         """
         keys, found = piece["candidate_key"][local], []
+        first_stage = _first_stage(piece, shift)[local]
+        if first_stage.any():
+            keys = keys + np.where(first_stage > 0, combine(first_stage), np.uint64(0))
         for table in self.varying:
             scope = table.scope_in(piece)[fragment]
             rows = table.find(scope, piece["candidate_doc"][local], piece["time"][fragment] if table.dated else None)
@@ -110,7 +133,7 @@ class CandidateIndex:
         first, earlier = first_of(of_row, len(keys)), sum(map(len, self.keys))
         self.pieces.append(piece)
         self.keys.append(keys)
-        self.places.append((local[first], [rows[first] for rows in found]))
+        self.places.append((local[first], first_stage[first], [rows[first] for rows in found]))
         return of_row + earlier
 
     def resolve(self) -> tuple[Candidates, Array]:
@@ -125,6 +148,7 @@ class CandidateIndex:
             key=empty((size,), np.uint64),
             query=empty((size,), np.uint64),
             doc=empty((size,), np.uint64),
+            first_stage=np.zeros(size, np.int32),
             covered=np.zeros(size, bool),
             origin=empty((size,), np.int64),
             pieces=self.pieces,
@@ -135,7 +159,7 @@ class CandidateIndex:
 
     def _fill(self, candidates: Candidates, codes: Array) -> None:
         columns, done, start, origin = _columns(candidates.names), np.zeros(len(candidates), bool), 0, 0
-        for piece, keys, (local, found) in zip(self.pieces, self.keys, self.places, strict=True):
+        for piece, keys, (local, first_stage, found) in zip(self.pieces, self.keys, self.places, strict=True):
             fresh = np.flatnonzero(~done[codes[start : start + len(keys)]])
             new, local = codes[start + fresh], local[fresh]
             done[new], candidates.key[new] = True, combine(keys[fresh])
@@ -148,6 +172,7 @@ class CandidateIndex:
                 table.fill(matrix, rows[fresh], columns)
             candidates.features[new], candidates.covered[new] = (matrix, ~np.isnan(matrix).all(axis=1))
             candidates.query[new], candidates.doc[new] = query, doc
+            candidates.first_stage[new] = first_stage[fresh]
             candidates.origin[new] = local + np.int64(origin)
             start, origin = start + len(keys), origin + len(piece["candidate_key"])
 

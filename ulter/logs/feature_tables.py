@@ -9,7 +9,7 @@ import numpy as np
 from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
 from ulter.logs.pieces import Piece
-from ulter.sources.schema import COLUMNS, COUNTS, NO_TIME, SEGMENTS, ReadOptions, normalise
+from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOptions, normalise
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source, read_batches
 from ulter.sources.tables.click_table import require_columns
@@ -34,10 +34,10 @@ PART_OF_A_TIME = re.compile(r"(.*_)?(dt|ds|date|year|month|week|day|hour)")
 
 
 def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
-    reserved = {*COLUMNS, *map(options.their_name, COLUMNS)}
+    reserved = {*RESERVED, *map(options.their_name, RESERVED)}
     for batch in read_batches(source, reserved, options.encoding):
         spelling = {
-            name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
+            name: own for name in RESERVED if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
         }
         columns = [name for name in batch.table.column_names if normalise(name) not in reserved]
         # An impression has one query, user, device and ranker, so beside its id those add nothing.

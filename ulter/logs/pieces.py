@@ -83,8 +83,9 @@ def click_pieces(
 def agreed(values: Array, group: Array, size: int) -> tuple[Array, Array]:
     """Each group's one value, where 0 means missing, and which members contradict it."""
     value = np.zeros(size, values.dtype)
-    np.maximum.at(value, group, values)
-    return value, (values != value[group]) & (values != 0)
+    given = values != 0
+    value[group[given]] = values[given]
+    return value, (values != value[group]) & given
 
 
 def disagreement(place: str, name: str, count: int, example: str) -> DataError:
@@ -122,6 +123,11 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     for name in ("shuffle_depth", "candidate_count"):
         if name in rows.numbers:
             parts[name] = per_impression(name, np.nan_to_num(rows.numbers[name]).astype(np.int32))
+    if "sample_weight" in rows.numbers:
+        weights = np.nan_to_num(rows.numbers["sample_weight"]).astype(np.float32)
+        parts["sample_weight"] = per_impression("sample_weight", weights)
+    if "model_version" in rows.spelling:
+        parts["model_version"] = per_impression("model_version", rows.model_versions())
     if "intervention" in rows.texts:
         parts["intervention"] = per_impression("intervention", rows.interventions())
     elif options.intervention:
@@ -135,15 +141,21 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     query = parts["query_id"][fragment] if "query_id" in parts else np.zeros(len(fragment), np.uint64)
     doc_hash = doc.hashes()[doc.codes]
     content = content_hashes(rows.features.names, rows.features.matrix)
-    candidate, distinct = pd.factorize(combine(query, doc_hash) + content)
+    key = identity = combine(query, doc_hash) + content
+    if "first_stage_position" in rows.numbers:
+        first_stage = np.nan_to_num(rows.numbers["first_stage_position"], nan=-1).astype(np.int32)
+        identity = key + combine(first_stage)
+    candidate, distinct = pd.factorize(identity)
     first = first_of(candidate, len(distinct))
     parts |= {
         "candidate_query": query[first],
         "candidate_doc": doc_hash[first],
-        "candidate_key": distinct,
+        "candidate_key": key[first],
         "candidate_doc_text": doc.distinct.take(doc.codes[first]),
         "features": np.ascontiguousarray(rows.features.matrix[first]),
     }
+    if "first_stage_position" in rows.numbers:
+        parts["candidate_first_stage"] = first_stage[first]  # on the file's own base; -1 where unknown
     if "query_id" in rows.texts:
         parts["candidate_query_text"] = rows.texts["query_id"].distinct.take(rows.texts["query_id"].codes[first])
 

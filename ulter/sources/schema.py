@@ -15,7 +15,8 @@ REQUIRED = ("impression_id", "doc_id", "position", "click")
 SEGMENTS = ("device", "ranker")
 COUNTS = ("position", "original_position", "shuffle_depth", "candidate_count")
 LABELS = ("click", "conversion")
-COLUMNS = (
+# These are outcomes, ids or the bias itself, so no feature may have their names.
+RESERVED = (
     *REQUIRED,
     "timestamp",
     "query_id",
@@ -27,15 +28,20 @@ COLUMNS = (
     "candidate_count",
     "conversion",
 )
+# A feature may have one of these names. It is then only a feature, unless `columns` maps the name too.
+UNRESERVED = ("sample_weight", "model_version", "first_stage_position")
+COLUMNS = (*RESERVED, *UNRESERVED)
 
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 
 MAX_POSITION = 10_000
+MAX_COUNT = 2**31 - 1
 MAX_FEATURES = 5_000
 MAX_LINE_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 
+SOME_VERSION = -1  # a model_version that is text, and no registered number
 NO_TIME = -(2**63)
 DAY = 86_400_000_000  # times are microseconds since 1970, UTC
 

@@ -31,7 +31,7 @@ def rows_to_score(
             if (spelling := batch.spelling(options.their_name(name)))
         }
         columns = {
-            name: values.text(batch, own[name], compose=False).column()
+            name: values.categories(batch, own[name], compose=False).column()
             if name in categorical
             else values.numbers(batch, own[name])
             for name in features

@@ -13,11 +13,11 @@ from ulter.errors import DataError, SettingsError
 from ulter.sources.accounting import Accounting
 from ulter.sources.positions import declared_base
 from ulter.sources.schema import (
-    COLUMNS,
     DEFAULT_CLICK_ACTIONS,
     DEFAULT_CONVERSION_ACTIONS,
     MAX_POSITION,
     NO_TIME,
+    RESERVED,
     ReadOptions,
     normalise,
 )
@@ -229,7 +229,7 @@ class Join:
                 raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has.")
         # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
         names = [column if options.their_name(column) in table else options.their_name(column) for column in table]
-        feature_columns = [*options.feature_columns, *sorted(own_features & extra - set(COLUMNS))]
+        feature_columns = [*options.feature_columns, *sorted(own_features & extra - set(RESERVED))]
         return Tables(
             [Source(name, table=pa.table(list(table.values()), names=names))],
             features,

@@ -9,6 +9,8 @@ from typing import Any
 from ulter.errors import DataError, SettingsError
 from ulter.sources.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
 from ulter.sources.source import Source, long_line, reading, wrong_encoding
+from ulter.sources.tables.feature_columns import matches
+from ulter.sources.tables.values import list_category
 
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
@@ -82,7 +84,12 @@ def as_position(value: Any) -> int | None:
 
 
 def single_values(fields: dict[str, Any], options: ReadOptions) -> dict[str, str | None]:
-    """The fields that hold one value. A list or a vector is no feature, so a setting may not ask for one."""
+    """The fields that hold one value. A list is a feature only as a category."""
+    fields = fields | {
+        name: list_category(map(as_text, value))
+        for name, value in fields.items()
+        if isinstance(value, list) and matches(name, options.categorical)
+    }
     for name, value in fields.items():
         if isinstance(value, dict | list):
             for setting in ("categorical", "feature_columns"):

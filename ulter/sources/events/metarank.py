@@ -14,7 +14,7 @@ import pyarrow as pa
 from ulter.sources.events.join import OTHER, REPEATED, Action, Join, Request, Tables, parse_times, require_actions
 from ulter.sources.events.json_events import as_position, as_text, records, shaped, single_values
 from ulter.sources.positions import position_bases, require_files
-from ulter.sources.schema import COLUMNS, ReadOptions, normalise
+from ulter.sources.schema import RESERVED, ReadOptions, normalise
 from ulter.sources.tables.batches import Source, name_of
 from ulter.sources.tables.feature_columns import matches
 
@@ -88,7 +88,7 @@ def _feature_names(rows: Iterable[dict[str, Any]], options: ReadOptions) -> list
     return sorted(
         name
         for name in lead
-        if normalise(name) not in COLUMNS and (lead[name] > 0 or matches(name, options.categorical))
+        if normalise(name) not in RESERVED and (lead[name] > 0 or matches(name, options.categorical))
     )
 
 
@@ -109,7 +109,7 @@ def _event(kind: str, record: dict[str, Any], source: Source, options: ReadOptio
         kept = {
             name: value
             for name, value in fields.items()
-            if name == "original_position" or normalise(name) not in COLUMNS
+            if name == "original_position" or normalise(name) not in RESERVED
         }
         results[position] = kept | {"doc_id": as_text(item["id"])}
     columns = {normalise(name): value for name, value in single_values(_fields(record), options).items()}

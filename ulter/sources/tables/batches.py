@@ -28,6 +28,7 @@ BATCH_ROWS = 2_000_000
 BATCH_CELLS = 20_000_000
 HEADER_SEARCH_LINES = 30
 SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
+LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
 UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 
@@ -124,16 +125,19 @@ def _arrow_table(frame: Any, label: str) -> pa.Table:
         return pa.table(frame)
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
-    dense = (
-        column.sparse.to_dense() if isinstance(column.dtype, pd.SparseDtype) else column for _, column in frame.items()
-    )
-    columns = [
-        pa.array(
-            column.map(str, na_action="ignore").astype("string") if column.dtype == object else column, from_pandas=True
-        )
-        for column in dense
-    ]
-    return pa.table(columns, names=[str(name) for name in frame.columns])
+    return pa.table([_arrow_column(column) for _, column in frame.items()], names=list(map(str, frame.columns)))
+
+
+def _arrow_column(column: pd.Series) -> pa.Array:
+    """A column of Python objects may mix types, so it becomes text, or lists of text."""
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
+    if column.dtype != object:
+        return pa.array(column, from_pandas=True)
+    if not any(issubclass(kind, LIST_TYPES) for kind in set(map(type, column))):
+        return pa.array(column.map(str, na_action="ignore").astype("string"), from_pandas=True)
+    cells = (cell if isinstance(cell, LIST_TYPES) else [cell] for cell in column)
+    return pa.array([[str(x) for x in cell if pd.isna(x) is not True] or None for cell in cells], pa.list_(pa.string()))
 
 
 def connect() -> duckdb.DuckDBPyConnection:
@@ -293,13 +297,22 @@ def _json_records(source: Source) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     options = f"compression = '{source.compression or 'uncompressed'}', maximum_object_size = {MAX_LINE_BYTES}"
     path = re.sub(r"[*?\[]", r"[\g<0>]", str(source.path))  # DuckDB would expand these
     keys = connection.execute(
-        f"SELECT DISTINCT unnest(json_keys(json)) FROM read_json_objects(?, format = 'auto', {options}) ORDER BY 1",
+        f"""SELECT key, bool_or(kind = 'ARRAY')
+            FROM (SELECT unnest(json_keys(json)) AS key, unnest(json_type(json, '$.*')) AS kind
+                  FROM read_json_objects(?, format = 'auto', {options}) WHERE json_type(json) = 'OBJECT')
+            GROUP BY key ORDER BY key""",
         [path],
     ).fetchall()
     if not keys:
         raise DataError(f"{source.name}: the file holds no JSON objects (0 rows).")
-    reader = connection.sql(
+    rows = connection.sql(
         f"SELECT * FROM read_json(?, columns = ?, format = 'auto', hive_partitioning = false, {options})",
-        params=[path, {key: "VARCHAR" for (key,) in keys}],
-    ).to_arrow_reader(100_000)
+        params=[path, {key: "JSON" if has_lists else "VARCHAR" for key, has_lists in keys}],
+    )
+    as_list = "if(json_type(#{0}) = 'ARRAY', #{0} ->> '$[*]', [#{0} ->> '$'])"
+    columns = (
+        duckdb.SQLExpression((as_list if has_lists else "#{0}").format(number)).alias(key)
+        for number, (key, has_lists) in enumerate(keys, 1)
+    )
+    reader = rows.select(*columns).to_arrow_reader(100_000)
     return reader.schema, iter(reader)

@@ -1,5 +1,6 @@
 """One batch of a click table: its columns under our names, typed, and checked row by row."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,14 @@ from ulter.sources.schema import (
     COLUMNS,
     COUNTS,
     LABELS,
+    MAX_COUNT,
     MAX_POSITION,
     NO_TIME,
     REQUIRED,
+    RESERVED,
     SEGMENTS,
+    SOME_VERSION,
+    UNRESERVED,
     Intervention,
     ReadOptions,
     normalise,
@@ -29,6 +34,7 @@ from ulter.sources.tables.feature_columns import FeatureBlock, matches, read_fea
 from ulter.sources.tables.times import times
 from ulter.sources.tables.values import Text
 
+FLOAT32 = np.finfo(np.float32)
 MOST_LAYOUTS = 32
 SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result
 
@@ -72,8 +78,13 @@ class ClickRows:
             if name in LABELS:
                 bad = (column != 0) & (column != 1) & ~absent
                 self._refuse(bad, name, "is not 0 or 1", f"Correct it, or map it under [values.{name}].")
+            elif name == "sample_weight":
+                bad = ~((column >= FLOAT32.tiny) & (column <= FLOAT32.max)) & ~absent
+                self._refuse(
+                    bad, name, "is not a finite number above 0", "It counts the impressions that one stands for."
+                )
             else:
-                most = 2**31 - 1 if name == "candidate_count" else MAX_POSITION
+                most = MAX_COUNT if name in ("candidate_count", "first_stage_position") else MAX_POSITION
                 bad = ((column != np.floor(column)) | (column < 0) | (column > most)) & ~absent
                 self._refuse(bad, name, f"is not a whole number from 0 to the limit of {most:,}", "Correct those rows.")
         if self.times is not None and (self.times != NO_TIME).any():
@@ -91,6 +102,13 @@ class ClickRows:
         known = [Intervention.__members__.get(word.upper() or "NONE", -1) for word in distinct.to_pylist()]
         return np.array(known, np.int8)[codes]
 
+    def model_versions(self) -> Array:
+        """0 where no registered version ordered the page."""
+        codes, distinct = self.texts["model_version"]
+        words = [values.level_name(word) or "0" for word in distinct.to_pylist()]
+        known = [int(word) if re.fullmatch("[0-9]{1,9}", word) else SOME_VERSION for word in words]
+        return np.array(known, np.int32)[codes]
+
     def impression_wide(self) -> list[str]:
         """The log's own columns that describe a whole impression, and so could key a feature table."""
         impression = self.texts["impression_id"].codes
@@ -98,7 +116,7 @@ class ClickRows:
         first = rows[first_of(impression[rows], SAMPLE_IMPRESSIONS)[impression[rows]]]
         if (first == rows).all():
             return []
-        ours = [own for name, own in self.spelling.items() if name in COLUMNS]
+        ours = [own for name, own in self.spelling.items() if name in RESERVED]
         found = []
         for name in self.batch.table.column_names:
             column = self.batch.table[name]
@@ -115,32 +133,38 @@ class ClickRows:
 def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     spelling = {name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)))}
     require_columns(batch, [name for name in REQUIRED if name not in spelling], options)
-    others = [name for name in batch.table.column_names if name not in spelling.values()]
-    for name in options.segments or ():
-        if own := batch.spelling(normalise(name)):
-            spelling.setdefault(normalise(name), own)
+    for name in UNRESERVED:
+        if name in spelling and name not in options.columns and matches(name, options.feature_columns):
+            del spelling[name]
+    taken = [own for name, own in spelling.items() if name in RESERVED]
+    others = [name for name in batch.table.column_names if name not in taken]
+    named_layouts = set(map(normalise, options.segments or ()))
+    for name in sorted(named_layouts):
+        if own := batch.spelling(name):
+            spelling.setdefault(name, own)
 
     texts, numbers = {}, {}
     for name, own in spelling.items():
         mapping: Any = options.values.get(name)
         if name == "intervention":
             mapping = {0: "none", **(mapping or {})}  # so that a flag needs only its 1 mapped
-        if name in COUNTS or name in LABELS:
+        if name in (*COUNTS, *LABELS, "sample_weight", "first_stage_position"):
             numbers[name] = values.numbers(batch, own, mapping)
         elif name != "timestamp":
             is_id = name in ("impression_id", "doc_id", "query_id")
             texts[name] = values.text(batch, own, mapping, is_id=is_id)
-    segments = [name for name in texts if name in SEGMENTS or name not in COLUMNS]
+    segments = [name for name in texts if name in SEGMENTS or name in named_layouts - set(RESERVED)]
 
     # Our own columns are outcomes, ids or the bias itself; only a segment can double as a feature.
-    eligible = [name for name in others if normalise(name) not in COLUMNS]
+    eligible = [name for name in others if normalise(name) not in RESERVED]
     eligible += [
         spelling[name] for name in SEGMENTS if name in spelling and matches(spelling[name], options.categorical)
     ]
     chosen = [name for name in eligible if matches(name, options.feature_columns)]
     if options.segments is None:
         layouts = _layout_columns(batch, [name for name in eligible if name not in chosen], texts["impression_id"])
-        texts |= layouts
+        layouts = {name: words for name, words in layouts.items() if name not in numbers}
+        texts = layouts | texts
         segments = sorted({*segments, *layouts})
     stamps = times(batch, spelling["timestamp"], options.time_format) if "timestamp" in spelling else None
     features = read_features(batch, chosen, options.categorical, skip_text=False)

@@ -54,10 +54,8 @@ def read_features(batch: Batch, columns: Sequence[str], categorical: Sequence[st
     levels, text_columns = {}, []
     for column in columns:
         if matches(column, categorical):
-            words = values.text(batch, column)
-            # `scoring` spells them the same way, so that a category read back as a number still matches.
-            spelt = words.series().str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
-            seen = spelt.mask(spelt.str.lower().isin(["true", "false"]), spelt.str.lower()).tolist()
+            words = values.categories(batch, column)
+            seen = [values.level_name(word) for word in words.distinct.to_pylist()]
             levels[column.strip()] = [level for level in seen if level]
             parsed = np.where(words.is_blank(), np.nan, level_codes(seen))[words.codes]
         else:
@@ -78,6 +76,8 @@ def read_features(batch: Batch, columns: Sequence[str], categorical: Sequence[st
 
 def _holds_words(batch: Batch, column: str, unreadable: Array, numbers: int) -> bool:
     """Amounts such as $1,200.50, and numbers among a filler such as "-", are a feature to correct instead."""
+    if values.is_compound(batch.table[column].type):
+        return True
     if unreadable.sum() <= numbers or (numbers and len(batch.table[column].filter(unreadable).unique()) <= 2):
         return False
     sample = batch.table[column].slice(0, 1000).to_pandas().dropna().astype(str)

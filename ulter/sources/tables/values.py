@@ -1,6 +1,8 @@
 """Columns as people write them, turned into ids and numbers, or refused with the place."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +98,27 @@ def text(
         distinct = pa.array([lookup.get(_keyword(x), x) for x in distinct.to_pylist()], pa.string())
     merged = distinct.dictionary_encode()
     return Text(merged.indices.to_numpy()[encoded.indices.to_numpy()], merged.dictionary)
+
+
+def list_category(members: Iterable[object]) -> str:
+    """A list as one category: its distinct values, sorted and joined by "|". An empty list is missing."""
+    return "|".join(
+        sorted({level_name(composed(str(member)).strip()) for member in members if member is not None} - {""})
+    )
+
+
+def level_name(word: str) -> str:
+    """3.0 is "3" and True is "true", as `scoring` spells them, so that a category's type does not matter."""
+    return word.lower() if word.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", word)
+
+
+def categories(batch: Batch, column: str, *, compose: bool = True) -> Text:
+    """As `text`, for a column that may hold lists."""
+    member = getattr(batch.table[column].type, "value_type", None)
+    if is_compound(batch.table[column].type) and member is not None and not is_compound(member):
+        joined = pa.array([list_category(cell or ()) for cell in batch.table[column].to_pylist()], pa.string())
+        batch = replace(batch, table=pa.table({column: joined}))
+    return text(batch, column, compose=compose)
 
 
 def _keyword(value: object) -> str:
