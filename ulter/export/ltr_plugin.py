@@ -85,10 +85,10 @@ class Cut:
 
 def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     definition: Any
-    defaults: dict[Part, float]
+    defaults: dict[Part, float] = {}
     if is_linear(ranker):
         weights, offset, shift = as_weights(ranker, inputs, "the LTR plugin")
-        kind, definition, defaults = "model/linear", {OFFSET_FEATURE: offset}, {}
+        kind, definition = "model/linear", {OFFSET_FEATURE: offset}
         for weight in weights:
             for sign in (1, -1) if weight.input.level is None else (1,):
                 part = Part(weight.input, sign)
@@ -122,7 +122,7 @@ def _defaults(trees: list[Split]) -> dict[Part, float]:
     cuts_of = defaultdict(list)
     for cut in itertools.chain.from_iterable(map(_cuts, trees)):
         cuts_of[cut.part].append(cut)
-    defaults = {}
+    defaults: dict[Part, float] = {}
     for part, cuts in cuts_of.items():
         at_least = max((cut.threshold for cut in cuts if not cut.missing_low), default=0.0)
         below = min((cut.threshold for cut in cuts if cut.missing_low), default=np.inf)
