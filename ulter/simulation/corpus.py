@@ -5,7 +5,7 @@ import numpy as np
 from ulter.arrays import Array, centred, offsets_of
 from ulter.sources.letor import Judgments
 
-HIDDEN_NOISE = 0.7  # in grades
+HIDDEN_NOISE = 1.0  # in grades
 
 
 def synthetic_corpus(
