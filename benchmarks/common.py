@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
-from ulter.ranking.svm import PropensitySVMRank
+from ulter.ranking.svm.estimator import PropensitySVMRank
 from ulter.simulation import Users, simulate
 from ulter.sources.letor import Judgments, read_letor
 

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.common import DATA, clicks_log, fastest, production_weights, show
 from ulter.arrays import Array, ranges
-from ulter.ranking.svm import PropensitySVMRank
+from ulter.ranking.svm.estimator import PropensitySVMRank
 from ulter.sources.letor import read_letor
 
 Problem = tuple[Array, Array, Array, Array]

@@ -19,7 +19,7 @@ from ulter.ops import store
 from ulter.ops.cluster import on_cluster
 from ulter.ops.ingest import Job, Runner
 from ulter.ops.workspace import Workspace
-from ulter.ranking.shards import Placement, on_threads
+from ulter.ranking.svm.shards import Placement, on_threads
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from ulter.evaluation.verdict import Verdict
     from ulter.logs.log import ClickLog
     from ulter.logs.read import read_log
-    from ulter.ranking.ranker import Ranker
-    from ulter.ranking.svm import PropensitySVMRank
+    from ulter.ranking.model.ranker import Ranker
+    from ulter.ranking.svm.estimator import PropensitySVMRank
     from ulter.ranking.training import train
     from ulter.sources.letor import read_letor, read_proprank, write_proprank
     from ulter.studies import study
@@ -56,8 +56,8 @@ _HOMES = {
     "write_proprank": "sources.letor",
     "ClickLog": "logs.log",
     "read_log": "logs.read",
-    "Ranker": "ranking.ranker",
-    "PropensitySVMRank": "ranking.svm",
+    "Ranker": "ranking.model.ranker",
+    "PropensitySVMRank": "ranking.svm.estimator",
     "train": "ranking.training",
     "study": "studies",
 }

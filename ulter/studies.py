@@ -14,8 +14,8 @@ from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.ranking.ranker import Ranker
-from ulter.ranking.shards import Placement, on_threads
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.svm.shards import Placement, on_threads
 from ulter.ranking.training import SOLVED, train
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import matches

@@ -18,7 +18,7 @@ from tests.ops.test_faults import EMBEDDED, marked, survivors
 from ulter.ops import versioning
 from ulter.ops.cluster import on_cluster
 from ulter.ops.processes import free_port, tethered
-from ulter.ranking import shards
+from ulter.ranking.svm import shards
 
 
 def fetch(url, body=None):

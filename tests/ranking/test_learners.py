@@ -7,9 +7,10 @@ from sklearn.linear_model import Ridge
 
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
-from ulter.ranking import learners, scoring
-from ulter.ranking.boosting import start_booster, stored_trees
-from ulter.ranking.solver import solve
+from ulter.ranking.learners import base as learners
+from ulter.ranking.learners.boosting import start_booster, stored_trees
+from ulter.ranking.model import scoring
+from ulter.ranking.svm.solver import solve
 from ulter.ranks import dcg, ndcg
 from ulter.simulation import Users, simulate, weak_ranker
 
@@ -195,7 +196,7 @@ def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not(monkeypatc
     old = ndcg(unseen.features @ strong, unseen.grades, unseen.offsets).mean()
     assert min(quality(30_000, -strong, seed) for seed in range(2)) > old
     leaning = np.mean([quality(150, strong, seed) for seed in range(10)])
-    monkeypatch.setattr("ulter.ranking.learners.PRIOR_FALL", 0)
+    monkeypatch.setattr("ulter.ranking.learners.base.PRIOR_FALL", 0)
     assert leaning > np.mean([quality(150, strong, seed) for seed in range(10)]) + 0.01
 
 

@@ -10,8 +10,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from ulter import DataError, PropensitySVMRank
-from ulter.ranking.shards import make_shards
-from ulter.ranking.solver import solve
+from ulter.ranking.svm.shards import make_shards
+from ulter.ranking.svm.solver import solve
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 

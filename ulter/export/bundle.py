@@ -11,7 +11,7 @@ from ulter.export.forms import engine_inputs
 from ulter.export.ltr_plugin import export_plugin
 from ulter.export.painless import export_painless
 from ulter.export.solr import export_solr
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 
 ENGINES = {
     "solr": export_solr,

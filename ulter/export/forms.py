@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ulter.errors import SettingsError
-from ulter.ranking.ranker import Ranker
-from ulter.ranking.scoring import FLOAT32_MAX, term_values
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scoring import FLOAT32_MAX, term_values
 
 OFFSET_FEATURE = "ulter_offset"
 FIRST_STAGE_SCORE = "_score"

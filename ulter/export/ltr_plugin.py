@@ -32,8 +32,8 @@ from ulter.export.forms import (
     require_distinct,
 )
 from ulter.export.rescore import IS_LEVEL, YOUR_QUERY, reading, requests
-from ulter.ranking.ranker import Ranker
-from ulter.ranking.scoring import FLOAT32_MAX
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scoring import FLOAT32_MAX
 
 # One source for every feature, so the engine compiles one script. Only a default reaches the largest float.
 SCRIPT = (

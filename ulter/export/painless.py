@@ -6,7 +6,7 @@ on a script's size, and no field name is ever read as code.
 
 from ulter.export.forms import FIRST_STAGE_SCORE, Export, Input, linear_shift
 from ulter.export.rescore import IS_LEVEL, YOUR_QUERY, reading, requests
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 
 SCRIPT = (
     IS_LEVEL

@@ -17,7 +17,7 @@ from ulter.export.forms import (
     is_linear,
     require_distinct,
 )
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 
 SLACK = np.float32(1e-6)  # Solr goes left when x <= threshold + this, in float32
 LTR = "org.apache.solr.ltr"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ulter.ranking.shards import Ask, Placement, Shard, on_threads
+from ulter.ranking.svm.shards import Ask, Placement, Shard, on_threads
 
 FEWEST_SHARDS = 2  # a problem of one shard is solved before a message would arrive
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ulter.config import Settings
 from ulter.errors import DataError, SettingsError
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 from ulter.ranks import ndcg
 from ulter.sources.letor import read_letor
 from ulter.sources.tables.batches import Source

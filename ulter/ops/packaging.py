@@ -13,8 +13,8 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 
-from ulter.ranking import scoring
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model import scoring
+from ulter.ranking.model.ranker import Ranker
 
 WRAPPER = """
 

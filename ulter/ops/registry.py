@@ -14,7 +14,7 @@ from ulter.errors import DataError, SettingsError
 from ulter.ops import store
 from ulter.ops.history import Move, succession
 from ulter.ops.workspace import Workspace
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 
 HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year of moves would bury the versions
 

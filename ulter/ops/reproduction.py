@@ -10,7 +10,7 @@ from ulter.ops import versioning
 from ulter.ops.ingest import ingest
 from ulter.ops.registry import Registry
 from ulter.ops.workspace import Workspace
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.training import SOLVED
 from ulter.studies import Precedent, Study
 

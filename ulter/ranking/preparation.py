@@ -15,7 +15,7 @@ from numba import njit
 
 from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
-from ulter.ranking.scoring import term_values
+from ulter.ranking.model.scoring import term_values
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import level_codes
 

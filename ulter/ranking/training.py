@@ -14,15 +14,16 @@ from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.ranking import learners, scoring
-from ulter.ranking.boosting import stored_trees
 from ulter.ranking.dataset import EVIDENCE_HALF, Dataset, sample_lists
-from ulter.ranking.importance import with_importance
-from ulter.ranking.learners import CLIPS, COSTS, RIDGES, ROUNDS, Context, Learner, Setting
-from ulter.ranking.position_model import position_trees
+from ulter.ranking.learners import base as learners
+from ulter.ranking.learners.base import CLIPS, COSTS, RIDGES, ROUNDS, Context, Learner, Setting
+from ulter.ranking.learners.boosting import stored_trees
+from ulter.ranking.learners.position import position_trees
+from ulter.ranking.model import scoring
+from ulter.ranking.model.importance import with_importance
+from ulter.ranking.model.ranker import Ranker, Seen
 from ulter.ranking.preparation import Preparation, choose_inputs, input_matrix
-from ulter.ranking.ranker import Ranker, Seen
-from ulter.ranking.shards import Placement, on_threads, one_blas_thread
+from ulter.ranking.svm.shards import Placement, on_threads, one_blas_thread
 from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
 from ulter.sources.schema import normalise
 

@@ -12,7 +12,7 @@ from ulter.arrays import Array, combine
 from ulter.bias.feedback import Feedback
 from ulter.logs.log import ClickLog
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.learners import Context, Learner, Setting
+from ulter.ranking.learners.base import Context, Learner, Setting
 
 FOLDS = 4
 MOST_CELLS = 5_000_000

@@ -9,7 +9,7 @@ from ulter.bias.label import CLICKS
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model.ranker import Ranker
 from ulter.sources.accounting import Accounting
 
 

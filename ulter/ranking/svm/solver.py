@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from ulter.arrays import Array
 from ulter.errors import DataError
-from ulter.ranking.shards import WIDEST_HESSIAN, Ask, Placement, Shard, on_threads
+from ulter.ranking.svm.shards import WIDEST_HESSIAN, Ask, Placement, Shard, on_threads
 
 COLD_BAND = 4.0  # wide enough to hold every pair at w = 0
 WARM_BAND = 0.5

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 from threadpoolctl import ThreadpoolController
 
 from ulter.arrays import Array, blocks, offsets_of, ranges, runs_of
-from ulter.ranking import hinge
+from ulter.ranking.svm import hinge
 
 SHARD_CELLS = 4_000_000
 MOST_SHARDS = 16

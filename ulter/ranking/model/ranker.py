@@ -14,8 +14,8 @@ from ulter.bias.label import Label
 from ulter.errors import DataError, require_format
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
-from ulter.ranking import scoring
-from ulter.ranking.forest import add_trees
+from ulter.ranking.model import scoring
+from ulter.ranking.model.forest import add_trees
 from ulter.ranking.preparation import input_matrix
 from ulter.sources.schema import normalise
 

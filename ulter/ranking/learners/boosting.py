@@ -6,8 +6,8 @@ import lightgbm
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.ranking.model.scoring import FLOAT32_MAX
 from ulter.ranking.preparation import median
-from ulter.ranking.scoring import FLOAT32_MAX
 
 THREADED_CELLS = 8_000_000
 COMMON = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "max_bin": 63, "feature_pre_filter": False}

@@ -10,8 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError, SettingsError
-from ulter.ranking.shards import make_shards, on_threads
-from ulter.ranking.solver import solve
+from ulter.ranking.svm.shards import make_shards, on_threads
+from ulter.ranking.svm.solver import solve
 
 
 class PropensitySVMRank(BaseEstimator):

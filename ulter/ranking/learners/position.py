@@ -8,7 +8,7 @@ import pandas as pd
 from ulter.arrays import first_of
 from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
-from ulter.ranking.boosting import start_booster, stored_trees
+from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.preparation import input_matrix
 
 MOST_CELLS = 40_000_000

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ulter.arrays import Array, blocks
-from ulter.ranking.boosting import start_booster
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.shards import Placement, make_shards, on_threads
-from ulter.ranking.solver import solve
+from ulter.ranking.learners.boosting import start_booster
+from ulter.ranking.svm.shards import Placement, make_shards, on_threads
+from ulter.ranking.svm.solver import solve
 
 COSTS = (0.03, 0.3, 3.0, 30.0)
 CLIPS = (0.3, 0.1, 0.03, 0.0)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ulter.arrays import Array, centred
-from ulter.ranking import scoring
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.ranker import Ranker
+from ulter.ranking.model import scoring
+from ulter.ranking.model.ranker import Ranker
 
 SAMPLE_ITEMS = 2000
 

@@ -1,0 +1,1 @@
+"""The context form: the first stage, the list, and memory."""

@@ -1,0 +1,1 @@
+"""What a trained ranker is, and how it scores."""

@@ -1,0 +1,1 @@
+"""Propensity SVM-Rank and its solver."""
