@@ -42,7 +42,7 @@ def run(workspace: Workspace) -> "RunResult":
             # The other tools load while the server starts.
             from ulter.flows.pipeline import retrain
 
-            from ulter.ops.ingest import warm_up
+            from ulter.ops.data.ingest import warm_up
 
             warm_up()
             require_prefect(url := ready())

@@ -11,13 +11,14 @@ from ulter.flows.steps import Steps, compute
 from ulter.environment import redact
 from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
-from ulter.ops import lifecycle, tracking, versioning
-from ulter.ops.ingest import ingest, trim_cache
-from ulter.ops.judgments import true_quality
-from ulter.ops.lifecycle import Standing
-from ulter.ops.registry import Registry
-from ulter.ops.validation import ValidationError, load_suites
-from ulter.ops.versioning import Snapshot
+from ulter.ops.data import versioning
+from ulter.ops.data.ingest import ingest, trim_cache
+from ulter.ops.data.judgments import true_quality
+from ulter.ops.data.validation import ValidationError, load_suites
+from ulter.ops.data.versioning import Snapshot
+from ulter.ops.registry import lifecycle, tracking
+from ulter.ops.registry.lifecycle import Standing
+from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace, write_atomically
 from ulter.ranking.training import SOLVED
 from ulter.report.page import render

@@ -18,7 +18,7 @@ from ulter.flows.launch import require_prefect
 from ulter.flows.server import prefect_server
 
 from ulter.errors import SettingsError
-from ulter.ops.processes import tethered
+from ulter.ops.processes.processes import tethered
 from ulter.ops.workspace import Workspace
 
 
@@ -77,7 +77,7 @@ def serve_on_schedule(
     except Timeout:
         raise SettingsError("This workspace is already being scheduled by another `ulter schedule`.") from None
     with held, prefect_server(workspace, scheduling=True, port=port) as ready:
-        from ulter.ops.store import absolute_addresses  # MLflow loads while the server starts
+        from ulter.ops.registry.store import absolute_addresses  # MLflow loads while the server starts
 
         require_prefect(url := ready())
         # On a tether, the runner and its flow runs end when this process does.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from ulter.environment import sqlite_path
-from ulter.ops.processes import LOOPBACK, free_port, tethered
+from ulter.ops.processes.processes import LOOPBACK, free_port, tethered
 from ulter.ops.workspace import Workspace
 
 

@@ -15,9 +15,9 @@ from ulter import progress
 from ulter.config import ComputeSettings
 from ulter.environment import redact
 from ulter.errors import PassingError, SettingsError, UlterError
-from ulter.ops import store
-from ulter.ops.cluster import on_cluster
-from ulter.ops.ingest import Job, Runner
+from ulter.ops.data.ingest import Job, Runner
+from ulter.ops.processes.cluster import on_cluster
+from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
 from ulter.ranking.svm.shards import Placement, on_threads
 

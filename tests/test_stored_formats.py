@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import ulter
-from ulter.ops.history import Move
+from ulter.ops.registry.history import Move
 
 STORED = Path(__file__).parent / "stored"
 OPENERS = {

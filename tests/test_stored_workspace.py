@@ -36,8 +36,8 @@ def test_it_opens_scores_the_same_exports_and_trains_on(tmp_path, prefect_url):
             assert json.loads(Path(files["samples.json"]).read_text())["rerank_depth"] == 10
             assert ("features.json" in files) == (engine != "painless")
 
-    from ulter.ops import versioning
-    from ulter.ops.registry import Registry
+    from ulter.ops.data import versioning
+    from ulter.ops.registry.registry import Registry
     from ulter.ops.workspace import Workspace
 
     workspace = Workspace.open(folder)

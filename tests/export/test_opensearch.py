@@ -17,7 +17,7 @@ import pytest
 
 from tests.export.engines import AWKWARD, KINDS, F, Refused, call_server, expected, exported, model, probes
 from tests.helpers import ROOT, wait_for
-from ulter.ops.processes import free_port
+from ulter.ops.processes.processes import free_port
 
 pytestmark = pytest.mark.opensearch
 

@@ -10,7 +10,7 @@ import pytest
 import ulter
 from tests.logs.test_tables import CLEAN, essence, read
 from ulter.evaluation.online import judge_online
-from ulter.ops.proposal import propose
+from ulter.ops.data.proposal import propose
 from ulter.ranking.model import scoring
 from ulter.sources.schema import ReadOptions
 from ulter.sources.scoring_input import rows_to_score
@@ -244,7 +244,7 @@ def test_scoring_refuses_what_the_reader_refuses(written):
 def test_the_copy_that_mlflow_carries_scores_words_and_both_forms(tmp_path):
     import mlflow.pyfunc
 
-    from ulter.ops.packaging import package
+    from ulter.ops.registry.packaging import package
 
     model = model_of({"feature": "in_stock"}, {"feature": "brand", "level": DECOMPOSED})
     carried = mlflow.pyfunc.load_model(str(package(model, {}, tmp_path)))

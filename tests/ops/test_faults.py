@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.helpers import answer, cli, contents, make_workspace, spawn, wait_for
-from ulter.ops import versioning
+from ulter.ops.data import versioning
 
 STEPS = [
     "start",

@@ -15,9 +15,9 @@ import pytest
 from tests.helpers import add_days, answer, cli, contents, corpus, public
 from ulter.arrays import Scratch
 from ulter.logs.assemble import assemble
-from ulter.ops.history import Move, rejected, succession
-from ulter.ops.ingest import Job
-from ulter.ops.registry import Registry
+from ulter.ops.data.ingest import Job
+from ulter.ops.registry.history import Move, rejected, succession
+from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.simulation import Users
 from ulter.sources.schema import ReadOptions
@@ -208,7 +208,7 @@ def test_what_changes_during_a_run_does_not_reach_it(workspace, monkeypatch):
     (workspace / "ulter.toml").write_text('[train]\nlearner = "naive"\n[gate]\nmanual = true')
     answer(workspace, "run")
     (workspace / "ulter.toml").write_text('[train]\nlearner = "linear"')
-    from ulter.ops import tracking
+    from ulter.ops.registry import tracking
 
     start_run = tracking.start_run
 

@@ -15,9 +15,9 @@ import pytest
 import ulter
 from tests.helpers import ROOT, add_days, answer, cli, contents, corpus, make_workspace, simulated, spawn, wait_for
 from tests.ops.test_faults import EMBEDDED, marked, survivors
-from ulter.ops import versioning
-from ulter.ops.cluster import on_cluster
-from ulter.ops.processes import free_port, tethered
+from ulter.ops.data import versioning
+from ulter.ops.processes.cluster import on_cluster
+from ulter.ops.processes.processes import free_port, tethered
 from ulter.ranking.svm import shards
 
 

@@ -18,10 +18,11 @@ from tests.ops.test_faults import EMBEDDED
 from tests.ops.test_servers import mlflow_server, running
 from ulter.environment import redact
 from ulter.errors import PassingError, SettingsError
-from ulter.ops import store, versioning
-from ulter.ops.history import Move, succession
-from ulter.ops.processes import free_port
-from ulter.ops.registry import Registry
+from ulter.ops.data import versioning
+from ulter.ops.processes.processes import free_port
+from ulter.ops.registry import store
+from ulter.ops.registry.history import Move, succession
+from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 
 TOKEN = "a-token-for-this-test"

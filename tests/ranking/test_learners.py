@@ -74,7 +74,7 @@ class TestEveryLearner:
     def test_loads_in_mlflow(self, learner, tmp_path):
         import mlflow.pyfunc
 
-        from ulter.ops.packaging import package
+        from ulter.ops.registry.packaging import package
 
         frame, folder = untidy(corpus()).assign(f4=3), package(trained(learner), {}, tmp_path)
         np.testing.assert_array_equal(

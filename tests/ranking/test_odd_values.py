@@ -66,7 +66,7 @@ def test_a_category_scores_the_same_as_csv_and_as_json(levels, tmp_path):
     import mlflow.pyfunc
     from mlflow.pyfunc.scoring_server import invocations
 
-    from ulter.ops.packaging import package
+    from ulter.ops.registry.packaging import package
 
     frame = corpus().frame().assign(code=lambda rows: np.where(rows.pop("f1") > 0, *levels))
     model = train(frame, categorical=["code"])

@@ -24,7 +24,7 @@ def init(
 ) -> None:
     """Make a workspace."""
     with command(context, as_json) as session:
-        from ulter.ops.proposal import propose
+        from ulter.ops.data.proposal import propose
         from ulter.ops.workspace import SETTINGS_TEMPLATE, Workspace
 
         settings, missing = propose(sample, encoding) if sample else (SETTINGS_TEMPLATE, [])
@@ -101,7 +101,7 @@ def schedule(
 def reproduce(context: typer.Context, version: int, as_json: JsonFlag = False) -> None:
     """Rebuild a version from its recorded data and settings, and confirm its scores."""
     with command(context, as_json) as session:
-        from ulter.ops import reproduction, store
+        from ulter.ops.registry import reproduction, store
 
         with store.reaching():
             found = reproduction.reproduce(session.workspace, version)

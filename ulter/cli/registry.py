@@ -10,7 +10,7 @@ import typer
 from ulter.cli.console import JsonFlag, Session, command, table
 
 if TYPE_CHECKING:
-    from ulter.ops.registry import Registry
+    from ulter.ops.registry.registry import Registry
 
 app = typer.Typer()
 Why = Annotated[str, typer.Option(help="The reason, for the history.")]
@@ -20,8 +20,8 @@ RECENT = 10
 @contextmanager
 def registry_of(session: Session) -> Iterator["Registry"]:
     workspace = session.workspace
-    from ulter.ops import store
-    from ulter.ops.registry import Registry
+    from ulter.ops.registry import store
+    from ulter.ops.registry.registry import Registry
 
     with store.reaching():
         yield Registry(workspace)
@@ -163,7 +163,7 @@ def export(
 def ui(context: typer.Context, port: int = 5000, as_json: JsonFlag = False) -> None:
     """Open MLflow on the workspace's store, on loopback."""
     with command(context, as_json) as session, suppress(KeyboardInterrupt):
-        from ulter.ops.servers import run_ui
+        from ulter.ops.processes.servers import run_ui
 
         run_ui(session.workspace, port, lambda url: session.show({"url": url}, [f"MLflow is at {url}"]))
 
@@ -178,8 +178,8 @@ def serve(
 ) -> None:
     """Score with the champion over HTTP, through MLflow's scoring server."""
     with command(context, as_json) as session, suppress(KeyboardInterrupt):
-        from ulter.ops import store
-        from ulter.ops.servers import run_scoring
+        from ulter.ops.processes.servers import run_scoring
+        from ulter.ops.registry import store
 
         def announce(url: str, version: int, depth: int) -> None:
             session.show(

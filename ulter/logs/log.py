@@ -110,6 +110,7 @@ class ClickLog:
     accounting: Accounting
     name: str  # of its files, for messages
     scratch: Scratch
+    earlier_ranks: Array | None = None  # by candidate; see `features.first_stage`
 
     def __len__(self) -> int:
         return int(self["length"].sum())
@@ -158,6 +159,16 @@ class ClickLog:
     def weights(self) -> Array:
         """How many impressions each one stands for: its `sample_weight`, or 1."""
         return self["sample_weight"] if "sample_weight" in self else np.ones(self.impressions, np.float32)
+
+    @property
+    def versions(self) -> Array:
+        """Which registered version ordered each impression: 0 for none, and -1 for one whose number is unknown."""
+        return self["model_version"] if "model_version" in self else np.zeros(self.impressions, np.int32)
+
+    def with_versions(self, versions: Array) -> "ClickLog":
+        column = np.zeros(len(self.columns["key"]), np.int32)
+        column[self.chosen] = versions
+        return replace(self, columns=self.columns | {"model_version": column})
 
     @property
     def lists(self) -> Array:

@@ -29,7 +29,7 @@ def prepare(folder: Path) -> Workspace:
 
 def lesson(workspace: Workspace, version: int | None) -> tuple[list[dict[str, Any]], dict[str, float]]:
     """The estimated curve beside the true one, and each ranker's true quality."""
-    from ulter.ops.registry import Registry  # MLflow is slow to load, and `prepare` does not need it
+    from ulter.ops.registry.registry import Registry  # MLflow is slow to load, and `prepare` does not need it
 
     registry = Registry(workspace)
     registered = registry.version(version)

@@ -10,10 +10,10 @@ from typing import Any
 import ulter
 from ulter.bias.bias import Bias
 from ulter.config import Settings
-from ulter.ops.history import rejected
-from ulter.ops.packaging import package
-from ulter.ops.registry import Registry, Version
-from ulter.ops.versioning import Snapshot
+from ulter.ops.data.versioning import Snapshot
+from ulter.ops.registry.history import rejected
+from ulter.ops.registry.packaging import package
+from ulter.ops.registry.registry import Registry, Version
 from ulter.report.result import RunResult
 from ulter.studies import Precedent
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ulter.config import parse_settings
-from ulter.ops import versioning
-from ulter.ops.ingest import ingest
-from ulter.ops.registry import Registry
+from ulter.ops.data import versioning
+from ulter.ops.data.ingest import ingest
+from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.training import SOLVED

@@ -12,7 +12,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
-from ulter.ops import store
+from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
 from ulter.report.result import RunResult
 

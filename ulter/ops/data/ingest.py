@@ -25,8 +25,8 @@ from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import Piece, click_pieces
 from ulter.logs.read import as_tables
-from ulter.ops.validation import Suite, inspect_log, inspect_rows
-from ulter.ops.versioning import Snapshot
+from ulter.ops.data.validation import Suite, inspect_log, inspect_rows
+from ulter.ops.data.versioning import Snapshot
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
 from ulter.sources.schema import ReadOptions
@@ -89,7 +89,7 @@ def _code_version() -> str:
     files = [
         *sorted([*package.glob("logs/*.py"), *package.glob("sources/**/*.py")]),
         package / "arrays.py",
-        package / "ops" / "validation.py",
+        Path(__file__).with_name("validation.py"),
         Path(__file__),
     ]
     libraries = [version(name) for name in ("pyarrow", "pandas", "duckdb", "great-expectations")]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from ulter.environment import redact
 from ulter.errors import PassingError
-from ulter.ops import store
-from ulter.ops.processes import LOOPBACK, free_port, tethered
-from ulter.ops.registry import Registry
+from ulter.ops.processes.processes import LOOPBACK, free_port, tethered
+from ulter.ops.registry import store
+from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from mlflow.exceptions import MlflowException
 
 from ulter.errors import DataError, SettingsError
-from ulter.ops import store
-from ulter.ops.history import Move, succession
+from ulter.ops.registry import store
+from ulter.ops.registry.history import Move, succession
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 

@@ -1,0 +1,1 @@
+"""Versioning, reading and validating a workspace's data."""
