@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any
 
 from filelock import Timeout
 from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.runtime import deployment, flow_run
 from prefect.schedules import Cron
@@ -23,14 +23,13 @@ from ulter.ops.workspace import Workspace
 
 
 @flow(name="ulter", persist_result=False)
-def scheduled(folder: str) -> Any:
+def scheduled(folder: str) -> State | dict[str, object]:
     """One tick. It gives way to a run in progress, and to any later tick that is already due.
 
     A Prefect concurrency limit would queue the ticks, and hold its slot for minutes after a kill -9.
     """
     workspace = Workspace.open(folder)
-    due = {"after_": flow_run.scheduled_start_time, "before_": datetime.now(UTC)}
-    if deployment.id and _runs(["SCHEDULED"], expected_start_time=due):
+    if deployment.id and _runs("SCHEDULED", after=flow_run.scheduled_start_time, before=datetime.now(UTC)):
         return Cancelled(name="Skipped", message="A later tick is already due.")
     try:
         held = workspace.lock("run").acquire(blocking=False)
@@ -45,13 +44,14 @@ def scheduled(folder: str) -> Any:
     return result.to_dict()
 
 
-def _runs(states: list[str], **conditions: Any) -> list[Any]:
-    """This deployment's other runs in these states."""
+def _runs(state: str, *, after: datetime | None = None, before: datetime) -> list[FlowRun]:
+    """This deployment's other runs in this state that were due in this span."""
+    due = {"after_": after, "before_": before}
     with get_client(sync_client=True) as client:
         return client.read_flow_runs(
             deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}}),
             flow_run_filter=FlowRunFilter.model_validate(
-                {"id": {"not_any_": [flow_run.id]}, "state": {"type": {"any_": states}}, **conditions}
+                {"id": {"not_any_": [flow_run.id]}, "state": {"type": {"any_": [state]}}, "expected_start_time": due}
             ),
         )
 
@@ -59,7 +59,7 @@ def _runs(states: list[str], **conditions: Any) -> list[Any]:
 def _close_killed_runs() -> None:
     """This run holds the lock, so an earlier one that still says Running was killed."""
     with get_client(sync_client=True) as client:
-        for run in _runs(["RUNNING"], expected_start_time={"before_": flow_run.scheduled_start_time}):
+        for run in _runs("RUNNING", before=flow_run.scheduled_start_time):
             client.set_flow_run_state(run.id, Crashed(message="Its process ended without a word."), force=True)
 
 

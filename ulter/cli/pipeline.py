@@ -1,6 +1,7 @@
 """Commands that make a workspace and run the pipeline in it."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -61,16 +62,16 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
 
         workspace = prepare(session.folder)
         result = launch.run(workspace)
-        curve, quality = lesson(workspace, result.version)
+        learnt = lesson(workspace, result.version)
         session.show(
-            result.to_dict() | {"curve": curve, "true_ndcg": quality},
+            result.to_dict() | asdict(learnt),
             [
                 "",
                 *result.summary(),
                 "\nThe demo's clicks are simulated, so the truth is known. How often each position is seen:",
-                *table(curve),
+                *table([asdict(point) for point in learnt.curve]),
                 "\nTrue NDCG@10 on unseen queries:",
-                *table([{"ranker": name, "NDCG@10": value} for name, value in quality.items()]),
+                *table([{"ranker": name, "NDCG@10": value} for name, value in learnt.true_ndcg.items()]),
             ],
         )
 

@@ -1,7 +1,7 @@
 """The demo in a workspace: write its data safely, and compare what was learnt with the truth."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ulter.bias.bias import Bias
 from ulter.errors import DataError
@@ -10,6 +10,23 @@ from ulter.ops.workspace import Workspace, write_atomically
 from ulter.ranking.training import train
 from ulter.simulation.demo import USERS, demo_files, true_quality
 from ulter.sources.tables.batches import sources_of
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """How often a position is seen, relative to the top. `low` to `high` is the estimate's 95% interval."""
+
+    position: int
+    true: float
+    estimated: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Lesson:
+    curve: list[CurvePoint]
+    true_ndcg: dict[str, float]  # on unseen queries, by the ranker's name
 
 
 def prepare(folder: Path) -> Workspace:
@@ -27,7 +44,7 @@ def prepare(folder: Path) -> Workspace:
     return workspace
 
 
-def lesson(workspace: Workspace, version: int | None) -> tuple[list[dict[str, Any]], dict[str, float]]:
+def lesson(workspace: Workspace, version: int | None) -> Lesson:
     """The estimated curve beside the true one, and each ranker's true quality."""
     from ulter.ops.registry.registry import Registry  # MLflow is slow to load, and `prepare` does not need it
 
@@ -40,6 +57,8 @@ def lesson(workspace: Workspace, version: int | None) -> tuple[list[dict[str, An
         "Propensity SVM-Rank": train(past, bias, "svm"),
         f"registered ({model.learner})": model,
     }
-    curve = bias.to_frame()[["position", "propensity", "low", "high"]].rename(columns={"propensity": "estimated"})
-    curve.insert(1, "true", USERS.propensity(bias.positions))
-    return curve.to_dict("records"), true_quality(models)
+    curve = [
+        CurvePoint(row.position, float(true), row.propensity, row.low, row.high)
+        for row, true in zip(bias.to_frame().itertuples(), USERS.propensity(bias.positions), strict=True)
+    ]
+    return Lesson(curve, true_quality(models))

@@ -5,9 +5,9 @@ import hashlib
 import json
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
@@ -15,6 +15,12 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
 from ulter.report.result import RunResult
+
+# Each is within what MLflow accepts.
+LONGEST_TAG = 4000
+LONGEST_PARAMETER = 6000
+METRICS_A_BATCH = 800
+MOST_FILES_NAMED = 100  # in a data set's source, whose length is limited too
 
 
 def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> str:
@@ -49,10 +55,10 @@ def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> 
     )
 
 
-def finish_run(client: MlflowClient, result: RunResult, settings: dict[str, Any], report: Path) -> None:
+def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, object], report: Path) -> None:
     run_id, now = result.run_id, int(time.time() * 1000)
     parameters = {"data_version": result.data_version, **_flattened(settings)}
-    tags = {"status": result.status, "mlflow.runName": result.title, "reasons": " ".join(result.reasons)[:4000]}
+    tags = {"status": result.status, "mlflow.runName": result.title, "reasons": " ".join(result.reasons)[:LONGEST_TAG]}
     metrics = [Metric(name, float(value), now, 0) for name, value in result.metrics().items()]
     if result.checks:
         tags["validation"] = "failed" if any(check.blocking for check in result.checks) else "passed"
@@ -78,14 +84,14 @@ def finish_run(client: MlflowClient, result: RunResult, settings: dict[str, Any]
         )
     if result.verdict:
         client.log_dict(run_id, result.verdict.to_dict(), "verdict.json")
-    for start in range(0, max(len(metrics), 1), 800):
-        client.log_batch(run_id, metrics[start : start + 800])
+    for start in range(0, max(len(metrics), 1), METRICS_A_BATCH):
+        client.log_batch(run_id, metrics[start : start + METRICS_A_BATCH])
     client.log_batch(
         run_id,
-        params=[Param(name, str(value)[:6000]) for name, value in parameters.items()],
+        params=[Param(name, str(value)[:LONGEST_PARAMETER]) for name, value in parameters.items()],
         tags=[RunTag(*tag) for tag in tags.items()],
     )
-    source = json.dumps({"uri": "data.dvc", "md5": result.data_version, "files": result.files[:100]})
+    source = json.dumps({"uri": "data.dvc", "md5": result.data_version, "files": result.files[:MOST_FILES_NAMED]})
     dataset = Dataset(
         "clicks", result.data_version.removesuffix(".dir"), "local", source, profile=json.dumps(result.counts)
     )
@@ -94,9 +100,9 @@ def finish_run(client: MlflowClient, result: RunResult, settings: dict[str, Any]
     client.set_terminated(run_id, "FAILED" if result.status == "failed" else "FINISHED")
 
 
-def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
+def _flattened(settings: Mapping[str, object]) -> dict[str, object]:
     """One level of sections. Mappings stay values, as their keys are users' text and MLflow restricts names."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     for name, value in settings.items():
         if isinstance(value, dict) and name in ("bias", "train", "gate", "chosen"):
             flat |= {f"{name}.{key}": inner for key, inner in value.items()}
