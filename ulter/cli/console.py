@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from ulter import progress
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ulter.config import Settings
     from ulter.ops.workspace import Workspace
 
+TABLE_WIDTH = 10_000  # wider than any terminal, so that a row stays one line for grep
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
 
 
@@ -33,13 +35,18 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], redact(text))
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    cells = [
-        list(rows[0]),
-        *([f"{value:.3f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows),
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in cells]
+def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Lines of aligned columns, headed by the first row's keys."""
+    grid = Table(*(Column(_cell(name), overflow="fold") for name in rows[0]), box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(_cell, row.values()))
+    lines = Console(width=TABLE_WIDTH).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
+
+
+def _cell(value: object) -> Text:
+    """Rich would read a plain string as markup, and a device named [red] would vanish."""
+    return Text(f"{value:.3f}" if isinstance(value, float) else printable(str(value)))
 
 
 class _Progress(logging.Handler):
@@ -89,7 +96,7 @@ class Session:
         """A file named on the command line: from where the user stands, or else in the workspace."""
         return path if path.exists() or not (self.folder / path).exists() else self.folder / path
 
-    def show(self, value: Any, lines: Iterable[str]) -> None:
+    def show(self, value: object, lines: Iterable[str]) -> None:
         print(
             json.dumps(value, allow_nan=False) if self.as_json else printable("\n".join(lines)),
             file=self.out,
