@@ -4,13 +4,17 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-faults test-solr test-opensearch test-lowest benchmarks
+.PHONY: demo test test-tools lint test-faults test-solr test-opensearch test-lowest benchmarks
 
 demo: $(READY)
 	$(BIN)/ulter demo
 
+# Every test is in exactly one of test, test-tools, test-faults, test-solr and test-opensearch.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not (tools or exhaustive or solr or opensearch)'
+
+test-tools: $(READY)
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'tools and not (exhaustive or solr or opensearch)'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,7 +22,7 @@ lint: $(READY)
 	$(BIN)/mypy ulter flows expectations
 	$(BIN)/lint-imports
 
-# Kills a run in every one of its steps; `make test` does so in a few.
+# Kills a run in every one of its steps; `make test-tools` does so in a few.
 test-faults: $(READY)
 	$(BIN)/pytest -n 2 -m exhaustive
 

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,19 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
+def pytest_collection_modifyitems(items):
+    """A test in tests/ops/, or one that needs the Prefect server, goes to `make test-tools`."""
+    for item in items:
+        if item.path.is_relative_to(TESTS / "ops") or "prefect_url" in item.fixturenames:
+            item.add_marker(pytest.mark.tools)
+    # Each worker of `make test` starts with half of this list. The solver's tests read no log, so with them first,
+    # one worker compiles the solver's kernels while the other compiles the log's, and Numba's cache shares both.
+    items.sort(key=lambda item: item.path.name != "test_solver.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
