@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 from dvc.config import Config, ConfigError
+from dvc.exceptions import CyclicGraphError, OutputDuplicationError, OverlappingOutputPathsError, PrettyDvcException
 from dvc.fs import AuthError, RemoteMissingDepsError
 from dvc.lock import LockError
 from dvc.repo import Repo
@@ -27,8 +28,9 @@ from ulter.errors import DataError, PassingError, SettingsError
 from ulter.ops.workspace import Workspace, role_of, write_atomically
 from ulter.sources.tables.batches import Source, is_stray
 
-QUIET_SECONDS = 1.0
-PATIENCE_SECONDS = 15.0
+QUIET_SECONDS = 1.0  # a file that changed more recently than this may still be growing
+PATIENCE_SECONDS = 15.0  # after this the step fails, and the flow's own retries wait longer
+ATTEMPTS = 3  # one may find a crash's lock, and the next a damaged object in the cache
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,17 @@ def _repository(workspace: Workspace) -> Iterator[Repo]:
         try:
             _follow_git(workspace)
             with Repo(str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}) as repo:
-                repo._skip_graph_checks = True  # which would search every folder for pipeline files
                 yield repo
         except LockError:
             raise PassingError("Another DVC command is at work in this workspace, and holds its lock.") from None
         except ConfigError as error:
             raise SettingsError(f"DVC cannot use its settings in .dvc/: {error}") from None
+        except (OverlappingOutputPathsError, OutputDuplicationError) as error:
+            raise SettingsError(
+                f"ulter records all of data/ in data.dvc, so no other DVC file may track a part of it. {error}"
+            ) from None
+        except (CyclicGraphError, PrettyDvcException) as error:
+            raise SettingsError(f"DVC cannot use a pipeline file in this workspace: {error}") from None
 
 
 def _follow_git(workspace: Workspace) -> None:
@@ -98,7 +105,7 @@ def record(workspace: Workspace) -> Snapshot:
         raise DataError(
             f"{linked[0].relative_to(workspace.root)} is a link to a folder, which DVC does not follow. Copy its files."
         )
-    for _ in range(3):
+    for _ in range(ATTEMPTS):
         before = _settled(data)
         if not before:
             raise DataError(
@@ -165,10 +172,9 @@ def _is_intact(repo: Repo, digest: str) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        if hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest() == digest.removesuffix(
-            ".dir"
-        ):
-            return True
+        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found == digest.removesuffix(".dir"):
+        return True
     path.unlink()
     return False
 

@@ -8,14 +8,17 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http import HTTPStatus
+from importlib import resources
 from pathlib import Path
 
+import mlflow.artifacts
+import mlflow.db
 import sqlalchemy
-from alembic.util import CommandError
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.store.db.utils import _get_latest_schema_revision, _upgrade_db
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from requests import RequestException
 
@@ -25,7 +28,10 @@ from ulter.ops.workspace import Workspace
 
 DATABASE_ADDRESS = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-# MLflow stores absolute paths in these, so they have to follow a workspace that moves.
+DEFAULT_EXPERIMENT = "0"  # made with the database, so its location tells where the workspace was then
+BUSY_SECONDS = 60  # how long to wait for another process that is writing to SQLite
+# MLflow stores absolute paths in these, so they have to follow a workspace that moves. It has no call that
+# changes them, which is why `_repoint` writes to its tables, and why pyproject.toml caps its version.
 PATH_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -84,14 +90,14 @@ def connect(workspace: Workspace) -> MlflowClient:
         raise SettingsError(f"MLFLOW_TRACKING_URI needs the module {error.name}. Install its package.") from None
     if shared_uri() and not names_a_server():
         with workspace.lock("store"):
-            _rescue_models(workspace, uri)
+            _rescue_models(workspace, client)
     return client
 
 
 def download(client: MlflowClient, run_id: str, path: str, folder: str) -> Path:
     """A run's file or folder. The client's own way reports every failure, a 503 too, as a file that is not there."""
-    repository = get_artifact_repository(client.get_run(run_id).info.artifact_uri, tracking_uri=client.tracking_uri)
-    return Path(repository.download_artifacts(path, folder))
+    address = f"{client.get_run(run_id).info.artifact_uri}/{path}"
+    return Path(mlflow.artifacts.download_artifacts(address, dst_path=folder, tracking_uri=client.tracking_uri))
 
 
 def _address(path: Path) -> str:
@@ -111,7 +117,7 @@ def _draft(workspace: Workspace) -> Iterator[Path]:
 
 @contextmanager
 def _engine(uri: str) -> Iterator[sqlalchemy.Engine]:
-    engine = sqlalchemy.create_engine(uri, connect_args={"timeout": 60} if uri.startswith("sqlite") else {})
+    engine = sqlalchemy.create_engine(uri, connect_args={"timeout": BUSY_SECONDS} if uri.startswith("sqlite") else {})
     try:
         yield engine
     finally:
@@ -125,51 +131,59 @@ def _create(workspace: Workspace) -> None:
 
 def _follow_upgrade(workspace: Workspace) -> None:
     """MLflow refuses a database that an earlier MLflow made, until it is migrated."""
-    with closing(sqlite3.connect(database(workspace), timeout=60)) as connection:
-        (revision,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
-    if revision == _get_latest_schema_revision():
+    with _engine(_address(database(workspace))) as engine, engine.connect() as connection:
+        revision = MigrationContext.configure(connection).get_current_revision()
+    migrations = ScriptDirectory(str(resources.files("mlflow.store.db_migrations")))
+    if revision == migrations.get_current_head():
         return
-    with _draft(workspace) as draft, _engine(_address(draft)) as engine:
+    if revision not in {migration.revision for migration in migrations.walk_revisions()}:
+        raise SettingsError("mlruns/mlflow.db was written by a later MLflow than this one. Upgrade mlflow.")
+    with _draft(workspace) as draft:
         with closing(sqlite3.connect(database(workspace))) as source, closing(sqlite3.connect(draft)) as copy:
             source.backup(copy)
-        try:
-            _upgrade_db(engine)
-        except CommandError:
-            raise SettingsError(
-                "mlruns/mlflow.db was written by a later MLflow than this one. Upgrade mlflow."
-            ) from None
+        mlflow.db.commands.main(["upgrade", _address(draft)], standalone_mode=False)  # `mlflow db upgrade`
 
 
 def _follow_move(workspace: Workspace) -> None:
-    with _engine(_address(database(workspace))) as engine, engine.begin() as connection:
-        default = connection.exec_driver_sql("SELECT artifact_location FROM experiments WHERE experiment_id = 0")
-        old, new = default.scalar_one().removesuffix("/0"), artifact_root(workspace)
-        if old != new and old.endswith("/mlruns/artifacts"):
-            _repoint(connection, old, new)
+    uri = _address(database(workspace))
+    location = MlflowClient(uri, uri).get_experiment(DEFAULT_EXPERIMENT).artifact_location
+    old, new = location.removesuffix(f"/{DEFAULT_EXPERIMENT}"), artifact_root(workspace)
+    if old != new and old.endswith("/mlruns/artifacts"):
+        _repoint(uri, old, new)
 
 
-def _rescue_models(workspace: Workspace, uri: str) -> None:
+def _rescue_models(workspace: Workspace, client: MlflowClient) -> None:
     """Release 0.1.0's schedule let a database keep its models under .ulter/, which may be deleted."""
     old, new = workspace.root / ".ulter/logs/mlruns", workspace.root / "mlruns/artifacts/scheduled"
     if old.exists():
         shutil.copytree(old, new, dirs_exist_ok=True)
-    with _engine(uri) as engine, engine.begin() as connection:
-        locations = connection.exec_driver_sql("SELECT artifact_location FROM experiments").scalars().all()
-        for spelling in (str(old), old.as_uri()):
-            if any(location.startswith(spelling) for location in locations if location):
-                _repoint(connection, spelling, new.as_uri())
+    locations = list(_artifact_locations(client))
+    for spelling in (str(old), old.as_uri()):
+        if any(location.startswith(spelling) for location in locations):
+            _repoint(client.tracking_uri, spelling, new.as_uri())
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _repoint(connection: sqlalchemy.Connection, old: str, new: str) -> None:
-    for table, name in PATH_COLUMNS:
-        column = sqlalchemy.column(name, sqlalchemy.String)
-        connection.execute(
-            sqlalchemy.table(table, column)
-            .update()
-            .where(column.startswith(old, autoescape=True))
-            .values({name: sqlalchemy.func.replace(column, old, new)})
-        )
+def _artifact_locations(client: MlflowClient) -> Iterator[str]:
+    """Of every experiment, the deleted ones too."""
+    token = None
+    while True:
+        page = client.search_experiments(ViewType.ALL, page_token=token)
+        yield from (experiment.artifact_location for experiment in page if experiment.artifact_location)
+        if not (token := page.token):
+            return
+
+
+def _repoint(uri: str, old: str, new: str) -> None:
+    with _engine(uri) as engine, engine.begin() as connection:
+        for table, name in PATH_COLUMNS:
+            column = sqlalchemy.column(name, sqlalchemy.String)
+            connection.execute(
+                sqlalchemy.table(table, column)
+                .update()
+                .where(column.startswith(old, autoescape=True))
+                .values({name: sqlalchemy.func.replace(column, old, new)})
+            )
 
 
 def _status(error: MlflowException | RequestException) -> int:
