@@ -3,6 +3,7 @@
 import os
 import tempfile
 from dataclasses import dataclass
+from enum import IntEnum, unique
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,7 +13,23 @@ from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-BLOCK_ROWS = 500_000
+BLOCK_ROWS = 500_000  # few enough that a block's temporary arrays are small, enough that Python's share is too
+CACHED_VALUES = 16_384  # a few arrays of this size fit in a core's own cache
+TINY = 1e-300  # a divisor in place of 0, where the dividend is 0 too
+
+
+@unique
+class Salt(IntEnum):
+    """Each use of a hashed id has its own salt, so that no two draws are related. Stored models rely on the values."""
+
+    SAMPLE = 1
+    TRUST_PROBE = 2
+    SEEN_SKETCH = 3
+    LIST_SAMPLE = 4
+    HOLDOUT_HALVES = 6
+    FOLDS = 7
+    OWN_PAGE = 9
+    WINDOW_SKETCH = 10
 
 
 def hash_text(values: Any) -> Array:
@@ -22,16 +39,25 @@ def hash_text(values: Any) -> Array:
 
 def combine(*keys: Any) -> Array:
     """One well-mixed 64-bit hash of several integer arrays, sensitive to their order."""
-    state = np.zeros(1, np.uint64)
-    for key in keys:
-        state = state + np.asarray(key).astype(np.uint64, copy=False)
-        state += np.uint64(0x9E3779B97F4A7C15)
-        state ^= state >> np.uint64(30)
-        state *= np.uint64(0xBF58476D1CE4E5B9)
-        state ^= state >> np.uint64(27)
-        state *= np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return state
+    columns = np.broadcast_arrays(*map(np.atleast_1d, keys))
+    hashes = np.zeros(columns[0].shape, np.uint64)
+    for part in blocks(len(hashes), CACHED_VALUES):
+        state = hashes[part]
+        for column in columns:  # a round of SplitMix64 for each
+            state += column[part].astype(np.uint64, copy=False)
+            state += np.uint64(0x9E3779B97F4A7C15)
+            state ^= state >> np.uint64(30)
+            state *= np.uint64(0xBF58476D1CE4E5B9)
+            state ^= state >> np.uint64(27)
+            state *= np.uint64(0x94D049BB133111EB)
+            state ^= state >> np.uint64(31)
+    return hashes
+
+
+def lowest_share(hashes: Array, share: float) -> Array:
+    """Which hashes are among the lowest `share` of them, rounded up; equal ones are all in or all out."""
+    edge = int(np.ceil(share * (len(hashes) - 1)))
+    return hashes <= np.partition(hashes, edge)[edge]
 
 
 def uniform(keys: Array) -> Array:
@@ -60,8 +86,9 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def centred(values: Array, group: Array, weight: Array | None = None) -> Array:
     """Values minus the weighted mean of their group."""
-    weight = np.ones(len(values)) if weight is None else weight
-    mean = np.bincount(group, values * weight) / np.maximum(np.bincount(group, weight), 1e-300)
+    mean = np.bincount(group, values if weight is None else values * weight) / np.maximum(
+        np.bincount(group, weight), TINY
+    )
     return values - mean[group]
 
 

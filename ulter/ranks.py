@@ -5,17 +5,32 @@ from numba import njit
 
 from ulter.arrays import Array
 
+SHORT_LIST = 32  # up to here, sorting by insertion beats a call to argsort
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None:
+    if size > SHORT_LIST:
+        order[:size] = start + np.argsort(-scores[start : start + size])
+        return
+    for count in range(size):
+        place = count
+        while place and scores[order[place - 1]] < scores[start + count]:
+            order[place] = order[place - 1]
+            place -= 1
+        order[place] = start + count
+
 
 @njit(cache=True, nogil=True)
 def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
     """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
-    values = np.empty(len(scores))
+    values, order = np.empty(len(scores)), np.empty(len(scores), np.int64)
     for code in range(len(offsets) - 1):
-        order = offsets[code] + np.argsort(-scores[offsets[code] : offsets[code + 1]])
-        first = 0
-        for last in range(len(order)):
-            if last + 1 == len(order) or scores[order[last + 1]] != scores[order[last]]:
-                shared = by_rank[first : last + 1].mean()
+        size, first = offsets[code + 1] - offsets[code], 0
+        _sort_best_first(scores, offsets[code], size, order)
+        for last in range(size):
+            if last + 1 == size or scores[order[last + 1]] != scores[order[last]]:
+                shared = by_rank[first] if first == last else by_rank[first : last + 1].mean()
                 for tied in range(first, last + 1):
                     values[order[tied]] = shared
                 first = last + 1

@@ -147,7 +147,7 @@ def test_an_assumed_curve_does_not_promote_what_only_exploits_it(users):
     verdict = ulter.compare(
         Lookup(OF, mimic(FAIR)), Lookup(OF, FAIR), logged(40_000, users=users), ulter.Bias.assume(eta=1)
     )
-    assert verdict.low > 0 and not verdict.promote and "does not survive" in verdict.reasons[0]
+    assert verdict.low > 0 and not verdict.promote and "may come from" in verdict.reasons[0]
 
 
 def test_a_failed_check_blocks():

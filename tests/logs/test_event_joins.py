@@ -15,8 +15,8 @@ THREE = SHOWN[["impression_id", "doc_id"]][:3]
 
 
 def outcomes(log, label="click"):
-    rows = log.all_rows()
-    docs = log.candidates.frame(log.item_candidate[rows.item])["doc_id"]
+    rows = log.rows()
+    docs = log.candidates.frame(rows.candidate)["doc_id"]
     return sorted((doc, at) for doc, at, hit in zip(docs, rows.position, getattr(rows, label), strict=True) if hit)
 
 
@@ -88,7 +88,7 @@ def test_pages_that_share_an_id_each_keep_their_clicks(tmp_path, second):
 @pytest.mark.parametrize("originals", [[2, 1], [5, 4]])
 def test_a_swap_on_a_second_page(tmp_path, originals):
     page = query("r", list("ed"), intervention="swap", original_positions=originals) | {"query": '{"from":3}'}
-    assert read(tmp_path, [page, event("r", "click", "e")]).all_rows().logged_rank.tolist() == [5, 4]
+    assert read(tmp_path, [page, event("r", "click", "e")]).rows().logged_rank.tolist() == [5, 4]
 
 
 @pytest.mark.parametrize("first", [1, 4])

@@ -215,7 +215,7 @@ def test_two_frames_are_joined_and_strays_counted():
         {"impression_id": ["1", "1", "2", "1"], "doc_id": ["y", "z", "x", "y"], "action": ["click"] * 3 + ["purchase"]}
     )
     log = ulter.read_log(shown, click_events=events)
-    assert log.all_rows().click.tolist() == log.all_rows().conversion.tolist() == [0, 1]
+    assert log.rows().click.tolist() == log.rows().conversion.tolist() == [0, 1]
     assert log.accounting.set_aside == {"no request with that id": 1, "on a result that was not shown there": 1}
 
 
@@ -239,4 +239,4 @@ def test_ranklens_events_give_the_curve_of_its_click_table():
 @pytest.mark.parametrize("kinds", [{"event_type": ["hover", "Click"]}, {"click": [0, 1]}])
 def test_other_events_in_a_click_table_are_not_clicks(kinds):
     shown = pd.DataFrame({"impression_id": 1, "doc_id": ["x", "y"], "position": [1, 2]})
-    assert ulter.read_log(shown, click_events=shown.assign(**kinds)).all_rows().click.tolist() == [0, 1]
+    assert ulter.read_log(shown, click_events=shown.assign(**kinds)).rows().click.tolist() == [0, 1]

@@ -22,8 +22,8 @@ CLICKS = pd.DataFrame(
 
 def shown(features, name, **options):
     log = ulter.read_log(CLICKS, features, **options)
-    rows = log.all_rows()
-    frame = log.candidates.frame(log.item_candidate[rows.item]).sort_values(["query_id", "doc_id"])
+    rows = log.rows()
+    frame = log.candidates.frame(rows.candidate).sort_values(["query_id", "doc_id"])
     return frame[name].fillna(-1).tolist()
 
 

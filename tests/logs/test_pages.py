@@ -1,11 +1,13 @@
 """A page is stored once, and nothing that is computed from the log can tell."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import ulter
-from tests.helpers import corpus
+from tests.helpers import ROOT, corpus
 from ulter.simulation import Users, simulate
 
 
@@ -29,22 +31,43 @@ def test_sums_equal_those_over_the_rows(seed):
     table, rng = table_of(seed), np.random.default_rng(seed)
     whole = ulter.read_log(scattered(table, seed))
     assert len(whole) == len(table) and len(whole.pages.start) < whole.impressions
-    assert (whole.clicks, whole.all_rows().conversion.sum()) == (table["click"].sum(), table["conversion"].sum())
+    assert (whole.clicks, whole.rows().conversion.sum()) == (table["click"].sum(), table["conversion"].sum())
 
     for log in (whole.split()[0], whole.split()[0].by_logged_order()):
-        rows, tables, weight = log.all_rows(), rng.random((2, 6, 3, 3)), rng.random(log.impressions)
-        owner, item = np.searchsorted(log.chosen, rows.impression), log.items.slot[rows.item]
-        layout = log["segment:device"]
-        outcome = np.column_stack([np.ones(len(item)), rows.click, rows.conversion])
-        by_row = np.einsum("rtk,rk->rt", tables[layout[owner], rows.position], outcome)
-        expected = pd.DataFrame(by_row * weight[owner, None]).groupby(item).sum()
-        np.testing.assert_allclose(log.sum_by_item(tables, layout, weight), expected)
+        rows, weight, layout = log.rows(), rng.random(log.impressions), log.segment("device")[0]
+        for attention in (None, rng.integers(3, size=len(log)) / 2):
+            tally, keys = (
+                log.tally(layout, weight, attention),
+                ["item", "layout", "position", "logged_rank", "attention"],
+            )
+            by_row = pd.DataFrame(rows._asdict()).assign(
+                layout=layout[rows.impression], attention=1.0 if attention is None else attention, shown=1
+            )
+            sums = ["shown", "click", "conversion"]
+            cells = pd.DataFrame({name: getattr(tally, name) for name in keys + sums})
+            expected = by_row[sums].mul(weight[rows.impression], axis=0).groupby([by_row[key] for key in keys]).sum()
+            np.testing.assert_allclose(cells.groupby(keys).sum().reset_index(), expected.reset_index())
 
-        values, by_position = rng.random(expected.shape), np.zeros((2, 6, 3))
-        np.add.at(by_position, (layout[owner], rows.position), values[item])
-        spread = log.spread_items(values, tables, layout)
-        np.testing.assert_allclose(spread[0], np.bincount(owner, (by_row * values[item]).sum(axis=1)))
-        np.testing.assert_allclose(spread[1], by_position)
+            worth, table = rng.random(len(log.items.candidate)), rng.random((2, 6))
+            row_worth = worth[rows.item] * table[by_row["layout"], rows.position] * by_row["attention"]
+            for outcome in (None, "click", "conversion"):
+                np.testing.assert_allclose(
+                    tally.by_impression(worth[tally.item] * tally.at(table), outcome),
+                    np.bincount(rows.impression, row_worth * by_row[outcome or "shown"]),
+                )
+
+
+def test_nothing_above_the_logs_folder_knows_how_a_log_is_stored():
+    stored = "chosen|item_candidate|item_places|list_offsets|list_keys|pages|outcomes|pieces|sound|columns"
+    reach = re.compile(
+        rf"""\b(log|past|recent|part|whole|sample|source|candidates|table)\.({stored})\b(?<!table.columns)"""
+    )
+    column = re.compile(r"""\[f?"(page|list|start|segment:.*?)"\]|logs\.(sums|kernels)|tally\._""")
+    layers = ("bias", "features", "evaluation", "ranking", "report", "export")
+    files = [ROOT / "ulter/studies.py", *(file for layer in layers for file in (ROOT / "ulter" / layer).rglob("*.py"))]
+    lines = [(file.name, line) for file in files for line in file.read_text().splitlines()]
+    assert [(name, line) for name, line in lines if reach.search(line) or column.search(line)] == []
+    assert reach.search("codes[log.chosen]") and column.search('log["page"]')
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -54,9 +77,9 @@ def test_every_row_keeps_its_outcome_and_the_feature_of_its_time(seed):
     prices = table[["doc_id"]].drop_duplicates().merge(pd.DataFrame({"timestamp": days}), how="cross")
     prices["price"] = np.arange(len(prices), dtype=float)
     log = ulter.read_log(scattered(table, seed), prices)
-    rows = log.all_rows()
-    found = log.candidates.frame(log.item_candidate[rows.item]).assign(
-        timestamp=log.columns["time"][rows.impression].view("datetime64[us]"),
+    rows = log.rows()
+    found = log.candidates.frame(rows.candidate).assign(
+        timestamp=log["time"][rows.impression].view("datetime64[us]"),
         position=rows.position,
         original_position=rows.logged_rank,
         click=rows.click,

@@ -199,7 +199,7 @@ def test_a_stored_model_matches_both_unicode_forms(stored):
     for column in (COMPOSED, DECOMPOSED):
         assert model.predict(pd.DataFrame({column: brands})).tolist() == [1, 1, 0]
     log = ulter.read_log(SHOWN.assign(**{COMPOSED: brands}), feature_columns=[stored], categorical=[stored])
-    assert model.score_candidates(log.candidates, log.item_candidate[log.all_rows().item]).tolist() == [1, 1, 0]
+    assert model.score_candidates(log.candidates, log.rows().candidate).tolist() == [1, 1, 0]
 
 
 def test_a_stored_model_that_told_the_forms_apart_scores_as_it_did():

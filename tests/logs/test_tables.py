@@ -25,11 +25,11 @@ b,2026-03-03T00:30:00Z,007,2,1,1.5
 
 def essence(log):
     """Everything that a log holds, in a form that compares."""
-    rows = log.all_rows()
-    frame = log.candidates.frame(log.item_candidate[rows.item]).rename(columns=str.lower)
+    rows = log.rows()
+    frame = log.candidates.frame(rows.candidate).rename(columns=str.lower)
     for name in ("key", "time", "intervention"):
         if name in log:
-            frame[name] = log.columns[name][rows.impression]
+            frame[name] = log[name][rows.impression]
     frame = frame.assign(position=rows.position, rank=rows.logged_rank, click=rows.click)
     return frame.sort_values(["key", "position"], ignore_index=True)
 

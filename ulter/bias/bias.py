@@ -1,8 +1,8 @@
 """Bias: P(click) = alpha x relevance + beta, by layout and position, with its uncertainty."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -10,16 +10,19 @@ import pandas as pd
 from ulter.arrays import Array
 from ulter.bias.feedback import Feedback, correct
 from ulter.bias.label import CLICKS, Label
+from ulter.bias.layouts import POOLED, Layouts
 from ulter.errors import SettingsError, require_format
 from ulter.logs.log import ClickLog
+from ulter.tally import Tally
 
 FORMAT_VERSION = 1
-Z95 = 1.959964
-LEAST_PROPENSITY = 1e-4
-POOLED = "(all)"
-# The strongest trust bias that the gate allows for when a log cannot measure it.
+Z95 = 1.959964  # standard errors to each end of a 95% interval
+LEAST_PROPENSITY = 1e-4  # so that no inverse weight is infinite
+# The odds and decay (see `with_trust`) of the strongest trust bias that the gate allows for when a log cannot
+# measure it. It is about that of the simulated users of Vardasbi, Oosterhuis and de Rijke (CIKM 2020).
 STRONGEST_TRUST = (6.0, 1.4)
-HIGHEST_ALPHA = 1.25
+HIGHEST_ALPHA = 1.25  # times the curve's peak: trust can explain no more than the fall in clicks that there is
+WEAKER = 0.9  # the step by which trust is lowered until that holds
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,11 @@ class Curves(NamedTuple):
 
 
 def with_trust(rate: Array, top_rate: Array, positions: Array, odds: Any, decay: Any) -> Curves:
-    """Split mean click rates into alpha and beta, where trust : relevance = odds x k^-decay."""
+    """Split mean click rates into alpha and beta, where trust : relevance = odds x position^-decay.
+
+    With s = the share of a position's clicks that is trust: alpha = rate x (1 - s) / (1 - s at the top), and
+    beta = rate x s x top_rate. `rate` and the results are (..., layouts, positions); `top_rate` is (layouts,).
+    """
     share = 1 - 1 / (1 + odds * (positions / positions[0]) ** -decay)
     return Curves(rate * (1 - share) / (1 - share[..., :1]), rate * share * top_rate[..., None])
 
@@ -71,7 +78,9 @@ def extend(known: Array, values: Array, wanted: Array) -> Array:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Bias:
-    """Arrays are (layout, position). Layout 0 is the pooled curve, which serves any layout never seen.
+    """The position model. Another click model is a subclass with its own `click_model`, `fitted` and `attention`.
+
+    Arrays are (layout, position). Layout 0 is the pooled curve, which serves any layout never seen.
 
     Attributes:
         rate: the click rate of an average result, relative to the top. Without trust bias, alpha.
@@ -80,6 +89,8 @@ class Bias:
         trust: "measured", "absent" (the log shows none) or "unmeasured".
         trust_bound: the odds and decay of the strongest trust bias that the log leaves open.
     """
+
+    click_model: ClassVar[str] = "position"
 
     method: str
     reason: str
@@ -118,15 +129,27 @@ class Bias:
             measured=np.zeros(len(table), bool),
         )
 
-    @property
-    def click_model(self) -> str:
-        return "position"
+    @classmethod
+    def fitted(cls, log: ClickLog, curve: "Bias") -> Self:
+        """This click model for a log, given the position model that `calibrate` has measured and checked on it."""
+        return cls(**vars(curve))
+
+    def attention(self, log: ClickLog) -> Array | None:
+        """For each of `log.rows()`, the chance that the person was still looking, given the rows above it.
+
+        P(click) = attention x (alpha x relevance + beta). None means 1 everywhere, which is faster to sum.
+        """
+        return None
+
+    def tally(self, log: ClickLog, weight: Array) -> Tally:
+        """The log's sums, in cells that this model tells apart."""
+        return log.tally(self.layout_of(log), weight, self.attention(log))
 
     def feedback(
         self, log: ClickLog, label: Label = CLICKS, *, weight: Array | None = None, clips: Sequence[float] = ()
     ) -> Feedback:
         """See `ClickModel.feedback`."""
-        return correct(log, self, label, log.weights if weight is None else log.weights * weight, clips)
+        return correct(log, self, label, weight, clips)
 
     @property
     def assumed(self) -> bool:
@@ -147,11 +170,7 @@ class Bias:
 
     def layout_of(self, log: ClickLog) -> Array:
         """Each impression's row in `alpha` and `beta`."""
-        if self.by not in log.labels:
-            return np.zeros(log.impressions, np.int32)
-        codes, names = log.segment(self.by)
-        rows = {name: row for row, name in enumerate(self.layouts) if row}
-        return np.array([rows.get(name, 0) for name in names], np.int32)[codes[log.chosen]]
+        return Layouts(self.by, self.layouts).of(log)
 
     def bent(self, power: float) -> "Bias":
         """A flatter (power < 1) or steeper curve."""
@@ -164,7 +183,7 @@ class Bias:
         odds, decay = self.trust_bound
         highest = HIGHEST_ALPHA * self.rate[0].max()
         while with_trust(self.rate, top_rate, self.positions, odds, decay).alpha[0].max() > highest:
-            odds *= 0.9  # trust can explain no more than the fall in clicks that there is
+            odds *= WEAKER
         alpha, beta = with_trust(self.rate, top_rate, self.positions, odds, decay)
         draws = with_trust(self.draws.alpha, top_rate, self.positions, odds, decay)
         return replace(self, alpha=alpha, beta=beta, draws=draws)
@@ -197,14 +216,18 @@ class Bias:
             "draws": {name: np.round(table, 7).tolist() for name, table in self.draws._asdict().items()},
             "findings": [asdict(finding) for finding in self.findings],
         }
+        if self.click_model != Bias.click_model:
+            stored["click_model"] = self.click_model
         return {"format": "ulter bias", "version": FORMAT_VERSION, **stored}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Bias":
+        from ulter.bias.click_model import click_model_named  # the other models import this one
+
         require_format(stored, "ulter bias", FORMAT_VERSION)
-        fields = {name: value for name, value in stored.items() if name not in ("format", "version")}
-        for name in ("positions", "alpha", "beta", "rate", "top_rate", "measured"):
-            fields[name] = np.array(fields[name])
-        fields["draws"] = Curves(*(np.array(stored["draws"][name]) for name in Curves._fields))
-        fields["findings"] = [Finding(**finding) for finding in stored["findings"]]
-        return cls(**fields)
+        kind = click_model_named(stored.get("click_model", Bias.click_model))
+        values = {name: value for name, value in stored.items() if name not in ("format", "version", "click_model")}
+        values |= {part.name: np.array(stored[part.name]) for part in fields(kind) if part.type == Array}
+        values["draws"] = Curves(*(np.array(stored["draws"][name]) for name in Curves._fields))
+        values["findings"] = [Finding(**finding) for finding in stored["findings"]]
+        return kind(**values)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ulter.arrays import Array
 from ulter.bias import checks
-from ulter.bias.bias import LEAST_PROPENSITY, POOLED, Bias, Curves, extend
+from ulter.bias.bias import LEAST_PROPENSITY, Bias, Curves, Finding, extend
 from ulter.bias.cells import (
     EXACT_POSITIONS,
     Cells,
@@ -17,19 +18,25 @@ from ulter.bias.cells import (
     randomised_cells,
     result_cells,
 )
+from ulter.bias.click_model import click_model_named
 from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
-from ulter.bias.estimators.regression import Regressed
+from ulter.bias.estimators.joint import Regressed
 from ulter.bias.estimators.trust import add_trust
+from ulter.bias.evidence import evidence_weights
 from ulter.bias.label import Label
+from ulter.bias.layouts import Layouts
 from ulter.errors import CalibrationError, SettingsError, count_of
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import Intervention, normalise
 
-METHODS = ("auto", "randomized", "harvest", "em")
-FEWEST_CLICKS = 10
-MOST_LAYOUTS = 50
-REGRESSION_CELLS = 10_000_000
+JOINT = "em"  # the setting's name for the joint fit of position and relevance
+METHODS = ("auto", "randomized", "harvest", JOINT)
+FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
+REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
+REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
 TAIL_DOUBT = 0.3  # the standard deviation of the power law's exponent beyond the measured positions
+TOP_RATE_ROWS = 200_000  # give a click rate to about 1%
+POOLED_EXPOSURE = 10  # a layout's top rate starts from the pooled one, as if from this many showings
 CHOICES = """The choices:
   1. Randomise a little traffic, and log `intervention` (swap or shuffle) and `original_position`.
      ulter.serving.intervene does both, and `ulter plan` says how much is needed.
@@ -38,8 +45,18 @@ CHOICES = """The choices:
   4. Assume a curve (method = "assumed" in the settings, or ulter.Bias.assume).
   5. Train with position as a feature and promote by hand (learner = "position")."""
 
-# A likelihood for one layout, or for all of them given None; None if that layout has no evidence.
-Evidence = Callable[[int | None], Likelihood | None]
+
+class Choice(NamedTuple):
+    method: str
+    reason: str
+    cells: Cells | None  # None means a regression on features
+
+
+class Evidence(NamedTuple):
+    pooled: Likelihood
+    of_layout: Callable[[int], Likelihood | None]  # None if that layout has no evidence
+    positions: Array
+    measured: Array  # for each of them, whether the evidence links it to the top
 
 
 def calibrate(
@@ -51,6 +68,7 @@ def calibrate(
     label: str = "click",
     previous: Bias | None = None,
     limits: Mapping[str, float] | None = None,
+    click_model: str = "position",
 ) -> Bias:
     """Measure how position affects clicks.
 
@@ -63,86 +81,71 @@ def calibrate(
         label: what the curve will correct; "conversion" and "mixed" add a check on conversions.
         previous: an earlier curve, to check for drift.
         limits: the effect size at which a check blocks promotion, by the check's name.
+        click_model: how people look at a page.
     """
     method = {"randomised": "randomized"}.get(normalise(method), normalise(method))
     if method not in METHODS:
         raise SettingsError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
     if unknown := set(limits or ()) - set(checks.LIMITS):
         raise SettingsError(f"limits: {min(unknown)!r} is not one of {', '.join(checks.LIMITS)}.")
-    layout, layouts = _layouts(log, by)
-    method, reason, cells = _choose(log, layout, method)
-    evidence, positions, measured = (
-        _regression(log, layout)
-        if cells is None
-        else _stratified(log, cells if method == "randomized" else clustered_by_stratum(cells))
-    )
-    bias = _fit(log, evidence, positions, measured, layout, len(layouts))
-    linked = _spans(bias.positions[bias.measured])
-    bias = replace(
-        bias,
-        method=method,
-        reason=f"{reason} It connects positions {linked}.",
-        by=by and normalise(by),
-        layouts=layouts,
-    )
+    kind, counted, layouts = click_model_named(click_model), Label.named(label), Layouts.busiest(log, by)
+    choice = _choose(log, layouts, method)
+    bias = _fit(log, choice, layouts)
+    findings = _findings(log, choice, bias, previous, counted)
+    # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
+    if choice.method == "randomized" and trust and not checks.only_clicked(log):
+        bias = add_trust(bias, log)
+    limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings]
+    return kind.fitted(log, replace(bias, findings=limited))
 
-    findings = [checks.cascade(log), checks.selection(log), previous and checks.drift(bias, previous)]
-    if method == "randomized":
-        findings = [checks.randomness(log, layout), checks.alike(log), *findings]
-        # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
-        if trust and not checks.only_clicked(log):
-            bias = add_trust(bias, log, layout)
+
+def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, label: Label) -> list[Finding]:
+    findings: list[Finding | None]
+    if choice.method == "randomized":
+        findings = [checks.randomness(log, Layouts(bias.by, bias.layouts)), checks.alike(log)]
     else:
-        findings = [checks.identification(bias), *findings]
-        findings += [checks.same_traffic(log), checks.stability(cells)] if method == "harvest" and cells else []
-    if Label.named(label).conversion:
+        findings = [checks.identification(bias)]
+    findings += [checks.cascade(log), checks.selection(log), checks.drift(bias, previous) if previous else None]
+    if choice.method == "harvest" and choice.cells:
+        findings += [checks.same_traffic(log), checks.stability(choice.cells)]
+    if label.conversion:
         findings.append(checks.conversions_alike(log))
-    limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings if found]
-    return replace(bias, findings=limited)
+    return [found for found in findings if found]
 
 
-def _layouts(log: ClickLog, by: str | None) -> tuple[Array, list[str]]:
-    """A row of the bias for every impression that was read. Rare and missing layouts stay pooled."""
-    codes, names = log.segment(by)
-    traffic = np.bincount(codes[log.chosen], minlength=len(names)) * (np.array(names) != "")
-    own = np.sort(np.argsort(-traffic, kind="stable")[: min(np.count_nonzero(traffic), MOST_LAYOUTS)])
-    rows = np.zeros(len(names), np.int32)
-    rows[own] = np.arange(1, len(own) + 1)
-    return rows[codes], [POOLED, *(names[code] for code in own)]
-
-
-def _choose(log: ClickLog, layout: Array, method: str) -> tuple[str, str, Cells | None]:
-    """The method, why, and its cells; no cells means a regression on features."""
+def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
     lacks = [] if len(log.positions) > 1 else ["only one position"]
     if method in ("auto", "randomized"):
         count = int(log.randomised.sum())
-        cells = informative(randomised_cells(log, layout)) if count else None
+        cells = informative(randomised_cells(log, layouts)) if count else None
         if cells and cells.clicks.sum() >= FEWEST_CLICKS:
             swaps = int((log["intervention"] == Intervention.SWAP).sum())
             reason = (
                 f"Measured from randomised traffic ({swaps:,} swapped and {count - swaps:,} shuffled "
                 "impressions), which assumes least."
             )
-            return "randomized", reason, cells
+            return Choice("randomized", reason, cells)
         lacks.append(
             f"{count_of(count, 'randomised impression')}"
             + (f", with fewer than {FEWEST_CLICKS} clicks on moved results" if count else "")
         )
     if method in ("auto", "harvest"):
-        rankers = len(np.unique(log["segment:ranker"])) if "ranker" in log.labels else 0
+        rankers = np.count_nonzero(np.bincount(log.segment("ranker")[0])) if "ranker" in log.labels else 0
         cells = (
-            informative(result_cells(log, layout, across_rankers=True)) if rankers > 1 and "query_id" in log else None
+            informative(result_cells(log, layouts, across_rankers=True)) if rankers > 1 and "query_id" in log else None
         )
         if cells and cells.clicks.sum() >= FEWEST_CLICKS:
             why = ", since the log has no usable randomised traffic" if lacks else ""
-            return ("harvest", f"Harvested from results that {rankers} rankers put in different places{why}.", cells)
+            reason = f"Harvested from results that {rankers} rankers put in different places{why}."
+            return Choice("harvest", reason, cells)
         lacks.append("no two rankers that show the same query's results in different places")
-    if method == "em" and len(log.positions) > 1:
-        cells = informative(result_cells(log, layout, across_rankers=False))
-        repeated = cells.clicks.sum() >= max(FEWEST_CLICKS, 0.1 * log.clicks * bool(log.feature_names))
+    if method == JOINT and len(log.positions) > 1:
+        cells = informative(result_cells(log, layouts, across_rankers=False))
+        needed = REPEATED_SHARE * (evidence_weights(log) @ log["clicks"]) if log.feature_names else 0
+        repeated = cells.clicks.sum() >= max(FEWEST_CLICKS, needed)
         if repeated or log.feature_names:
             source = "for each query and result" if repeated else "regressed on the features"
-            return ("em", f"Estimated jointly with relevance {source}, as asked.", cells if repeated else None)
+            return Choice(JOINT, f"Estimated jointly with relevance {source}, as asked.", cells if repeated else None)
         lacks.append("no result that changes place, and no features to tell relevance from position")
     raise CalibrationError(
         f"{log.name}: there is nothing to measure position bias from. Its {log.impressions:,} "
@@ -150,66 +153,77 @@ def _choose(log: ClickLog, layout: Array, method: str) -> tuple[str, str, Cells 
     )
 
 
-def _stratified(log: ClickLog, cells: Cells) -> tuple[Evidence, Array, Array]:
+def _stratified(log: ClickLog, cells: Cells) -> Evidence:
     positions = np.unique(knot(log.positions))
     positions = positions[positions <= cells.position.max()]
-    pooled = Stratified(cells, positions)
 
-    def evidence(layout: int | None) -> Likelihood | None:
-        if layout is None:
-            return pooled
+    def of_layout(layout: int) -> Likelihood | None:
         mine = cells.layout == layout
         return Stratified(cells.where(mine), positions) if mine.any() else None
 
-    return evidence, positions, pooled.connected()
+    pooled = Stratified(cells, positions)
+    return Evidence(pooled, of_layout, positions, pooled.connected())
 
 
-def _regression(log: ClickLog, layout: Array) -> tuple[Evidence, Array, Array]:
-    rows = log.sample(REGRESSION_CELLS // len(log.feature_names)).all_rows()
+def _regressed(log: ClickLog, layouts: Layouts) -> Evidence:
+    positions, sample = np.unique(knot(log.positions)), log.sample(REGRESSION_CELLS // len(log.feature_names))
+
+    def of_layout(layout: int) -> Likelihood | None:
+        mine = sample.select(layouts.of(sample) == layout)
+        return Regressed(mine, positions) if mine.clicks else None
+
+    pooled = Regressed(sample, positions)
+    return Evidence(pooled, of_layout, positions, np.bincount(pooled.slot, minlength=len(positions)) > 0)
+
+
+def _fit(log: ClickLog, choice: Choice, layouts: Layouts) -> Bias:
+    """The curve of each layout, with no trust bias and no findings yet."""
+    if choice.cells is None:
+        evidence = _regressed(log, layouts)
+    else:
+        by_person = choice.method == "randomized"
+        evidence = _stratified(log, choice.cells if by_person else clustered_by_stratum(choice.cells))
     positions = np.unique(knot(log.positions))
-
-    def evidence(code: int | None) -> Likelihood | None:
-        mine = rows if code is None else rows.where(layout[rows.impression] == code)
-        return Regressed(log, mine, positions) if mine.click.any() else None
-
-    return evidence, positions, np.isin(positions, knot(rows.position))
-
-
-def _fit(log: ClickLog, evidence: Evidence, positions: Array, measured: Array, layout: Array, layouts: int) -> Bias:
-    everything = evidence(None)
-    assert everything is not None
-    fits = [fit_curve(everything, positions)]
-    for code in range(1, layouts):
-        own = evidence(code)
-        fits.append(fit_curve(own, positions, fits[0]) if own else fits[0])
-    every = np.unique(knot(log.positions))
-    rate = extend(positions, np.exp([fit.theta for fit in fits]), every)
-    draws = extend(positions, np.exp(np.stack([fit.draws(seed) for seed, fit in enumerate(fits)], axis=1)), every)
-    beyond = np.log(np.maximum(every / positions[-1], 1))
-    draws *= np.exp(TAIL_DOUBT * np.random.default_rng(layouts).standard_normal((DRAWS, 1, 1)) * beyond)
-    rate, draws = np.maximum(rate, LEAST_PROPENSITY), np.maximum(draws, LEAST_PROPENSITY)
+    rate, draws = _rates(evidence, positions, len(layouts.names))
+    measured = np.isin(positions, evidence.positions[evidence.measured])
     bias = Bias(
-        "",
-        "",
-        every,
-        rate,
-        0 * rate,
-        rate,
-        np.zeros(layouts),
-        Curves(draws, 0 * draws),
-        np.isin(every, positions[measured]),
+        method=choice.method,
+        reason=f"{choice.reason} It connects positions {_spans(positions[measured])}.",
+        positions=positions,
+        alpha=rate,
+        beta=0 * rate,
+        rate=rate,
+        top_rate=np.zeros(len(rate)),
+        draws=Curves(draws, 0 * draws),
+        measured=measured,
+        by=layouts.by,
+        layouts=list(layouts.names),
     )
-    return replace(bias, top_rate=top_rates(log.select(log.randomised) if log.randomised.any() else log, bias, layout))
+    return replace(bias, top_rate=top_rates(log.select(log.randomised) if log.randomised.any() else log, bias))
 
 
-def top_rates(log: ClickLog, bias: Bias, layout: Array) -> Array:
-    """By layout, the click rate that the log's average result would have at the top."""
-    rows = log.sample(200_000).all_rows()
-    code = layout[rows.impression]
-    exposure = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[code, rows.position]
-    pooled = (rows.click.sum() + 0.5) / exposure.sum()
-    size = len(bias.rate)
-    return (np.bincount(code, rows.click, size) + 10 * pooled) / (np.bincount(code, exposure, size) + 10)
+def _rates(evidence: Evidence, positions: Array, layouts: int) -> tuple[Array, Array]:
+    """Relative click rates (layouts, positions), and their draws (DRAWS, layouts, positions)."""
+    fits = [fit_curve(evidence.pooled, evidence.positions)]
+    for layout in range(1, layouts):
+        own = evidence.of_layout(layout)
+        fits.append(fit_curve(own, evidence.positions, fits[0]) if own else fits[0])
+    rate = extend(evidence.positions, np.exp([fit.theta for fit in fits]), positions)
+    log_draws = np.stack([fit.draws(seed) for seed, fit in enumerate(fits)], axis=1)
+    draws = extend(evidence.positions, np.exp(log_draws), positions)
+    beyond = np.log(np.maximum(positions / evidence.positions[-1], 1))
+    draws *= np.exp(TAIL_DOUBT * np.random.default_rng(layouts).standard_normal((DRAWS, 1, 1)) * beyond)
+    return np.maximum(rate, LEAST_PROPENSITY), np.maximum(draws, LEAST_PROPENSITY)
+
+
+def top_rates(log: ClickLog, bias: Bias) -> Array:
+    """By layout, the click rate that the log's average result would have at the top: clicks / sum of rate."""
+    log = log.sample(TOP_RATE_ROWS)
+    tally = bias.tally(log, evidence_weights(log))
+    exposure = tally.shown * tally.at(extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1)))
+    pooled = (tally.click.sum() + 0.5) / exposure.sum()  # half a click, so that it is never 0
+    clicks, exposure = (np.bincount(tally.layout, sums, len(bias.rate)) for sums in (tally.click, exposure))
+    return (clicks + POOLED_EXPOSURE * pooled) / (exposure + POOLED_EXPOSURE)
 
 
 def _spans(positions: Array) -> str:

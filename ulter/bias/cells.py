@@ -9,17 +9,23 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, combine, first_of
+from ulter.arrays import Array, combine, first_of, offsets_of
+from ulter.bias.evidence import evidence_weights, people
+from ulter.bias.layouts import Layouts
 from ulter.logs.log import ClickLog, Rows
 from ulter.sources.schema import Intervention
 
-EXACT_POSITIONS = 60
-CLUSTERS = 512
-FEWEST_USERS = 50
+EXACT_POSITIONS = 60  # deeper ones have too few clicks for a value each
+KNOT_GROWTH = 1.1  # from one pooled position to the next
+CLUSTERS = 512  # enough to measure a variance to about 6%
+FEWEST_USERS = 50  # fewer make too few clusters, and then each impression counts as a person
 ONE_SLOT_SHARE = 0.9  # fewer lists of one are just short lists, whose results may be better than most
+MOST_UNMERGED = 2_000_000  # cells, which take about 60 MB
 
 
 class Cells(NamedTuple):
+    """Each array has one entry for each cell. `shown` and `clicks` count by `evidence_weights`."""
+
     stratum: Array
     position: Array
     cluster: Array  # cells of different clusters are independent
@@ -35,96 +41,87 @@ def knot(position: Array) -> Array:
     """Positions as they are, and in steps of a tenth far down, where clicks are few."""
     if position.max(initial=0) <= EXACT_POSITIONS:
         return position.astype(np.int16)
-    steps = np.round(np.log(np.maximum(position, 1) / EXACT_POSITIONS) / np.log(1.1))
-    return np.where(position <= EXACT_POSITIONS, position, np.round(EXACT_POSITIONS * 1.1**steps)).astype(np.int16)
+    steps = np.round(np.log(np.maximum(position, 1) / EXACT_POSITIONS) / np.log(KNOT_GROWTH))
+    pooled = np.round(EXACT_POSITIONS * KNOT_GROWTH**steps)
+    return np.where(position <= EXACT_POSITIONS, position, pooled).astype(np.int16)
 
 
-def tally(parts: Iterable[Cells]) -> Cells:
+def _added_up(parts: Iterable[Cells]) -> Cells:
     """Add up equal cells, holding few enough at a time that memory follows the distinct ones."""
     held: list[Cells] = []
     for part in parts:
-        held.append(part)
-        if sum(len(cells.shown) for cells in held[1:]) > max(2_000_000, len(held[0].shown)):
-            held = [_merged(held)]
-    return _merged(held)
+        held.append(_merged(part))
+        if sum(len(cells.shown) for cells in held[1:]) > max(MOST_UNMERGED, len(held[0].shown)):
+            held = [_merged(*held)]
+    return _merged(*held) if len(held) > 1 else held[0]
 
 
-def _merged(parts: list[Cells]) -> Cells:
-    cells = Cells(*map(np.concatenate, zip(*parts, strict=True)))
+def _merged(*parts: Cells) -> Cells:
+    cells = Cells(*map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
     code, keys = pd.factorize(combine(cells.stratum, cells.position + (cells.cluster.astype(np.int64) << 16)))
-    sums = {name: np.bincount(code, getattr(cells, name)) for name in ("shown", "clicks")}
-    return cells.where(first_of(code, len(keys)))._replace(**sums)
+    merged = cells.where(first_of(code, len(keys)))
+    return merged._replace(shown=np.bincount(code, cells.shown), clicks=np.bincount(code, cells.clicks))
 
 
-def logs_one_slot(log: ClickLog) -> bool:
+def _logs_one_slot(log: ClickLog) -> bool:
     """Whether the log records one slot of each shuffled page, and not its whole list."""
-    lengths = log.columns["length"][log.columns["intervention"] == Intervention.SHUFFLE]
-    return bool(len(lengths)) and bool((lengths == 1).mean() > ONE_SLOT_SHARE)
+    if not (log["intervention"] == Intervention.SHUFFLE).any():
+        return False
+    whole = log.whole
+    return bool((whole["length"][whole["intervention"] == Intervention.SHUFFLE] == 1).mean() > ONE_SLOT_SHARE)
 
 
-def randomised_rows(log: ClickLog, layout: Array) -> Iterator[tuple[Rows, Array]]:
-    """The rows whose position was left to chance, and a stratum for each.
+def stratified_rows(randomised: ClickLog, layouts: Layouts) -> Iterator[tuple[Rows, Array]]:
+    """Of swapped and shuffled impressions, the rows whose position was left to chance, and a stratum for each.
 
-    Swapped rows share a stratum by original position; shuffled ones by the positions shuffled.
+    Rows share a stratum if they have the same ranker, layout and set of positions, and, in a swap, the same
+    original position.
     """
-    columns, single = log.columns, logs_one_slot(log)
-    for rows in log.select(log.randomised).blocks():
-        kind, depth = (columns["intervention"][rows.impression], columns["shuffle_depth"][rows.impression])
-        swapped = kind == Intervention.SWAP
-        keep = swapped | (depth == 0) | (rows.position <= depth)
-        rows, swapped = rows.where(keep), swapped[keep]
-        owner = pd.factorize(rows.impression)[0]
-        slots = np.zeros(owner.max(initial=0) + 1, np.uint64)
-        np.add.at(slots, owner, combine(rows.position))
-        if single:  # then whole impressions are compared, among those shuffled to one depth
-            slots[owner[~swapped]] = combine(depth[keep], columns["candidate_count"][rows.impression])[~swapped]
-        ranker = columns["segment:ranker"][rows.impression] if "segment:ranker" in columns else 0
-        yield (rows, combine(slots[owner], rows.logged_rank * swapped, ranker, layout[rows.impression]))
+    swapped, depth = randomised["intervention"] == Intervention.SWAP, randomised["shuffle_depth"]
+    deepest = np.where(swapped | (depth == 0), randomised.positions[-1], depth)
+    ranker = randomised.segment("ranker" if "ranker" in randomised.labels else None)[0]
+    setting, length = combine(ranker, layouts.of(randomised)), randomised["length"]
+    position_hash, one_slot = combine(np.arange(randomised.positions[-1] + 1)), _logs_one_slot(randomised)
+    candidate_count = randomised["candidate_count"]
+    for rows in randomised.row_blocks():
+        mine = slice(rows.impression[0], rows.impression[-1] + 1)
+        by_chance = rows.position <= deepest[rows.impression]
+        slots = np.add.reduceat(position_hash.take(rows.position) * by_chance, offsets_of(length[mine])[:-1])
+        if one_slot:  # then whole impressions are compared, among those shuffled to one depth
+            slots = np.where(swapped[mine], slots, combine(depth[mine], candidate_count[mine]))
+        stratum = np.repeat(combine(slots, setting[mine]), length[mine])
+        stratum += position_hash.take(rows.logged_rank * swapped[rows.impression], mode="clip")
+        yield (rows, stratum) if by_chance.all() else (rows.where(by_chance), stratum[by_chance])
 
 
-def randomised_cells(log: ClickLog, layout: Array) -> Cells:
-    people = log.people
-    people = people if len(pd.unique(people[log.chosen[log.randomised]])) >= FEWEST_USERS else log.columns["key"]
+def randomised_cells(log: ClickLog, layouts: Layouts) -> Cells:
+    """From the swapped and shuffled impressions, clustered by person."""
+    log = log.select(log.randomised)
+    person = people(log)
+    person = person if len(pd.unique(person)) >= FEWEST_USERS else log["key"]
+    cluster = (combine(person) % np.uint64(CLUSTERS)).astype(np.int32)
+    layout, weight = layouts.of(log), evidence_weights(log)
+    is_own_stratum = (log["intervention"] == Intervention.SHUFFLE) & (not _logs_one_slot(log))
 
-    whole_lists = not logs_one_slot(log)
-
-    def parts() -> Iterator[Cells]:
-        for rows, stratum in randomised_rows(log, layout):
-            owner = pd.factorize(rows.impression)[0]
-            shuffled = log.columns["intervention"][rows.impression] == Intervention.SHUFFLE
+    def cells_of(rows: Rows, stratum: Array) -> Cells:
+        owner = rows.impression
+        if is_own_stratum.any():
             # Each shuffled impression is a stratum; those with as many clicks add up to the same fit.
-            stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * (shuffled & whole_lists))
-            cluster = (combine(people[rows.impression]) % np.uint64(CLUSTERS)).astype(np.int32)
-            yield Cells(
-                stratum,
-                knot(rows.position),
-                cluster,
-                layout[rows.impression],
-                np.ones(len(stratum), np.int8),
-                rows.click,
-            )
+            stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * is_own_stratum[owner])
+        shown = weight[owner]
+        return Cells(stratum, knot(rows.position), cluster[owner], layout[owner], shown, shown * rows.click)
 
-    return tally(parts())
+    return _added_up(cells_of(*block) for block in stratified_rows(log, layouts))
 
 
-def result_cells(log: ClickLog, layout: Array, *, across_rankers: bool) -> Cells:
+def result_cells(log: ClickLog, layouts: Layouts, *, across_rankers: bool) -> Cells:
     """A stratum for each query and result; `across_rankers` keeps those that two showed, and clusters by ranker."""
-    ranker = log.segment("ranker" if across_rankers else None)[0]
-
-    kind = combine(ranker[log.chosen], layout[log.chosen])
-
-    def parts() -> Iterator[Cells]:
-        for impression, item, position, shown, clicks in log.cells_within(kind):
-            result = log.candidates.result_keys(log.item_candidate[item])
-            stratum = combine(result, layout[impression])
-            yield Cells(stratum, knot(position), ranker[impression], layout[impression], shown, clicks)
-
-    cells = tally(parts())
-    if across_rankers:
-        stratum = pd.factorize(cells.stratum)[0]
-        other_ranker = cells.cluster != cells.cluster[first_of(stratum, stratum.max() + 1)][stratum]
-        cells = cells.where(np.bincount(stratum, other_ranker)[stratum] > 0)
-    return cells
+    ranker, size = log.segment("ranker" if across_rankers else None)[0], len(layouts.names)
+    tally = log.tally(ranker * size + layouts.of(log), evidence_weights(log))
+    ranker, layout = np.divmod(tally.layout, size)
+    stratum = combine(log.candidates.result_keys(log.items.candidate)[tally.item], layout)
+    cells = _merged(Cells(stratum, knot(tally.position), ranker, layout, tally.shown, tally.click))
+    return cells.where(_varies(cells.cluster, pd.factorize(cells.stratum)[0])) if across_rankers else cells
 
 
 def clustered_by_stratum(cells: Cells) -> Cells:
@@ -133,6 +130,11 @@ def clustered_by_stratum(cells: Cells) -> Cells:
 
 def informative(cells: Cells) -> Cells:
     """Only a stratum with a click and with two positions says anything about the curve."""
-    stratum, distinct = pd.factorize(cells.stratum)
-    moved = cells.position != cells.position[first_of(stratum, len(distinct))][stratum]
-    return cells.where(((np.bincount(stratum, cells.clicks) > 0) & (np.bincount(stratum, moved) > 0))[stratum])
+    stratum = pd.factorize(cells.stratum)[0]
+    return cells.where((np.bincount(stratum, cells.clicks) > 0)[stratum] & _varies(cells.position, stratum))
+
+
+def _varies(values: Array, group: Array) -> Array:
+    """For each member, whether its group holds two different values."""
+    differs = values != values[first_of(group, group.max(initial=-1) + 1)][group]
+    return np.bincount(group, differs)[group] > 0

@@ -1,12 +1,19 @@
-"""ClickModel: what training needs to know of how people look at a page."""
+"""Click models: what training needs to know of how people look at a page, and the kinds that there are."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 from ulter.arrays import Array
+from ulter.bias.bias import Bias
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import CLICKS, Label
+from ulter.errors import SettingsError
 from ulter.logs.log import ClickLog
+
+# Each is a `Bias` with its own `click_model`, `fitted` and `attention`.
+CLICK_MODELS: list[type[Bias]] = [
+    Bias,
+]
 
 
 class ClickModel(Protocol):
@@ -26,3 +33,10 @@ class ClickModel(Protocol):
                 `weights` always apply as well.
             clips: the least propensities for which `Feedback.weights` is wanted.
         """
+
+
+def click_model_named(name: str) -> type[Bias]:
+    known = {kind.click_model: kind for kind in CLICK_MODELS}
+    if name not in known:
+        raise SettingsError(f"click_model must be one of {', '.join(known)}, not {name!r}.")
+    return known[name]

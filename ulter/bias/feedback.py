@@ -1,51 +1,80 @@
 """Clicks to corrected feedback. Training, tuning and the gate all start here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ulter.arrays import Array, offsets_of, ranges
+from ulter.arrays import TINY, Array, offsets_of, ranges, runs_of
+from ulter.bias.evidence import evidence_scale
 from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
+from ulter.tally import Tally
 
 if TYPE_CHECKING:
     from ulter.bias.bias import Bias
 
-CLICK, CONVERSION = 1, 2  # places in (1, click, conversion)
+ITEMS_AT_A_TIME = 2_000_000  # whose tally takes a few hundred MB
+LEAST_TOP_RELEVANCE = 0.05  # however much of the top's click rate is trust, some is left to relevance
+NEARLY_ALWAYS = 1 - 1e-4  # the share of its list's impressions that shows an ordinary result, less rounding
 
 
-class Signal(NamedTuple):
-    """One part of the label: P(column is 1) = alpha x relevance + beta, by (layout, position)."""
+class Response(NamedTuple):
+    """One outcome of a label: P(outcome) = attention x (alpha x relevance + beta).
 
-    share: float
-    column: int
+    The tables are (layouts, deepest position + 1).
+    """
+
+    outcome: str
+    worth: float
     alpha: Array
     beta: Array
 
 
-def signals(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False) -> list[Signal]:
+def responses(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False) -> list[Response]:
     """With `draws`, the tables gain a first axis."""
     label.require_in(log)
     alpha, beta = bias.at(np.arange(log.positions[-1] + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
     # result so good that it is always clicked at the top.
-    seen = alpha * np.maximum(1 - beta[..., :1], 0.05) + beta
-    parts = [
-        Signal(label.click, CLICK, alpha, beta),
-        Signal(label.conversion, CONVERSION, seen / seen[..., :1], 0 * beta),
-    ]
-    return [part for part in parts if part.share > 0]
+    seen = alpha * np.maximum(1 - beta[..., :1], LEAST_TOP_RELEVANCE) + beta
+    tables = {"click": (alpha, beta), "conversion": (seen / seen[..., :1], 0 * beta)}
+    return [Response(outcome, worth, *tables[outcome]) for outcome, worth in label.parts.items()]
+
+
+def item_columns(
+    log: ClickLog,
+    bias: "Bias",
+    weight: Array,
+    summarise: Callable[[ClickLog, Tally], Sequence[Array]],
+    dtype: DTypeLike = np.float64,
+) -> Array:
+    """(columns, items): what `summarise` makes of the log's tally, taken some whole lists at a time."""
+    offsets, columns = log.items.offsets, np.zeros(0)
+    runs = runs_of(np.diff(offsets), ITEMS_AT_A_TIME)
+    for run in runs:
+        mine = (log.lists >= run.start) & (log.lists < run.stop) if len(runs) > 1 else None
+        part = log if mine is None else log.select(mine)
+        sums = summarise(part, bias.tally(part, weight if mine is None else weight[mine]))
+        if run.start == 0:
+            columns = log.scratch.empty((len(sums), offsets[-1]), dtype)
+        columns[:, offsets[run.start] : offsets[run.stop]] = sums
+    return columns
 
 
 @dataclass(frozen=True)
 class Feedback:
     """Sums for each item, list by list. A result that was never shown is not here at all.
 
+    Every showing counts by its impression's weight. A sampled log's weights are scaled by `evidence_scale`,
+    so a sum never claims more clicks than the log is worth.
+
     Attributes:
-        exposure: the sum of alpha over an item's showings.
+        labels: the sum of the label over an item's showings.
+        exposure: the sum of alpha over them.
         relevance: (labels - sum of beta) / exposure, which is unbiased.
         depth: the mean log position of those showings.
         rank: their mean place in the ranker's own order, from 1; NaN if no showing recorded it.
@@ -108,37 +137,52 @@ class Feedback:
         )
 
 
-def correct(log: ClickLog, bias: "Bias", label: Label, weight: Array, clips: Sequence[float]) -> Feedback:
-    items, layout = log.items, bias.layout_of(log)
-    impressions = np.bincount(log["list"], weight)[items.lists]
-    traffic = np.repeat(impressions.astype(np.float32), np.diff(items.offsets))
-    columns = log.scratch.empty((4 + len(clips), len(items.candidate)), np.float32)
-    columns[:] = 0
-    (labels, exposure, relevance, depth), weights = columns[:4], dict(zip(clips, columns[4:], strict=True))
-    for signal in signals(log, bias, label):
-        tables = np.zeros((*signal.alpha.shape, 5 + len(clips), 3))
-        tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 0] = 1, signal.alpha, signal.beta
-        tables[..., 3, signal.column] = 1
-        tables[..., 4, 0] = np.log(np.maximum(np.arange(tables.shape[1]), 1))
-        for table, clip in enumerate(clips, 5):
-            propensity = np.maximum(signal.alpha, clip)
-            tables[..., table, 0], tables[..., table, signal.column] = (-signal.beta / propensity, 1 / propensity)
-        shown, examined, trusted, positive, sunk, *weighted = log.sum_by_item(tables, layout, weight).T
-        labels += signal.share * positive
-        exposure += signal.share * examined
-        relevance += signal.share * (positive - trusted) / np.maximum(examined, 1e-30)
-        depth[:] = sunk / shown
-        # Where an explore slot shows a result only sometimes, its propensity is the policy's: the
-        # chance of being examined in any one impression of its list.
-        rare = np.flatnonzero(shown < traffic * (1 - 1e-4))
-        for clip, by_position in zip(clips, weighted, strict=True):
-            by_position[rare] = (positive[rare] - trusted[rare]) / np.maximum(
-                examined[rare] / traffic[rare], max(clip, 1e-30)
-            )
-            weights[clip] += signal.share * by_position
-    unit = log.candidates.query[items.candidate[items.offsets[:-1]]]
-    unit = np.where(unit > 0, unit, log.list_keys[items.lists])
-    rank = log.mean_logged_rank(weight)
+def correct(log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]) -> Feedback:
+    """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
+    weight = log.weights if fading is None else log.weights * fading
+    if log.is_sampled:  # one scale for every selection from a log, so that their sums can be added
+        whole = log.whole
+        weight = weight * evidence_scale(whole.weights, whole["clicks"])
+    summarise = partial(_corrected_sums, parts=responses(log, bias, label), clips=clips)
+    labels, exposure, relevance, depth, rank, *clipped = item_columns(log, bias, weight, summarise, np.float32)
+    items = log.items
+    query = log.candidates.query[items.candidate[items.offsets[:-1]]]
     return Feedback(
-        items.candidate, labels, exposure, relevance, depth, rank, weights, items.offsets, impressions, unit
+        items.candidate,
+        labels,
+        exposure,
+        relevance,
+        depth,
+        rank,
+        weights=dict(zip(clips, clipped, strict=True)),
+        offsets=items.offsets,
+        impressions=np.bincount(log.lists, weight),
+        unit=np.where(query > 0, query, items.list_key),
     )
+
+
+def _corrected_sums(log: ClickLog, tally: Tally, parts: list[Response], clips: Sequence[float]) -> list[Array]:
+    """By item: labels, exposure, relevance, depth, rank, and the weights for each clip."""
+    shown = tally.by_item(tally.shown)
+    traffic = np.repeat(np.bincount(log.lists, tally.weight), np.diff(log.items.offsets))
+    explored = np.flatnonzero(shown < NEARLY_ALWAYS * traffic)
+    labels, exposure, relevance, *clipped = np.zeros((3 + len(clips), len(shown)))
+    for part in parts:
+        hits, alpha = getattr(tally, part.outcome), tally.at(part.alpha)
+        earned = hits - tally.shown * tally.at(part.beta)
+        item_earned, examined = tally.by_item(earned), tally.by_item(tally.shown * alpha)
+        labels += part.worth * tally.by_item(hits)
+        exposure += part.worth * examined
+        relevance += part.worth * item_earned / np.maximum(examined, TINY)
+        for clip, total in zip(clips, clipped, strict=True):
+            weighted = tally.by_item(earned / np.maximum(alpha, max(clip, TINY)))
+            # Where an explore slot shows a result only sometimes, its propensity is the policy's: the chance
+            # of being examined in any one impression of its list (Oosterhuis and de Rijke, SIGIR 2020).
+            propensity = examined[explored] / traffic[explored]
+            weighted[explored] = item_earned[explored] / np.maximum(propensity, max(clip, TINY))
+            total += part.worth * weighted
+    depth = tally.by_item(tally.shown * np.log(tally.position, dtype=float)) / shown
+    ranked = tally.shown * (tally.logged_rank > 0)
+    with np.errstate(invalid="ignore"):
+        rank = tally.by_item(ranked * tally.logged_rank) / tally.by_item(ranked)
+    return [labels, exposure, relevance, depth, rank, *clipped]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulter.arrays import Array, combine
+from ulter.arrays import Array, Salt, combine
 from ulter.logs.log import ClickLog
 
 SKETCH = 48  # impressions that stand for an undated window; they tell the share in common to about 0.07
@@ -35,4 +35,4 @@ def _shared(recent: ClickLog, window: str) -> float:
 
 
 def _marks(log: ClickLog) -> Array:
-    return combine(log["key"], 10) >> np.uint64(16)
+    return combine(log["key"], Salt.WINDOW_SKETCH) >> np.uint64(16)

@@ -10,9 +10,9 @@ import pandas as pd
 
 from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import Bias, Curves
-from ulter.bias.calibration import top_rates
+from ulter.bias.calibration import JOINT, top_rates
+from ulter.bias.label import Label
 from ulter.errors import DataError
-from ulter.evaluation.intervals import Lift
 from ulter.evaluation.verdict import Estimate
 from ulter.evaluation.window import Weighed, Window
 from ulter.logs.log import ClickLog
@@ -20,19 +20,23 @@ from ulter.logs.screening import busy_users
 from ulter.ranks import discounts, value_of_rank
 
 TAIL = 0.025  # the chance that a first challenger passes by luck
-FEWEST_IMPRESSIONS = 20
-MOST_SEGMENTS = 20
-POOL_QUERIES = 2000
-BENDS = {"flatter": 0.8, "steeper": 1.25}  # powers of the curve
+FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
+MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
+POOL_QUERIES = 2000  # give the unjudged share to about 1%
+# Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
+BENDS = {"flatter": 0.8, "steeper": 1.25}
 ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
 LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
+LEAST_RELEVANCE = 1e-12  # a divisor in place of 0
+WITHOUT_BUSY_USERS = "loss of the busiest user ids"
+MOST_TRUSTING = "strongest trust bias that the log leaves open"
 
 
 class Contest(NamedTuple):
     """`curves` holds what the lift must survive: other curves, and the loss of the busiest users."""
 
     headline: Estimate
-    lift: Lift
+    weighed: Weighed
     segments: list[Estimate]
     curves: list[Estimate]
 
@@ -41,7 +45,8 @@ class Contest(NamedTuple):
 class Arena:
     """A window and how to judge on it. Scores have one entry for each of its items; None is the logged order."""
 
-    window: Window
+    log: ClickLog  # by_logged_order
+    label: Label
     bias: Bias | None
     k: int
     tail: float
@@ -51,6 +56,14 @@ class Arena:
     def curve(self) -> Bias:
         return self.bias or Bias.assume(eta=0)
 
+    @cached_property
+    def window(self) -> Window:
+        return Window(self.log, self.label, self.curve)
+
+    @cached_property
+    def effective_clicks(self) -> float:
+        return self.window.effective_clicks(self.curve)
+
     def lift_of(self, name: str, challenger: Array | None, rival: Array | None) -> Estimate:
         return _estimate(name, self._weigh(self.window, challenger, rival, self.curve), self.tail)
 
@@ -59,7 +72,7 @@ class Arena:
         main = window.weigh(*gains, self.curve)
 
         def within(part: Window) -> Weighed:
-            mine = window.items.slot[np.flatnonzero(np.diff(part.items.slot, prepend=-1))]
+            mine = window.log.items_of(part.log)
             ours, theirs = (None if scores is None else scores[mine] for scores in (challenger, rival))
             return self._weigh(part, ours, theirs, self.curve)
 
@@ -72,30 +85,33 @@ class Arena:
         ]
         if self._without_busy_users:
             weighed = within(self._without_busy_users)
-            curves.append(_estimate("loss of the busiest user ids", weighed, self.tail, binding=True))
-        return Contest(_estimate(f"DCG@{self.k}", main, self.tail), main.lift, segments, curves)
+            curves.append(_estimate(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
+        return Contest(_estimate(f"DCG@{self.k}", main, self.tail), main, segments, curves)
 
-    def other_metrics(self, challenger: Array | None, rival: Array | None) -> list[Estimate]:
+    def other_metrics(self, challenger: Array | None, rival: Array | None, contest: Contest) -> list[Estimate]:
+        """The same two orders by other measures, which inform and never decide."""
         window, bias, tail = self.window, self.curve, self.tail
 
         def weigh(by_rank: Array) -> Weighed:
             return window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
 
-        ranks = np.arange(1.0, window.longest + 1)
-        slots = window.log.positions[: int(window.log["length"].max())][: len(ranks)]
-        mean_rank, clicks = weigh(ranks), weigh(np.pad(bias.at(slots).alpha[0], (0, len(ranks) - len(slots))))
-        trusted = float(np.cumsum(bias.at(slots).beta[0])[window.log["length"] - 1].mean()) * window.label.click
+        mean_rank = weigh(np.arange(1.0, window.longest + 1))
+        slots = self.log.positions[: int(self.log["length"].max())]
+        alpha, beta = (table[0] for table in bias.at(slots))
+        clicks = weigh(np.pad(alpha, (0, window.longest - len(slots))))
+        trusted = self.label.click * float(np.average(np.cumsum(beta)[self.log["length"] - 1], weights=window.weight))
         clicks = clicks._replace(champion=clicks.champion + trusted, challenger=clicks.challenger + trusted)
-        inverse = bias
-        if bias.trust == "measured":
-            no_trust = Curves(bias.rate[None], 0 * bias.beta[None])
-            inverse = replace(bias, alpha=bias.rate, beta=0 * bias.beta, draws=no_trust)
-        ips = self._weigh(window, challenger, rival, inverse)
+        ips = contest.weighed
+        if bias.trust == "measured":  # plain inverse weights know nothing of trust
+            plain = replace(
+                bias, alpha=bias.rate, beta=0 * bias.beta, draws=Curves(bias.rate[None], 0 * bias.beta[None])
+            )
+            ips = self._weigh(window, challenger, rival, plain)
         return [
             _estimate(f"DCG@{self.k}, IPS", ips, tail),
-            _estimate(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, 1e-12)),
-            _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, 1e-12)),
-            _estimate(f"Expected {window.label.noun}", clicks, tail),
+            _estimate(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, LEAST_RELEVANCE)),
+            _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, LEAST_RELEVANCE)),
+            _estimate(f"Expected {self.label.noun}", clicks, tail),
         ]
 
     def _gains(self, window: Window, challenger: Array | None, rival: Array | None) -> tuple[Array, Array]:
@@ -106,16 +122,16 @@ class Arena:
         return window.weigh(*self._gains(window, challenger, rival), curve)
 
     def _part(self, members: Array) -> Window:
-        return Window(self.window.log.select(members), self.window.label, self.window.depth)
+        return Window(self.window.log.select(members), self.window.label, self.curve, self.window.depth)
 
     @cached_property
     def _segments(self) -> list[tuple[str, Window]]:
         log, parts, columns = self.window.log, [], self.segment_columns
         for column in [name for name in ["device"] if name in log.labels] if columns is None else columns:
             codes, names = log.segment(column)
-            sizes = np.bincount(codes[log.chosen])
+            sizes = np.bincount(codes)
             parts += [
-                (f"{column} = {names[code] or '(missing)'}", self._part(codes[log.chosen] == code))
+                (f"{column} = {names[code] or '(missing)'}", self._part(codes == code))
                 for code in np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
                 if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
             ]
@@ -135,14 +151,11 @@ class Arena:
         log, bias = self.window.log, self.bias
         if bias is None:
             return []
-        bends = ASSUMED_BENDS if bias.method in ("assumed", "em") else BENDS
+        bends = ASSUMED_BENDS if bias.method in ("assumed", JOINT) else BENDS
         unsure = bias.trust == "unmeasured"
         curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
         if bias.trust != "measured":
-            layout = np.zeros(len(log.columns["key"]), np.int32)
-            layout[log.chosen] = bias.layout_of(log)
-            trusting = bias.most_trusting(top_rates(log, bias, layout))
-            curves.append(("strongest trust bias that the log leaves open", trusting, True))
+            curves.append((MOST_TRUSTING, bias.most_trusting(top_rates(log, bias)), True))
         return curves
 
 
@@ -182,7 +195,7 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
         return 0.0
     if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
         return None
-    traffic = pd.Series(log["query_id"]).value_counts().sort_index().iloc[:POOL_QUERIES]
+    traffic = pd.Series(window.weight).groupby(log.queries).sum().iloc[:POOL_QUERIES]
     if (pool := log.candidates.pool(traffic.index.to_numpy())) is None or not len(pool[0]):
         return None
     query, result, features = pool

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ulter.arrays import Array
 from ulter.bias.bias import Bias
 from ulter.errors import SettingsError
 from ulter.features.changes import lost_features
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.sources.schema import DAY, Intervention, normalise
+from ulter.sources.schema import DAY, normalise
 
-PROBED_CANDIDATES = 50_000
+PROBED_CANDIDATES = 50_000  # a model that reads a feature shows it on far fewer
 
 
 def unseen_part(log: ClickLog, models: Mapping[str, Any], trained_until: Any) -> tuple[ClickLog, str, list[str]]:
@@ -40,7 +41,7 @@ def unseen_part(log: ClickLog, models: Mapping[str, Any], trained_until: Any) ->
     return log, kind, notes
 
 
-def _after(log: ClickLog, until: Any) -> Any:
+def _after(log: ClickLog, until: Any) -> Array:
     if "time" not in log:
         raise SettingsError(f"trained_until needs a timestamp column, and {log.name} has none.")
     try:
@@ -56,7 +57,7 @@ def ordered_part(log: ClickLog) -> tuple[ClickLog, list[str]]:
     """The impressions on which the logged order can be a rival."""
     if (ordered := log.order_is_logged).all():
         return log, []
-    if np.isin(log.columns["intervention"], (Intervention.SWAP, Intervention.SHUFFLE)).all():
+    if log.whole.randomised.all():
         return log, ["The whole log is randomised, so the logged order is a random one."]
     note = f"{(~ordered).sum():,} shuffled impressions do not record the logged order, and were left out against it."
     return log.select(ordered), [note]
@@ -88,6 +89,6 @@ def _reads(model: Any, feature: str, log: ClickLog) -> bool:
     known = np.count_nonzero(~np.isnan(values))
     # Both ends of the range are always probed, since a leak may be rare.
     probed = np.concatenate([by_value[:known][[0, -1]], by_value[:: max(len(values) // PROBED_CANDIDATES, 1)]])
-    frame = log.candidates.frame(probed)
+    frame = log.frame_of(probed)
     changed = frame.assign(**{feature: np.roll(frame[feature].to_numpy(), len(frame) // 2)})
     return not np.array_equal(model.predict(frame), model.predict(changed), equal_nan=True)

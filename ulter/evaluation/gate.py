@@ -11,15 +11,30 @@ from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
-from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, Contest, item_scores, unjudged_share
+from ulter.evaluation.contest import (
+    FEWEST_IMPRESSIONS,
+    MOST_TRUSTING,
+    TAIL,
+    WITHOUT_BUSY_USERS,
+    Arena,
+    Contest,
+    item_scores,
+    unjudged_share,
+)
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.verdict import Estimate, Outcome, Verdict
-from ulter.evaluation.window import Window
 from ulter.logs.log import ClickLog
 
 LOGGED = "the logged order"
 POWER = 0.8  # the chance of a clear answer that "more traffic" aims at
-HOPELESS = 30  # times the present doubt, squared in traffic
+HOPELESS = 30  # a lift this many times smaller than its doubt would take 900 times the traffic
+LEAST_GROWTH = 1.1  # in precision: an open question always takes some more traffic
+# Why a lift may be false, and how to find out, by the name of the test that it failed.
+WORRIES = {
+    MOST_TRUSTING: ("people clicking the top results out of habit", "Shuffle some pages to find out"),
+    WITHOUT_BUSY_USERS: ("the busiest user ids alone", "Check whether they are bots, or wait for more traffic"),
+}
+CURVE_WORRY = ("an error in the position curve", "Randomise more pages to find out; `ulter plan` says how many")
 
 
 class Ruling(NamedTuple):
@@ -74,10 +89,10 @@ def compare(
     doubts = feature_doubts(judged, models, bias, not_leaks) + _failed_checks(judged, bias, counted)
 
     def arena_on(part: ClickLog) -> tuple[Arena, Any, Any]:
-        window = Window(part.by_logged_order(), counted)
-        scores = {role: item_scores(role, model, window.log) for role, model in models.items()}
+        part = part.by_logged_order()
+        scores = {role: item_scores(role, model, part) for role, model in models.items()}
         tail = TAIL / max(attempt * (attempt - 1), 1)
-        return Arena(window, bias, k, tail, segments), scores["challenger"], scores["champion"]
+        return Arena(part, counted, bias, k, tail, segments), scores["challenger"], scores["champion"]
 
     arena, ours, theirs = arena_on(judged)
     contest = arena.contest(ours, theirs)
@@ -107,7 +122,7 @@ def compare(
         rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
         why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
         ruling = (
-            Ruling("not enough evidence", "The lift is clear, but cannot be trusted.")
+            Ruling("not enough evidence", "The challenger looks better, but a problem below must be put right first.")
             if doubts
             else Ruling("better", why)
         )
@@ -125,11 +140,11 @@ def compare(
         k=k,
         confidence=1 - 2 * arena.tail,
         impressions=judged.impressions,
-        effective_clicks=arena.window.effective_clicks(arena.curve),
+        effective_clicks=arena.effective_clicks,
         depth=arena.window.depth,
         unjudged={role: unjudged_share(model, arena.window, k) for role, model in models.items()},
         more_traffic=ruling.more_traffic,
-        metrics=[contest.headline, *arena.other_metrics(ours, theirs)],
+        metrics=[contest.headline, *arena.other_metrics(ours, theirs, contest)],
         segments=contest.segments,
         curves=contest.curves,
     )
@@ -150,24 +165,24 @@ def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
 
 def _rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks: float) -> Ruling:
     """The outcome against one rival."""
-    headline, effective = contest.headline, arena.window.effective_clicks(arena.curve)
+    headline, effective = contest.headline, arena.effective_clicks
     losses = [estimate for estimate in contest.segments if estimate.high < 0]
     frail = [estimate for estimate in contest.curves if estimate.binding and estimate.low <= margin]
 
     def undecided(why: str, more: float | None = None) -> Ruling:
         if more:
-            times, impressions = (float(f"{size:.2g}") for size in (more, more * arena.window.log.impressions))
+            times, impressions = (float(f"{size:.2g}") for size in (more, more * arena.log.impressions))
             why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
         return Ruling("not enough evidence", why, more)
 
     if arena.bias is None:
         return undecided(
-            "The gate has no measured curve to judge by: this figure rests on raw clicks, which favour "
-            "the logged order. Promote by hand, or after a live test."
+            "There is no measured curve, so the gate cannot tell a better ranking from a better position. "
+            "Randomise some pages (`ulter plan` says how many), or promote by hand after a live test."
         )
     if effective < least_clicks:
-        noun = arena.window.label.noun
-        why = f"The window holds {effective:.0f} effective {noun}, and {least_clicks:g} are needed."
+        noun = arena.label.noun
+        why = f"Too few {noun} to judge by: {effective:.0f} effective {noun}, where {least_clicks:g} are needed."
         return undecided(why, least_clicks / max(effective, 1))
     if headline.high < 0:
         return Ruling("worse", f"The challenger is worse than {rival}.")
@@ -177,14 +192,14 @@ def _rule(arena: Arena, contest: Contest, rival: str, margin: float, least_click
         )
     if headline.low <= margin:
         more = _traffic_to_settle(contest, margin, arena.tail)
-        hopeless = " The difference is so small, or so dependent on the curve, that no likely traffic would settle it."
-        return undecided(
-            f"Against {rival}, the interval does not clear the margin of {margin:g}.{'' if more else hopeless}", more
-        )
+        by = f" by more than the margin of {margin:g}" if margin else ""
+        hopeless = "" if more else " They are so close that no likely amount of traffic would settle it."
+        return undecided(f"It is not yet clear that the challenger beats {rival}{by}.{hopeless}", more)
     if frail:
+        cause, remedy = WORRIES.get(frail[0].name, CURVE_WORRY)
         return undecided(
-            f"The lift over {rival} does not survive the {frail[0].name}, where it is {_interval(frail[0])}. "
-            "More traffic, randomised above all, would settle it."
+            f"The gain over {rival} may come from {cause}. {remedy}. Allowing for that, the lift is "
+            f"{_interval(frail[0])}."
         )
     return Ruling("better", "")
 
@@ -200,16 +215,16 @@ def _interval(estimate: Estimate) -> str:
 
 def _lift_in_words(estimate: Estimate, arena: Arena, rival: str, kind: str) -> str:
     confidence = f"{1 - 2 * arena.tail:.3%}".replace(".000%", "%")
-    of_label = f" of {arena.window.label.noun}" if arena.window.label != CLICKS else ""
+    of_label = f" of {arena.label.noun}" if arena.label != CLICKS else ""
     return (
         f"DCG@{arena.k}{of_label} changes by {estimate.lift:+.4f} against {rival} ({confidence} interval "
-        f"{estimate.low:+.4f} to {estimate.high:+.4f}), on {arena.window.log.impressions:,} {kind}."
+        f"{estimate.low:+.4f} to {estimate.high:+.4f}), on {arena.log.impressions:,} {kind}."
     )
 
 
 def _traffic_to_settle(contest: Contest, margin: float, tail: float) -> float | None:
     """The growth in traffic, randomised included, that gives four chances in five of a clear answer."""
-    lift = contest.lift
+    lift = contest.weighed.lift
     distance = abs(lift.value - margin)
     doubt = np.hypot(lift.error, lift.shifts.std()) * (stats.norm.isf(tail) + stats.norm.ppf(POWER))
-    return float(max(doubt / distance, 1.1) ** 2) if distance * HOPELESS > doubt else None
+    return float(max(doubt / distance, LEAST_GROWTH) ** 2) if distance * HOPELESS > doubt else None

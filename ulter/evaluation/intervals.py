@@ -8,43 +8,62 @@ from scipy import optimize, special
 
 from ulter.arrays import Array, centred
 
+# A query with this much of the traffic will be back tomorrow. It is not one draw among many, so only the
+# noise in its clicks counts.
 FIXED_SHARE = 0.1
+LEAST_ERROR = 1e-12  # in place of 0, where only the curve is in doubt
+QUANTILE_TOLERANCE = 1e-9  # of the range that is searched
 
 
-def _effective_count(code: Array) -> float:
+def _effective_count(sizes: Array) -> float:
     """How many equal clusters would share the traffic as these do."""
-    sizes = np.bincount(code).astype(float)
-    return float(sizes.sum() ** 2 / (sizes @ sizes))
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
+
+
+def _cluster_sums(code: Array | None, values: Array) -> Array:
+    """None makes each impression a cluster of its own."""
+    return values if code is None else np.bincount(code, values)
 
 
 class Clusters:
-    """Two-way clustering by query and by user (Cameron, Gelbach and Miller, 2011)."""
+    """Two-way clustering by query and by user (Cameron, Gelbach and Miller, 2011). Arrays are (impressions,)."""
 
-    def __init__(self, query: Array, user: Array | None) -> None:
-        query = pd.factorize(query)[0]
-        self.user = np.arange(len(query)) if user is None else pd.factorize(user)[0]
-        self.both = self.user if user is None else pd.factorize(query * len(query) + self.user)[0]
-        # A query with this much of the traffic will be back tomorrow. It is not one draw among many,
-        # so only the noise in its clicks counts.
-        fixed = np.bincount(query)[query] > FIXED_SHARE * len(query)
-        self.stratum = (query + 1) * fixed
-        self.query = pd.factorize(np.where(fixed, -1 - self.both, query))[0]
-        self.freedom = max(min(_effective_count(self.user), _effective_count(self.query)) - 1, 1.0)
+    def __init__(self, query: Array, user: Array | None, weight: Array) -> None:
+        self.query, self.weight = pd.factorize(query)[0], weight
+        self.user = None if user is None else pd.factorize(user)[0]
+        self.both = None if self.user is None else pd.factorize(self.query * len(query) + self.user)[0]
+        self.stratum = None
+        if (is_fixed := np.bincount(self.query, weight) > FIXED_SHARE * weight.sum()).any():
+            fixed = is_fixed[self.query]
+            self.stratum = (self.query + 1) * fixed
+            within = np.arange(len(query)) if self.both is None else self.both
+            self.query = pd.factorize(np.where(fixed, -1 - within, self.query))[0]
+        counts = [_effective_count(_cluster_sums(code, weight)) for code in (self.user, self.query)]
+        self.freedom = max(min(counts) - 1, 1.0)
 
     def standard_error(self, values: Array) -> float:
-        residual = centred(values, self.stratum)
+        """Of the weighted mean: sqrt(V by query + V by user - V by both) / sum of weights.
+
+        V is the sum over clusters of (the sum of weight x residual)^2, so a weight adds no evidence.
+        """
+        if self.stratum is None:
+            residual = values - np.average(values, weights=self.weight)
+        else:
+            residual = centred(values, self.stratum, self.weight)
+        residual *= self.weight
         by_query, by_user, by_both = (
-            np.square(np.bincount(code, residual)).sum() for code in (self.query, self.user, self.both)
+            np.square(_cluster_sums(code, residual)).sum() for code in (self.query, self.user, self.both)
         )
         total = max(by_query + by_user - by_both, by_query, by_user)
-        return float(np.sqrt(total * (self.freedom + 1) / self.freedom) / len(values))
+        return float(np.sqrt(total * (self.freedom + 1) / self.freedom) / self.weight.sum())
 
 
 @dataclass(frozen=True)
 class Lift:
     """A mean and its doubts. Each draw of the curve shifts it and stretches its unit.
 
-    A stretch cannot change the sign, so it is kept apart instead of being added to the variance.
+    A stretch cannot change the sign, so it is kept apart instead of being added to the variance. The lift
+    is distributed as stretch x (value + shift + error x Student's t), over equally likely draws.
     """
 
     value: float
@@ -56,17 +75,16 @@ class Lift:
     def quantile(self, chance: float) -> float:
         if self.error == 0 and not self.shifts.any():
             return self.value
-        error = max(self.error, 1e-12)
-        reach = (
-            abs(self.value) + np.abs(self.shifts).max() + error * 2 * abs(special.stdtrit(self.freedom, chance)) + error
-        ) * self.stretches.max()
+        error = max(self.error, LEAST_ERROR)
+        noise = error * (2 * abs(special.stdtrit(self.freedom, chance)) + 1)
+        reach = (abs(self.value) + np.abs(self.shifts).max() + noise) * self.stretches.max()  # brackets the answer
 
         def excess(x: float) -> float:
             return float(
                 special.stdtr(self.freedom, (x / self.stretches - self.value - self.shifts) / error).mean() - chance
             )
 
-        return float(optimize.brentq(excess, -reach, reach, xtol=reach * 1e-9))
+        return float(optimize.brentq(excess, -reach, reach, xtol=reach * QUANTILE_TOLERANCE))
 
     def interval(self, tail: float) -> tuple[float, float]:
         return self.quantile(tail), self.quantile(1 - tail)

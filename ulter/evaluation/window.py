@@ -1,13 +1,23 @@
-"""A window of the log, ready to weigh two orders of the same lists against each other."""
+"""A window of the log, ready to weigh two orders of the same lists against each other.
+
+For an item with a list's traffic t, and sums over its showings of the label, of alpha and of beta:
+
+    relevance = (label - beta) / alpha
+    an order's worth = sum over items of t x relevance x (what its rank is worth) / sum of the impressions' weights
+
+This is the affine estimator of Vardasbi, Oosterhuis and de Rijke (CIKM 2020), with the propensity of the logging
+policy as a whole (Oosterhuis and de Rijke, SIGIR 2020).
+"""
 
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array, offsets_of
+from ulter.arrays import TINY, Array, offsets_of
 from ulter.bias.bias import Bias
-from ulter.bias.feedback import signals
+from ulter.bias.evidence import people
+from ulter.bias.feedback import Response, responses
 from ulter.bias.label import Label
 from ulter.evaluation.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
@@ -15,6 +25,8 @@ from ulter.ranks import value_of_rank
 from ulter.sources.schema import Intervention
 
 COVERAGE_NEEDED = 0.8  # of the traffic, for a rank below the cutoff to count as judged
+USUAL_LISTS = 0.99  # the share of lists that `depth` covers; a few longer ones do not describe the page
+UNIT_POSITIONS = 10  # the top ones, whose alpha sets the unit of relevance
 
 
 class Weighed(NamedTuple):
@@ -24,43 +36,62 @@ class Weighed(NamedTuple):
     relevance: float  # the corrected relevance in one impression, whatever its order
 
 
-class Window:
-    """Takes a log `by_logged_order`. Arrays have one entry for each of its `items`, unless they say otherwise."""
+class Corrected(NamedTuple):
+    """One outcome of the label, under one curve."""
 
-    def __init__(self, log: ClickLog, label: Label, depth: int | None = None) -> None:
+    response: Response
+    drawn: Response  # its tables have a first axis, of equally likely curves
+    exposure: Array  # (items,): the sum of alpha
+    relevance: Array  # (items,)
+    expected: Array  # (cells,): the outcome's chance, attention x (alpha x relevance + beta)
+
+
+class Window:
+    """Takes a log `by_logged_order`. Arrays have one entry for each of its `items`, unless they say otherwise.
+
+    The log is tallied once, under `bias`. Any curve that is weighed must have its layouts and its attention.
+    """
+
+    def __init__(self, log: ClickLog, label: Label, bias: Bias, depth: int | None = None) -> None:
         self.log, self.label, self.items = log, label, log.items
-        self.list_of = np.repeat(np.arange(len(self.items.lists), dtype=np.int32), np.diff(self.items.offsets))
-        self.impression_list = np.searchsorted(self.items.lists, log["list"])
-        self.traffic = np.bincount(self.impression_list)
+        self.weight = log.weights.astype(float)  # (impressions,)
+        self.tally = bias.tally(log, self.weight)
+        self.list_of = np.repeat(np.arange(len(self.items.list_key)), np.diff(self.items.offsets))
+        self.impression_list = log.lists.astype(np.intp)  # (impressions,)
+        self.list_traffic = np.bincount(self.impression_list, self.weight)  # (lists,)
+        self.traffic = self.list_traffic[self.list_of]
         self.judged = np.ones(len(self.list_of), bool)
-        self.depth = int(np.quantile(log["length"], 0.99, method="higher"))
+        self.depth = int(np.quantile(log["length"], USUAL_LISTS, method="higher"))
         if log.explores:
             self._reach_below_the_cutoff(depth)
         self.offsets = offsets_of(np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64))
         self.longest = int(max(np.diff(self.offsets).max(), log["length"].max()))
-        self.clusters = Clusters(log["topic"], log.people[log.chosen] if "user_id" in log else None)
-        self._sums: dict[int, tuple[Bias, list[Array]]] = {}
-        self._effective: dict[int, float] = {}
+        self.clusters = Clusters(log["topic"], people(log) if "user_id" in log else None, self.weight)
+        self._by_curve: dict[Bias, list[Corrected]] = {}
 
     def _reach_below_the_cutoff(self, depth: int | None) -> None:
         """Judge as far down as nearly every list has shown its results; one lucky draw is not enough."""
-        log = self.log
-        cutoff = int(log.columns["length"][log.columns["intervention"] == Intervention.EXPLORE].max())
+        whole, tally = self.log.whole, self.tally
+        cutoff = int(whole["length"][whole["intervention"] == Intervention.EXPLORE].max())
+        in_explore = tally.reweighted(1.0 * (self.log["intervention"] == Intervention.EXPLORE)).shown > 0
+        from_below = in_explore & (tally.logged_rank > tally.position)
         explored_rank = np.zeros(len(self.list_of), np.int32)  # 0 for a result above the cutoff
-        for rows in log.select(log["intervention"] == Intervention.EXPLORE).blocks():
-            rows = rows.where(rows.logged_rank > rows.position)
-            explored_rank[self.items.slot[rows.item]] = cutoff + rows.logged_rank - rows.position
-        if depth is None:
-            # A full list with no candidate_count may have had as many results as any other.
-            counts = log["candidate_count"]
-            available = np.zeros(len(self.traffic), counts.dtype)
-            np.maximum.at(available, self.impression_list, counts)
-            full = np.diff(self.items.offsets) >= cutoff
-            available[(available == 0) & full] = counts.max()
-            depth, shown = cutoff, np.bincount(explored_rank, self.traffic[self.list_of])
-            while depth + 1 < len(shown) and shown[depth + 1] > COVERAGE_NEEDED * self.traffic[available > depth].sum():
-                depth += 1
-        self.depth, self.judged = depth, explored_rank <= depth
+        explored_rank[tally.item[from_below]] = cutoff + (tally.logged_rank - tally.position)[from_below]
+        self.depth = self._covered_depth(explored_rank, cutoff) if depth is None else depth
+        self.judged = explored_rank <= self.depth
+
+    def _covered_depth(self, explored_rank: Array, cutoff: int) -> int:
+        counts = self.log["candidate_count"]
+        available = np.zeros(len(self.list_traffic), counts.dtype)
+        np.maximum.at(available, self.impression_list, counts)
+        # A full list with no candidate_count may have had as many results as any other.
+        available[(available == 0) & (np.diff(self.items.offsets) >= cutoff)] = counts.max()
+        depth, shown = cutoff, np.bincount(explored_rank, self.traffic)
+        while (
+            depth + 1 < len(shown) and shown[depth + 1] > COVERAGE_NEEDED * self.list_traffic[available > depth].sum()
+        ):
+            depth += 1
+        return depth
 
     def placed(self, scores: Array | None, by_rank: Array) -> Array:
         """What each item gets from its rank under `scores`, or in the logged order given None."""
@@ -71,76 +102,70 @@ class Window:
 
     @cached_property
     def _logged_order(self) -> Array:
-        scores = np.zeros(len(self.list_of))
-        for rows in self.log.blocks():
-            scores[self.items.slot[rows.item]] = -np.where(rows.logged_rank > 0, rows.logged_rank, rows.position)
+        scores, tally = np.zeros(len(self.list_of)), self.tally
+        scores[tally.item] = -np.where(tally.logged_rank > 0, tally.logged_rank, tally.position)
         return scores
 
-    def _exposures(self, bias: Bias) -> list[Array]:
-        """For each part of the label, each item's sums of alpha and of (label - beta)."""
-        if id(bias) not in self._sums:
-            weight, layout = self.log.recency(None), bias.layout_of(self.log)
-            parts = signals(self.log, bias, self.label)
-            self._sums[id(bias)] = bias, [self.log.sum_by_item(_tables(*part[1:]), layout, weight) for part in parts]
-        return self._sums[id(bias)][1]
+    def _corrected(self, bias: Bias) -> list[Corrected]:
+        if bias not in self._by_curve:
+            fitted, drawn = (responses(self.log, bias, self.label, draws=draws) for draws in (False, True))
+            self._by_curve[bias] = list(map(self._correct, fitted, drawn))
+        return self._by_curve[bias]
+
+    def _correct(self, response: Response, drawn: Response) -> Corrected:
+        tally = self.tally
+        alpha, beta = tally.at(response.alpha), tally.at(response.beta)
+        exposure = tally.by_item(tally.shown * alpha)
+        exposure[exposure == 0] = np.inf  # a result that nobody can have seen counts for nothing
+        relevance = tally.by_item(getattr(tally, response.outcome) - tally.shown * beta) / exposure
+        return Corrected(response, drawn, exposure, relevance, alpha * relevance.take(tally.item) + beta)
 
     def effective_clicks(self, bias: Bias) -> float:
-        """Kish's effective sample size of the inverse weights on the labels."""
-        if id(bias) not in self._effective:
-            self._effective[id(bias)] = self._count_effective(bias)
-        return self._effective[id(bias)]
-
-    def _count_effective(self, bias: Bias) -> float:
-        signal, sums = signals(self.log, bias, self.label)[0], self._exposures(bias)[0]
-        labels = self.log.sum_by_item(
-            _tables(signal.column, signal.alpha, 0 * signal.beta), bias.layout_of(self.log), self.log.recency(None)
-        )[:, 1]
-        weight = self.judged * self.traffic[self.list_of] / sums[:, 0]
-        return float((weight @ labels) ** 2 / (weight**2 @ labels + 1e-300))
+        """Kish's effective sample size, sum(u)^2 / sum(u^2), where a hit counts u = weight x traffic / exposure."""
+        part, tally = self._corrected(bias)[0], self.tally
+        inverse = (self.judged * self.traffic / part.exposure).take(tally.item)
+        squared = tally.reweighted(self.weight**2) if self.log.is_sampled else tally
+        total, squares = (getattr(sums, part.response.outcome) for sums in (tally, squared))
+        return float((inverse * total).sum() ** 2 / ((inverse**2 * squares).sum() + TINY))
 
     def weigh(self, champion: Array, challenger: Array, bias: Bias) -> Weighed:
-        """The mean over impressions of sum(value of rank x corrected relevance), for both orders."""
-        log, layout, size = self.log, bias.layout_of(self.log), self.log.impressions
-        traffic, change = self.traffic[self.list_of], challenger - champion
-        relevance, by_impression = np.zeros(len(change)), np.zeros(size)
-        under_draws: Array = np.zeros(1)
-        stretches = None
-        parts = zip(
-            signals(log, bias, self.label),
-            signals(log, bias, self.label, draws=True),
-            self._exposures(bias),
-            strict=True,
+        """Both orders' worth, given what each item's rank is worth in each, and the lift with its doubts."""
+        parts, change, size = self._corrected(bias), challenger - champion, self.list_traffic.sum()
+        relevance = np.sum([part.response.worth * part.relevance for part in parts], axis=0)
+        # An impression's part in the lift is its list's lift, plus what its own clicks moved that by.
+        by_impression = np.bincount(self.list_of, change * relevance).take(self.impression_list)
+        stretches = self._stretches(parts[0])
+        shifts = np.zeros(len(stretches))
+        for part in parts:
+            pull = (part.response.worth * self.traffic * change / part.exposure).take(self.tally.item)
+            by_impression += self._surprise(part, pull)
+            shifts += self._shifts(part, pull, stretches) / size
+        share = self.traffic * relevance / size
+        error = self.clusters.standard_error(by_impression)
+        value, *worths, total = (
+            float((column * share).sum()) for column in (change, champion, challenger, self.judged)
         )
-        for signal, drawn, sums in parts:
-            exposure, net = sums.T
-            estimate = net / exposure
-            relevance += signal.share * estimate
-            pull = signal.share * traffic * change / exposure
-            residuals, by_position = log.spread_items(
-                np.column_stack([-pull * estimate, pull]), _tables(*signal[1:]), layout
-            )
-            by_impression += residuals
-            # What each position's rows add to the lift, had another draw of the curve been the truth.
-            gained = -by_position[..., 0] * signal.alpha + by_position[..., 1] * (signal.beta - drawn.beta)
-            ratio = signal.alpha / drawn.alpha
-            if stretches is None:
-                stretches = np.exp(np.log(ratio[..., log.positions[:10]]).mean(axis=(1, 2)))
-            moved = (gained * ratio).sum(axis=(1, 2)) / stretches + (by_position[..., 0] * signal.alpha).sum()
-            under_draws = under_draws + moved / size
-        assert stretches is not None
-        by_impression += np.bincount(self.list_of, change * relevance)[self.impression_list]
-        total = traffic * relevance / size
-        lift = Lift(
-            float(change @ total),
-            self.clusters.standard_error(by_impression),
-            self.clusters.freedom,
-            under_draws,
-            stretches,
-        )
-        return Weighed(float(champion @ total), float(challenger @ total), lift, float(total @ self.judged))
+        return Weighed(worths[0], worths[1], Lift(value, error, self.clusters.freedom, shifts, stretches), total)
 
+    def _surprise(self, part: Corrected, pull: Array) -> Array:
+        """(impressions,): the sum over its rows of pull x (outcome - expected), by the delta method.
 
-def _tables(column: int, alpha: Array, beta: Array) -> Array:
-    tables = np.zeros((*alpha.shape, 2, 3))
-    tables[..., 0, 0], tables[..., 1, 0], tables[..., 1, column] = alpha, -beta, 1
-    return tables
+        `pull` (cells,) is how much one more hit in a cell adds to the summed lift.
+        """
+        return self.tally.by_impression(pull, part.response.outcome) - self.tally.by_impression(pull * part.expected)
+
+    def _stretches(self, part: Corrected) -> Array:
+        """(draws,): how much larger every relevance would be, had that curve been the truth."""
+        ratio = (part.response.alpha / part.drawn.alpha)[..., self.log.positions[:UNIT_POSITIONS]]
+        return np.exp(np.log(ratio).mean(axis=(1, 2)))
+
+    def _shifts(self, part: Corrected, pull: Array, stretches: Array) -> Array:
+        """(draws,): the change in the summed lift, had that curve been the truth, apart from its stretch.
+
+        A row that earned alpha x relevance would have meant (alpha x relevance + beta - drawn beta) / drawn alpha.
+        """
+        tally, (_, _, alpha, beta), drawn = self.tally, part.response, part.drawn
+        pulled = pull * tally.shown
+        earned = alpha * tally.by_position(pulled * part.relevance.take(tally.item), alpha.shape)
+        redrawn = (earned + tally.by_position(pulled, alpha.shape) * (beta - drawn.beta)) * alpha / drawn.alpha
+        return redrawn.sum(axis=(1, 2)) / stretches - earned.sum()

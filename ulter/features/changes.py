@@ -9,7 +9,7 @@ from ulter.sources.schema import normalise
 WINDOWS = (50, 200, 1000, 5000)  # of the newest impressions; a rare feature needs a long one
 FEWEST_EXPECTED = 30  # impressions with a value, so that none at all is no accident
 LEFT_OVER = 0.02  # of that: a few stale servers may still send the feature
-SAMPLE_CELLS = 4_000_000
+SAMPLE_CELLS = 4_000_000  # rows x features
 
 
 def lost_features(log: ClickLog) -> list[str]:
@@ -32,13 +32,13 @@ def lost_features(log: ClickLog) -> list[str]:
 
 def _has_value(log: ClickLog) -> Array:
     """(impressions, features): whether any result of the impression has that feature."""
-    rows = log.all_rows()
-    known = ~np.isnan(log.candidates.features[log.item_candidate[rows.item]])
+    rows = log.rows()
+    known = ~np.isnan(log.features_of(rows.candidate))
     return np.logical_or.reduceat(known, np.flatnonzero(np.diff(rows.impression, prepend=-1)), axis=0)
 
 
 def _absent_from_the_last_file(log: ClickLog) -> list[str]:
     """With no timestamps, the order of the files' names is all that tells which is newest."""
-    by_piece = [set(map(normalise, piece.facts["features"])) for piece in log.candidates.pieces]
-    lost = set().union(*by_piece) - by_piece[-1]
+    by_file = log.features_by_file
+    lost = set().union(*by_file) - by_file[-1]
     return [name for name in log.feature_names if normalise(name) in lost]

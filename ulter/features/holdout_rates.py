@@ -13,15 +13,21 @@ import pandas as pd
 from scipy.special import expit
 from scipy.stats import rankdata
 
-from ulter.arrays import Array, combine, first_of
+from ulter.arrays import TINY, Array, Salt, combine, first_of
 from ulter.bias.bias import Bias
+from ulter.bias.feedback import item_columns
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
+from ulter.tally import Tally
 
 OPPOSITE = -0.3  # the correlation of the errors that counts as a leak
 STANDARD_ERRORS = 4.5  # about one false alarm in 300,000 tries
-FEWEST_RESULTS, MOST_RESULTS = 50, 20_000
-MOST_CELLS = 2_000_000  # results x features
+FEWEST_RESULTS, MOST_RESULTS = 50, 20_000  # the fit has up to 36 terms, and more results add only time
+MOST_CELLS, ENOUGH_RESULTS = 2_000_000, 2000  # results x features; but never so few results that a leak is missed
+LARGEST_LOG = 20  # a feature with larger values is no log or logit of a rate
+MOST_OVERFITTING = 0.5  # the allowance for it stops here, so that a plain leak is still found on few results
+NO_TRIALS = 1e-9  # a divisor in place of 0
+COLLINEAR = 1e-12  # many of the fit's terms repeat others; directions this much weaker than the first are dropped
 
 
 class Sums(NamedTuple):
@@ -58,13 +64,13 @@ def rates_from_the_holdout(
 def _knowing_features(
     past: ClickLog, recent: ClickLog, bias: Bias, columns: dict[str, int]
 ) -> Iterator[tuple[str, str]]:
-    in_first_half = combine(recent["key"], 6) % np.uint64(2) == 0
+    in_first_half = combine(recent["key"], Salt.HOLDOUT_HALVES) % np.uint64(2) == 0
     parts = [past, recent.select(in_first_half), recent.select(~in_first_half)]
     if not all(part.impressions for part in parts):
         return
     by_item, known = [_item_sums(part, bias) for part in parts], past.candidates
     earliest_first = _candidates_by_time(recent)
-    most = min(MOST_RESULTS, max(MOST_CELLS // len(columns), 2000))
+    most = min(MOST_RESULTS, max(MOST_CELLS // len(columns), ENOUGH_RESULTS))
     for keys_of in (known.result_keys, known.doc.take):  # a rate by query and result, or by result alone
         keys = [keys_of(part.items.candidate) for part in parts]
         results = pd.Index(np.intersect1d(keys[1], keys[2])[:most])
@@ -91,9 +97,12 @@ def _knowing_features(
 
 def _item_sums(log: ClickLog, bias: Bias) -> Sums:
     alpha = bias.at(np.arange(log.positions[-1] + 1)).alpha
-    tables = np.zeros((*alpha.shape, 4, 3))
-    tables[..., 0, 0], tables[..., 1, 0], tables[..., 2, 1], tables[..., 3, 2] = 1, alpha, 1, 1
-    return Sums(*log.sum_by_item(tables, bias.layout_of(log), log.recency(None)).T)
+
+    def summarise(_: ClickLog, tally: Tally) -> list[Array]:
+        exposure = tally.shown * alpha[tally.layout, tally.position]
+        return [tally.by_item(sums) for sums in (tally.shown, exposure, tally.click, tally.conversion)]
+
+    return Sums(*item_columns(log, bias, log.weights, summarise))
 
 
 def _by_result(sums: Sums, result: Array, size: int) -> Sums:
@@ -105,11 +114,9 @@ def _candidates_by_time(log: ClickLog) -> Array:
     """The candidate of each item, in the order of its mean time."""
     if "time" not in log or log.features_are_fixed:
         return log.items.candidate
-    tables, layout = np.zeros((1, log.positions[-1] + 1, 1, 3)), np.zeros(log.impressions, np.int32)
-    tables[..., 0] = 1
-    age = 1.0 + (log["time"] - log["time"].min())
-    mean_time = log.sum_by_item(tables, layout, age) / log.sum_by_item(tables, layout, np.ones(len(age)))
-    return log.items.candidate[np.argsort(mean_time[:, 0], kind="stable")]
+    tally = log.tally(np.zeros(log.impressions, np.int32), np.ones(log.impressions))
+    total_time = tally.by_item(tally.reweighted(log["time"] - log["time"].min()).shown)
+    return log.items.candidate[np.argsort(total_time / tally.by_item(tally.shown), kind="stable")]
 
 
 def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]:
@@ -126,27 +133,37 @@ def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]
 
 
 def _error_agreement(feature: Array, before: Counts, first: Counts, second: Counts) -> float:
-    """The correlation of the halves' errors; 0 unless it is far beyond chance."""
+    """The correlation of the halves' errors; 0 unless it is far beyond chance. Arrays are (results,)."""
     hits, trials = first.hits + second.hits, first.trials + second.trials
-    in_holdout = [one + other for one, other in zip(first.divisors, second.divisors, strict=True)]
-    in_all = [earlier + later for earlier, later in zip(before.divisors, in_holdout, strict=True)]
-
-    # Undo the usual ways of writing a rate, so that (rate x divisor - earlier hits) gives the holdout's hits.
-    feature = np.nan_to_num(feature.astype(float))
-    whole_rate = np.sort((before.hits + hits) / in_all[0])
-    forms = [np.ones(len(feature)), feature, whole_rate[rankdata(feature).astype(int) - 1]]
-    forms += [np.exp(feature), expit(feature)] if np.abs(feature).max() < 20 else []
-    products = [form * divisor for form in forms for divisor in (1, *in_all, *in_holdout)]
-
-    weight = (trials > 0) / np.sqrt(np.maximum(trials, 1e-9))  # counts vary with the root of their size
-    design = np.column_stack([before.hits, *products]) * weight[:, None]
-    design /= np.maximum(np.linalg.norm(design, axis=0), 1e-300)
-    fitted = design @ np.linalg.lstsq(design.T @ design, design.T @ (hits * weight), rcond=1e-12)[0]
-    errors = [half.hits * weight - fitted * half.trials / np.maximum(trials, 1e-9) for half in (first, second)]
+    weight = (trials > 0) / np.sqrt(np.maximum(trials, NO_TRIALS))  # counts vary with the root of their size
+    design = _ways_to_know_the_hits(feature, before, first, second) * weight[:, None]
+    fitted = _projection(design, hits * weight)
+    errors = [half.hits * weight - fitted * half.trials / np.maximum(trials, NO_TRIALS) for half in (first, second)]
 
     agreement = errors[0] * errors[1]
-    # A fit with many terms and few results knows a little of the sum by itself.
-    by_overfitting = design.shape[1] / max(np.count_nonzero(hits), 1)
     if agreement.sum() >= -STANDARD_ERRORS * np.linalg.norm(agreement):
         return 0.0
-    return float(2 * agreement.sum() / (errors[0] @ errors[0] + errors[1] @ errors[1]) + min(by_overfitting, 0.5))
+    correlation = 2 * agreement.sum() / (errors[0] @ errors[0] + errors[1] @ errors[1])
+    # A fit with many terms and few results knows a little of the sum by itself.
+    by_overfitting = design.shape[1] / max(np.count_nonzero(hits), 1)
+    return float(correlation + min(by_overfitting, MOST_OVERFITTING))
+
+
+def _ways_to_know_the_hits(feature: Array, before: Counts, first: Counts, second: Counts) -> Array:
+    """(results, terms). If the feature is a rate, then rate x divisor - earlier hits gives the holdout's hits.
+
+    The terms undo the usual ways of writing one: as it is, as a rank, as a log and as a logit, over each divisor.
+    """
+    in_holdout = [one + other for one, other in zip(first.divisors, second.divisors, strict=True)]
+    in_all = [earlier + later for earlier, later in zip(before.divisors, in_holdout, strict=True)]
+    feature = np.nan_to_num(feature.astype(float))
+    whole_rate = np.sort((before.hits + first.hits + second.hits) / in_all[0])
+    forms = [np.ones(len(feature)), feature, whole_rate[rankdata(feature).astype(int) - 1]]
+    forms += [np.exp(feature), expit(feature)] if np.abs(feature).max() < LARGEST_LOG else []
+    return np.column_stack([before.hits, *(form * divisor for form in forms for divisor in (1, *in_all, *in_holdout))])
+
+
+def _projection(design: Array, target: Array) -> Array:
+    """The least-squares fit of `target` (results,) by the columns of `design` (results, terms)."""
+    design = design / np.maximum(np.linalg.norm(design, axis=0), TINY)
+    return design @ np.linalg.lstsq(design.T @ design, design.T @ target, rcond=COLLINEAR)[0]

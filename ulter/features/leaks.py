@@ -9,15 +9,23 @@ from scipy.special import rel_entr
 
 from ulter.arrays import Array, centred
 from ulter.bias.bias import Bias
-from ulter.bias.cells import randomised_rows
+from ulter.bias.cells import stratified_rows
+from ulter.bias.evidence import click_excess
+from ulter.bias.feedback import item_columns
+from ulter.bias.layouts import Layouts
 from ulter.errors import DataError
 from ulter.features.holdout_rates import rates_from_the_holdout
 from ulter.logs.log import ClickLog
 from ulter.sources.tables.feature_columns import matches
+from ulter.tally import Tally
 
-SAMPLE_CELLS = 8_000_000
+SAMPLE_CELLS = 8_000_000  # candidates x features
 MOST_SAMPLED = 100_000  # candidates of each kind, clicked and not
-POSITION_AGREEMENT = 0.8
+POSITION_AGREEMENT = 0.8  # a rank correlation; where position is random, an honest feature's is 0
+MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = 20_000, 100  # chance alone cannot reach that with the fewest
+CAUTIOUS_ETA = 0.5  # with no curve, examination is taken to fall this slowly
+MOST_NAMED = 5  # leaks in one message
+ALMOST_ONE = 1 - 1e-12  # keeps a log finite
 HIGHEST_CHANCE = 0.9  # of a click below the top, whatever the curve says: nothing honest is always clicked there
 # The share of a region's rows that must be clicked. An unmeasured curve may be far too steep, so it needs more.
 MOSTLY = {"measured": 0.7, "unmeasured": 0.9}
@@ -53,7 +61,7 @@ def find_leaks(
 
 def refuse(leaks: dict[str, str]) -> None:
     if leaks:
-        lines = [f"The feature {name} {problem}." for name, problem in list(leaks.items())[:5]]
+        lines = [f"The feature {name} {problem}." for name, problem in list(leaks.items())[:MOST_NAMED]]
         advice = "Remove it, or list it under not_leaks if it is known before the page is shown."
         raise DataError("\n".join([*lines, advice]))
 
@@ -70,7 +78,7 @@ def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]
     mostly = MOSTLY["unmeasured" if bias is None or bias.assumed else "measured"]
     needed = FALSE_ALARM_EVIDENCE + np.log(len(columns))
     sample, sampled = _case_control_sample(outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED))
-    features = log.candidates.features[candidates[sample]]
+    features = log.features_of(candidates[sample])
     for name, column in columns.items():
         categorical = name in log.candidates.levels
         if _impossible_region(features[:, column], sampled, categorical, mostly, needed) is None:
@@ -86,19 +94,33 @@ def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]
 
 
 def _outcomes_by_candidate(log: ClickLog, bias: Bias | None) -> tuple[Array, Outcomes]:
-    positions = np.arange(log.positions[-1] + 1)
-    alpha, beta = (bias or Bias.assume(eta=0.5)).at(positions)
-    ceiling = np.minimum(alpha * (1 - beta[:, :1]) + beta, HIGHEST_CHANCE)  # for a result always clicked at the top
-    ceiling[:, : log.positions[0] + 1] = 1  # the best result, at the top, may well be clicked every time
-    tables = np.zeros((*ceiling.shape, 5, 3))
-    tables[..., 0, 0], tables[..., 1, 1], tables[..., 2, 2] = 1, 1, 1
+    """Rows count as they were logged, whatever their weight: a bound on chance needs real tosses."""
+    bias = bias or Bias.assume(eta=CAUTIOUS_ETA)
+    ceiling, excess = _click_ceiling(log, bias), click_excess(log)
+
+    def among_kept(chance: Array) -> Array:
+        """A log that keeps clicked impressions more readily multiplies the odds of a click by at most that."""
+        return chance * excess / (1 + chance * (excess - 1))
+
     # Trust bias, or a wrong curve, can make examination flatter than the curve. The square root allows for it.
-    tables[..., 3, 0], tables[..., 4, 0] = np.sqrt(ceiling), -np.log(ceiling)
-    layout = bias.layout_of(log) if bias else np.zeros(log.impressions, np.int32)
-    by_item = log.sum_by_item(tables, layout, log.recency(None))
-    candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
-    shown, clicks, conversions, possible, surprise = (np.bincount(of_item, column) for column in by_item.T)
-    return candidates, Outcomes(shown, np.maximum(clicks, conversions), possible, surprise)
+    possible, surprise = among_kept(np.sqrt(ceiling)), -np.log(among_kept(ceiling))
+
+    def summarise(_: ClickLog, tally: Tally) -> list[Array]:
+        bounds = (tally.shown * table[tally.layout, tally.position] for table in (possible, surprise))
+        return [tally.by_item(sums) for sums in (tally.shown, tally.click, tally.conversion, *bounds)]
+
+    by_item = item_columns(log, bias, np.ones(log.impressions), summarise)
+    candidates = np.flatnonzero(np.bincount(log.items.candidate))
+    shown, clicks, conversions, *bounds = (np.bincount(log.items.candidate, column)[candidates] for column in by_item)
+    return candidates, Outcomes(shown, np.maximum(clicks, conversions), *bounds)
+
+
+def _click_ceiling(log: ClickLog, bias: Bias) -> Array:
+    """(layouts, deepest position + 1): the click rate of a result that is always clicked at the top."""
+    alpha, beta = bias.at(np.arange(log.positions[-1] + 1))
+    ceiling = np.minimum(alpha * (1 - beta[:, :1]) + beta, HIGHEST_CHANCE)
+    ceiling[:, : log.positions[0] + 1] = 1  # the best result, at the top, may well be clicked every time
+    return ceiling
 
 
 def _case_control_sample(outcomes: Outcomes, size: int) -> tuple[Array, Outcomes]:
@@ -117,14 +139,19 @@ def _impossible_region(
     """The hits and showings of the largest region whose hits no honest feature could have."""
     regions = _regions(values, outcomes, categorical)
     regions = Outcomes(*(column[(regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)] for column in regions))
-    rate, most = np.minimum(regions.hits / regions.shown, 1), np.minimum(regions.possible / regions.shown, 1 - 1e-12)
-    chernoff = regions.shown * (rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)) * (rate > most)
+    chernoff = _evidence_of_excess(regions)
     always = regions.shown - regions.hits < 0.5
     impossible = (always & (regions.surprise > needed)) | (chernoff > MOSTLY_EVIDENCE)
     if not impossible.any():
         return None
     clearest = np.argmax(np.where(impossible, np.maximum(chernoff, always * regions.surprise), 0))
     return float(regions.hits[clearest]), float(regions.shown[clearest])
+
+
+def _evidence_of_excess(regions: Outcomes) -> Array:
+    """Chernoff's bound: n tosses at the chance p reach a rate r > p with a chance below exp(-n x KL(r, p))."""
+    rate, most = np.minimum(regions.hits / regions.shown, 1), np.minimum(regions.possible / regions.shown, ALMOST_ONE)
+    return regions.shown * (rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)) * (rate > most)
 
 
 def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
@@ -142,11 +169,11 @@ def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
 
 
 def _copies_position(log: ClickLog, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
-    sample = log.select(log.randomised).sample(min(SAMPLE_CELLS // len(columns), MOST_SAMPLED // 5))
-    for rows, strata in randomised_rows(sample, np.zeros(len(log.columns["key"]), np.int8)):
-        if len(strata) < 100:
+    sample = log.select(log.randomised).sample(min(SAMPLE_CELLS // len(columns), MOST_POSITION_ROWS))
+    for rows, strata in stratified_rows(sample, Layouts()):
+        if len(strata) < FEWEST_POSITION_ROWS:
             continue
-        stratum, features = pd.factorize(strata)[0], log.candidates.features[log.item_candidate[rows.item]]
+        stratum, features = pd.factorize(strata)[0], log.features_of(rows.candidate)
         position = centred(pd.Series(rows.position).rank().to_numpy(), stratum)
         for name, column in columns.items():
             ranks = centred(pd.Series(features[:, column]).rank(na_option="bottom").to_numpy(), stratum)

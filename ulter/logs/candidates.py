@@ -34,6 +34,11 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.doc)
 
+    @property
+    def text_columns(self) -> list[str]:
+        """The feature tables' columns that were left out, as they hold text."""
+        return sorted({name for table in self.tables for piece in table.pieces for name in piece.facts["text_columns"]})
+
     def result_keys(self, which: Array) -> Array:
         """A key for (query, result), whatever its features were at the time."""
         return combine(self.query[which], self.doc[which])

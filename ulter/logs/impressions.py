@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, combine, first_of, offsets_of
+from ulter.arrays import Array, Salt, combine, first_of, offsets_of
 from ulter.logs.kernels import encode_hashes
 from ulter.logs.pieces import Piece, agreed, disagreement
 
@@ -80,7 +80,7 @@ class Impressions:
         for start, part in zip(self.offsets, keys, strict=False):
             key[start : start + len(part)] = part
         key = self.of_firsts(key)
-        key[apart] = combine(self.keys[apart], 9)
+        key[apart] = combine(self.keys[apart], Salt.OWN_PAGE)
         page, distinct = encode_hashes(key)
         return page, first_of(page, len(distinct))
 

@@ -2,7 +2,8 @@
 
 An impression is one showing of a page. A page is a list in one order, and is stored once however often
 it was shown. A list is a set of candidates shown together, and an item is one candidate within one
-list. Training and the gate work on sums by item.
+list. Training and the gate work on sums by item: see `Tally`. The fields, and the columns "page", "list"
+and "start", are storage, which only this folder may touch.
 """
 
 from collections.abc import Iterator
@@ -14,30 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, Scratch, combine, first_of, offsets_of, ranges, runs_of, uniform
+from ulter.arrays import Array, Salt, Scratch, combine, first_of, lowest_share, offsets_of, ranges, runs_of, uniform
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
 from ulter.logs.candidates import Candidates
-from ulter.logs.sums import CLICKED, CONVERTED, Pages, Visits
+from ulter.logs.sums import CLICKED, CONVERTED, Pages
+from ulter.logs.tallying import tally_of
 from ulter.sources.accounting import Accounting
 from ulter.sources.schema import DAY, Intervention, normalise
+from ulter.tally import Tally
 
 
 class Rows(NamedTuple):
-    """The rows of some whole impressions, each impression from the top down."""
-
-    impression: Array  # an index into the log's impression columns
-    item: Array
-    position: Array
-    logged_rank: Array  # the ranker's own position; 0 where a shuffle did not record it
-    click: Array
-    conversion: Array
-
-    def where(self, keep: Array) -> "Rows":
-        return Rows(*(column[keep] for column in self))
-
-
-class LogRows(NamedTuple):
     """The rows of some whole impressions, each impression from the top down."""
 
     impression: Array  # a place in `log.times`, `log.weights` and the like
@@ -48,27 +37,16 @@ class LogRows(NamedTuple):
     click: Array
     conversion: Array
 
-    def where(self, keep: Array) -> "LogRows":
-        return LogRows(*(column[keep] for column in self))
+    def where(self, keep: Array) -> "Rows":
+        return Rows(*(column[keep] for column in self))
 
 
 class Items(NamedTuple):
     """The items that a selection of impressions shows, list by list."""
 
-    slot: Array  # from a row's `item` to its place here
     candidate: Array
-    offsets: Array
-    lists: Array  # each list's code in the log
-
-
-def _is_crowd(user: Array) -> Array:
-    """Which impressions carry an id with far too much traffic to be one person.
-
-    Screening has kept it only because it clicks as the rest do, and the gate judges without it as well.
-    """
-    code = pd.factorize(user)[0]
-    traffic = np.bincount(code)
-    return ((traffic > 0.1 * len(code)) & ((traffic > 10 * np.median(traffic)) | (len(traffic) == 1)))[code]
+    offsets: Array  # (lists + 1,)
+    list_key: Array  # a hash of each list
 
 
 def number_lists(
@@ -122,12 +100,14 @@ class ClickLog:
         )
 
     def __getitem__(self, name: str) -> Array:
-        column = self.columns[name]
-        return column if self._is_whole else column[self.chosen]
+        """A column of the impressions, such as "time" or "length". Do not write to it."""
+        return self.columns[name][self._selector]
 
     @cached_property
-    def _is_whole(self) -> bool:
-        return len(self.chosen) == len(self.columns["key"]) and bool((self.chosen[1:] > self.chosen[:-1]).all())
+    def _selector(self) -> Array | slice:
+        """Neighbours, such as the latest days, need no copy."""
+        adjacent = len(self.chosen) and (np.diff(self.chosen) == 1).all()
+        return slice(self.chosen[0], self.chosen[-1] + 1) if adjacent else self.chosen
 
     def __contains__(self, name: str) -> bool:
         return name in self.columns
@@ -156,9 +136,13 @@ class ClickLog:
         return self["query_id"] if "query_id" in self else np.zeros(self.impressions, np.uint64)
 
     @property
+    def is_sampled(self) -> bool:
+        return "sample_weight" in self
+
+    @property
     def weights(self) -> Array:
         """How many impressions each one stands for: its `sample_weight`, or 1."""
-        return self["sample_weight"] if "sample_weight" in self else np.ones(self.impressions, np.float32)
+        return self["sample_weight"] if self.is_sampled else np.ones(self.impressions, np.float32)
 
     @property
     def versions(self) -> Array:
@@ -173,9 +157,7 @@ class ClickLog:
     @property
     def lists(self) -> Array:
         """Each impression's list, as a place in `items.offsets` and in a Feedback's arrays by list."""
-        place = np.zeros(len(self.list_keys), np.int32)
-        place[self.items.lists] = np.arange(len(self.items.lists))
-        return place[self["list"]]
+        return (np.cumsum(self._used("list", len(self.list_keys)), dtype=np.int32) - 1).take(self["list"])
 
     def features_of(self, candidates: Array) -> Array:
         """(candidates, feature_names) in float32. NaN is a missing value, and a category is a code."""
@@ -195,24 +177,21 @@ class ClickLog:
         kind = self["intervention"]
         return (kind == Intervention.SWAP) | (kind == Intervention.SHUFFLE)
 
-    @property
+    @cached_property
     def explores(self) -> bool:
         """Whether anything that was read has an explore slot."""
         return bool((self.columns["intervention"] == Intervention.EXPLORE).any())
 
     @property
-    def people(self) -> Array:
-        """For every impression that was read, a key for its user; its own key where that is unknown."""
-        if "user_id" not in self:
-            return self.columns["key"]
-        user = self.columns["user_id"]
-        return np.where((user > 0) & ~_is_crowd(user), user, self.columns["key"])
+    def features_by_file(self) -> list[set[str]]:
+        """The normalised names of the click files' own features, in the files' order."""
+        return [set(map(normalise, piece.facts["features"])) for piece in self.candidates.pieces]
 
     @property
     def features_are_fixed(self) -> bool:
         """Whether a result has the same features whenever its query shows it."""
         changing = any(table.dated or table.scope == "impression_id" for table in self.candidates.tables)
-        return not changing and not any(piece.facts["features"] for piece in self.candidates.pieces)
+        return not changing and not any(self.features_by_file)
 
     @property
     def moments(self) -> Array:
@@ -227,15 +206,15 @@ class ClickLog:
         return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
 
     def segment(self, name: str | None) -> tuple[Array, list[str]]:
-        """A code for every impression that was read, and the names; "" is a missing value."""
+        """A code for each impression, and the names; "" is a missing value."""
         if name is None:
-            return np.zeros(len(self.columns["key"]), np.int32), [""]
+            return np.zeros(self.impressions, np.int32), [""]
         if normalise(name) not in self.labels:
             raise DataError(
                 f"The log has no layout column {name!r}. It has: {', '.join(self.labels) or 'none'}. "
                 "Name other columns under `segments`."
             )
-        return self.columns[f"segment:{normalise(name)}"], self.labels[normalise(name)]
+        return self[f"segment:{normalise(name)}"], self.labels[normalise(name)]
 
     def select(self, keep: Array) -> "ClickLog":
         return replace(self, chosen=self.chosen[keep])
@@ -245,6 +224,11 @@ class ClickLog:
         member = np.zeros(len(self.columns["key"]), bool)
         member[self.chosen] = member[other.chosen] = True
         return replace(self, chosen=np.flatnonzero(member).astype(np.int32))
+
+    @property
+    def whole(self) -> "ClickLog":
+        """Every sound impression that was read with these."""
+        return replace(self, chosen=np.flatnonzero(self.sound).astype(np.int32))
 
     def rest(self) -> "ClickLog":
         """The sound impressions that were read with these, and are not among them."""
@@ -263,7 +247,10 @@ class ClickLog:
         A ranker that orders the same results differently may know something about each impression.
         Pooling such impressions would credit its knowledge to whatever it is compared with.
         """
-        columns, used = {name: self[name] for name in self.columns}, self._used_pages()
+        columns, used = (
+            {name: self[name] for name in self.columns},
+            np.flatnonzero(self._used("page", len(self.pages.start))),
+        )
         length = self.pages.length[used]
         pages = Pages(self.scratch.empty((int(length.sum()),), self.pages.rows.dtype), offsets_of(length)[:-1], length)
         order = kernels.copy_by_order(
@@ -283,8 +270,7 @@ class ClickLog:
         if (size := len(self)) <= rows:
             return self
         keys = self.list_keys[self["list"]] if by == "list" else self["key"]
-        draw = uniform(combine(keys, 1))
-        return self.select(draw <= np.quantile(draw, rows / size, method="higher"))
+        return self.select(lowest_share(combine(keys, Salt.SAMPLE), rows / size))
 
     def split(self, holdout: float = 0.2, *, max_days: float | None = None) -> tuple["ClickLog", "ClickLog"]:
         """The past and the latest `holdout` share of impressions, which spans at most `max_days`."""
@@ -322,102 +308,54 @@ class ClickLog:
             raise SettingsError("window_days and half_life_days need a timestamp column in the log.")
         return (self["time"].max() - self["time"]) / DAY
 
-    def blocks(self) -> Iterator[Rows]:
-        """Every row, a bounded number at a time."""
-        for run in runs_of(self["length"]):
-            yield self._rows_of(self.chosen[run])
-
-    def cells_within(self, kind: Array) -> Iterator[tuple[Array, ...]]:
-        """An impression, item, position, rows and clicks, added up over the showings of a page within each `kind`."""
-        group, keys = pd.factorize(combine(kind, self["page"]))
-        examples, shown = self.chosen[first_of(group, len(keys))], np.bincount(group)
-        length = self.columns["length"][examples]
-        offsets = offsets_of(length)
-        clicks = np.zeros(offsets[-1], np.int32)
-        sums.add_clicks(self.outcomes, self["start"], self["length"], offsets[group], clicks)
-        for run in runs_of(length):
-            rows, clicked = self._rows_of(examples[run]), clicks[offsets[run.start] : offsets[run.stop]]
-            yield rows.impression, rows.item, rows.position, np.repeat(shown[run], length[run]), clicked
-
-    def rows(self, impressions: slice = slice(None)) -> LogRows:
+    def rows(self, impressions: slice = slice(None)) -> Rows:
         """The rows of these impressions; of all by default, so take a `sample` of a large log first."""
-        chosen = self.chosen[impressions]
-        rows = self._rows_of(chosen)
-        impression = np.repeat(np.arange(*impressions.indices(self.impressions)), self.columns["length"][chosen])
-        return LogRows(impression, self.items.slot[rows.item], self.item_candidate[rows.item], *rows[2:])
+        length, page, start = (self.columns[name][self.chosen[impressions]] for name in ("length", "page", "start"))
+        rows = self.pages.rows.take(ranges(self.pages.start[page], length))
+        outcomes = self.outcomes[ranges(start, length)]
+        return Rows(
+            np.repeat(np.arange(*impressions.indices(self.impressions)), length),
+            self.item_places[rows["item"]],
+            self.item_candidate[rows["item"]],
+            *(np.ascontiguousarray(rows[name]) for name in ("position", "logged_rank")),
+            *((outcomes & bit > 0).view(np.int8) for bit in (CLICKED, CONVERTED)),
+        )
 
-    def row_blocks(self) -> Iterator[LogRows]:
+    def row_blocks(self) -> Iterator[Rows]:
         """Every row, a bounded number at a time."""
         return (self.rows(run) for run in runs_of(self["length"]))
 
-    def mean_logged_rank(self, weight: Array) -> Array:
-        """For each item; NaN where no showing recorded one."""
-        used = self._used_pages()
-        rows = self.pages.rows.take(ranges(self.pages.start[used], self.pages.length[used]))
-        known = np.repeat(np.bincount(self["page"], weight)[used], self.pages.length[used]) * (rows["logged_rank"] > 0)
-        item = self.items.slot[rows["item"]]
-        with np.errstate(invalid="ignore"):
-            return (np.bincount(item, known * rows["logged_rank"]) / np.bincount(item, known)).astype(np.float32)
-
-    def all_rows(self) -> Rows:
-        return self._rows_of(self.chosen)
-
-    def _rows_of(self, impressions: Array) -> Rows:
-        lengths = self.columns["length"][impressions]
-        rows = self.pages.rows.take(ranges(self.pages.start[self.columns["page"][impressions]], lengths))
-        outcomes = self.outcomes[ranges(self.columns["start"][impressions], lengths)]
-        return Rows(
-            np.repeat(impressions, lengths),
-            np.ascontiguousarray(rows["item"]),
-            np.ascontiguousarray(rows["position"]),
-            np.ascontiguousarray(rows["logged_rank"]),
-            (outcomes & CLICKED > 0).view(np.int8),
-            (outcomes & CONVERTED > 0).view(np.int8),
-        )
+    def tally(self, layout: Array, weight: Array, attention: Array | None = None) -> Tally:
+        """`layout` and `weight` have an entry for each impression, and `attention` one for each of `rows()`."""
+        return tally_of(self, layout, weight, attention)
 
     @property
     def order_is_logged(self) -> Array:
         """Which impressions record the ranker's own order."""
         return (self.pages.rows["logged_rank"][self.pages.start] > 0)[self["page"]]
 
-    def _used_pages(self) -> Array:
-        used = np.zeros(len(self.pages.start), bool)
-        used[self["page"]] = True
-        return np.flatnonzero(used)
+    def _used(self, column: str, size: int) -> Array:
+        used = np.zeros(size, bool)
+        used[self[column]] = True
+        return used
 
     @cached_property
-    def _visits(self) -> Visits:
-        offsets, impression, start = sums.group_by_page(self["page"], self["start"], len(self.pages.start))
-        return Visits(offsets, impression, start, self.outcomes)
+    def _shown_items(self) -> Array:
+        shown = np.zeros(len(self.item_candidate), bool)
+        sums.mark_items(self.pages, np.flatnonzero(self._used("page", len(self.pages.start))), shown)
+        return shown
+
+    @cached_property
+    def item_places(self) -> Array:
+        """From a stored row's `item` to its place in `items`."""
+        return np.cumsum(self._shown_items, dtype=np.int32) - 1
 
     @cached_property
     def items(self) -> Items:
-        shown = np.zeros(len(self.item_candidate), bool)
-        sums.mark_items(self.pages, self._used_pages(), shown)
-        slot = np.cumsum(shown, dtype=np.int32)
-        ends = slot[self.list_offsets[1:] - 1]
+        ends = self.item_places[self.list_offsets[1:] - 1] + 1
         lists = np.flatnonzero(np.diff(ends, prepend=0))
-        slot -= 1
-        offsets = np.concatenate([[0], ends[lists]])
-        return Items(slot, self.item_candidate[shown], offsets, lists)
+        return Items(self.item_candidate[self._shown_items], np.concatenate([[0], ends[lists]]), self.list_keys[lists])
 
-    def sum_by_item(self, tables: Array, layout: Array, weight: Array) -> Array:
-        """For each of `items` and each table, the sum of weight x table . (1, click, conversion).
-
-        `tables` has the shape (layouts, deepest position + 1, tables, 3).
-        """
-        totals = self.scratch.empty((len(self.items.candidate), tables.shape[2]), np.float64)
-        totals[:] = 0
-        order = self._visits.impression
-        sums.sum_by_item(
-            self.pages, self._visits, self.items.slot, layout.take(order), weight.take(order), tables, totals
-        )
-        return totals
-
-    def spread_items(self, values: Array, tables: Array, layout: Array) -> tuple[Array, Array]:
-        """The reverse: by impression, the sum of values[item] x table . (1, click, conversion).
-
-        Also returns the plain sums of `values` by layout and position.
-        """
-        layout = layout.take(self._visits.impression)
-        return sums.spread_items(self.pages, self._visits, self.items.slot, layout, tables, values)
+    def items_of(self, part: "ClickLog") -> Array:
+        """The place among these items of each item of `part`, a selection from this log."""
+        return self.item_places[part._shown_items]

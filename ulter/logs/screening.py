@@ -61,7 +61,7 @@ def _misdated(log: ClickLog) -> Array:
     if "time" not in log:
         return np.zeros(log.impressions, bool)
     day = log["time"] // DAY
-    traffic = pd.Series(day).value_counts().sort_index()
+    traffic = pd.Series(log.weights, dtype=float).groupby(day).sum()
     days, counts = traffic.index.to_numpy(), traffic.to_numpy()
     usual = float(np.quantile(counts, 0.5, weights=counts, method="inverted_cdf"))  # the median impression's day
     last = _last_sound_day(days, counts, usual)
@@ -119,9 +119,9 @@ def _busy_and_unlike(log: ClickLog) -> Array:
 
 def _habits(log: ClickLog) -> Array:
     """(impressions, 2 + features): the clicks, and how far they lean toward low positions and each feature."""
-    rows = log.sample(COMPARED_CELLS // max(len(log.feature_names), 20)).all_rows()
-    impression = pd.factorize(rows.impression)[0]
-    traits = pd.DataFrame(np.column_stack([rows.position, log.candidates.features[log.item_candidate[rows.item]]]))
+    rows = log.sample(COMPARED_CELLS // max(len(log.feature_names), 20)).rows()
+    impression = rows.impression
+    traits = pd.DataFrame(np.column_stack([rows.position, log.features_of(rows.candidate)]))
     ranks = traits.groupby(impression).rank(pct=True, na_option="bottom").to_numpy()
     leanings = [np.bincount(impression, rows.click * centred(rank, impression)) for rank in ranks.T]
     return np.column_stack([np.bincount(impression, rows.click), *leanings])

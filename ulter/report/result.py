@@ -57,10 +57,7 @@ class RunResult:
             "features": len(log.feature_names),
             "longest_list": int(log["length"].max()),
         }
-        tables = log.candidates.tables
-        self.text_columns = sorted(
-            {name for table in tables for piece in table.pieces for name in piece.facts["text_columns"]}
-        )
+        self.text_columns = log.candidates.text_columns
 
     @property
     def headline(self) -> str:

@@ -9,11 +9,17 @@ from scipy.sparse.csgraph import connected_components
 
 from ulter.arrays import Array
 from ulter.bias.cells import Cells
+from ulter.bias.estimators.convergence import warn_unsettled
 
-DRAWS = 256
+DRAWS = 256  # of the curve; more than there are pooled positions, so that their covariance can be exact
 # How far one position strays from the smooth curve, as a Student-t: a real step, such as a rising
 # last slot, loosens its own prior and survives, while a position with no evidence follows the rest.
 STRAY, STRAY_FREEDOM = 0.1, 3
+USUAL_EXPONENT = 0.7  # the prior's centre is position^-0.7; its spread of 1 takes in flat and steep curves
+LAYOUT_SLOPE, LAYOUT_BEND = 0.25, 0.1  # how far a layout's curve is expected to be from the pooled one
+MOST_STEPS = 100
+SETTLED, STRAY_SETTLED = 1e-5, 1e-2  # a step in log examination, and a relative one in a stray's variance
+FEW_CLICKS = 3  # at a position with this many, half of the model's own noise is added to the measured noise
 
 
 class Likelihood(Protocol):
@@ -27,7 +33,12 @@ class Likelihood(Protocol):
 
 
 class Stratified:
-    """clicks ~ Poisson(shown x exp(theta[position]) x a free rate for each stratum)."""
+    """clicks ~ Poisson(shown x exp(theta[position]) x a free rate for each stratum).
+
+    At its best, a stratum's rate spreads its clicks over the positions in proportion to shown x exp(theta), so
+    the rates drop out. The strata are those of Joachims et al. (WSDM 2017) for swaps, and of Agarwal et al.
+    (WSDM 2019) for harvesting.
+    """
 
     def __init__(self, cells: Cells, positions: Array) -> None:
         self.cells, self.slot = cells, np.searchsorted(positions, cells.position)
@@ -37,7 +48,7 @@ class Stratified:
         self.clicks = np.bincount(self.slot, cells.clicks, len(positions))
 
     def shares(self, theta: Array) -> sp.csr_array:
-        """How each stratum's clicks are expected to fall over the positions."""
+        """(strata, positions): how each stratum's clicks are expected to fall over the positions."""
         exposure = self.shown @ sp.diags_array(np.exp(theta))
         return sp.diags_array(1 / exposure.sum(axis=1)) @ exposure
 
@@ -48,7 +59,10 @@ class Stratified:
         return self.clicks - by_position, np.diag(by_position) - (shares.T @ expected).toarray()
 
     def noise(self, theta: Array) -> Array:
-        # Clicks are not Poisson: they are 0 or 1, and one user's go together. Clusters measure both.
+        """The sum over clusters of s s', where s is a cluster's part in the gradient (Liang and Zeger, 1986).
+
+        Clicks are not Poisson: they are 0 or 1, one user's go together, and some may stand for many.
+        """
         cells, rate = self.cells, self.totals / (self.shown @ np.exp(theta))
         residual = cells.clicks - cells.shown * np.exp(theta)[self.slot] * rate[self.stratum]
         clusters, (strata, width) = cells.cluster.max() + 1, self.shown.shape
@@ -65,11 +79,11 @@ class Stratified:
 class Fit(NamedTuple):
     """Log examination relative to the top position."""
 
-    theta: Array
-    covariance: Array
+    theta: Array  # (positions,)
+    covariance: Array  # (positions, positions)
 
     def draws(self, seed: int) -> Array:
-        """Normal draws whose sample covariance is exact, so that intervals carry no sampling noise."""
+        """(DRAWS, positions): normal, with an exact sample covariance, so that intervals do not wobble."""
         noise = np.random.default_rng(seed).standard_normal((DRAWS, len(self.theta)))
         noise = np.linalg.qr(noise - noise.mean(axis=0))[0] * np.sqrt(DRAWS)
         values, vectors = np.linalg.eigh(self.covariance)
@@ -77,35 +91,54 @@ class Fit(NamedTuple):
         return draws - draws[:, :1]
 
 
-def smooth_prior(positions: Array, *, slope: float = 1.0, bend: float = 0.3) -> Array:
-    """The covariance of a free level, a power law and a slow bend in log position."""
+def smooth_prior(positions: Array, *, level: float = 3.0, slope: float = 1.0, bend: float = 0.3) -> Array:
+    """The covariance of a free level, a power law and a slow bend in log position, given their deviations.
+
+    With x the log position: level^2 + slope^2 x x' + bend^2 exp(-(x - x')^2).
+    """
     x = np.log(positions.astype(float) / positions[0])
-    return 9 + slope**2 * np.outer(x, x) + bend**2 * np.exp(-(np.subtract.outer(x, x) ** 2))
+    return level**2 + slope**2 * np.outer(x, x) + bend**2 * np.exp(-(np.subtract.outer(x, x) ** 2))
 
 
 def from_top(covariance: Array) -> Array:
+    """The covariance of theta - theta[0]."""
     return covariance - covariance[:1] - covariance[:, :1] + covariance[0, 0]
 
 
 def fit_curve(likelihood: Likelihood, positions: Array, toward: Fit | None = None) -> Fit:
-    """`toward` is the pooled curve, for a layout's own."""
-    if toward is None:
-        mean, smooth = (-0.7 * np.log(positions.astype(float) / positions[0]), smooth_prior(positions))
-    else:
-        mean, smooth = (toward.theta, smooth_prior(positions, slope=0.25, bend=0.1) + toward.covariance)
+    """The likeliest theta under the prior N(mean, smooth + diag(stray)), by Newton's method.
+
+    Its covariance is the sandwich H^-1 (noise + precision) H^-1, with H = information + the prior's precision.
+    `toward` is the pooled curve, for a layout's own.
+    """
+    mean, smooth = _prior(positions, toward)
     theta, stray = mean.copy(), np.full(len(positions), STRAY**2)
-    for _ in range(100):
+    for _ in range(MOST_STEPS):
         gradient, information = likelihood.derivatives(theta)
         precision = np.linalg.inv(smooth + np.diag(stray))
         inverse = np.linalg.inv(information + precision)
         step = inverse @ (gradient - precision @ (theta - mean))
         theta += step / max(np.abs(step).max(), 1)
-        strayed = stray * (precision @ (theta - mean))
-        unsure = stray - stray**2 * np.diag(precision - precision @ inverse @ precision)
-        before, stray = (stray, (STRAY_FREEDOM * STRAY**2 + strayed**2 + unsure) / (STRAY_FREEDOM + 1))
-        if np.abs(step).max() < 1e-5 and np.allclose(before, stray, rtol=1e-2):
+        before, stray = stray, _stray_variances(stray, precision, inverse, theta - mean)
+        if np.abs(step).max() < SETTLED and np.allclose(before, stray, rtol=STRAY_SETTLED):
             break
+    else:
+        warn_unsettled("The position curve", MOST_STEPS, np.abs(step).max())
     # Residuals understate the noise where clicks are few, so the model's own figure is added there.
-    scarce = np.sqrt(3 / (3 + likelihood.clicks))
+    scarce = np.sqrt(FEW_CLICKS / (FEW_CLICKS + likelihood.clicks))
     noise = likelihood.noise(theta) + information * np.outer(scarce, scarce)
     return Fit(theta - theta[0], from_top(inverse @ (noise + precision) @ inverse))
+
+
+def _prior(positions: Array, toward: Fit | None) -> tuple[Array, Array]:
+    """The smooth curve's mean and covariance."""
+    if toward is None:
+        return -USUAL_EXPONENT * np.log(positions.astype(float) / positions[0]), smooth_prior(positions)
+    return toward.theta, smooth_prior(positions, slope=LAYOUT_SLOPE, bend=LAYOUT_BEND) + toward.covariance
+
+
+def _stray_variances(stray: Array, precision: Array, posterior: Array, deviation: Array) -> Array:
+    """A Student-t is a normal with an unknown variance. This updates each, from how far its position has strayed."""
+    mean = stray * (precision @ deviation)
+    variance = stray - stray**2 * np.diag(precision - precision @ posterior @ precision)
+    return (STRAY_FREEDOM * STRAY**2 + mean**2 + variance) / (STRAY_FREEDOM + 1)

@@ -1,48 +1,70 @@
-"""A relevance signal for randomised rows, taken from other traffic so that it knows nothing of their clicks."""
+"""A hint of each randomised row's relevance, taken from other traffic so that it knows nothing of their clicks."""
 
 import numpy as np
+from sklearn.linear_model import Ridge
 
-from ulter.arrays import Array, centred, combine
-from ulter.bias.estimators.regression import feature_ranks
+from ulter.arrays import TINY, Array, Salt, blocks, centred, combine
+from ulter.bias.bias import Bias
+from ulter.bias.estimators.feature_ranks import feature_ranks, ranked_features
+from ulter.bias.evidence import evidence_weights
+from ulter.bias.feedback import item_columns
 from ulter.logs.log import ClickLog, Rows
+from ulter.tally import Tally
 
-MOST_ROWS = 2_000_000
-MOST_SIGNAL_CANDIDATES = 100_000
-BANDS = 10
+MOST_ROWS = 2_000_000  # more would sharpen the trust fit little, and take seconds
+MOST_FITTED_CANDIDATES = 100_000  # ample for a ridge on a few hundred features
+RANKED_AT_A_TIME = 200_000  # candidates; at most 160 MB
+# In showings at the top:
+ENOUGH_EXPOSURE = 5  # a candidate's weight in the ridge levels off here, so that no popular one decides it
+FEATURE_RIDGE = 30  # the evidence that a feature needs to get half its weight
+OWN_RIDGE = 3  # the same for a candidate's own clicks
+LEAST_RIDGE = 1e-6  # lets one of the three hints be constant
+BANDS = 10  # of the hint: few enough that each has many clicks
 
 
 def probe_and_source(log: ClickLog) -> tuple[ClickLog, ClickLog]:
-    """The randomised impressions to fit, and other impressions to take the signal from."""
+    """The randomised impressions to fit, and other impressions to take the hint from."""
     probed = log.randomised
     if probed.mean() > 0.5:
-        probed &= combine(log["key"], 2) % np.uint64(2) == 0
+        probed &= combine(log["key"], Salt.TRUST_PROBE) % np.uint64(2) == 0
     return log.select(probed).sample(MOST_ROWS), log.select(~probed)
 
 
-def relevance_signal(source: ClickLog, rows: Rows, stratum: Array, rate: Array, layout: Array) -> Array:
-    """Expected relevance from the features, the result's own clicks elsewhere, and the ranker's order."""
-    tables = np.zeros((*rate.shape, 2, 3))
-    tables[..., 0, 0], tables[..., 1, 1] = rate, 1
-    sums = source.sum_by_item(tables, layout[source.chosen], source.recency(None))
-    exposure, clicks = (np.bincount(source.items.candidate, total, len(source.candidates)) for total in sums.T)
-    mean = clicks.sum() / exposure.sum()
-    probed, of_row = np.unique(source.item_candidate[rows.item], return_inverse=True)
-    guess = np.zeros(len(probed))
-    if source.feature_names:
-        seen = np.flatnonzero(exposure)[:MOST_SIGNAL_CANDIDATES]
-        X, weight = feature_ranks(source, seen).astype(float), 1 / (1 + exposure[seen] / 5)
-        gram = X.T @ (X * (exposure[seen] * weight)[:, None]) + 30 * np.eye(X.shape[1])
-        w = np.linalg.solve(gram, X.T @ ((clicks - mean * exposure)[seen] * weight))
-        guess = np.concatenate(
-            [feature_ranks(source, part) @ w for part in np.array_split(probed, len(probed) // 200_000 + 1)]
-        )
-    own = (clicks[probed] - exposure[probed] * (mean + guess)) / (exposure[probed] + 3)
-    examined = rate[layout[rows.impression], rows.position]
-    parts = [guess[of_row], own[of_row], np.log(np.maximum(rows.logged_rank, 1))]
-    signals = np.column_stack([centred(column.astype(float), stratum) for column in parts])
-    target = centred(rows.click / examined, stratum, examined)
-    gram = signals.T @ (signals * examined[:, None]) + 1e-6 * np.eye(3)
-    signal = signals @ np.linalg.solve(gram, signals.T @ (target * examined))
+def relevance_hint(source: ClickLog, bias: Bias, rows: Rows, stratum: Array, examined: Array, weight: Array) -> Array:
+    """Each row's expected relevance above its stratum's mean, as one of BANDS values.
+
+    It blends three hints: the features, the result's own clicks in `source`, and the ranker's order.
+    `stratum`, `examined` (alpha) and `weight` have an entry for each row.
+    """
+    by_features, by_own_clicks = _candidate_hints(source, bias, rows.candidate)
+    by_order = np.log(np.maximum(rows.logged_rank, 1)).astype(float)
+    hints = np.column_stack([centred(hint, stratum, weight) for hint in (by_features, by_own_clicks, by_order)])
+    evidence = weight * examined
+    relevance = centred(rows.click / examined, stratum, evidence)
+    blend = hints @ Ridge(LEAST_RIDGE, fit_intercept=False).fit(hints, relevance, evidence).coef_
     # Relevance is not linear in that, and a bend would pass for trust bias. Each band gets its own mean.
-    band = np.searchsorted(np.quantile(signal, np.arange(1, BANDS) / BANDS), signal)
-    return (np.bincount(band, target * examined) / np.maximum(np.bincount(band, examined), 1e-300))[band]
+    band = np.searchsorted(np.quantile(blend, np.arange(1, BANDS) / BANDS), blend)
+    return (np.bincount(band, relevance * evidence) / np.maximum(np.bincount(band, evidence), TINY))[band]
+
+
+def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[Array, Array]:
+    """For each of `candidates`: its relevance above the mean by its features, and beyond that by its own clicks."""
+    alpha = bias.at(np.arange(source.positions[-1] + 1)).alpha
+
+    def exposure_and_clicks(_: ClickLog, tally: Tally) -> list[Array]:
+        return [tally.by_item(tally.shown * tally.at(alpha)), tally.by_item(tally.click)]
+
+    by_item = item_columns(source, bias, evidence_weights(source), exposure_and_clicks)
+    exposure, clicks = (np.bincount(source.items.candidate, total, len(source.candidates)) for total in by_item)
+    surplus = clicks - exposure * clicks.sum() / exposure.sum()
+    by_features = np.zeros(len(exposure))
+    if ranked_features(source):
+        seen = np.flatnonzero(exposure)[:MOST_FITTED_CANDIDATES]
+        trust = exposure[seen] / (1 + exposure[seen] / ENOUGH_EXPOSURE)
+        ridge = Ridge(FEATURE_RIDGE, fit_intercept=False)
+        ridge.fit(feature_ranks(source, seen).astype(float), surplus[seen] / exposure[seen], trust)
+        wanted = np.flatnonzero(np.bincount(candidates))
+        for part in blocks(len(wanted), RANKED_AT_A_TIME):
+            by_features[wanted[part]] = feature_ranks(source, wanted[part]) @ ridge.coef_
+    by_own_clicks = (surplus - exposure * by_features) / (exposure + OWN_RIDGE)
+    return by_features[candidates], by_own_clicks[candidates]

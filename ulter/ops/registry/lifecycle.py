@@ -10,6 +10,7 @@ from typing import Any
 import ulter
 from ulter.bias.bias import Bias
 from ulter.config import Settings
+from ulter.evaluation.drift import Profile
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.registry.history import rejected
 from ulter.ops.registry.packaging import package
@@ -26,7 +27,7 @@ class Standing:
     moves: int
     precedent: Precedent
     champion: int | None = None
-    profile: dict[str, Any] | None = None
+    profile: Profile | None = None
 
     def made_from(self, fingerprint: str) -> Version | None:
         return next((v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint), None)
@@ -56,7 +57,7 @@ def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any]) 
 
 
 def register(
-    registry: Registry, result: RunResult, recipe: dict[str, Any], profile: dict[str, Any], tags: dict[str, str]
+    registry: Registry, result: RunResult, recipe: dict[str, Any], profile: Profile, tags: dict[str, str]
 ) -> int:
     """`recipe` is what `reproduce` needs beside the data: the settings, the suites and the warm start."""
     assert result.model and result.verdict

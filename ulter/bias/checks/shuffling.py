@@ -1,0 +1,67 @@
+"""Were the swaps and shuffles really random?"""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from ulter.arrays import Array, centred, combine
+from ulter.bias.bias import Finding
+from ulter.bias.cells import stratified_rows
+from ulter.bias.checks.effects import Effect, finding
+from ulter.bias.estimators.feature_ranks import feature_ranks, ranked_features
+from ulter.bias.layouts import Layouts
+from ulter.logs.log import ClickLog, Rows
+from ulter.sources.schema import Intervention
+
+SAMPLE_ROWS = 200_000  # of each design; they show a correlation of 0.01, and the limit is 0.15
+FEWEST_REPEATS = 100  # for the normal approximation
+NO_SPREAD = 1e-9  # what rounding leaves of a constant
+
+
+def randomness(log: ClickLog, layouts: Layouts) -> Finding:
+    """Within a stratum, position must not depend on the ranker's order, a feature or the result."""
+    effects = []
+    for design in (Intervention.SWAP, Intervention.SHUFFLE):
+        sample = log.select(log["intervention"] == design).sample(SAMPLE_ROWS)
+        for rows, strata in stratified_rows(sample, layouts):
+            if len(strata):
+                effects += _dependences(sample, rows, strata, design)
+    return finding(
+        "randomness",
+        effects,
+        "Randomised positions look random.",
+        "The swaps or shuffles are not random: where a result lands depends on {}. Check the code that "
+        "randomises, and log shuffle_depth if only the top is shuffled.",
+    )
+
+
+def _dependences(log: ClickLog, rows: Rows, strata: Array, design: Intervention) -> list[Effect]:
+    stratum, weight = pd.factorize(strata)[0], log.weights.astype(float)[rows.impression]
+    position = centred(rows.position, stratum, weight)
+    effects = [_sticking(position, combine(log.candidates.result_keys(rows.candidate), strata), weight)]
+    if design == Intervention.SHUFFLE and (known := rows.logged_rank > 0).any():
+        original = centred(rows.logged_rank[known], stratum[known], weight[known])
+        effects.append(_correlation(position[known], original, weight[known], "its original position"))
+    for name, ranks in zip(ranked_features(log), feature_ranks(log, rows.candidate).T, strict=True):
+        effects.append(_correlation(position, centred(ranks, stratum, weight), weight, f"the feature {name}"))
+    return effects
+
+
+def _correlation(x: Array, y: Array, weight: Array, where: str) -> Effect:
+    """Of centred x and y. With p = weight x x x y, the test is z = sum(p) / sqrt(sum(p^2))."""
+    products, scale = weight * x * y, np.sqrt((weight * x**2).sum() * (weight * y**2).sum())
+    if scale < NO_SPREAD * weight.max(initial=1):
+        return Effect(0.0, 1.0, where)
+    z = abs(products.sum()) / (np.sqrt(np.square(products).sum()) + NO_SPREAD)
+    return Effect(abs(products.sum()) / scale, 2 * stats.norm.sf(z), where)
+
+
+def _sticking(position: Array, result: Array, weight: Array) -> Effect:
+    """Does a result that is shown again come back to the same place?"""
+    order = np.argsort(result, kind="stable")
+    again = result[order[1:]] == result[order[:-1]]
+    now, before, where = order[1:][again], order[:-1][again], "where it was shown before"
+    pair_weight = weight[now] * weight[before]
+    if len(now) < FEWEST_REPEATS or pair_weight @ (position[now] * position[before]) <= 0:
+        return Effect(0.0, 1.0, where)
+    return _correlation(position[now], position[before], pair_weight, where)

@@ -1,0 +1,56 @@
+"""Features on one scale, so that no outlier or unit sways a fit or a check."""
+
+import numpy as np
+from numba import njit
+
+from ulter.arrays import Array, blocks
+from ulter.logs.log import ClickLog
+
+MOST_FEATURES = 200  # the joint fit solves for three terms of each
+REFERENCE_CANDIDATES = 2000  # they are in hash order, so the first few are a fair sample
+MARKS = 16  # quantiles; between them a rank is taken as straight
+CANDIDATES_AT_A_TIME = 10_000  # whose features stay in the processor's cache
+
+
+def ranked_features(log: ClickLog) -> list[str]:
+    """The columns of `feature_ranks`."""
+    return [name for name in log.feature_names if name not in log.candidates.levels][:MOST_FEATURES]
+
+
+def feature_ranks(log: ClickLog, candidates: Array) -> Array:
+    """(candidates, numeric features): 2 x quantile - 1, with the middle of a tie, and 0 for a missing value.
+
+    scikit-learn's QuantileTransformer would put a tie at either end at the extreme, and takes several times as long.
+    """
+    columns = [log.feature_names.index(name) for name in ranked_features(log)]
+    reference = np.sort(log.features_of(np.arange(min(REFERENCE_CANDIDATES, len(log.candidates)))), axis=0)
+    scales = [_scale(reference[:, column]) for column in columns]
+    ranks = np.zeros((len(columns), len(candidates)), np.float32)
+    for part in blocks(len(candidates), CANDIDATES_AT_A_TIME):
+        values = log.features_of(candidates[part])
+        for row, column, (marks, levels) in zip(ranks, columns, scales, strict=True):
+            _interpolate(np.ascontiguousarray(values[:, column]), marks, levels, row[part])
+    return ranks.T
+
+
+def _scale(ordered: Array) -> tuple[Array, Array]:
+    """Some of a feature's sorted values, and the rank of each."""
+    seen = ordered[~np.isnan(ordered)]
+    marks = np.unique(seen[:: max(len(seen) // MARKS, 1)])
+    return marks, (np.searchsorted(seen, marks) + np.searchsorted(seen, marks, "right")) / max(len(seen), 1) - 1
+
+
+@njit(cache=True, nogil=True)
+def _interpolate(values: Array, marks: Array, levels: Array, ranks: Array) -> None:
+    """np.interp as a sum of ramps, which needs no search. Leaves the rank of a missing value as it is."""
+    if not len(marks):
+        return
+    total = np.full(len(values), levels[0])
+    for mark in range(len(marks) - 1):
+        low, high = np.float64(marks[mark]), np.float64(marks[mark + 1])
+        slope = (levels[mark + 1] - levels[mark]) / (high - low)
+        for index in range(len(values)):
+            total[index] += slope * (min(max(values[index], low), high) - low)
+    for index in range(len(values)):
+        if not np.isnan(values[index]):
+            ranks[index] = total[index]

@@ -1,0 +1,47 @@
+"""How much evidence a log holds. A weight says what an impression stands for, and adds no evidence."""
+
+import numpy as np
+import pandas as pd
+
+from ulter.arrays import Array
+from ulter.logs.log import ClickLog
+
+# An id with this share of the traffic, and this many times the median id's, is not one person.
+CROWD_SHARE, CROWD_TIMES_MEDIAN = 0.1, 10
+
+
+def evidence_scale(weight: Array, hits: Array) -> float:
+    """c = sum(w x hits) / sum(w^2 x hits), for arrays of one shape.
+
+    With weights c x w, the weighted hits add up to their effective number (Kish, Survey Sampling, 1965), so
+    a formula for plain counts can take them. c is 1 when every impression with a hit has the weight 1.
+    """
+    weighted = weight.astype(float) * hits
+    return float(weighted.sum() / (weighted @ weight)) if weighted.any() else 1 / float(weight.mean())
+
+
+def evidence_weights(log: ClickLog) -> Array:
+    """The log's weights, scaled so that its weighted clicks count as much as they are worth."""
+    return log.weights * (evidence_scale(log.weights, log["clicks"]) if log.is_sampled else 1.0)
+
+
+def click_excess(log: ClickLog) -> float:
+    """How many times likelier the log was to keep an impression with a click than one without; at least 1."""
+    clicked = log["clicks"] > 0
+    if not log.is_sampled or clicked.all() or not clicked.any():
+        return 1.0
+    return max(float(log.weights[~clicked].mean() / log.weights[clicked].mean()), 1.0)
+
+
+def people(log: ClickLog) -> Array:
+    """A key for the person behind each impression; the impression's own key where that is unknown.
+
+    Screening keeps a crowd's id only if it clicks as the rest do, and the gate judges without it as well.
+    """
+    if "user_id" not in log:
+        return log["key"]
+    user = pd.factorize(log.users)[0]
+    traffic = np.bincount(user)
+    outsized = (traffic > CROWD_TIMES_MEDIAN * np.median(traffic)) | (len(traffic) == 1)
+    is_crowd = outsized & (traffic > CROWD_SHARE * len(user))
+    return np.where((log.users > 0) & ~is_crowd[user], log.users, log["key"])
