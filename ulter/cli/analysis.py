@@ -20,14 +20,15 @@ Format = Annotated[str | None, typer.Option("--format", help="The kind of log, i
 
 
 def _read(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
-    from ulter.logs.read import as_tables, read_tables
-    from ulter.sources.tables.batches import name_of, sources_of
+    from ulter.logs.read import read_files
+    from ulter.sources.log_format import Tables
+    from ulter.sources.tables.batches import sources_of
 
     if files:
         clicks, features = sources_of([session.locate(file) for file in files], "clicks"), []
     else:
         clicks, features = (session.workspace.sources(role) for role in ("clicks", "features"))
-    return read_tables(as_tables(clicks, features, settings.read_options()), name_of(clicks))
+    return read_files(Tables(clicks, features, settings.read_options()))
 
 
 @app.command()

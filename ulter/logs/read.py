@@ -1,6 +1,9 @@
 """`read_log`: from paths or frames to a ClickLog."""
 
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ulter.arrays import Scratch
@@ -9,34 +12,24 @@ from ulter.logs.assemble import assemble
 from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import click_pieces
-from ulter.sources.events.join import Tables
-from ulter.sources.events.metarank import read_metarank
-from ulter.sources.events.two_tables import join_tables, read_two_tables
-from ulter.sources.events.ubi import read_ubi
+from ulter.sources.events.two_tables import join_tables
+from ulter.sources.formats import as_tables
+from ulter.sources.log_format import LogFormat, Shelf, Tables
 from ulter.sources.schema import ReadOptions, normalise
-from ulter.sources.tables.batches import Source, name_of, sources_of
-
-FORMATS: dict[str, Callable[..., Tables]] = {
-    "table": Tables,
-    "joined": read_two_tables,
-    "ubi": read_ubi,
-    "metarank": read_metarank,
-}
+from ulter.sources.tables.batches import name_of, sources_of
 
 
-def as_tables(clicks: list[Source], features: list[Source], options: ReadOptions) -> Tables:
-    if (reader := FORMATS.get(normalise(options.format))) is None:
-        raise SettingsError(f"format must be one of {', '.join(FORMATS)}, not {options.format!r}.")
-    return reader(clicks, features, options)
-
-
-def read_tables(tables: Tables, name: str, *, whole: bool = False) -> ClickLog:
+def read_files(files: Tables, log_format: LogFormat = as_tables, *, whole: bool = False) -> ClickLog:
     """Unless these are the `whole` of what the settings describe, a setting may name something in other files."""
+    with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
+        tables = log_format(files, Shelf(Path(folder)))
+        clicks = [piece for source in tables.clicks for piece in click_pieces(source, tables.options)]
+        features = [piece for source in tables.features for piece in feature_pieces(source, tables.options)]
     return assemble(
-        [piece for source in tables.clicks for piece in click_pieces(source, tables.options)],
-        [piece for source in tables.features for piece in feature_pieces(source, tables.options)],
+        clicks,
+        features,
         tables.options,
-        source=name,
+        source=name_of(files.clicks),
         scratch=Scratch(),
         accounting=tables.accounting,
         whole=whole,
@@ -93,10 +86,9 @@ def read_log(
         encoding=encoding,
         time_format=time_format,
     )
-    sources, tables = sources_of(clicks, "clicks"), sources_of(features, "features")
+    files = Tables(sources_of(clicks, "clicks"), sources_of(features, "features"), options)
     if click_events is None:
-        return read_tables(as_tables(sources, tables, options), name_of(sources), whole=True)
+        return read_files(files, whole=True)
     if normalise(format) not in ("table", "joined"):
         raise SettingsError(f"click_events goes with a table of what was shown, not with format {format!r}.")
-    events = sources_of(click_events, "click events")
-    return read_tables(join_tables(sources, events, tables, options), name_of(sources), whole=True)
+    return read_files(files, partial(join_tables, sources_of(click_events, "click events")), whole=True)

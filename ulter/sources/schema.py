@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from ulter.errors import SettingsError
@@ -58,6 +59,7 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+@lru_cache(maxsize=4096, typed=True)  # every event repeats the same few names
 def normalise(name: object) -> str:
     """The spelling under which `Impression Id` and `impression_id` are one name."""
     return re.sub(r"\s+", "_", composed(str(name)).strip().lower())

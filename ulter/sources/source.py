@@ -3,23 +3,27 @@
 import codecs
 import csv
 import io
+import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
 from ulter.errors import DataError
 from ulter.sources.schema import MAX_LINE_BYTES
 
+if TYPE_CHECKING:
+    from ulter.sources.tables.batches import Batch
+
+JOIN_MEMORY = "400MB"  # beyond this, DuckDB's tables and joins spill to disk
+JOIN_THREADS = 2  # each needs a share of that memory
 KINDS = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], "text"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
@@ -37,7 +41,12 @@ class Source:
     name: str
     path: Path | None = None
     table: pa.Table | None = None
-    delimiter: str | None = None  # of the file that `table` came from; it bears on decimal marks
+    batches: Callable[[], Iterable["Batch"]] | None = None  # where a format makes the rows
+    digest: str | None = None  # changes when the content does; `ulter run` caches by it
+
+    def made_by(self, batches: Callable[[], Iterable["Batch"]], depends_on: object = None) -> "Source":
+        """The table that a format makes of this file. `depends_on` is whatever else decides its rows, as JSON."""
+        return Source(self.name, batches=batches, digest=json.dumps([self.digest, depends_on]))
 
     @property
     def ending(self) -> str:
@@ -72,6 +81,20 @@ class Source:
 
     def open_text(self, encoding: str) -> io.TextIOWrapper:
         return io.TextIOWrapper(self.open(), encoding="utf-8-sig" if is_utf8(encoding) else encoding)
+
+
+def connect(spill_folder: Path | None = None) -> duckdb.DuckDBPyConnection:
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    if spill_folder:
+        config |= {"temp_directory": str(spill_folder / "spill"), "memory_limit": JOIN_MEMORY, "threads": JOIN_THREADS}
+    connection = duckdb.connect(config=config | {"preserve_insertion_order": not spill_folder})
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return connection
+
+
+def literal_path(path: Path | None) -> str:
+    """DuckDB would take these characters for a pattern."""
+    return re.sub(r"[*?\[]", r"[\g<0>]", str(path))
 
 
 def is_utf8(encoding: str) -> bool:

@@ -5,10 +5,11 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -24,11 +25,12 @@ from ulter.logs.assemble import assemble
 from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import Piece, click_pieces
-from ulter.logs.read import as_tables
 from ulter.ops.data.validation import Suite, inspect_log, inspect_rows
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
+from ulter.sources.formats import as_tables
+from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.schema import ReadOptions
 from ulter.sources.tables.batches import Source, name_of
 
@@ -44,26 +46,20 @@ class Job:
     suite: Suite | None
     folder: Path
 
-    def run(self) -> None:
+    def _write(self, folder: Path) -> None:
         if self.suite is None:
             pieces = feature_pieces(self.source, self.options)
         else:
             pieces = click_pieces(self.source, self.options, partial(inspect_rows, self.suite))
-        draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self.folder.parent))
         for number, piece in enumerate(pieces):
-            piece.save(draft / f"{number:06}")
-        (draft / "checksum").write_text(_checksum(draft))
-        if not self.folder.exists():  # a worker that was thought dead may have finished after all
-            draft.rename(self.folder)
+            piece.save(folder / f"{number:06}")
+
+    def run(self) -> None:
+        _fill(self.folder, self._write)
 
     def mend(self) -> None:
         """Do the job again if what it left is damaged."""
-        recorded = self.folder / "checksum"
-        if recorded.exists() and recorded.read_bytes().decode("latin-1") == _checksum(self.folder):
-            os.utime(self.folder)
-        else:
-            shutil.rmtree(self.folder)
-            self.run()
+        _ensure(self.folder, self._write)
 
     def pieces(self) -> list[Piece]:
         return [Piece.load(folder) for folder in sorted(self.folder.iterdir()) if folder.is_dir()]
@@ -73,9 +69,47 @@ class Job:
 Runner = Callable[[Sequence[Job]], Iterable[object]]
 
 
+@dataclass(frozen=True)
+class CachedShelf(Shelf):
+    """Keeps what a format made of each file of events, so that a night parses only its new files."""
+
+    cache: Path
+    options: ReadOptions
+
+    def keep(self, source: Source, write: Callable[[Path], None]) -> Path:
+        folder = self.cache / _cache_key(source, self.options, "staged")
+        _ensure(folder, write)
+        return folder
+
+
+def _cache_key(source: Source, options: ReadOptions, purpose: object) -> str:
+    # With no digest to go by, a source must never be taken for one that was read before.
+    content = source.digest or uuid.uuid4().hex
+    key = json.dumps([source.name, content, asdict(options), purpose, _code_version()], sort_keys=True)
+    return hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _fill(folder: Path, write: Callable[[Path], None]) -> None:
+    draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
+    write(draft)
+    (draft / "checksum").write_text(_checksum(draft))
+    if not folder.exists():  # a worker that was thought dead may have finished after all
+        draft.rename(folder)
+
+
+def _ensure(folder: Path, write: Callable[[Path], None]) -> None:
+    """Fill the folder, unless it is there and undamaged."""
+    recorded = folder / "checksum"
+    if recorded.exists() and recorded.read_bytes().decode("latin-1") == _checksum(folder):
+        os.utime(folder)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+        _fill(folder, write)
+
+
 def _checksum(folder: Path) -> str:
     total = 0
-    for path in sorted(folder.glob("*/*")):
+    for path in sorted([*folder.glob("*/*"), *folder.glob("*.json")]):
         total = zlib.crc32(path.name.encode(), total)  # a part may be empty
         with path.open("rb") as file:
             while chunk := file.read(2**20):
@@ -104,34 +138,23 @@ def ingest(
     *,
     runner: Runner | None = None,
 ) -> tuple[ClickLog, list[Check]]:
-    if not (sources := snapshot.sources("clicks")):
+    sources, tables_of_features = (
+        [replace(source, digest=snapshot.hashes[source.name]) for source in snapshot.sources(role)]
+        for role in ("clicks", "features")
+    )
+    if not sources:
         raise DataError("data/clicks/ holds 0 files. Put the click log there.")
-    tables = as_tables(sources, snapshot.sources("features"), settings.read_options())
-
-    def job(source: Source, suite: Suite | None) -> Job:
-        # A table that was joined from events depends on every file of them.
-        content = (
-            snapshot.hashes.get(source.name) if source.path else [snapshot.hashes, asdict(settings.read_options())]
+    options, kept = settings.read_options(), workspace.private("cache")
+    with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as scratch:
+        tables = as_tables(Tables(sources, tables_of_features, options), CachedShelf(Path(scratch), kept, options))
+        clicks, features = (
+            [
+                Job(source, tables.options, suite, kept / _cache_key(source, options, [suite, asdict(tables.options)]))
+                for source in of_role
+            ]
+            for of_role, suite in ((tables.clicks, suites["clicks"]), (tables.features, None))
         )
-        key = json.dumps([source.name, content, asdict(tables.options), suite, _code_version()], sort_keys=True)
-        return Job(
-            source, tables.options, suite, workspace.private("cache") / hashlib.sha256(key.encode()).hexdigest()[:32]
-        )
-
-    clicks = [job(source, suites["clicks"]) for source in tables.clicks]
-    features = [job(source, None) for source in tables.features]
-    with ThreadPoolExecutor(
-        max(min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER)), 1)
-    ) as pool:
-        jobs = clicks + features
-        cached = [job for job in jobs if job.folder.exists()]
-        new = [job for job in jobs if not job.folder.exists()]
-        reading = runner(new) if runner else pool.map(Job.run, new)
-        checking = pool.map(Job.mend, cached)
-        for count, _ in enumerate(reading, 1):
-            progress.say(f"read {count} of {len(new)} new files")
-        list(checking)
-    pa.default_memory_pool().release_unused()
+        _run_jobs(clicks + features, settings, runner)
     pieces = [piece for job in clicks for piece in job.pieces()]
     assembly = assemble(
         pieces,
@@ -142,6 +165,20 @@ def ingest(
         accounting=tables.accounting,
     )
     return assembly.log, inspect_log(suites["log"], assembly, [piece.facts["inspection"] for piece in pieces])
+
+
+def _run_jobs(jobs: list[Job], settings: Settings, runner: Runner | None) -> None:
+    with ThreadPoolExecutor(
+        max(min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER)), 1)
+    ) as pool:
+        cached = [job for job in jobs if job.folder.exists()]
+        new = [job for job in jobs if not job.folder.exists()]
+        reading = runner(new) if runner else pool.map(Job.run, new)
+        checking = pool.map(Job.mend, cached)
+        for count, _ in enumerate(reading, 1):
+            progress.say(f"read {count} of {len(new)} new files")
+        list(checking)
+    pa.default_memory_pool().release_unused()
 
 
 def warm_up() -> None:

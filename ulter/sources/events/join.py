@@ -1,238 +1,252 @@
-"""Joining a stream of requests and actions into a click table, with every event accounted for."""
+"""Which result of which request each action is about. DuckDB joins the staged files, and spills to disk.
 
-from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+Each step leaves a table for the next:
+
+    requests   one for each showing; repeats and requests with no id are counted and left out
+    actions    with `latest`, the latest earlier request with their id
+    shown      a row for each result of a request
+    matches    every place at which an action's result was shown
+    placed     the one of those at which the action counts
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
+from ulter.errors import DataError
+from ulter.sources.events import reasons
+from ulter.sources.positions import declared_base, position_bases
+from ulter.sources.schema import NO_TIME, ReadOptions, normalise
+from ulter.sources.source import connect, literal_path
 
-from ulter.errors import DataError, SettingsError
-from ulter.sources.accounting import Accounting
-from ulter.sources.positions import declared_base
-from ulter.sources.schema import (
-    DEFAULT_CLICK_ACTIONS,
-    DEFAULT_CONVERSION_ACTIONS,
-    MAX_POSITION,
-    NO_TIME,
-    RESERVED,
-    ReadOptions,
-    normalise,
-)
-from ulter.sources.tables.batches import Batch, Source
-from ulter.sources.tables.times import times
-
-REPEATED = "repeats of another event"
-OTHER = "other kinds of event"
-NO_REQUEST = "no request with that id"
-NOT_SHOWN = "on a result that was not shown there"
-CONTRADICTORY = "in a request whose events contradict each other"
-NO_RESULTS = "requests with no results"
-NO_ID = "requests with no id"
-OUTSIDE_SEARCH = "conversions that name no request"
-# These say nothing against a log's quality.
-HARMLESS = (REPEATED, OTHER, NO_RESULTS, NO_ID, OUTSIDE_SEARCH)
-
-
-@dataclass(eq=False)
-class Request:
-    """One showing of a list. `results` gives each position's columns, `doc_id` among them."""
-
-    id: str
-    results: dict[int, dict[str, Any]]
-    columns: dict[str, Any]  # the same on every row
-    time: int = NO_TIME
-    skipped: int = 0  # how many results came on earlier pages
-    marks: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # positions, by label
-    broken: bool = False
-
-    def positions_of(self, doc: str | None) -> list[int]:
-        return sorted(position for position, row in self.results.items() if row["doc_id"] == doc)
-
-
-@dataclass
-class Action:
-    request: str | None
-    name: str
-    doc: str | None
-    ordinal: int | None = None
-    source: str = ""
-    time: int = NO_TIME
-
-
-@dataclass(frozen=True)
-class Tables:
-    """A log of any format as click tables and feature tables, and how to read those."""
-
-    clicks: list[Source]
-    features: list[Source]
-    options: ReadOptions
-    accounting: Accounting | None = None
-
-
-def parse_times(source: Source, stamps: Sequence[tuple[int, str | None]], options: ReadOptions) -> list[int]:
-    places, texts = zip(*stamps, strict=True) if stamps else ((), ())
-    batch = Batch(source.name, pa.table({"timestamp": pa.array(texts, pa.string())}), np.array(places), "record")
-    return times(batch, "timestamp", options.time_format).tolist() if stamps else []
-
-
-def require_actions(seen: Iterable[str], options: ReadOptions, name: str) -> None:
-    """Some event must be a click, and every name that the user added to the defaults must occur."""
-    counts = Counter(seen)
-    present = set(map(normalise, counts))
-
-    def refuse(setting: str, absent: Sequence[str]) -> None:
-        if absent:
-            names = ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
-            raise DataError(
-                f"{name}: 0 events are called {' or '.join(absent)}. The names seen: {names}. Set {setting}."
-            )
-
-    if not present & set(map(normalise, options.click_actions)):
-        refuse("click_actions", options.click_actions)
-    excused = {*present, *DEFAULT_CLICK_ACTIONS, *DEFAULT_CONVERSION_ACTIONS}
-    for setting in ("click_actions", "conversion_actions"):
-        refuse(setting, [action for action in getattr(options, setting) if normalise(action) not in excused])
-
-
-def accounting_of(read: int, aside: Counter[str]) -> Accounting:
-    return Accounting(read, dict(sorted((+aside).items())), "events", harmless=HARMLESS)
+# Lucene's numbers equal a numeric id only by chance, which is far rarer than this share of events.
+CHANCE_MATCHES = 0.05
+PART = 2**32  # a request's or an action's number is its part times this, plus its row there
 
 
 class Join:
-    """Requests by id. An action belongs to the latest earlier request with its id."""
+    """`parts` are the staged folders, each with the name of the file that it came from."""
 
-    def __init__(self, requests: Iterable[Request]) -> None:
+    def __init__(self, parts: Sequence[tuple[str, Path]], options: ReadOptions, scratch: Path) -> None:
+        self.files, self.options = [name for name, _ in parts], options
         self.aside: Counter[str] = Counter()
-        self.by_id: dict[str, list[Request]] = defaultdict(list)
-        self.ordinal_bases: dict[str, int] = {}  # by file
-        for request in sorted(requests, key=lambda request: (request.time, request.skipped)):
-            if not request.id:
-                # No click can find it, so as an impression it would only seem to have had none.
-                self.aside[NO_ID] += 1
-                continue
-            earlier = self.by_id[request.id]
-            if not earlier or (earlier[-1].time, earlier[-1].skipped) != (request.time, request.skipped):
-                earlier.append(request)
-            elif (earlier[-1].results, earlier[-1].columns) == (request.results, request.columns):
-                self.aside[REPEATED] += 1
-            else:
-                earlier[-1].broken = True
-                self.aside[CONTRADICTORY] += 1
+        self.database = connect(scratch)
+        for table in ("requests", "shown", "actions"):
+            self._set(f"{table}_files", [literal_path(folder / table) for _, folder in parts])
+            self._run(f"""
+                CREATE VIEW staged_{table} AS
+                SELECT *, file_index::BIGINT AS part, file_row_number AS row_in_part,
+                       part * {PART} + file_row_number AS number
+                FROM read_parquet(getvariable('{table}_files'), hive_partitioning = false)""")
 
-    def owner(self, action: Action) -> Request | None:
-        requests = self.by_id.get(action.request or "", [])
-        # With one request there is no doubt, whatever the clocks say.
-        index = 1 if len(requests) == 1 else bisect_right(requests, action.time, key=lambda request: request.time)
-        if not index:
-            return None
-        # Pages of one search share its id, and an earlier page can still be clicked once the next has loaded.
-        pages: dict[int, Request] = {}
-        while index and (request := requests[index - 1]).skipped not in pages:
-            pages[request.skipped], index = request, index - 1
-        latest = next(iter(pages.values()))
-        if len(pages) == 1 or not latest.results:
-            return latest
-        return next((page for page in pages.values() if self._position(page, action)), latest)
+    def _run(self, query: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        return self.database.execute(query, parameters).fetchall()
 
-    def find_ordinal_bases(self, actions: Iterable[Action], options: ReadOptions) -> None:
+    def _set(self, name: str, value: Any) -> None:
+        self._run(f"SET VARIABLE {name} = ?", value)
+
+    def _set_by_part(self, name: str, by_file: dict[str, int], default: int) -> None:
+        """Makes name(part) the value for that part's file."""
+        self._set(name, [by_file.get(file, default) for file in self.files])
+        self._run(f"CREATE OR REPLACE MACRO {name}(part) AS getvariable('{name}')[part + 1]")
+
+    def _bases(self, lowest_by_part: str) -> dict[str, int]:
+        lowest: dict[str, int] = {}
+        for part, position in self._run(lowest_by_part):
+            lowest[self.files[part]] = min(position, lowest.get(self.files[part], position))
+        return position_bases(dict(sorted(lowest.items())), self.options.position_base)
+
+    def action_names(self) -> Counter[str]:
+        return Counter(dict(self._run("SELECT name, count(*) FROM staged_actions GROUP BY name ORDER BY name")))
+
+    def settle_requests(self) -> None:
+        """Of requests with one id, time and page, the first stands. It is broken if another differs from it."""
+        self._set_by_part(
+            "base", self._bases("SELECT part, min(position) FROM staged_shown WHERE numbered GROUP BY 1"), 1
+        )
+        self._run(f"""
+            CREATE VIEW listed AS
+            SELECT part * {PART} + request AS request, row_in_part, doc,
+                   if(numbered, 1 - base(part), 0) AS shift, position + shift AS position
+            FROM staged_shown;
+            CREATE VIEW shown AS FROM listed;
+
+            CREATE TABLE reused AS SELECT id FROM staged_requests WHERE id NOT NULL GROUP BY id HAVING count(*) > 1;
+            CREATE VIEW identified AS
+            SELECT * REPLACE (skipped + if(numbered, 1 - base(part), 0) AS skipped) FROM staged_requests WHERE id NOT NULL;
+            CREATE TABLE copies AS
+            SELECT *, number > first(number) OVER same AS is_copy, content <> first(content) OVER same AS differs
+            FROM identified SEMI JOIN reused USING (id)
+            WINDOW same AS (PARTITION BY id, time, skipped ORDER BY number);
+
+            -- `turn` counts an id's requests. The pages of one search are the turns since a page last came again.
+            CREATE TABLE turns AS
+            WITH originals AS (
+                FROM copies SELECT * REPLACE (broken OR bool_or(differs) OVER (PARTITION BY id, time, skipped) AS broken)
+                QUALIFY NOT is_copy),
+            counted AS (FROM originals SELECT *, row_number() OVER (PARTITION BY id ORDER BY time, skipped) AS turn),
+            again AS (FROM counted SELECT *, lag(turn, 1, 0) OVER (PARTITION BY id, skipped ORDER BY turn) AS previous)
+            FROM again SELECT *, 1 + max(previous) OVER (PARTITION BY id ORDER BY turn) AS first_page;
+
+            CREATE TABLE requests AS
+            SELECT number, id, time, skipped, broken, size, 1 AS turn FROM identified ANTI JOIN reused USING (id)
+            UNION ALL SELECT number, id, time, skipped, broken, size, turn FROM turns""")
+        # No click can find a request with no id, so as an impression it would only seem to have had none.
+        self.aside[reasons.NO_ID] += self._run("SELECT count(*) FROM staged_requests WHERE id IS NULL")[0][0]
+        for differs, count in self._run("SELECT differs, count(*) FROM copies WHERE is_copy GROUP BY 1"):
+            self.aside[reasons.CONTRADICTORY if differs else reasons.REPEATED] += count
+
+    def find_requests(self, sighting: str | None) -> None:
+        """`sighting` is the action that says that a result was on the page."""
+        names = list(self.action_names())
+        for label, wanted in (("click", self.options.click_actions), ("conversion", self.options.conversion_actions)):
+            wanted = [name for name in map(normalise, wanted) if name != sighting]
+            self._set(label, [name for name in names if normalise(name) in wanted])
+        self._set("seen", [name for name in names if normalise(name) == sighting])
+        self._run(f"""
+            CREATE VIEW labelled AS
+            SELECT *, name IN getvariable('click')::VARCHAR[] AS click, name IN getvariable('seen')::VARCHAR[] AS seen,
+                   name IN getvariable('conversion')::VARCHAR[] AS conversion
+            FROM staged_actions;
+
+            -- With one request there is no doubt, whatever the clocks say.
+            CREATE TABLE actions AS
+            WITH latest AS (
+                SELECT id, number, if(count(*) OVER (PARTITION BY id) = 1, {NO_TIME}, time) AS since FROM turns
+                QUALIFY turn = max(turn) OVER (PARTITION BY id, time))
+            SELECT a.*, r.number AS latest
+            FROM (FROM labelled ANTI JOIN reused USING (id)) a LEFT JOIN requests r USING (id)
+            UNION ALL SELECT a.*, r.number
+            FROM (FROM labelled SEMI JOIN reused USING (id)) a ASOF LEFT JOIN latest r ON a.id = r.id AND a.time >= r.since""")
+
+    def match(self) -> None:
+        """Pages of one search share its id, and an earlier page can still be clicked once the next has loaded."""
+        self._run("""
+            CREATE OR REPLACE TABLE matches AS
+            WITH pages AS (
+                SELECT l.number AS latest, p.number AS request
+                FROM turns l JOIN turns p ON l.id = p.id AND l.first_page < l.turn AND p.turn BETWEEN l.first_page AND l.turn),
+            asked AS (
+                SELECT a.number AS action, part, doc, ordinal, click, r.number AS request, turn, skipped
+                FROM actions a LEFT JOIN pages USING (latest) JOIN requests r ON r.number = coalesce(pages.request, latest))
+            SELECT asked.* EXCLUDE (doc), position FROM shown JOIN asked USING (request, doc)""")
+
+    def drop_lucene_numbers(self, has_features: bool, name: str) -> None:
+        """Without `object_id_field`, OpenSearch's plugin logs Lucene's own numbers as hits, which name no result."""
+        if self._run("SELECT 1 FROM shown WHERE NOT regexp_full_match(coalesce(doc, ''), '[0-9]+') LIMIT 1"):
+            return
+        self.match()
+        ((named, events, sightings),) = self._run("""
+            SELECT (SELECT count(DISTINCT action) FROM matches), count(*), (SELECT count(*) FROM actions WHERE seen)
+            FROM actions JOIN requests r ON r.number = latest WHERE doc NOT NULL AND size > 0""")
+        if not events or named > CHANCE_MATCHES * events:
+            return
+        if has_features or not sightings:
+            raise DataError(
+                f"{name}: {named:,} of {events:,} events name one of their query's hits, which look like Lucene's "
+                "own numbers. Send object_id_field with each search, so that the plugin logs your ids."
+            )
+        self._run("""
+            UPDATE requests SET size = 0;
+            CREATE OR REPLACE VIEW listed AS SELECT request, row_in_part, doc, 0 AS shift, position FROM staged_shown LIMIT 0""")
+
+    def rebuild_lists(self) -> None:
+        """A request without a list showed what its sightings say. Their ordinals may count within the page."""
+        self._run("""
+            CREATE VIEW sightings AS FROM actions WHERE seen AND doc NOT NULL AND ordinal >= 0;
+            CREATE TABLE orphans AS
+            SELECT latest AS request, part, doc, ordinal, skipped
+            FROM sightings JOIN (FROM requests WHERE size = 0) r ON r.number = latest""")
+        needed = {self.files[part] for (part,) in self._run("SELECT DISTINCT part FROM orphans")}
+        self._set_by_part("is_needed", dict.fromkeys(needed, 1), 0)
+        lowest = "SELECT part, min(ordinal) FROM sightings WHERE is_needed(part) = 1 GROUP BY 1"
+        self._set_by_part("sighting_base", self._bases(lowest), 1)
+        self._run("""
+            CREATE TABLE rebuilt AS
+            WITH counted AS (SELECT *, ordinal + 1 - sighting_base(part) AS place FROM orphans),
+            tops AS (SELECT request, min(place) AS top FROM counted GROUP BY request)
+            SELECT request, place + if(top <= skipped, skipped, 0) AS position, min(doc) AS doc, min(doc) <> max(doc) AS clash
+            FROM counted JOIN tops USING (request) GROUP BY 1, 2;
+
+            UPDATE requests SET size = own.size, broken = broken OR own.clash
+            FROM (SELECT request, count(*) AS size, bool_or(clash) AS clash FROM rebuilt GROUP BY request) own
+            WHERE number = own.request;
+            CREATE OR REPLACE VIEW shown AS FROM listed UNION ALL SELECT request, NULL, doc, 0, position FROM rebuilt""")
+
+    def _find_ordinal_bases(self) -> None:
         """Whether each file's ordinals count from 0 or from 1, going by the results that were shown once."""
         lead_of_zero: Counter[str] = Counter()
-        for action in actions:
-            if action.ordinal is not None and (request := self.owner(action)):
-                shown = request.positions_of(action.doc)
-                gap = shown[0] - action.ordinal if len(shown) == 1 else None
-                lead_of_zero[action.source] += (action.ordinal == 0 or gap == 1) - (gap == 0)
-        for source, lead in lead_of_zero.items():
-            declared = declared_base(source, options.position_base)
-            self.ordinal_bases[source] = int(lead <= 0) if declared is None else declared
+        for part, lead in self._run("""
+            WITH once AS (SELECT action AS number, min(position) AS position FROM matches GROUP BY 1 HAVING count(*) = 1)
+            SELECT part, count(*) FILTER (ordinal = 0 OR position = ordinal + 1) - count(*) FILTER (position = ordinal)
+            FROM actions LEFT JOIN once USING (number) WHERE latest NOT NULL GROUP BY part"""):
+            lead_of_zero[self.files[part]] += lead
+        declared = {file: declared_base(file, self.options.position_base) for file in lead_of_zero}
+        bases = {file: int(lead_of_zero[file] <= 0) if base is None else base for file, base in declared.items()}
+        self._set_by_part("ordinal_base", bases, 1)
 
-    def _position(self, request: Request, action: Action) -> int | None:
-        """The one position at which an action counts, though its result may have been shown at several.
+    def place_actions(self) -> None:
+        """An action counts once, on the latest page that fits, though its result may have been shown several times.
 
-        That is the one that its ordinal names; else where the result was clicked; else the first.
+        It counts at the position that its ordinal names; else where the result was clicked; else at the first.
+        An ordinal counts across pages or within its own, and a file may hold some of either base.
         """
-        shown = request.positions_of(action.doc)
-        if action.ordinal is None:
-            return next(iter([position for position in shown if position in request.marks["click"]] or shown), None)
-        # An ordinal counts across pages or within its own, and a file may hold some of either base.
-        usual = self.ordinal_bases.get(action.source, 1)
-        named = (action.ordinal + 1 - base + skipped for skipped in (0, request.skipped) for base in (usual, 1 - usual))
-        return next((position for position in named if position in shown), None)
+        self._find_ordinal_bases()
+        self._run(f"""
+            CREATE TABLE named AS
+            WITH readings AS (
+                SELECT *, ordinal + 1 - ordinal_base(part) AS usual, ordinal + ordinal_base(part) AS other,
+                       CASE position WHEN usual THEN 1 WHEN other THEN 2
+                                     WHEN usual + skipped THEN 3 WHEN other + skipped THEN 4 END AS doubt
+                FROM matches)
+            SELECT action, request, position, click FROM readings WHERE doubt NOT NULL
+            QUALIFY row_number() OVER (PARTITION BY action ORDER BY turn DESC, doubt) = 1;
 
-    def mark(self, action: Action, labels: Sequence[str]) -> None:
-        """Record a click, a conversion or a sighting, or count why not."""
-        request = self.owner(action)
-        if request is None:
-            # People also buy what they did not search for.
-            self.aside[OUTSIDE_SEARCH if "conversion" in labels and not action.request else NO_REQUEST] += 1
-        elif request.broken:
-            self.aside[CONTRADICTORY] += 1
-        elif (position := self._position(request, action)) is None:
-            self.aside[NOT_SHOWN] += 1
-        elif all(position in request.marks[label] for label in labels):
-            self.aside[REPEATED] += 1
-        else:
-            for label in labels:
-                request.marks[label].add(position)
+            CREATE TABLE placed AS
+            WITH clicked AS (SELECT DISTINCT request, position, true AS was_clicked FROM named WHERE click)
+            SELECT action, request, position FROM named
+            UNION ALL SELECT action, request, position
+            FROM (FROM matches WHERE ordinal IS NULL) LEFT JOIN clicked USING (request, position)
+            QUALIFY row_number() OVER (PARTITION BY action ORDER BY turn DESC, was_clicked NULLS LAST, position) = 1;
 
-    def mark_outcomes(self, actions: Iterable[Action], options: ReadOptions) -> None:
-        names = {
-            "click": set(map(normalise, options.click_actions)),
-            "conversion": set(map(normalise, options.conversion_actions)),
-        }
-        # Actions with no ordinal go last, because they follow the clicks that have one.
-        for action in sorted(actions, key=lambda action: action.ordinal is None):
-            if labels := [label for label in names if normalise(action.name) in names[label]]:
-                self.mark(action, labels)
-            else:
-                self.aside[OTHER] += 1
+            CREATE TABLE fates AS
+            SELECT request, position, click, conversion, seen, count(*) AS events,
+                   CASE WHEN NOT (click OR conversion OR seen) THEN '{reasons.OTHER}'
+                        WHEN conversion AND a.id IS NULL THEN '{reasons.OUTSIDE_SEARCH}'
+                        WHEN latest IS NULL THEN '{reasons.NO_REQUEST}'
+                        WHEN broken THEN '{reasons.CONTRADICTORY}'
+                        WHEN position IS NULL THEN '{reasons.NOT_SHOWN}' END AS reason
+            FROM actions a LEFT JOIN placed ON action = a.number LEFT JOIN requests r ON r.number = coalesce(request, latest)
+            GROUP BY ALL""")
+        for reason, events, distinct in self._run("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"):
+            self.aside[reason or reasons.REPEATED] += events if reason else events - distinct
+        for broken, count in self._run("SELECT broken, count(*) FROM requests WHERE broken OR size = 0 GROUP BY 1"):
+            self.aside[reasons.CONTRADICTORY if broken else reasons.NO_RESULTS] += count
 
-    def tables(
-        self, name: str, read: int, features: list[Source], options: ReadOptions, own_features: set[str]
-    ) -> Tables:
-        """`own_features` are the columns of results that the format itself calls features."""
-        shown = []
-        for requests in self.by_id.values():
-            for number, request in enumerate(requests):
-                if request.broken or not request.results:
-                    self.aside[CONTRADICTORY if request.broken else NO_RESULTS] += 1
-                elif max(request.results) > MAX_POSITION:
-                    raise DataError(f"{name}: request {request.id} goes past the limit of {MAX_POSITION:,} positions.")
-                else:
-                    page = f"+{request.skipped}" if request.skipped else ""
-                    shown.append((f"{request.id}@{request.time}{page}" if number else request.id, request))
-        rows = [(key, request, position, row) for key, request in shown for position, row in request.results.items()]
-        extra = {column for _, request in shown for column in request.columns} | {
-            column for *_, row in rows for column in row
-        }
-        table: dict[str, Any] = {
-            column: pa.array([row.get(column, request.columns.get(column)) for _, request, _, row in rows], pa.string())
-            for column in sorted(extra)
-        }
-        table |= {
-            "impression_id": pa.array([key for key, *_ in rows], pa.string()),
-            "doc_id": pa.array([row["doc_id"] for *_, row in rows], pa.string()),
-            "position": pa.array([position for _, _, position, _ in rows], pa.int32()),
-            "timestamp": pa.array(
-                [None if request.time == NO_TIME else request.time for _, request, *_ in rows], pa.timestamp("us")
-            ),
-        }
-        for label in ("click", "conversion"):
-            marks = [position in request.marks[label] for _, request, position, _ in rows]
-            if label == "click" or any(marks):
-                table[label] = pa.array(marks, pa.bool_())
-        for ours, theirs in options.columns.items():
-            if not features and normalise(theirs) not in map(normalise, table):
-                raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has.")
-        # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
-        names = [column if options.their_name(column) in table else options.their_name(column) for column in table]
-        feature_columns = [*options.feature_columns, *sorted(own_features & extra - set(RESERVED))]
-        return Tables(
-            [Source(name, table=pa.table(list(table.values()), names=names))],
-            features,
-            options.after_join(position_base=1, feature_columns=feature_columns),
-            accounting_of(read, self.aside),
+    def has_conversions(self) -> bool:
+        return bool(self._run("SELECT 1 FROM fates WHERE conversion AND reason IS NULL LIMIT 1"))
+
+    def write_rows(self, path: Path) -> dict[int, int]:
+        """Write a row for each result shown. Returns, for each part that has any, a hash of its rows."""
+        self._run(
+            f"""
+            COPY (
+                WITH marks AS (
+                    SELECT request, position, bool_or(click) AS click, bool_or(conversion) AS conversion
+                    FROM fates WHERE reason IS NULL AND (click OR conversion) GROUP BY ALL),
+                kept AS (
+                    SELECT number AS request,
+                           if(turn = 1, NULL, '@' || time || if(skipped = 0, '', '+' || skipped)) AS id_suffix
+                    FROM requests WHERE NOT broken)
+                SELECT request // {PART} AS part, request % {PART} AS request, row_in_part, id_suffix, position, shift,
+                       if(row_in_part IS NULL, doc, NULL) AS rebuilt_doc,
+                       coalesce(click, false) AS click, coalesce(conversion, false) AS conversion
+                FROM shown JOIN kept USING (request) LEFT JOIN marks USING (request, position)
+            ) TO ? (FORMAT parquet)""",
+            str(path),
         )
+        hashes = """
+            SELECT part, sum(hash(request, row_in_part, id_suffix, position, shift, rebuilt_doc, click, conversion))
+            FROM read_parquet(?, hive_partitioning = false) GROUP BY part"""
+        return dict(self._run(hashes, literal_path(path)))

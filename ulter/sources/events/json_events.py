@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ulter.errors import DataError, SettingsError
-from ulter.sources.schema import MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
+from ulter.sources.schema import MAX_COUNT, MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
 from ulter.sources.source import Source, long_line, reading, wrong_encoding
 from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.values import list_category
 
+MISSHAPEN = (SettingsError, LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
@@ -56,46 +56,42 @@ def _parse(source: Source, line: int, text: str) -> Any:
         ) from None
 
 
-@contextmanager
-def shaped(source: Source, place: int, kind: str) -> Iterator[None]:
-    """A record whose parts have the wrong types gets our error, with its place."""
-    try:
-        yield
-    except SettingsError as error:
-        raise SettingsError(f"{source.name}: record {place}: {error}") from None
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError, OverflowError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:120]
-        raise DataError(f"{source.name}: record {place} is not {kind} ({cause}).") from None
+def misshapen(source: Source, place: int, kind: str, error: Exception) -> Exception:
+    """Our error, with its place, for a record whose parts have the wrong types."""
+    if isinstance(error, SettingsError):
+        return SettingsError(f"{source.name}: record {place}: {error}")
+    cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:120]
+    return DataError(f"{source.name}: record {place} is not {kind} ({cause}).")
 
 
 def as_text(value: Any) -> str | None:
     """A JSON scalar as the tables spell it."""
+    if isinstance(value, str):
+        return composed(value).strip()
     if isinstance(value, dict | list):
         raise TypeError("a list or an object stands where one value belongs")
     if isinstance(value, float) and value % 1 == 0:
         value = int(value)
-    return None if value is None else str(value).lower() if isinstance(value, bool) else composed(str(value)).strip()
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def as_position(value: Any) -> int | None:
     if (spelt := as_text(value)) and not spelt.isdecimal():
         raise ValueError(f"{spelt[:20]!r} stands where a position belongs")
-    return int(spelt) if spelt else None
+    return min(int(spelt), MAX_COUNT) if spelt else None
 
 
 def single_values(fields: dict[str, Any], options: ReadOptions) -> dict[str, str | None]:
     """The fields that hold one value. A list is a feature only as a category."""
-    fields = fields | {
-        name: list_category(map(as_text, value))
-        for name, value in fields.items()
-        if isinstance(value, list) and matches(name, options.categorical)
-    }
+    single = {}
     for name, value in fields.items():
-        if isinstance(value, dict | list):
-            for setting in ("categorical", "feature_columns"):
-                if normalise(name) in map(normalise, getattr(options, setting)):
-                    raise SettingsError(
-                        f"{setting}: the field {name} holds a list or a vector, and a feature has one value. "
-                        "Give each part that matters a field of its own."
-                    )
-    return {name: as_text(value) for name, value in fields.items() if not isinstance(value, dict | list)}
+        if isinstance(value, list) and matches(name, options.categorical):
+            single[name] = list_category(map(as_text, value))
+        elif not isinstance(value, dict | list):
+            single[name] = as_text(value)
+        elif normalise(name) in map(normalise, [*options.feature_columns, *options.categorical]):
+            raise SettingsError(
+                f"feature_columns: the field {name} holds a list or a vector, and a feature has one value. "
+                "Give each part that matters a field of its own, or name a list of categories in `categorical`."
+            )
+    return single

@@ -1,30 +1,55 @@
 """Two plain tables: the results shown, and click events that name an impression and a result."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine
 from ulter.errors import DataError
+from ulter.sources.events import reasons
 from ulter.sources.events.event_names import event_names
-from ulter.sources.events.join import (
-    NO_REQUEST,
-    NOT_SHOWN,
-    OTHER,
-    OUTSIDE_SEARCH,
-    REPEATED,
-    Tables,
-    accounting_of,
-    require_actions,
-)
+from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.schema import COLUMNS, LABELS, ReadOptions, normalise
+from ulter.sources.source import connect, literal_path
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source, name_of, read_batches
 from ulter.sources.tables.click_table import require_columns
+
+# An event counts once, though its result may have been shown at several positions: at the one that it
+# names; else where the result was clicked; else at the first.
+JOIN = f"""
+    CREATE TABLE touched AS FROM shown SEMI JOIN events USING (key);
+    CREATE TABLE fates AS
+    WITH slots AS (SELECT DISTINCT key, position FROM touched),
+    firsts AS (SELECT key, min(position) AS first, count(*) AS showings FROM slots GROUP BY key),
+    -- The two tables may count from different bases, which the results that were shown once give away.
+    shift AS (
+        SELECT first - position AS gap FROM events JOIN firsts USING (key) WHERE showings = 1 AND gap NOT NULL
+        GROUP BY gap ORDER BY count(*) DESC, gap LIMIT 1),
+    named AS (
+        SELECT e.*, s.position AS named FROM (SELECT *, position + coalesce((FROM shift), 0) AS meant FROM events) e
+        LEFT JOIN slots s ON s.key = e.key AND s.position = meant),
+    clicked AS (SELECT key, min(named) AS clicked_at FROM named WHERE click GROUP BY key),
+    requested AS (SELECT DISTINCT impression, true AS is_known FROM shown SEMI JOIN events USING (impression))
+    SELECT key, coalesce(named, clicked_at, first) AS slot, click, conversion, count(*) AS events,
+           CASE WHEN NOT (click OR conversion) THEN '{reasons.OTHER}'
+                WHEN conversion AND impression = 0 THEN '{reasons.OUTSIDE_SEARCH}'
+                WHEN is_known IS NULL THEN '{reasons.NO_REQUEST}'
+                WHEN showings IS NULL THEN '{reasons.NOT_SHOWN}' END AS reason
+    FROM named LEFT JOIN firsts USING (key) LEFT JOIN clicked USING (key) LEFT JOIN requested USING (impression)
+    GROUP BY ALL;
+
+    CREATE TABLE marks AS
+    SELECT t.file, t.row, bool_or(click) AS click, bool_or(conversion) AS conversion
+    FROM touched t JOIN fates f ON t.key = f.key AND t.position = slot WHERE reason IS NULL GROUP BY ALL"""
 
 
 def _places(batch: Batch, options: ReadOptions) -> pd.DataFrame:
@@ -61,7 +86,7 @@ def _events(batch: Batch, options: ReadOptions) -> pd.DataFrame:
         events["click"] &= clicked != 0
     if converted is not None:
         events["conversion"] |= converted > 0
-    return events
+    return events.assign(can_convert=converted is not None)
 
 
 def _holds_impressions(source: Source) -> bool:
@@ -70,84 +95,77 @@ def _holds_impressions(source: Source) -> bool:
     return bool(parts) and "impression" in parts[-1]
 
 
-def read_two_tables(sources: list[Source], features: list[Source], options: ReadOptions) -> Tables:
-    shown, clicked = (
-        [source for source in sources if _holds_impressions(source) == wanted] for wanted in (True, False)
-    )
+def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
+    shown, clicked = ([file for file in files.clicks if _holds_impressions(file) == wanted] for wanted in (True, False))
     if not shown or not clicked:
         raise DataError(
-            f'{name_of(sources)}: format "joined" needs files with "impression" in their name or '
+            f'{name_of(files.clicks)}: format "joined" needs files with "impression" in their name or '
             "folder, and others with the clicks."
         )
-    return join_tables(shown, clicked, features, options)
+    return join_tables(clicked, replace(files, clicks=shown), shelf)
 
 
-def _showings(events: pd.DataFrame, places: pd.DataFrame) -> Array:
-    """The one position at which each event counts, though its result may have been shown at several.
-
-    That is the position that it names; else, for a conversion, where the result was clicked; else the first.
-    """
-    places = places[["key", "position"]].drop_duplicates()
-    first = events["key"].map(places.groupby("key")["position"].min())
-    shown_once = ~events["key"].isin(places["key"][places["key"].duplicated()])
-    # The two tables may count from different bases, which the results that were shown once give away.
-    shifts = (first - events["position"])[shown_once].dropna()
-    named = events["position"] + (shifts.mode().iloc[0] if len(shifts) else 0)
-    exists = pd.MultiIndex.from_arrays([events["key"], named]).isin(pd.MultiIndex.from_frame(places))
-    named = named.where(exists)
-    clicked_at = named.where(events["click"]).groupby(events["key"]).transform("min")
-    return named.fillna(clicked_at).fillna(first).to_numpy(float)
+def _batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
+    return read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding)
 
 
-def _slots(key: pd.Series, position: pd.Series) -> pd.Series:
-    return pd.Series(combine(key.to_numpy(), (position.to_numpy(float) + 0.0).view(np.uint64)))
+def _stage(
+    source: Source, reduce: Callable[[Batch, ReadOptions], pd.DataFrame], options: ReadOptions, folder: Path
+) -> None:
+    """All that the join needs of a file, as one Parquet file for each batch."""
+    (folder / "rows").mkdir()
+    start = 0
+    for number, batch in enumerate(_batches(source, options)):
+        rows = reduce(batch, options).assign(row=np.arange(start, start + len(batch.table)))
+        rows.to_parquet(folder / "rows" / f"{number:06}", index=False)
+        start += len(rows)
 
 
-def join_tables(shown: list[Source], clicked: list[Source], features: list[Source], options: ReadOptions) -> Tables:
-    expected = [options.their_name(name) for name in COLUMNS]
+def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
+    """`files` list what was shown, and `clicked` the events."""
+    shown, options = files.clicks, files.options
     if not shown or not clicked:
         raise DataError(f"There are 0 files of {'click events' if shown else 'results shown'} to read.")
-    parts, has_conversions = [], False
-    for batch in (batch for source in clicked for batch in read_batches(source, expected, options.encoding)):
-        parts.append(_events(batch, options))
-        has_conversions |= bool(batch.spelling(options.their_name("conversion")) or parts[-1]["conversion"].any())
-    events = pd.concat(parts, ignore_index=True)
-    require_actions(events["action"], options, name_of(clicked))
-
-    batches = [list(read_batches(source, expected, options.encoding)) for source in shown]
-    requested, touched = np.zeros(len(events), bool), []
-    for batch in (batch for of_source in batches for batch in of_source):
-        places = _places(batch, options)
-        requested |= events["impression"].isin(places["impression"]).to_numpy()
-        touched.append(places[places["key"].isin(events["key"])])
-    places = pd.concat(touched)
-    matched = events["key"].isin(places["key"])
-    events["slot"] = _slots(events["key"], pd.Series(_showings(events, places)))
-
-    labels, tables = LABELS if has_conversions else ("click",), []
-    for source, of_source in zip(shown, batches, strict=True):
-        joined = [_with_outcomes(batch, events, labels, options) for batch in of_source]
-        tables.append(Source(source.name, table=pa.concat_tables(joined), delimiter=of_source[0].delimiter))
-
-    reasons = {
-        OTHER: ~events["click"] & ~events["conversion"],
-        OUTSIDE_SEARCH: events["conversion"] & (events["impression"] == 0),
-        NO_REQUEST: ~requested,
-        NOT_SHOWN: ~matched,
-        REPEATED: events.duplicated(["slot", *LABELS]),
-    }
-    reason = np.select(list(reasons.values()), list(reasons), "")
-    rows = sum(len(batch.table) for of_source in batches for batch in of_source)
-    accounting = accounting_of(rows + len(events), Counter(reason[reason != ""].tolist()))
+    marks = shelf.scratch() / "marks"
+    with connect(marks.parent) as database:
+        for view, sources, reduce in (("events", clicked, _events), ("shown", shown, _places)):
+            folders = [shelf.keep(source, partial(_stage, source, reduce, options)) for source in sources]
+            parts = [(file, literal_path(part)) for file, at in enumerate(folders) for part in at.glob("rows/*")]
+            for name, value in zip(("files", "paths"), zip(*parts, strict=True), strict=True):
+                database.execute(f"SET VARIABLE {view}_{name} = ?", [list(value)])
+            database.execute(f"""
+                CREATE VIEW {view} AS SELECT *, getvariable('{view}_files')[file_index::BIGINT + 1] AS file
+                FROM read_parquet(getvariable('{view}_paths'), hive_partitioning = false, union_by_name = true)""")
+        names = database.sql("SELECT action::VARCHAR, count(*) FROM events GROUP BY 1 ORDER BY min(row), 1").fetchall()
+        reasons.require_actions(Counter(dict(names)), options, name_of(clicked))
+        database.execute(JOIN)
+        database.execute("COPY (FROM marks ORDER BY file, row) TO ? (FORMAT parquet)", [str(marks)])
+        hashes = dict(database.sql("SELECT file, sum(hash(row, click, conversion)) FROM marks GROUP BY 1").fetchall())
+        fates = database.sql("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1").fetchall()
+        ((read, has_conversions),) = database.sql(
+            "SELECT count(*) + (SELECT count(*) FROM shown), bool_or(conversion OR can_convert) FROM events"
+        ).fetchall()
+    aside = Counter({why or reasons.REPEATED: events if why else events - distinct for why, events, distinct in fates})
+    labels = LABELS if has_conversions else ("click",)
+    tables = [
+        source.made_by(partial(_with_outcomes, source, file, marks, labels, options), [hashes.get(file), labels])
+        for file, source in enumerate(shown)
+    ]
     unapplied = {name: mapping for name, mapping in options.values.items() if name not in labels}
-    return Tables(tables, features, options.after_join(values=unapplied), replace(accounting, unit="rows"))
+    accounting = replace(reasons.accounting_of(read, aside), unit="rows")
+    return Tables(tables, files.features, options.after_join(values=unapplied), accounting)
 
 
-def _with_outcomes(batch: Batch, events: pd.DataFrame, labels: tuple[str, ...], options: ReadOptions) -> pa.Table:
-    places, table = _places(batch, options), batch.table
-    slots = _slots(places["key"], places["position"])
-    for label in labels:
-        if own := batch.spelling(options.their_name(label)):
-            raise DataError(f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one.")
-        table = table.append_column(options.their_name(label), pa.array(slots.isin(events["slot"][events[label]])))
-    return table
+def _with_outcomes(
+    source: Source, file: int, marks: Path, labels: tuple[str, ...], options: ReadOptions
+) -> Iterator[Batch]:
+    mine, start = pq.read_table(marks, filters=pc.field("file") == file, partitioning=None), 0
+    for batch in _batches(source, options):
+        table, rows = batch.table, np.arange(start, start + len(batch.table))
+        for label in labels:
+            if own := batch.spelling(options.their_name(label)):
+                raise DataError(f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one.")
+            marked = mine["row"].filter(mine[label]).to_numpy()
+            table = table.append_column(options.their_name(label), pa.array(np.isin(rows, marked)))
+        yield replace(batch, table=table)
+        start += len(rows)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,9 @@ import pyarrow.parquet
 from ulter.arrays import Array
 from ulter.errors import DataError, count_of
 from ulter.sources.schema import MAX_LINE_BYTES, normalise
-from ulter.sources.source import Source, in_utf8, is_utf8, long_line, reading, wrong_encoding
+from ulter.sources.source import Source, connect, in_utf8, is_utf8, literal_path, long_line, reading, wrong_encoding
 
+RECORD_ROWS = 100_000  # asked of a reader at a time
 BATCH_ROWS = 2_000_000
 BATCH_CELLS = 20_000_000
 HEADER_SEARCH_LINES = 30
@@ -140,25 +141,31 @@ def _arrow_column(column: pd.Series) -> pa.Array:
     return pa.array([[str(x) for x in cell if pd.isna(x) is not True] or None for cell in cells], pa.list_(pa.string()))
 
 
-def connect() -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(config={"autoinstall_known_extensions": False, "temp_directory": ""})
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-    return connection
-
-
 def read_batches(
     source: Source, expected: Collection[str], encoding: str, *, keep_empty_rows: bool = False
 ) -> Iterator[Batch]:
     """Every row of `source`. The header of a text file is its first line with an `expected` name."""
-    with reading(source, encoding), ExitStack() as cleanup:
-        if source.path is not None and source.path.stat().st_size == 0:
-            raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
-        place, unit, delimiter = 1, "row", source.delimiter
+    with reading(source, encoding):
+        for batch in source.batches() if source.batches else _stored_batches(source, expected, encoding):
+            names = batch.table.column_names
+            _refuse_repeated_names(source, names)
+            table, places = batch.table.select([i for i, name in enumerate(names) if not _is_index(name)]), batch.places
+            # In a table with no ids, a row of missing values is still a row.
+            if not keep_empty_rows or "doc_id" in map(normalise, names):
+                table, places = _without_empty_rows(table, places)
+            yield replace(batch, table=_with_partitions(table, source), places=places)
+
+
+def _stored_batches(source: Source, expected: Collection[str], encoding: str) -> Iterator[Batch]:
+    if source.path is not None and source.path.stat().st_size == 0:
+        raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
+    with ExitStack() as cleanup:
+        place, unit, delimiter = 1, "row", None
         if source.table is not None:
-            schema, records = source.table.schema, iter(source.table.to_batches(100_000))
+            schema, records = source.table.schema, iter(source.table.to_batches(RECORD_ROWS))
         elif (kind := source.kind(encoding)) == "parquet":
             file = pyarrow.parquet.ParquetFile(source.path, pre_buffer=False)
-            schema, records = file.schema_arrow, file.iter_batches(100_000)
+            schema, records = file.schema_arrow, file.iter_batches(RECORD_ROWS)
         elif kind == "json":
             schema, records = _json_records(cleanup.enter_context(in_utf8(source, encoding)))
         else:
@@ -168,13 +175,8 @@ def read_batches(
             place, unit = header_line + 1, "line"
         _refuse_repeated_names(source, schema.names)
         for table in _gathered(schema, records):
-            places = np.arange(place, place + len(table))
+            yield Batch(source.name, table, np.arange(place, place + len(table)), unit, delimiter)
             place += len(table)
-            table = table.select([i for i, name in enumerate(schema.names) if not _is_index(name)])
-            # In a table with no ids, a row of missing values is still a row.
-            if not keep_empty_rows or "doc_id" in map(normalise, table.column_names):
-                table, places = _without_empty_rows(table, places)
-            yield Batch(source.name, _with_partitions(table, source), places, unit, delimiter)
 
 
 def _is_index(name: str) -> bool:
@@ -295,7 +297,7 @@ def _text_records(
 def _json_records(source: Source) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     connection = connect()
     options = f"compression = '{source.compression or 'uncompressed'}', maximum_object_size = {MAX_LINE_BYTES}"
-    path = re.sub(r"[*?\[]", r"[\g<0>]", str(source.path))  # DuckDB would expand these
+    path = literal_path(source.path)
     keys = connection.execute(
         f"""SELECT key, bool_or(kind = 'ARRAY')
             FROM (SELECT unnest(json_keys(json)) AS key, unnest(json_type(json, '$.*')) AS kind
@@ -314,5 +316,5 @@ def _json_records(source: Source) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         duckdb.SQLExpression((as_list if has_lists else "#{0}").format(number)).alias(key)
         for number, (key, has_lists) in enumerate(keys, 1)
     )
-    reader = rows.select(*columns).to_arrow_reader(100_000)
+    reader = rows.select(*columns).to_arrow_reader(RECORD_ROWS)
     return reader.schema, iter(reader)

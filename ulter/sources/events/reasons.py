@@ -1,0 +1,41 @@
+"""Why an event is set aside, and the refusal of event names that never occur."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ulter.errors import DataError
+from ulter.sources.accounting import Accounting
+from ulter.sources.schema import DEFAULT_CLICK_ACTIONS, DEFAULT_CONVERSION_ACTIONS, ReadOptions, normalise
+
+REPEATED = "repeats of another event"
+OTHER = "other kinds of event"
+NO_REQUEST = "no request with that id"
+NOT_SHOWN = "on a result that was not shown there"
+CONTRADICTORY = "in a request whose events contradict each other"
+NO_RESULTS = "requests with no results"
+NO_ID = "requests with no id"
+OUTSIDE_SEARCH = "conversions that name no request"
+# These say nothing against a log's quality.
+HARMLESS = (REPEATED, OTHER, NO_RESULTS, NO_ID, OUTSIDE_SEARCH)
+
+
+def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> None:
+    """Some event must be a click, and every name that the user added to the defaults must occur."""
+    present = set(map(normalise, counts))
+
+    def refuse(setting: str, absent: Sequence[str]) -> None:
+        if absent:
+            names = ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
+            raise DataError(
+                f"{name}: 0 events are called {' or '.join(absent)}. The names seen: {names}. Set {setting}."
+            )
+
+    if not present & set(map(normalise, options.click_actions)):
+        refuse("click_actions", options.click_actions)
+    excused = {*present, *DEFAULT_CLICK_ACTIONS, *DEFAULT_CONVERSION_ACTIONS}
+    for setting in ("click_actions", "conversion_actions"):
+        refuse(setting, [action for action in getattr(options, setting) if normalise(action) not in excused])
+
+
+def accounting_of(read: int, aside: Counter[str]) -> Accounting:
+    return Accounting(read, dict(sorted((+aside).items())), "events", harmless=HARMLESS)

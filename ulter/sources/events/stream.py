@@ -1,0 +1,164 @@
+"""A format of JSON events: stage each file, join them all, and give each file's requests back as a click table."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ulter.errors import SettingsError
+from ulter.sources.events.join import Join
+from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, require_actions
+from ulter.sources.events.staging import Parser, Staged, number_lead, stage
+from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.positions import require_files
+from ulter.sources.schema import NO_TIME, RESERVED, ReadOptions, normalise
+from ulter.sources.source import Source
+from ulter.sources.tables.batches import Batch, name_of
+from ulter.sources.tables.feature_columns import matches
+
+
+@dataclass(frozen=True)
+class EventFormat:
+    """A `LogFormat`, given a function from one JSON record to its events."""
+
+    kind: str  # what messages call a record
+    parse: Parser
+    sighting: str | None = None  # the action from which a list is rebuilt, if its request has none
+    skips_words: bool = False  # a feature that holds mostly words is passed over, not refused
+
+    def __call__(self, files: Tables, shelf: Shelf) -> Tables:
+        sources, options, name = files.clicks, files.options, name_of(files.clicks)
+        if not sources:
+            return files
+        require_files([source.name for source in sources], options.position_base)
+        folders = [shelf.keep(source, partial(stage, source, self.parse, self.kind, options)) for source in sources]
+        staged = [Staged.load(folder) for folder in folders]
+        parts = [(source, part) for source, at in zip(sources, folders, strict=True) for part in sorted(at.glob("*/"))]
+        lead: Counter[str] = Counter()
+        for file in staged:
+            lead.update(file.number_lead)
+
+        rows = shelf.scratch() / "rows"
+        join = Join([(source.name, part) for source, part in parts], options, rows.parent)
+        with join.database:
+            require_actions(join.action_names(), options, name)
+            join.settle_requests()
+            join.find_requests(self.sighting)
+            if self.sighting:
+                join.drop_lucene_numbers(bool(lead), name)
+                join.rebuild_lists()
+            join.match()
+            join.place_actions()
+            labels = ["click", "conversion"] if join.has_conversions() else ["click"]
+            hashes = join.write_rows(rows)
+
+        fields = sorted({field for file in staged for field in file.fields})
+        items, repeats = _item_table([part for _, part in parts], options)
+        features = list(files.features)
+        if items.num_columns > 2:
+            digest = json.dumps(
+                [source.digest for source, part in parts if pq.read_metadata(part / "updates").num_rows]
+            )
+            features.append(Source(f"the item events of {sources[0].name}", table=items, digest=digest))
+        _require_mapped([*fields, "impression_id", "doc_id", "position", "timestamp", *labels], features, options, name)
+        own = _feature_names(lead, options) if self.skips_words else sorted(set(lead) - set(RESERVED))
+        joined = options.after_join(position_base=1, feature_columns=[*options.feature_columns, *own])
+
+        of_source = defaultdict(list)
+        for number in sorted(hashes):
+            of_source[parts[number][0].name].append((number, parts[number][1]))
+        clicks = [
+            source.made_by(
+                partial(_click_rows, source.name, mine, rows, fields, labels, joined),
+                [[hashes[number] for number, _ in mine], fields, labels],
+            )
+            for source in {source.name: source for source in sources}.values()
+            if (mine := of_source[source.name])
+        ]
+        join.aside.update({OTHER: sum(file.unused for file in staged), REPEATED: repeats})
+        return Tables(clicks, features, joined, accounting_of(sum(file.events for file in staged), join.aside))
+
+
+def _require_mapped(fields: list[str], features: list[Source], options: ReadOptions, name: str) -> None:
+    for ours, theirs in options.columns.items():
+        if not features and normalise(theirs) not in map(normalise, fields):
+            raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has.")
+
+
+def _click_rows(
+    name: str,
+    parts: Sequence[tuple[int, Path]],
+    joined: Path,
+    fields: list[str],
+    labels: list[str],
+    options: ReadOptions,
+) -> Iterator[Batch]:
+    """The joined rows of one file, with the fields that staging put by for their requests and results."""
+    for number, folder in parts:
+        rows = pq.read_table(joined, filters=pc.field("part") == number, partitioning=None)
+        rows = rows.sort_by([("request", "ascending"), ("position", "ascending")])
+        requests, columns, results, shown = (
+            pq.ParquetFile(folder / table).read() for table in ("requests", "columns", "results", "shown")
+        )
+        request, result, table = rows["request"], rows["row_in_part"], {}
+        for field in fields:
+            found = [
+                own[field].take(at) for own, at in ((results, result), (columns, request)) if field in own.column_names
+            ]
+            table[field] = pc.coalesce(*found) if found else pa.nulls(len(rows), pa.string())
+        for rank in ("original_position", "first_stage_position"):
+            if rank in table and not matches(rank, options.feature_columns) and pc.max(rows["shift"]).as_py():
+                table[rank] = _shifted(table[rank], rows["shift"])
+        time = requests["time"].take(request)
+        table |= {
+            "impression_id": pc.binary_join_element_wise(
+                requests["id"].take(request), rows["id_suffix"].fill_null(""), ""
+            ),
+            "doc_id": pc.coalesce(shown["doc"].take(result), rows["rebuilt_doc"]),
+            "position": rows["position"],
+            "timestamp": pc.if_else(pc.equal(time, NO_TIME), None, time).cast(pa.timestamp("us")),
+            **{label: rows[label] for label in labels},
+        }
+        # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
+        names = [column if options.their_name(column) in table else options.their_name(column) for column in table]
+        places = requests["place"].take(request).to_numpy()
+        yield Batch(name, pa.table(list(table.values()), names=names), places, "record")
+
+
+def _shifted(ranks: pa.ChunkedArray, shift: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ranks as text, counted from 1. What is no whole number stays, to be refused with its place."""
+    whole = pc.if_else(pc.match_substring_regex(ranks, "^[0-9]{1,9}$"), ranks, None).cast(pa.int64())
+    return pc.coalesce(pc.add(whole, shift).cast(pa.string()), ranks)
+
+
+def _feature_names(lead: dict[str, int], options: ReadOptions) -> list[str]:
+    """The fields that are mostly numbers, or are named as categorical; not titles and the like."""
+    eligible = [name for name in sorted(lead) if normalise(name) not in RESERVED]
+    return [name for name in eligible if lead[name] > 0 or matches(name, options.categorical)]
+
+
+def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]:
+    """A dated feature table in which each update keeps the fields that it does not mention; and the repeats."""
+    updates = pa.concat_tables(pq.ParquetFile(part / "updates").read() for part in parts)
+    state: dict[str, dict[str, Any]] = defaultdict(dict)
+    rows: dict[tuple[str, int], dict[str, Any]] = {}
+    repeats = 0
+    for update in updates.sort_by([("time", "ascending"), ("fields", "ascending")]).to_pylist():
+        item, time, fields = update["item"], max(update["time"], 0), json.loads(update["fields"])
+        repeats += (item, time) in rows and fields.items() <= state[item].items()
+        rows[item, time] = state[item] = state[item] | fields
+    names = {name for row in state.values() for name in row}
+    columns = {name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names}
+    lead = {name: number_lead(column) for name, column in columns.items() if column.null_count < len(column)}
+    keys = {
+        "doc_id": pa.array([item for item, _ in rows], pa.string()),
+        "timestamp": pa.array([time for _, time in rows], pa.timestamp("us")),
+    }
+    return pa.table(keys | {name: columns[name] for name in _feature_names(lead, options)}), repeats
