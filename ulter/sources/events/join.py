@@ -74,7 +74,8 @@ class Join:
 
             CREATE TABLE reused AS SELECT id FROM staged_requests WHERE id NOT NULL GROUP BY id HAVING count(*) > 1;
             CREATE VIEW identified AS
-            SELECT * REPLACE (skipped + if(numbered, 1 - base(part), 0) AS skipped) FROM staged_requests WHERE id NOT NULL;
+            SELECT * REPLACE (skipped + if(numbered, 1 - base(part), 0) AS skipped)
+            FROM staged_requests WHERE id NOT NULL;
             CREATE TABLE copies AS
             SELECT *, number > first(number) OVER same AS is_copy, content <> first(content) OVER same AS differs
             FROM identified SEMI JOIN reused USING (id)
@@ -83,8 +84,8 @@ class Join:
             -- `turn` counts an id's requests. The pages of one search are the turns since a page last came again.
             CREATE TABLE turns AS
             WITH originals AS (
-                FROM copies SELECT * REPLACE (broken OR bool_or(differs) OVER (PARTITION BY id, time, skipped) AS broken)
-                QUALIFY NOT is_copy),
+                SELECT * REPLACE (broken OR bool_or(differs) OVER (PARTITION BY id, time, skipped) AS broken)
+                FROM copies QUALIFY NOT is_copy),
             counted AS (FROM originals SELECT *, row_number() OVER (PARTITION BY id ORDER BY time, skipped) AS turn),
             again AS (FROM counted SELECT *, lag(turn, 1, 0) OVER (PARTITION BY id, skipped ORDER BY turn) AS previous)
             FROM again SELECT *, 1 + max(previous) OVER (PARTITION BY id ORDER BY turn) AS first_page;
@@ -118,7 +119,8 @@ class Join:
             SELECT a.*, r.number AS latest
             FROM (FROM labelled ANTI JOIN reused USING (id)) a LEFT JOIN requests r USING (id)
             UNION ALL SELECT a.*, r.number
-            FROM (FROM labelled SEMI JOIN reused USING (id)) a ASOF LEFT JOIN latest r ON a.id = r.id AND a.time >= r.since""")
+            FROM (FROM labelled SEMI JOIN reused USING (id)) a
+            ASOF LEFT JOIN latest r ON a.id = r.id AND a.time >= r.since""")
 
     def match(self) -> None:
         """Pages of one search share its id, and an earlier page can still be clicked once the next has loaded."""
@@ -126,10 +128,12 @@ class Join:
             CREATE OR REPLACE TABLE matches AS
             WITH pages AS (
                 SELECT l.number AS latest, p.number AS request
-                FROM turns l JOIN turns p ON l.id = p.id AND l.first_page < l.turn AND p.turn BETWEEN l.first_page AND l.turn),
+                FROM turns l
+                JOIN turns p ON l.id = p.id AND l.first_page < l.turn AND p.turn BETWEEN l.first_page AND l.turn),
             asked AS (
                 SELECT a.number AS action, part, doc, ordinal, click, r.number AS request, turn, skipped
-                FROM actions a LEFT JOIN pages USING (latest) JOIN requests r ON r.number = coalesce(pages.request, latest))
+                FROM actions a LEFT JOIN pages USING (latest)
+                JOIN requests r ON r.number = coalesce(pages.request, latest))
             SELECT asked.* EXCLUDE (doc), position FROM shown JOIN asked USING (request, doc)""")
 
     def drop_lucene_numbers(self, has_features: bool, name: str) -> None:
@@ -149,7 +153,8 @@ class Join:
             )
         self._run("""
             UPDATE requests SET size = 0;
-            CREATE OR REPLACE VIEW listed AS SELECT request, row_in_part, doc, 0 AS shift, position FROM staged_shown LIMIT 0""")
+            CREATE OR REPLACE VIEW listed AS
+            SELECT request, row_in_part, doc, 0 AS shift, position FROM staged_shown LIMIT 0""")
 
     def rebuild_lists(self) -> None:
         """A request without a list showed what its sightings say. Their ordinals may count within the page."""
@@ -166,19 +171,22 @@ class Join:
             CREATE TABLE rebuilt AS
             WITH counted AS (SELECT *, ordinal + 1 - sighting_base(part) AS place FROM orphans),
             tops AS (SELECT request, min(place) AS top FROM counted GROUP BY request)
-            SELECT request, place + if(top <= skipped, skipped, 0) AS position, min(doc) AS doc, min(doc) <> max(doc) AS clash
+            SELECT request, place + if(top <= skipped, skipped, 0) AS position,
+                   min(doc) AS doc, min(doc) <> max(doc) AS clash
             FROM counted JOIN tops USING (request) GROUP BY 1, 2;
 
             UPDATE requests SET size = own.size, broken = broken OR own.clash
             FROM (SELECT request, count(*) AS size, bool_or(clash) AS clash FROM rebuilt GROUP BY request) own
             WHERE number = own.request;
-            CREATE OR REPLACE VIEW shown AS FROM listed UNION ALL SELECT request, NULL, doc, 0, position FROM rebuilt""")
+            CREATE OR REPLACE VIEW shown AS
+            FROM listed UNION ALL SELECT request, NULL, doc, 0, position FROM rebuilt""")
 
     def _find_ordinal_bases(self) -> None:
         """Whether each file's ordinals count from 0 or from 1, going by the results that were shown once."""
         lead_of_zero: Counter[str] = Counter()
         for part, lead in self._run("""
-            WITH once AS (SELECT action AS number, min(position) AS position FROM matches GROUP BY 1 HAVING count(*) = 1)
+            WITH once AS (
+                SELECT action AS number, min(position) AS position FROM matches GROUP BY 1 HAVING count(*) = 1)
             SELECT part, count(*) FILTER (ordinal = 0 OR position = ordinal + 1) - count(*) FILTER (position = ordinal)
             FROM actions LEFT JOIN once USING (number) WHERE latest NOT NULL GROUP BY part"""):
             lead_of_zero[self.files[part]] += lead
@@ -217,7 +225,8 @@ class Join:
                         WHEN latest IS NULL THEN '{reasons.NO_REQUEST}'
                         WHEN broken THEN '{reasons.CONTRADICTORY}'
                         WHEN position IS NULL THEN '{reasons.NOT_SHOWN}' END AS reason
-            FROM actions a LEFT JOIN placed ON action = a.number LEFT JOIN requests r ON r.number = coalesce(request, latest)
+            FROM actions a LEFT JOIN placed ON action = a.number
+            LEFT JOIN requests r ON r.number = coalesce(request, latest)
             GROUP BY ALL""")
         for reason, events, distinct in self._run("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"):
             self.aside[reason or reasons.REPEATED] += events if reason else events - distinct

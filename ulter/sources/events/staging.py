@@ -5,34 +5,43 @@ A file is staged in parts of bounded size. Part 7 is the folder 000007, which ho
     requests   a row a request    id, time, skipped, numbered, broken, size, content (a hash), place
     columns    a row a request    its own fields, as text
     shown      a row a result     request (its row in `requests`), position, numbered, doc
-    results    a row a result     its own fields, as text
+    results    a row a result     its own fields, as numbers or text
     actions    a row an action    id (of its request), name, doc, ordinal, time
     updates    a row an update    item, fields (JSON), time
 """
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ulter.arrays import Array, combine, hash_text, offsets_of
+from ulter.arrays import Array, combine, hash_text
 from ulter.sources.events.json_events import MISSHAPEN, as_text, misshapen, records
 from ulter.sources.schema import ReadOptions
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.feature_columns import FLOAT32_MAX
 from ulter.sources.tables.times import times
 
-PART_ROWS = 400_000  # events and results held as Python objects at once: about 150 MB
+PART_ROWS = 400_000  # events and results held as Python objects at once: about 100 MB
 NUMBER = r"^([-+]?[\d.]+([eE][-+]?\d+)?|true|false|nan|-?inf)$"
+WHEN = {"place": pa.int64(), "time": pa.string()}
+SCHEMAS = {
+    "requests": WHEN
+    | {"id": pa.string(), "skipped": pa.int64(), "numbered": pa.bool_(), "broken": pa.bool_(), "size": pa.int64()},
+    "actions": WHEN | {"id": pa.string(), "name": pa.string(), "doc": pa.string(), "ordinal": pa.int64()},
+    "updates": WHEN | {"item": pa.string(), "fields": pa.string()},
+}
+Columns = dict[str, pa.Array]
 
 
 class Request(NamedTuple):
@@ -72,6 +81,7 @@ Parser = Callable[[dict[str, Any], ReadOptions], Iterable[Event]]
 class Staged:
     """What a staged file holds."""
 
+    parts: int = 0
     events: int = 0
     unused: int = 0
     fields: list[str] = field(default_factory=list)
@@ -84,17 +94,14 @@ class Staged:
 
 def stage(source: Source, parse: Parser, kind: str, options: ReadOptions, folder: Path) -> None:
     """`kind` names a record in messages, as in "a Metarank event"."""
-    staged, held = Staged(), 0
-    part = _Part(source, kind, options)
+    staged, part = Staged(), _Part(source, kind, options)
     for place, record in records(source, options.encoding):
-        if held >= PART_ROWS:
+        if part.size >= PART_ROWS:
             part.write(folder, staged)
-            part, held = _Part(source, kind, options), 0
+            part = _Part(source, kind, options)
         try:
             for event in parse(record, options):
-                part.events[type(event)].append(event)
-                part.places[type(event)].append(place)
-                held += 1 + len(event.positions) if isinstance(event, Request) else 1
+                part.add(event, place)
         except MISSHAPEN as error:
             raise misshapen(source, place, kind, error) from None
     part.write(folder, staged)
@@ -103,118 +110,146 @@ def stage(source: Source, parse: Parser, kind: str, options: ReadOptions, folder
 
 def number_lead(column: pa.Array) -> int:
     """How many more of its values are numbers than words."""
+    if column.type != pa.string():
+        return len(column) - column.null_count
     distinct, counts = pc.value_counts(column.drop_null()).flatten()
     is_number = pc.match_substring_regex(distinct, NUMBER).to_numpy(zero_copy_only=False)
     return int(np.where(is_number, 1, -1) @ counts.to_numpy())
 
 
 class _Part:
+    """Events in flat lists. Kept as objects, they would keep the garbage collector busy."""
+
     def __init__(self, source: Source, kind: str, options: ReadOptions) -> None:
         self.source, self.kind, self.options = source, kind, options
-        self.events: dict[type, list[Any]] = {sort: [] for sort in (Request, Action, Update, type(None))}
-        self.places: dict[type, list[int]] = {sort: [] for sort in self.events}
+        self.size, self.unused = 0, 0
+        self.cells: dict[str, list[Any]] = {table: [] for table in SCHEMAS}  # row after row
+        self.positions: list[int] = []
+        # By field. Each list lacks the missing values at its end.
+        self.columns: dict[str, list[Any]] = defaultdict(list)
+        self.results: dict[str, list[Any]] = defaultdict(list, doc_id=[])
+        self.features: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, event: Event, place: int) -> None:
+        self.size += 1
+        if isinstance(event, Action):
+            row = place, event.timestamp, event.request or None, event.name, event.doc or None, event.ordinal
+            self.cells["actions"] += row
+        elif isinstance(event, Request):
+            self._add_request(event, place)
+        elif isinstance(event, Update):
+            self.cells["updates"] += place, event.timestamp, event.item, json.dumps(event.fields)
+        else:
+            self.unused += 1
+
+    def _add_request(self, request: Request, place: int) -> None:
+        identity, time, columns, results, features, positions, skipped, numbered = request
+        number, start = len(self.cells["requests"]) // len(SCHEMAS["requests"]), len(self.positions)
+        broken = numbered and len(set(positions)) < len(positions)
+        self.cells["requests"] += place, time, identity or None, skipped, numbered, broken, len(positions)
+        self.positions += positions
+        self.size += len(positions)
+        for name, value in columns.items():
+            if len(held := self.columns[name]) < number:
+                _pad(held, number)
+            held.append(value)
+        for by_name, fields in ((self.results, results), (self.features, features)):
+            for name, cells in fields.items():
+                if len(held := by_name[name]) < start:
+                    _pad(held, start)
+                held += cells
 
     def write(self, parent: Path, staged: Staged) -> None:
-        actions, updates = self.events[Action], self.events[Update]
         with reading(self.source, self.options.encoding):
-            time = self._times()
-            tables = self._request_tables(time[Request], staged)
-            tables["actions"] = {
-                "id": pa.array([action.request or None for action in actions], pa.string()),
-                "name": pa.array([action.name for action in actions], pa.string()),
-                "doc": pa.array([action.doc or None for action in actions], pa.string()),
-                "ordinal": pa.array([action.ordinal for action in actions], pa.int64()),
-                "time": time[Action],
+            tables = {
+                table: {
+                    name: pa.array(self.cells[table][index :: len(schema)], kind)
+                    for index, (name, kind) in enumerate(schema.items())
+                }
+                for table, schema in SCHEMAS.items()
             }
-            tables["updates"] = {
-                "item": pa.array([update.item for update in updates], pa.string()),
-                "fields": pa.array([json.dumps(update.fields) for update in updates], pa.string()),
-                "time": time[Update],
-            }
-        folder = parent / f"{len(list(parent.iterdir())):06}"
+            self._parse_times(list(tables.values()))
+            staged.events += self.unused + sum(len(columns["place"]) for columns in tables.values())
+            tables |= self._request_tables(tables["requests"], staged)
+        folder = parent / f"{staged.parts:06}"
         folder.mkdir()
         for name, columns in tables.items():
-            pq.write_table(pa.table(columns), folder / name)
-        staged.events += sum(map(len, self.events.values()))
-        staged.unused += len(self.events[type(None)])
+            pq.write_table(pa.table(columns), folder / name, use_dictionary=False, write_statistics=False)
+        staged.parts += 1
+        staged.unused += self.unused
         staged.fields = sorted({*staged.fields, *tables["columns"], *tables["results"]})
 
-    def _times(self) -> dict[type, Array]:
-        """All kinds at once, because one order of day and month must fit them all."""
-        sorts = (Request, Action, Update)
-        stamps = pa.array([event.timestamp for sort in sorts for event in self.events[sort]], pa.string())
-        places = np.array([place for sort in sorts for place in self.places[sort]])
-        batch = Batch(self.source.name, pa.table({"timestamp": stamps}), places, "record")
+    def _parse_times(self, tables: list[Columns]) -> None:
+        """All kinds of event at once, because one order of day and month must fit them all."""
+        stamps, places = (pa.concat_arrays([table[name] for table in tables]) for name in ("time", "place"))
+        batch = Batch(self.source.name, pa.table({"timestamp": stamps}), places.to_numpy(), "record")
         parsed = times(batch, "timestamp", self.options.time_format) if len(stamps) else np.zeros(0, np.int64)
-        ends = np.cumsum([len(self.events[sort]) for sort in sorts])
-        return dict(zip(sorts, np.split(parsed, ends[:-1]), strict=True))
+        for table in tables:
+            table["time"], parsed = np.split(parsed, [len(table["time"])])
 
-    def _request_tables(self, time: Array, staged: Staged) -> dict[str, dict[str, Any]]:
-        requests: list[Request] = self.events[Request]
-        size = np.array([len(request.positions) for request in requests], np.int64)
-        owner = np.repeat(np.arange(len(requests)), size)
-        position = np.fromiter(chain.from_iterable(request.positions for request in requests), np.int64)
-        numbered = np.array([request.numbered for request in requests], bool)
-
-        features = self._by_result([request.features for request in requests], owner)
-        results = features | self._by_result([request.results for request in requests], owner, "doc_id")
-        names = {name for request in requests for name in request.columns}
-        columns = {name: pa.array([r.columns.get(name) for r in requests], pa.string()) for name in sorted(names)}
+    def _request_tables(self, requests: Columns, staged: Staged) -> dict[str, Columns]:
+        count = len(requests["size"])
+        owner, position = np.repeat(np.arange(count), requests["size"]), pa.array(self.positions, pa.int64())
+        places = requests["place"].to_numpy()[owner]
+        features, results = (
+            {name: self._column(name, cells, places) for name, cells in sorted(fields.items())}
+            for fields in (self.features, self.results)
+        )
+        results = features | results
+        columns = {name: pa.array(_pad(cells, count), pa.string()) for name, cells in sorted(self.columns.items())}
         lead = Counter(staged.number_lead)
         lead.update({name: number_lead(column) for name, column in features.items()})
         staged.number_lead = dict(lead)
 
         # Equal for a request and its repeat, in whichever file and field order each is written.
-        content = _row_hashes(columns, len(requests))
-        np.add.at(content, owner, combine(_row_hashes(results, len(owner)), position))
+        content = _row_hashes(columns, count, numeric=())
+        of_results = _row_hashes(results, len(owner), numeric=set(results) - {"doc_id"})
+        np.add.at(content, owner, combine(of_results, position))
+        shown = {"request": owner, "position": position, "numbered": requests["numbered"].take(owner)}
         return {
-            "requests": {
-                "id": pa.array([request.id or None for request in requests], pa.string()),
-                "time": time,
-                "skipped": np.array([request.skipped for request in requests], np.int64),
-                "numbered": numbered,
-                "broken": np.array([r.numbered and len(set(r.positions)) < len(r.positions) for r in requests], bool),
-                "size": size,
-                "content": content,
-                "place": np.array(self.places[Request], np.int64),
-            },
+            "requests": requests | {"content": content},
             "columns": columns,
-            "shown": {
-                "request": owner,
-                "position": position,
-                "numbered": numbered[owner],
-                "doc": results.pop("doc_id"),
-            },
+            "shown": shown | {"doc": results.pop("doc_id")},
             "results": results,
         }
 
-    def _by_result(self, lists: list[dict[str, list[Any]]], owner: Array, *needed: str) -> dict[str, pa.Array]:
-        """Each field as text, with a value for every result of every request."""
-        offsets, columns = offsets_of(np.bincount(owner, minlength=len(lists))), {}
-        for name in sorted({*needed, *chain.from_iterable(lists)}):
-            cells: list[Any] = []
-            for own, size in zip(lists, np.diff(offsets).tolist(), strict=True):
-                cells += own.get(name) or [None] * size
-            try:
-                column = pa.array(cells).cast(pa.string())
-            except (pa.ArrowException, OverflowError):  # values of several types
-                column = pa.array([self._text(cell, at) for cell, at in zip(cells, owner, strict=True)], pa.string())
-            words = values.text(Batch(self.source.name, pa.table({name: column}), owner), name, is_id=True)
-            columns[name] = words.distinct.take(pa.array(words.codes, mask=words.is_blank()[words.codes]))
-        return columns
+    def _column(self, name: str, cells: list[Any], places: Array) -> pa.Array:
+        """A field of the results: numbers if all its values are, and otherwise text. Ids are always text."""
+        try:
+            column = pa.array(_pad(cells, len(places)))
+            if name != "doc_id" and column.type in (pa.int64(), pa.float64()):
+                return column
+            column = column.cast(pa.string())
+        except (pa.ArrowException, OverflowError):  # values of several types
+            column = pa.array(map(self._text, cells, places), pa.string())
+        words = values.text(Batch(self.source.name, pa.table({name: column}), places), name, is_id=True)
+        return words.distinct.take(pa.array(words.codes, mask=words.is_blank()[words.codes]))
 
-    def _text(self, cell: Any, request: int) -> str | None:
+    def _text(self, cell: Any, place: int) -> str | None:
         try:
             return as_text(cell)
         except TypeError as error:
-            raise misshapen(self.source, self.places[Request][request], self.kind, error) from None
+            raise misshapen(self.source, place, self.kind, error) from None
 
 
-def _row_hashes(columns: dict[str, pa.Array], size: int) -> Array:
-    """The sum over a row's values of hash(name, value). A missing value adds nothing."""
+def _pad(cells: list[Any], size: int) -> list[Any]:
+    cells += [None] * (size - len(cells))
+    return cells
+
+
+def _row_hashes(columns: Columns, size: int, numeric: Collection[str]) -> Array:
+    """The sum over a row's values of hash(name, value). A missing value adds nothing.
+
+    In a `numeric` field a number hashes alike whether its part holds that field as numbers or as text.
+    """
     total = np.zeros(size, np.uint64)
     for name, column in columns.items():
         encoded = column.dictionary_encode()
-        hashes = combine(hash_text([name]), hash_text(encoded.dictionary.to_numpy(zero_copy_only=False)))
-        total += np.append(hashes, np.uint64(0))[encoded.indices.fill_null(-1).to_numpy()]
+        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+        hashes = hash_text(distinct) if column.type == pa.string() else np.zeros(len(distinct), np.uint64)
+        if name in numeric:
+            numbers = np.clip(pd.to_numeric(distinct, errors="coerce").astype(float), -FLOAT32_MAX, FLOAT32_MAX)
+            hashes = np.where(np.isnan(numbers), hashes, numbers.astype(np.float32).view(np.uint32))
+        hashes = np.append(combine(hash_text([name]), hashes), np.uint64(0))
+        total += hashes[encoded.indices.fill_null(-1).to_numpy()]
     return total

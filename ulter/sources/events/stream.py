@@ -112,10 +112,12 @@ def _click_rows(
             found = [
                 own[field].take(at) for own, at in ((results, result), (columns, request)) if field in own.column_names
             ]
-            table[field] = pc.coalesce(*found) if found else pa.nulls(len(rows), pa.string())
+            if len(found) > 1:
+                found = [pc.coalesce(found[0].cast(pa.string()), found[1])]
+            table[field] = found[0] if found else pa.nulls(len(rows), pa.string())
         for rank in ("original_position", "first_stage_position"):
             if rank in table and not matches(rank, options.feature_columns) and pc.max(rows["shift"]).as_py():
-                table[rank] = _shifted(table[rank], rows["shift"])
+                table[rank] = _shifted(table[rank].cast(pa.string()), rows["shift"])
         time = requests["time"].take(request)
         table |= {
             "impression_id": pc.binary_join_element_wise(

@@ -31,9 +31,11 @@ def _events(record: dict[str, Any], options: ReadOptions) -> Iterator[Event]:
     yield _action(record) if "action_name" in record or "event_attributes" in record else _request(record, options)
 
 
-@lru_cache(maxsize=1024)
-def _snake_case(key: str) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower().removeprefix("query_response.")
+@lru_cache(maxsize=1024)  # every record has one of a few sets of keys
+def _snake_case(keys: tuple[str, ...]) -> list[str] | None:
+    """None if they are in snake case already."""
+    names = [re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower().removeprefix("query_response.") for key in keys]
+    return None if names == list(keys) else names
 
 
 def _decoded(value: Any) -> Any:
@@ -43,15 +45,17 @@ def _decoded(value: Any) -> Any:
 
 def fields_of(part: Any) -> dict[str, Any]:
     """An object of the schema under the schema's names: Data Prepper gets them in camel case."""
-    return {_snake_case(key): value for key, value in (_decoded(part) or {}).items()}
+    fields = _decoded(part) or {}
+    names = _snake_case(tuple(fields.keys()))
+    return dict(zip(names, fields.values(), strict=True)) if names else fields
 
 
 def _request(record: dict[str, Any], options: ReadOptions) -> Request:
     if isinstance(record.get("query_response"), dict):
         record = fields_of(record["query_response"]) | record
-    if not QUERY_FIELDS & set(record):
+    if QUERY_FIELDS.isdisjoint(record):
         raise ValueError("it has no action_name, query_id, user_query or hit list")
-    hits = _decoded(next((record[name] for name in HIT_LISTS if record.get(name)), []))
+    hits = _decoded(next(filter(None, map(record.get, HIT_LISTS)), []))
     attributes = {normalise(name): value for name, value in (_decoded(record.get("query_attributes")) or {}).items()}
     features = {name: _decoded(column) for name, column in (_decoded(attributes.pop("features", None)) or {}).items()}
     results = {name: ranks for listed, name in RANKS.items() if (ranks := _decoded(attributes.pop(listed, None)))}
@@ -83,7 +87,7 @@ def _skipped(record: dict[str, Any], attributes: dict[str, Any]) -> int:
         if isinstance(owner, dict) and owner.get("from") is not None:
             return as_position(owner["from"]) or 0
     # Attributes are free too: there, `from` may be an airport or a date.
-    declared = str(attributes.get("from"))
+    declared = str(attributes.get("from", ""))
     return int(declared) if declared.isdecimal() and int(declared) <= MAX_POSITION else 0
 
 
