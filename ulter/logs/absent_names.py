@@ -1,6 +1,7 @@
 """A setting that names something which the files do not have is refused, never ignored."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from ulter.errors import DataError, SettingsError
 from ulter.logs.pieces import Piece
@@ -8,8 +9,10 @@ from ulter.sources.positions import require_files
 from ulter.sources.schema import DEFAULT_CLICK_ACTIONS, DEFAULT_CONVERSION_ACTIONS, ReadOptions, normalise
 from ulter.sources.tables.feature_columns import matches
 
+Listed = Literal["features", "levels", "columns", "all_columns", "impression_wide"]
 
-def gathered(pieces: Sequence[Piece], fact: str) -> set[str]:
+
+def gathered(pieces: Sequence[Piece], fact: Listed) -> set[str]:
     return {name for piece in pieces for name in piece.facts[fact]}
 
 

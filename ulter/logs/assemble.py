@@ -92,13 +92,9 @@ def assemble(
     require_log_columns(pieces, options)
     if whole:
         require_other_names(pieces, feature_pieces, options)
-    lowest: dict[str, int] = {}
-    for piece in pieces:
-        name = piece.facts["source"]
-        lowest[name] = min(lowest.get(name, 2), piece.facts["lowest_position"])
-    bases = position_bases(lowest, options.position_base)
+    bases = position_bases([(p.facts["source"], p.facts["lowest_position"]) for p in pieces], options.position_base)
     impressions = Impressions(pieces)
-    parts = {name for piece in pieces for name in piece.facts["parts"]}
+    parts = {name for piece in pieces for name in piece.parts}
     columns = {"key": impressions.keys}
     for name in sorted(parts):
         segment = name.removeprefix("segment:")

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
-from ulter.logs.pieces import Piece
+from ulter.logs.pieces import Facts, Piece
 from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOptions, normalise
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source, read_batches
@@ -66,15 +66,14 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
         parts["content"] = content_hashes(block.names, block.matrix)
         if "time" in parts and scope != ["impression_id"]:
             parts |= _possible_keys(batch, spelling, block)
-        facts = {
+        facts: Facts = {
             "source": source.name,
-            "rows": len(batch.table),
             "keys": keys,
             "features": block.names,
             "levels": block.levels,
             "text_columns": block.text_columns,
         }
-        yield Piece.of(facts, parts)
+        yield Piece(facts, parts)
 
 
 def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
@@ -83,7 +82,7 @@ def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
     return hashes[0].astype(np.uint64, copy=False) if hashes else np.zeros(size, np.uint64)
 
 
-def _key_parts(batch: Batch, keys: dict[str, str], options: ReadOptions) -> dict[str, Any]:
+def _key_parts(batch: Batch, keys: dict[str, str], options: ReadOptions) -> dict[str, Array | pa.Array]:
     """Each key column is read as the click table reads it, so that equal values get equal hashes."""
     hashes, parts = {}, {}
     for name, own in keys.items():
@@ -127,7 +126,7 @@ class FeatureTable:
         # Otherwise the query and the result alone say which of its keys applies.
         self.varies_by_impression = self.scope not in (None, "query_id")
         self.dated = "time" in pieces[0]
-        self.offsets = offsets_of(np.array([piece.facts["rows"] for piece in pieces]))
+        self.offsets = offsets_of(np.array([len(piece["content"]) for piece in pieces]))
         keys = combine(self.column("scope"), self.column("doc"))
         times = self.column("time") if self.dated else np.zeros(len(keys), np.int64)
         self.order = np.lexsort((times, keys)) if self.dated else np.argsort(keys)
@@ -161,7 +160,7 @@ class FeatureTable:
         """
         same_key = self.keys[1:] == self.keys[:-1]
         categories = set(map(normalise, self.pieces[0].facts["levels"]))
-        for part in self.pieces[0].facts["parts"]:
+        for part in self.pieces[0].parts:
             name = part.removeprefix("unjoined:")
             in_log = name in (*of_impressions, *COUNTS, "intervention")
             could_be_key = in_log or (LOOKS_LIKE_A_KEY.fullmatch(name) and name not in categories)
@@ -193,8 +192,8 @@ class FeatureTable:
     def find(self, scope: Array, doc: Array, time: Array | None = None) -> Array:
         """The newest row that is not later than `time` (or the newest of all); -1 where none is.
 
-        This is DuckDB's ASOF JOIN at under half its CPU time, as `benchmarks/dated_join.py` shows: the table
-        is sorted once, for its checks, and every file of the log then only searches it.
+        A log is joined file by file, and there this is several times as fast as DuckDB's ASOF JOIN, which sorts
+        the table again for each file. `benchmarks/dated_join.py` measures that, and checks that the two agree.
         """
         keys = combine(scope if self.scope else 0, doc if self.by_result else np.zeros_like(doc))
         by_key = np.argsort(keys)  # searching in order stays in the processor's cache

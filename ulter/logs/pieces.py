@@ -5,10 +5,10 @@ holds fragments of impressions, which `assemble` joins.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -23,49 +23,73 @@ from ulter.sources.tables.batches import Source, read_batches
 from ulter.sources.tables.click_table import ClickRows, parse_clicks
 from ulter.sources.tables.feature_columns import content_hashes
 
+# A shown result. Two bytes hold any position up to MAX_POSITION.
 ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2")])
+
+
+class Facts(TypedDict):
+    """What a piece says of itself, kept as JSON."""
+
+    source: str
+    features: list[str]
+    levels: dict[str, list[str]]  # the values seen in each categorical feature
+    # Of a click table only.
+    lowest_position: NotRequired[int]
+    columns: NotRequired[list[str]]  # ours, and the layout columns that the settings name
+    all_columns: NotRequired[list[str]]
+    impression_wide: NotRequired[list[str]]
+    labels: NotRequired[dict[str, dict[str, str]]]  # by layout column, the text behind each hash
+    inspection: NotRequired[Any]  # whatever `click_pieces` was told to keep
+    # Of a feature table only.
+    keys: NotRequired[list[str]]
+    text_columns: NotRequired[list[str]]  # passed over, as they hold words
+
+
+class Stored(NamedTuple):
+    """A part on disk. An array is its bare bytes; text is an Arrow file, and has no `dtype`."""
+
+    path: str
+    dtype: str | None
+    shape: Sequence[int]
 
 
 @dataclass(frozen=True)
 class Piece:
-    facts: dict[str, Any]
-    held: dict[str, Any] | None = None
-    folder: Path | None = None
+    facts: Facts
+    parts: Mapping[str, Array | pa.Array | Stored]
 
     def __getitem__(self, name: str) -> Any:
         """An array, or a text column. A stored one is mapped only for as long as it is in use."""
-        if self.held is not None:
-            return self.held[name]
-        mapped = pa.memory_map(f"{self.folder}/{self.facts['parts'].index(name)}")
-        if name not in self.facts["arrays"]:
+        if not isinstance(part := self.parts[name], Stored):
+            return part
+        mapped = pa.memory_map(part.path)
+        if part.dtype is None:
             return pa.ipc.open_file(mapped).get_batch(0)[0]
-        kind, shape = self.facts["arrays"][name]
-        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else kind).reshape(shape)
+        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else part.dtype).reshape(part.shape)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.facts["parts"]
-
-    @classmethod
-    def of(cls, facts: dict[str, Any], parts: dict[str, Any]) -> "Piece":
-        return cls({**facts, "parts": list(parts)}, parts)
+        return name in self.parts
 
     def save(self, folder: Path) -> None:
+        """Files are named by number, because a part's name may hold a user's text."""
         folder.mkdir()
-        arrays = {}
-        for number, name in enumerate(self.facts["parts"]):
+        stored = {}
+        for number, name in enumerate(self.parts):
             with (folder / str(number)).open("wb") as file:
-                if isinstance(self[name], pa.Array):
-                    column = pa.record_batch({name: self[name]})
+                if isinstance(part := self[name], pa.Array):
+                    stored[name] = Stored(str(number), None, ())
+                    column = pa.record_batch({name: part})
                     with pa.ipc.new_file(file, column.schema) as writer:
                         writer.write_batch(column)
                 else:
-                    arrays[name] = self[name].dtype.str, self[name].shape
-                    file.write(np.ascontiguousarray(self[name]).data)
-        (folder / "facts.json").write_text(json.dumps(self.facts | {"arrays": arrays}))
+                    stored[name] = Stored(str(number), part.dtype.str, part.shape)
+                    file.write(np.ascontiguousarray(part).data)
+        (folder / "facts.json").write_text(json.dumps([self.facts, stored]))
 
     @classmethod
     def load(cls, folder: Path) -> "Piece":
-        return cls(json.loads((folder / "facts.json").read_text()), folder=folder)
+        facts, stored = json.loads((folder / "facts.json").read_text())
+        return cls(facts, {name: Stored(f"{folder}/{file}", *layout) for name, (file, *layout) in stored.items()})
 
 
 def click_pieces(
@@ -99,7 +123,7 @@ def disagreement(place: str, name: str, count: int, example: str) -> DataError:
 def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     impression, doc = rows.texts["impression_id"], rows.texts["doc_id"]
     fragment, size = impression.codes, len(impression.distinct)
-    parts: dict[str, Any] = {"key": impression.hashes(), "impression_text": impression.distinct}
+    parts: dict[str, Array | pa.Array] = {"key": impression.hashes(), "impression_text": impression.distinct}
 
     def per_impression(name: str, column: Array) -> Array:
         value, differs = agreed(column, fragment, size)
@@ -161,9 +185,8 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
 
     parts |= _encode_rows(rows, candidate, distinct)
     parts["page"] = combine(parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0))
-    facts = {
+    facts: Facts = {
         "source": rows.batch.source,
-        "rows": len(fragment),
         "lowest_position": int(rows.numbers["position"].min()),
         "columns": sorted(map(normalise, rows.spelling)),
         "all_columns": [normalise(name) for name in rows.batch.table.column_names],
@@ -173,7 +196,7 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "levels": rows.features.levels,
         "inspection": inspection,
     }
-    return Piece.of(facts, parts)
+    return Piece(facts, parts)
 
 
 def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dict[str, Array]:

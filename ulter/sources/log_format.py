@@ -1,4 +1,4 @@
-"""What a log format is: a function from a log's files to sources of click rows. docs/extending.md adds one."""
+"""What a log format is: a function from a log's files to sources of click rows. docs/development.md adds one."""
 
 import tempfile
 from collections.abc import Callable

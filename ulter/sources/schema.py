@@ -36,14 +36,14 @@ COLUMNS = (*RESERVED, *UNRESERVED)
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 
-MAX_POSITION = 10_000
-MAX_COUNT = 2**31 - 1
-MAX_FEATURES = 5_000
-MAX_LINE_BYTES = 16 * 2**20
-MAX_JSON_DEPTH = 64
+MAX_POSITION = 10_000  # as deep as Elasticsearch and OpenSearch page by default
+MAX_COUNT = 2**31 - 1  # counts are stored in 32 bits
+MAX_FEATURES = 5_000  # several times the widest public ranking data, so more is a mistake
+MAX_LINE_BYTES = 16 * 2**20  # a line is held whole, and a quote that is never closed makes one of the whole file
+MAX_JSON_DEPTH = 64  # far beyond any event's, and well within Python's stack
 
 SOME_VERSION = -1  # a model_version that is text, and no registered number
-NO_TIME = -(2**63)
+NO_TIME = -(2**63)  # NumPy's NaT
 DAY = 86_400_000_000  # times are microseconds since 1970, UTC
 
 
@@ -113,11 +113,8 @@ class ReadOptions:
 
     def after_join(self, **changes: Any) -> "ReadOptions":
         """The options for the click table that events were joined into."""
-        actions: dict[str, Any] = {
-            "click_actions": DEFAULT_CLICK_ACTIONS,
-            "conversion_actions": DEFAULT_CONVERSION_ACTIONS,
-        }
-        return replace(self, format="table", **actions, **changes)
+        plain = replace(self, click_actions=DEFAULT_CLICK_ACTIONS, conversion_actions=DEFAULT_CONVERSION_ACTIONS)
+        return replace(plain, format="table", **changes)
 
 
 def require_encoding(encoding: str) -> None:

@@ -84,7 +84,10 @@ class Source:
 
 
 def connect(spill_folder: Path | None = None) -> duckdb.DuckDBPyConnection:
-    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    config: dict[str, str | bool | int | float | list[str]] = {
+        "autoinstall_known_extensions": False,
+        "temp_directory": "",
+    }
     if spill_folder:
         config |= {"temp_directory": str(spill_folder / "spill"), "memory_limit": JOIN_MEMORY, "threads": JOIN_THREADS}
     connection = duckdb.connect(config=config | {"preserve_insertion_order": not spill_folder})
@@ -122,6 +125,10 @@ def wrong_encoding(source: Source, encoding: str) -> DataError:
         f"{source.name}: the text is not {encoding.upper()}. Set encoding to the one that it is saved in, such as "
         '"cp1252" or "utf-16" from Excel, or "utf-8". It applies to every text file.'
     )
+
+
+def empty_file(source: Source, unit: str) -> DataError:
+    return DataError(f"{source.name}: the file is empty (0 {unit}). Remove it or export it again.")
 
 
 def long_line(source: Source) -> DataError:

@@ -34,7 +34,8 @@ from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.schema import ReadOptions
 from ulter.sources.tables.batches import Source, name_of
 
-GB_FOR_A_READER = 2
+GB_FOR_A_READER = 2  # one batch of a file, in its several forms
+CHUNK_BYTES = 2**20  # of a file being checked; a cached part may be far larger
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _checksum(folder: Path) -> str:
     for path in sorted([*folder.glob("*/*"), *folder.glob("*.json")]):
         total = zlib.crc32(path.name.encode(), total)  # a part may be empty
         with path.open("rb") as file:
-            while chunk := file.read(2**20):
+            while chunk := file.read(CHUNK_BYTES):
                 total = zlib.crc32(chunk, total)
     return str(total)
 
@@ -168,9 +169,8 @@ def ingest(
 
 
 def _run_jobs(jobs: list[Job], settings: Settings, runner: Runner | None) -> None:
-    with ThreadPoolExecutor(
-        max(min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER)), 1)
-    ) as pool:
+    readers = min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER))
+    with ThreadPoolExecutor(max(readers, 1)) as pool:
         cached = [job for job in jobs if job.folder.exists()]
         new = [job for job in jobs if not job.folder.exists()]
         reading = runner(new) if runner else pool.map(Job.run, new)

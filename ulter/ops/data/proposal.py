@@ -30,6 +30,8 @@ USUAL_NAMES = {
     "candidate_count": "candidatecount numcandidates",
     "conversion": "conversion converted purchase purchased bookingbool booked ordered",
 }
+SAMPLE_RECORDS = 20  # enough to get past bulk instructions, and see a format's fields
+MOST_VALUES = 20  # of a column, to list for the user to map
 NO_RANDOMISATION = (
     "randomised traffic (`intervention`) or two rankers (`ranker`, `query_id`) to measure the "
     "bias from. `ulter plan` sizes the first."
@@ -108,15 +110,14 @@ def _is_numeric(batch: Batch, column: str) -> bool:
 def _event_format(source: Source, encoding: str) -> str | None:
     if source.kind(encoding) != "json":
         return None
-    sample = [record.get("_source", record) for _, record in itertools.islice(records(source, encoding), 20)]
+    sample = [
+        record.get("_source", record) for _, record in itertools.islice(records(source, encoding), SAMPLE_RECORDS)
+    ]
     keys = {key for record in sample if isinstance(record, dict) for key in fields_of(record)}
-    return (
-        "metarank"
-        if {"event", "id"} <= keys
-        else "ubi"
-        if keys & {"action_name", "user_query", "query_response", *HIT_LISTS} and "position" not in keys
-        else None
-    )
+    if {"event", "id"} <= keys:
+        return "metarank"
+    is_ubi = keys & {"action_name", "user_query", "query_response", *HIT_LISTS} and "position" not in keys
+    return "ubi" if is_ubi else None
 
 
 def _intervention_values(batch: Batch, column: str) -> list[str]:
@@ -130,6 +131,6 @@ def _intervention_values(batch: Batch, column: str) -> list[str]:
     guesses = {"0": "none", "false": "none", "1": "shuffle", "true": "shuffle"}
     lines = [
         f'{_quoted(word)} = "{guesses[word.lower()]}"' if word.lower() in guesses else f'# {_quoted(word)} = "?"'
-        for word in sorted(seen)[:20]
+        for word in sorted(seen)[:MOST_VALUES]
     ]
     return ["", "[values.intervention]   # your value = none, swap, shuffle or explore", *lines]

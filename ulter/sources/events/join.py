@@ -52,10 +52,8 @@ class Join:
         self._run(f"CREATE OR REPLACE MACRO {name}(part) AS getvariable('{name}')[part + 1]")
 
     def _bases(self, lowest_by_part: str) -> dict[str, int]:
-        lowest: dict[str, int] = {}
-        for part, position in self._run(lowest_by_part):
-            lowest[self.files[part]] = min(position, lowest.get(self.files[part], position))
-        return position_bases(dict(sorted(lowest.items())), self.options.position_base)
+        lows = [(self.files[part], position) for part, position in self._run(lowest_by_part)]
+        return position_bases(lows, self.options.position_base)
 
     def action_names(self) -> Counter[str]:
         return Counter(dict(self._run("SELECT name, count(*) FROM staged_actions GROUP BY name ORDER BY name")))

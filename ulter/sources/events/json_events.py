@@ -10,15 +10,17 @@ from pydantic_core import from_json
 
 from ulter.errors import DataError, SettingsError
 from ulter.sources.schema import MAX_COUNT, MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
-from ulter.sources.source import Source, long_line, reading, wrong_encoding
+from ulter.sources.source import Source, empty_file, long_line, reading, wrong_encoding
 from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.values import list_category
 
+Record = dict[str, Any]  # a JSON object as someone else wrote it: nothing of its shape is sure
+# What Python raises when a record's parts have other types than its format says.
 MISSHAPEN = (SettingsError, LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
-STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')  # brackets within one do not nest
 
 
-def records(source: Source, encoding: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def records(source: Source, encoding: str) -> Iterator[tuple[int, Record]]:
     """Each object, with its line; in an array, with its number."""
     if source.path is None:
         raise DataError(f"{source.name}: events are read from JSON files, not from a data frame.")
@@ -39,7 +41,7 @@ def records(source: Source, encoding: str) -> Iterator[tuple[int, dict[str, Any]
                 found = True
                 yield place, record
         if not found:
-            raise DataError(f"{source.name}: the file is empty (0 events). Remove it or export it again.")
+            raise empty_file(source, "events")
 
 
 def _parse(source: Source, line: int, text: str) -> Any:
@@ -88,7 +90,7 @@ def as_position(value: Any) -> int | None:
     return min(int(spelt), MAX_COUNT) if spelt else None
 
 
-def single_values(fields: dict[str, Any], options: ReadOptions) -> dict[str, str | None]:
+def single_values(fields: Record, options: ReadOptions) -> dict[str, str | None]:
     """The fields that hold one value. A list is a feature only as a category."""
     single: dict[str, str | None] = {}
     for name, value in fields.items():

@@ -5,15 +5,14 @@ ranking may hold `position` and `original_position`; its other numbers, such as 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
-from ulter.sources.events.json_events import as_position, as_text, single_values
+from ulter.sources.events.json_events import Record, as_position, as_text, single_values
 from ulter.sources.events.staging import Action, Event, Request, Update
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.schema import RESERVED, ReadOptions, normalise
 
 
-def _events(record: dict[str, Any], options: ReadOptions) -> Iterator[Event]:
+def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     if (kind := normalise(record["event"])) == "user":
         yield None
     elif kind == "ranking":
@@ -29,16 +28,16 @@ def _events(record: dict[str, Any], options: ReadOptions) -> Iterator[Event]:
         raise ValueError(f"there is no kind of event called {kind!r}")
 
 
-def _fields(owner: dict[str, Any]) -> dict[str, Any]:
+def _fields(owner: Record) -> Record:
     return {str(field["name"]): field["value"] for field in owner.get("fields") or ()}
 
 
-def _position(owner: dict[str, Any]) -> int | None:
+def _position(owner: Record) -> int | None:
     fields = {normalise(name): value for name, value in _fields(owner).items()}
     return as_position(fields.get("position", owner.get("position")))
 
 
-def _ranking(record: dict[str, Any], options: ReadOptions) -> Request:
+def _ranking(record: Record, options: ReadOptions) -> Request:
     items = record["items"]
     given = [position for item in items if (position := _position(item)) is not None]
     if 0 < len(given) < len(items):

@@ -24,7 +24,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine, hash_text
-from ulter.sources.events.json_events import MISSHAPEN, as_text, misshapen, records
+from ulter.sources.events.json_events import MISSHAPEN, Record, as_text, misshapen, records
 from ulter.sources.schema import ReadOptions
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
@@ -34,6 +34,7 @@ from ulter.sources.tables.times import times
 
 PART_ROWS = 400_000  # events and results held as Python objects at once: about 100 MB
 NUMBER = r"^([-+]?[\d.]+([eE][-+]?\d+)?|true|false|nan|-?inf)$"
+# An event's line or number in its file, and its time, which is text until a whole part is at hand.
 WHEN = {"place": pa.int64(), "time": pa.string()}
 SCHEMAS = {
     "requests": WHEN
@@ -74,7 +75,7 @@ class Update(NamedTuple):
 
 
 Event = Request | Action | Update | None  # None is an event of no use, which is only counted
-Parser = Callable[[dict[str, Any], ReadOptions], Iterable[Event]]
+Parser = Callable[[Record, ReadOptions], Iterable[Event]]
 
 
 @dataclass

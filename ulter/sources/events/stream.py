@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -149,8 +148,8 @@ def _feature_names(lead: dict[str, int], options: ReadOptions) -> list[str]:
 def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]:
     """A dated feature table in which each update keeps the fields that it does not mention; and the repeats."""
     updates = pa.concat_tables(pq.ParquetFile(part / "updates").read() for part in parts)
-    state: dict[str, dict[str, Any]] = defaultdict(dict)
-    rows: dict[tuple[str, int], dict[str, Any]] = {}
+    state: dict[str, dict[str, str | None]] = defaultdict(dict)
+    rows: dict[tuple[str, int], dict[str, str | None]] = {}
     repeats = 0
     for update in updates.sort_by([("time", "ascending"), ("fields", "ascending")]).to_pylist():
         item, time, fields = update["item"], max(update["time"], 0), json.loads(update["fields"])

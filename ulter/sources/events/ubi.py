@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from ulter.sources.events.json_events import as_position, as_text, single_values
+from ulter.sources.events.json_events import Record, as_position, as_text, single_values
 from ulter.sources.events.staging import Action, Event, Request
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.schema import MAX_COUNT, MAX_POSITION, ReadOptions, normalise
@@ -24,7 +24,7 @@ QUERY_FIELDS = {"query_id", "user_query", *HIT_LISTS}
 RANKS = {"original_positions": "original_position", "first_stage_positions": "first_stage_position"}
 
 
-def _events(record: dict[str, Any], options: ReadOptions) -> Iterator[Event]:
+def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     if len(record) == 1 and ("index" in record or "create" in record):
         return  # a bulk instruction, not a record
     record = fields_of(record.get("_source", record))
@@ -43,14 +43,14 @@ def _decoded(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and value else value
 
 
-def fields_of(part: Any) -> dict[str, Any]:
+def fields_of(part: Any) -> Record:
     """An object of the schema under the schema's names: Data Prepper gets them in camel case."""
     fields = _decoded(part) or {}
     names = _snake_case(tuple(fields.keys()))
     return dict(zip(names, fields.values(), strict=True)) if names else fields
 
 
-def _request(record: dict[str, Any], options: ReadOptions) -> Request:
+def _request(record: Record, options: ReadOptions) -> Request:
     if isinstance(record.get("query_response"), dict):
         record = fields_of(record["query_response"]) | record
     if QUERY_FIELDS.isdisjoint(record):
@@ -77,7 +77,7 @@ def _request(record: dict[str, Any], options: ReadOptions) -> Request:
     return Request(request, time, columns, results, features, range(skipped + 1, skipped + 1 + len(hits)), skipped)
 
 
-def _skipped(record: dict[str, Any], attributes: dict[str, Any]) -> int:
+def _skipped(record: Record, attributes: Record) -> int:
     """How many results came before this page: the search's `from`."""
     search = record.get("query")
     if isinstance(search, str) and '"from"' in search:
@@ -91,7 +91,7 @@ def _skipped(record: dict[str, Any], attributes: dict[str, Any]) -> int:
     return int(declared) if declared.isdecimal() and int(declared) <= MAX_POSITION else 0
 
 
-def _action(record: dict[str, Any]) -> Action:
+def _action(record: Record) -> Action:
     attributes = fields_of(record.get("event_attributes"))
     ordinal = (attributes.get("position") or {}).get("ordinal")
     ordinal = as_text(ordinal["index"] if isinstance(ordinal, dict) else ordinal)

@@ -22,12 +22,22 @@ import pyarrow.parquet
 from ulter.arrays import Array
 from ulter.errors import DataError, count_of
 from ulter.sources.schema import MAX_LINE_BYTES, normalise
-from ulter.sources.source import Source, connect, in_utf8, is_utf8, literal_path, long_line, reading, wrong_encoding
+from ulter.sources.source import (
+    Source,
+    connect,
+    empty_file,
+    in_utf8,
+    is_utf8,
+    literal_path,
+    long_line,
+    reading,
+    wrong_encoding,
+)
 
 RECORD_ROWS = 100_000  # asked of a reader at a time
-BATCH_ROWS = 2_000_000
-BATCH_CELLS = 20_000_000
-HEADER_SEARCH_LINES = 30
+BATCH_ROWS = 2_000_000  # enough that validating a batch costs little beside reading it
+BATCH_CELLS = 20_000_000  # fewer rows of a wide table, so that one reader stays within 2 GB
+HEADER_SEARCH_LINES = 30  # room for the title and notes that reporting tools put above a table
 SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
 LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
 UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
@@ -158,7 +168,7 @@ def read_batches(
 
 def _stored_batches(source: Source, expected: Collection[str], encoding: str) -> Iterator[Batch]:
     if source.path is not None and source.path.stat().st_size == 0:
-        raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
+        raise empty_file(source, "rows")
     with ExitStack() as cleanup:
         place, unit, delimiter = 1, "row", None
         if source.table is not None:
@@ -239,7 +249,7 @@ def _header(source: Source, expected: Collection[str], encoding: str) -> tuple[i
                     (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
                 )
     if not readings:
-        raise DataError(f"{source.name}: the file is empty (0 rows). Remove it or export it again.")
+        raise empty_file(source, "rows")
     return max(
         readings,
         key=lambda found: (
@@ -254,6 +264,10 @@ def _header(source: Source, expected: Collection[str], encoding: str) -> tuple[i
 def _text_records(
     source: Source, header_line: int, delimiter: str, names: list[str], encoding: str
 ) -> Iterator[pa.RecordBatch]:
+    """Arrow's reader, not DuckDB's, which drops blank lines and so loses the line numbers that errors give.
+
+    DuckDB's also refuses mixed line endings when strict, and drops the extra values of a line when not.
+    """
     ragged: list[Any] = []
 
     def on_ragged(row: Any) -> str:

@@ -35,7 +35,7 @@ from ulter.sources.tables.times import times
 from ulter.sources.tables.values import Text
 
 FLOAT32 = np.finfo(np.float32)
-MOST_LAYOUTS = 32
+MOST_LAYOUTS = 32  # a column with more values is too fine to have a curve for each
 SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result
 
 

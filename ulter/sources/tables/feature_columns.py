@@ -10,9 +10,11 @@ from ulter.arrays import Array, combine, hash_text
 from ulter.errors import DataError
 from ulter.sources.schema import MAX_FEATURES, normalise
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.batches import SAMPLE_ROWS, Batch
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+LEVEL_BITS, LOWEST_LEVEL = 30, 1 << 28  # every such pattern of bits is an ordinary float32: no NaN, none tiny
+MOST_FILLERS = 2  # distinct words among numbers, such as "-" and "?", that mean a missing value
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 def level_codes(levels: Sequence[str]) -> Array:
     """A float32 that stands for each category, so that every file codes it alike unprompted."""
-    bits = (hash_text(levels) >> np.uint64(34)).astype(np.uint32) + np.uint32(1 << 28)
+    bits = (hash_text(levels) >> np.uint64(64 - LEVEL_BITS)).astype(np.uint32) + np.uint32(LOWEST_LEVEL)
     return bits.view(np.float32)
 
 
@@ -78,8 +80,10 @@ def _holds_words(batch: Batch, column: str, unreadable: Array, numbers: int) -> 
     """Amounts such as $1,200.50, and numbers among a filler such as "-", are a feature to correct instead."""
     if values.is_compound(batch.table[column].type):
         return True
-    if unreadable.sum() <= numbers or (numbers and len(batch.table[column].filter(unreadable).unique()) <= 2):
+    if unreadable.sum() <= numbers or (
+        numbers and len(batch.table[column].filter(unreadable).unique()) <= MOST_FILLERS
+    ):
         return False
-    sample = batch.table[column].slice(0, 1000).to_pandas().dropna().astype(str)
+    sample = batch.table[column].slice(0, SAMPLE_ROWS).to_pandas().dropna().astype(str)
     dressed = r"[(+\-−]?[$€£¥]?\s?[+\-−]?\d[\d.,'’\s\xa0\u202f]*\s?[%$€£¥]?[)\-]?"
     return not sample[sample != ""].str.fullmatch(dressed).mean() > 0.5

@@ -28,6 +28,7 @@ PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %
 ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 # A spreadsheet counts days from 1900. These are 1982 to 2064, or else seconds on 1 January 1970.
 SPREADSHEET_DAYS = (30_000, 60_000)
+EPOCH_UNITS = (1e11, 1e14, 1e17)  # where ms, µs and ns begin: each is 1973, or the year 5138 in the unit before
 SET_THE_FORMAT = 'Say how times are written, as in time_format = "%d/%m/%Y %H:%M", or write ISO 8601.'
 
 
@@ -69,12 +70,12 @@ def _machine_times(words: Text) -> Array:
     ).to_arrow_table()
     stamps = parsed["stamp"].fill_null(NO_TIME).to_numpy().copy()
     number = parsed["number"].to_numpy()
-    epoch = (number >= 0) & (number < 9e18)
+    epoch = (number >= 0) & (number < -NO_TIME)
     if (stamps[epoch] != NO_TIME).all():
         epoch[:] = False  # every number is a date such as 20260302 or 20260302103000
     if epoch.any() and number[epoch].min() > SPREADSHEET_DAYS[0] and number[epoch].max() < SPREADSHEET_DAYS[1]:
         epoch[:] = False
-    unit = np.select([number < 1e11, number < 1e14, number < 1e17], [1e6, 1e3, 1.0], 1e-3)
+    unit = SECOND / 1000.0 ** np.digitize(number, EPOCH_UNITS)
     stamps[epoch] = np.round(number * unit)[epoch]
     return stamps
 

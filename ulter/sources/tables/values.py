@@ -47,6 +47,18 @@ def is_compound(kind: pa.DataType) -> bool:
     return bool(pa.types.is_nested(getattr(kind, "storage_type", kind)))
 
 
+def _plain(values: pa.ChunkedArray) -> pa.Array:
+    """One array, of a type that Arrow can hash."""
+    if values.type == pa.uuid():
+        return pa.array([x and str(x) for x in values.to_pylist()], pa.string())
+    if pa.types.is_dictionary(values.type):
+        whole = values.unify_dictionaries().combine_chunks()
+        return _plain(pa.chunked_array([whole.dictionary])).take(whole.indices)
+    whole = values.combine_chunks()
+    whole = getattr(whole, "storage", whole)
+    return whole.cast(pa.large_string()) if whole.type in (pa.null(), pa.string_view()) else whole
+
+
 def text(
     batch: Batch, column: str, mapping: Mapping[str, Any] | None = None, *, is_id: bool = False, compose: bool = True
 ) -> Text:
@@ -54,30 +66,9 @@ def text(
     values = batch.table[column]
     if is_compound(values.type):
         batch.refuse(np.ones(len(values), bool), column, "holds lists or objects", "Give one value a row.")
-    if pa.types.is_null(values.type):
-        values = values.cast(pa.string())
-    whole = (
-        values.unify_dictionaries().combine_chunks() if pa.types.is_dictionary(values.type) else values.combine_chunks()
-    )
-    whole = (
-        getattr(whole, "storage", whole)
-        if values.type != pa.uuid()
-        else pa.array([x and str(x) for x in whole.to_pylist()], pa.string())
-    )
-    if pa.types.is_dictionary(whole.type):
-        dictionary = whole.dictionary
-        whole = (dictionary.cast(pa.large_string()) if pa.types.is_string_view(dictionary.type) else dictionary).take(
-            whole.indices
-        )
-    encoded = (whole.cast(pa.large_string()) if pa.types.is_string_view(whole.type) else whole).dictionary_encode(
-        null_encoding="encode"
-    )
+    encoded = _plain(values).dictionary_encode(null_encoding="encode")
     distinct = encoded.dictionary
-    if (
-        pa.types.is_binary(distinct.type)
-        or pa.types.is_large_binary(distinct.type)
-        or pa.types.is_fixed_size_binary(distinct.type)
-    ):
+    if distinct.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(distinct.type):
         distinct = pa.array([x and x.decode(errors="backslashreplace") for x in distinct.to_pylist()], pa.string())
     if pa.types.is_floating(distinct.type):
         exact = 2.0 ** (np.finfo(distinct.type.to_pandas_dtype()).nmant + 1)
