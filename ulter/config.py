@@ -5,12 +5,20 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ulter.errors import SettingsError
 from ulter.sources.schema import ReadOptions, normalise
 
 Keyword = BeforeValidator(normalise)
+
+
+def _known_format(name: str) -> str:
+    from ulter.sources.formats import FORMATS  # the readers are slow to import, and many commands need none
+
+    if name not in FORMATS:
+        raise ValueError(f"must be one of {', '.join(FORMATS)}")
+    return name
 
 
 class Section(BaseModel):
@@ -70,7 +78,7 @@ class ComputeSettings(Section):
 
 
 class Settings(Section):
-    format: Annotated[Literal["table", "joined", "ubi", "metarank"], Keyword] = "table"
+    format: Annotated[str, Keyword, AfterValidator(_known_format)] = "table"
     encoding: str = "utf-8"
     time_format: str | None = None
     feature_columns: list[str] = []

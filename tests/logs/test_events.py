@@ -240,3 +240,27 @@ def test_ranklens_events_give_the_curve_of_its_click_table():
 def test_other_events_in_a_click_table_are_not_clicks(kinds):
     shown = pd.DataFrame({"impression_id": 1, "doc_id": ["x", "y"], "position": [1, 2]})
     assert ulter.read_log(shown, click_events=shown.assign(**kinds)).rows().click.tolist() == [0, 1]
+
+
+def test_a_repeat_is_one_whether_its_file_holds_a_feature_as_numbers_or_as_text(tmp_path):
+    first = query("a", ["x", "y"], features={"price": [1, 2.5]})
+    other = query("b", ["x", "y"], 9, features={"price": ["3", None]})
+    log = read(tmp_path, [first, event("a", "click", "x")], [first, other])
+    assert log.accounting.set_aside == {"repeats of another event": 1}
+    assert sorted(essence(log)["price"].fillna(-1)) == [-1, 1, 2.5, 3]
+    changed = query("a", ["x", "y"], features={"price": [1, 2.75]})
+    log = read(tmp_path, [first, event("b", "click", "x", second=10)], [changed, other])
+    assert (log.impressions, log.accounting.set_aside) == (1, {"in a request whose events contradict each other": 2})
+
+
+def test_a_file_staged_in_many_parts_reads_as_in_one(tmp_path, monkeypatch):
+    records = [query(f"r{n}", [n, 2**70 + n], n, features={f"f{n % 3}": [n, 0.5]}) for n in range(9)]
+    records[4]["query_attributes"]["device"] = "phone"
+    records += [event(f"r{n}", "click", 2**70 + n, second=30) for n in range(0, 9, 2)]
+    whole = read(tmp_path, records)
+    assert [doc for doc, _, click in clicked(whole) if click] == [str(2**70 + n) for n in range(0, 9, 2)]
+    assert essence(whole)["f1"].dropna().sort_values().tolist() == [0.5, 0.5, 0.5, 1, 4, 7]
+    monkeypatch.setattr("ulter.sources.events.staging.PART_ROWS", 4)
+    in_parts = read(tmp_path, records)
+    pd.testing.assert_frame_equal(essence(in_parts), essence(whole))
+    assert in_parts.labels == whole.labels == {"device": ["", "phone"]}
