@@ -84,7 +84,13 @@ def assemble(
 ) -> Assembly:
     """`accounting` is what an event reader did before these pieces were made.
 
-    `whole` says that these are all the files that the settings describe.
+    `whole` says that these are all the files that the settings describe. The steps:
+
+    1. Fragments with one id become an impression. `columns` has a value for each impression.
+    2. Impressions that show the same candidates in the same places share a page. `page` is (impressions,),
+       and `sample` is (pages,): one impression that shows each.
+    3. Only the samples' rows are read, joined to their features, rid of repeats, and checked.
+    4. Outcomes differ from showing to showing, so every impression keeps its own.
     """
     if not pieces:
         raise DataError(f"{source}: there are 0 rows to read.")
@@ -94,25 +100,7 @@ def assemble(
         require_other_names(pieces, feature_pieces, options)
     bases = position_bases([(p.facts["source"], p.facts["lowest_position"]) for p in pieces], options.position_base)
     impressions = Impressions(pieces)
-    parts = {name for piece in pieces for name in piece.parts}
-    columns = {"key": impressions.keys}
-    for name in sorted(parts):
-        segment = name.removeprefix("segment:")
-        if segment != name and options.segments is None and segment not in SEGMENTS:
-            # Nobody asked for this column; it is a layout only if it looks like one everywhere.
-            with suppress(DataError):
-                if all(name in piece for piece in pieces):
-                    columns[name] = impressions.column(name)
-        elif segment != name or name in (*PER_IMPRESSION, "time", "length"):
-            columns[name] = impressions.column(name)
-    size = len(impressions.keys)
-    for name, dtype in (("intervention", np.int8), ("shuffle_depth", np.int32), ("candidate_count", np.int32)):
-        columns.setdefault(name, np.zeros(size, dtype))
-    for name in ("query_id", "user_id"):
-        if name in columns and not columns[name].any():
-            del columns[name]
-    if "sample_weight" in columns:
-        columns["sample_weight"][columns["sample_weight"] == 0] = 1
+    columns = _impression_columns(impressions, options)
     labels = _encode_segments(pieces, columns)
 
     read, irregular = int(columns["length"].sum()), impressions.irregular()
@@ -131,15 +119,7 @@ def assemble(
     )
     faults = _describe_faults(fault, shared, page, impressions)
 
-    # A regular impression keeps its piece's outcomes. An irregular one is its page's sample, and takes those.
-    outcomes = scratch.empty((read + len(sampled_outcomes) * bool(len(irregular)),), np.uint8)
-    np.concatenate([piece["outcomes"] for piece in pieces], out=outcomes[:read])
-    columns["start"] = impressions.of_firsts(offsets_of(impressions.stacked("length"))[:-1])
-    if len(irregular):
-        outcomes[read:] = sampled_outcomes
-        columns["start"][irregular] = read + pages.start[page[irregular]]
-        columns["length"][irregular] = pages.length[page[irregular]]
-    columns["clicks"] = count_clicks(outcomes, columns["start"], columns["length"])
+    outcomes = _place_outcomes(impressions, columns, pages, sampled_outcomes, irregular, scratch)
     del impressions, sampled_outcomes
 
     explores = bool((kinds == Intervention.EXPLORE).any())
@@ -148,7 +128,7 @@ def assemble(
     log = ClickLog(
         **number_lists(pages, columns, keys, len(candidates), explores),
         outcomes=outcomes,
-        chosen=np.arange(size, dtype=np.int32),
+        chosen=np.arange(len(page), dtype=np.int32),
         candidates=candidates,
         positions=np.flatnonzero(shown),
         labels=labels,
@@ -159,6 +139,52 @@ def assemble(
         scratch=scratch,
     )
     return Assembly(screened(log), faults | _click_faults(log))
+
+
+def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[str, Array]:
+    """What describes a whole impression, each as (impressions,)."""
+    columns = {"key": impressions.keys}
+    for name in sorted({name for piece in impressions.pieces for name in piece.parts}):
+        segment = name.removeprefix("segment:")
+        if segment != name and options.segments is None and segment not in SEGMENTS:
+            # Nobody asked for this column; it is a layout only if it looks like one everywhere.
+            with suppress(DataError):
+                if all(name in piece for piece in impressions.pieces):
+                    columns[name] = impressions.column(name)
+        elif segment != name or name in (*PER_IMPRESSION, "time", "length"):
+            columns[name] = impressions.column(name)
+    for name, dtype in (("intervention", np.int8), ("shuffle_depth", np.int32), ("candidate_count", np.int32)):
+        columns.setdefault(name, np.zeros(len(impressions.keys), dtype))
+    for name in ("query_id", "user_id"):
+        if name in columns and not columns[name].any():
+            del columns[name]
+    if "sample_weight" in columns:
+        columns["sample_weight"][columns["sample_weight"] == 0] = 1
+    return columns
+
+
+def _place_outcomes(
+    impressions: Impressions,
+    columns: dict[str, Array],
+    pages: Pages,
+    sampled: Array,
+    irregular: Array,
+    scratch: Scratch,
+) -> Array:
+    """A byte for each row. Sets each impression's `start` and `length` in them, and its `clicks`.
+
+    A regular impression keeps its piece's outcomes. An `irregular` one, split over pieces or with repeated rows,
+    is its page's sample, and takes the `sampled` outcomes, which are put after the pieces'.
+    """
+    read = int(columns["length"].sum())
+    outcomes = scratch.empty((read + len(sampled) * bool(len(irregular)),), np.uint8)
+    np.concatenate([piece["outcomes"] for piece in impressions.pieces], out=outcomes[:read])
+    columns["start"] = impressions.of_firsts(offsets_of(impressions.stacked("length"))[:-1])
+    if len(irregular):
+        outcomes[read:], page = sampled, columns["page"][irregular]
+        columns["start"][irregular], columns["length"][irregular] = read + pages.start[page], pages.length[page]
+    columns["clicks"] = count_clicks(outcomes, columns["start"], columns["length"])
+    return outcomes
 
 
 def _gather(

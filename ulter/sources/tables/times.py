@@ -57,6 +57,8 @@ def _in_format(words: Text, time_format: str) -> Array:
 
 def _machine_times(words: Text) -> Array:
     """For each distinct value: ISO 8601, digits such as 20260302103000, or an epoch."""
+    with suppress(pa.ArrowInvalid):  # the usual form, all with a zone, which Arrow reads far faster
+        return words.distinct.cast(pa.timestamp("us", "UTC")).cast(pa.int64()).to_numpy()
     connection = connect()
     connection.register("words", pa.table({"word": words.distinct}))
     parsed = connection.sql(
