@@ -1,8 +1,12 @@
-"""ulter's default against LightGBM and XGBoost, on simulated clicks over MQ2007 and MQ2008.
+"""The features-only form against LightGBM and XGBoost on unseen queries. Clicks are simulated over MQ2007 and MQ2008.
 
 python -m benchmarks.learners [mq2007|mq2008] [HOW_MANY_LOG_SIZES]
+python -m benchmarks.learners auto
+
+`auto` gives that column alone, without the hours that the peers take.
 """
 
+import itertools
 import sys
 import time
 from collections import defaultdict
@@ -22,6 +26,7 @@ from ulter.sources.letor import Judgments
 
 CLICKS = (2_000, 20_000, 200_000)
 FOLDS = range(5)
+SETS = ("mq2007", "mq2008")
 
 
 class Tuned(NamedTuple):
@@ -73,16 +78,18 @@ def tuned(name: str, fits: list[dict[int, Fitted]]) -> Tuned:
     return Tuned(np.concatenate([held_out(f) for f in FOLDS]), float(quickest))
 
 
-def ours_in(name: str, setting: str, clicks: int) -> tuple[dict[str, Array], float]:
+def ours_in(
+    name: str, setting: str, clicks: int, others: Sequence[str] = ("svm", "naive")
+) -> tuple[dict[str, Array], float]:
     results, seconds = defaultdict(list), 0.0
     for f in FOLDS:
         train, test = fold(name, f)
         log = ulter.read_log(setting_log(train, setting, clicks, f), train.frame(), segments=[])
         began = time.process_time()
         bias = ulter.calibrate(log)
-        models = {"auto": ulter.train(log, bias)}
+        models = {"auto": ulter.train(log, bias, context=False)}
         seconds += (time.process_time() - began) / len(FOLDS)
-        models |= {learner: ulter.train(log, bias, learner=learner) for learner in ("svm", "naive")}
+        models |= {learner: ulter.train(log, bias, learner, context=False) for learner in others}
         for learner, model in models.items():
             results[learner].append(quality(model.predict(test.frame()), test))
     return {learner: np.concatenate(parts) for learner, parts in results.items()}, seconds
@@ -136,5 +143,10 @@ def compare_on(name: str, sizes_of_log: Sequence[int]) -> None:
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        for data_set in sys.argv[1:2] or ("mq2007", "mq2008"):
-            compare_on(data_set, CLICKS[: int(sys.argv[2])] if sys.argv[2:] else CLICKS)
+        if sys.argv[1:] == ["auto"]:
+            for cell in itertools.product(CLICKS, SETS, SETTINGS):
+                found, spent = ours_in(cell[1], cell[2], cell[0], others=())
+                print(*cell, f"{found['auto'].mean():.4f}, {spent:.1f} s", flush=True)
+        else:
+            for data_set in sys.argv[1:2] or SETS:
+                compare_on(data_set, CLICKS[: int(sys.argv[2])] if sys.argv[2:] else CLICKS)

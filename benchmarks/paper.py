@@ -15,10 +15,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import ulter
-from benchmarks.common import DATA, IMAGES, fastest, fold, production_weights, show
+from benchmarks.common import IMAGES, fold, production_weights, show
 from ulter.arrays import Array
-from ulter.ranks import ndcg, value_of_rank
-from ulter.simulation import Users, simulate, synthetic_corpus
+from ulter.ranks import value_of_rank
+from ulter.simulation import Users
 from ulter.sources.letor import Judgments
 
 COSTS = (0.1, 1.0, 10.0)
@@ -90,44 +90,5 @@ def plot_experiments() -> None:
     figure.savefig(IMAGES / "paper.png", dpi=100)
 
 
-def never_repeating() -> None:
-    """Every impression is a new query, so the log and the training set grow together."""
-    rows, unseen = [], synthetic_corpus(2000, seed=99)
-    for size in (10_000, 30_000, 100_000, 300_000):
-        corpus = synthetic_corpus(size)
-        log = ulter.read_log(simulate(corpus, size, repeats=False), corpus.frame(), segments=[])
-        bias = ulter.calibrate(log)
-        seconds = fastest(partial(ulter.train, log, bias, "svm", C=1, clip=0), 3)
-        row = {
-            "Rows": f"{len(log):,}",
-            "One SVM fit, preparation included": f"{seconds:.2f} s",
-            "For a million rows": f"{seconds / len(log) * 1e6:.2f} s",
-        }
-        for learner in ("naive", "svm", "auto") if size == 30_000 else ():
-            scores = ulter.train(log, bias, learner).predict(unseen.frame())
-            row[f"{learner} NDCG@10"] = f"{ndcg(scores, unseen.grades, unseen.offsets).mean():.3f}"
-        rows.append(row)
-    show("No query repeats (synthetic features)", rows)
-
-
-def ranklens() -> None:
-    past, recent = ulter.read_log(DATA / "ranklens/clicks.csv.gz", DATA / "ranklens/features.csv").split()
-    bias = ulter.calibrate(past)
-    models = {learner: ulter.train(past, bias, learner) for learner in ("naive", "svm", "auto")}
-    rows = []
-    for name, model in models.items():
-        verdicts = {
-            "Over the logged (random) order": ulter.compare(model, None, recent, bias),
-            "Over naive": ulter.compare(model, models["naive"], recent, bias),
-        }
-        rows.append(
-            {"Learner": f"{name} ({model.learner})"}
-            | {title: f"{v.lift:+.3f} ({v.low:+.3f} to {v.high:+.3f})" for title, v in verdicts.items()}
-        )
-    show("RankLens, real clicks: lift in corrected DCG@10 on the latest fifth", rows)
-
-
 if __name__ == "__main__":
     plot_experiments()
-    never_repeating()
-    ranklens()

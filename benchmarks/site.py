@@ -27,12 +27,14 @@ class Site:
     page: Judgments
     rank: Array  # the incumbent's, for each row of `page`
     known: int  # how many queries, from the first, have been asked before
+    scores: Array  # the incumbent's
 
     def log(self, impressions: int, seed: int, scores: Array | None = None, **options: object) -> pd.DataFrame:
         """Traffic on the known queries, with 10% swaps, ordered by `scores` or else by the incumbent."""
         known = self.page.subset(np.arange(self.known))
         order = (-self.rank if scores is None else scores)[: len(known.grades)]
-        return simulate(known, impressions, users=USERS, rankers=order, skew=SKEW, people=PEOPLE, seed=seed, **options)
+        usual = {"users": USERS, "rankers": order, "skew": SKEW, "people": PEOPLE, "seed": seed}
+        return simulate(known, impressions, **usual | options)
 
     def frame(self) -> pd.DataFrame:
         """Every list as the reranker is handed it."""
@@ -69,4 +71,4 @@ def site(name: str, kind: str, seed: int) -> Site:
         doc_ids=corpus.doc_ids[rows],
         costs=corpus.costs[rows],
     )
-    return Site(page, rank[rows], round(KNOWN_SHARE * len(by_popularity)))
+    return Site(page, rank[rows], round(KNOWN_SHARE * len(by_popularity)), scores[rows])

@@ -28,16 +28,20 @@ def with_rank(site: Site) -> Array:
     return np.column_stack([site.page.features, site.rank]).astype(np.float32)
 
 
-def lambdamart(X: Array, shown: Shown, page: Array, leaves: int, rounds: Sequence[float]) -> dict[float, Array]:
+def lambdamart(X: Array, shown: Shown, leaves: int, rounds: float) -> lightgbm.Booster:
     common = {"objective": "lambdarank", "num_threads": 1, "verbosity": -1, "force_col_wise": True}
     data = lightgbm.Dataset(X, shown.click, group=np.bincount(shown.impression), position=shown.position, params=common)
-    booster = lightgbm.train({**common, "num_leaves": leaves, "learning_rate": RATES[leaves]}, data, int(max(rounds)))
+    return lightgbm.train({**common, "num_leaves": leaves, "learning_rate": RATES[leaves]}, data, int(rounds))
+
+
+def _by_rounds(X: Array, shown: Shown, page: Array, leaves: int, rounds: Sequence[float]) -> dict[float, Array]:
+    booster = lambdamart(X, shown, leaves, max(rounds))
     return {count: np.asarray(booster.predict(page, num_iteration=int(count), num_threads=1)) for count in rounds}
 
 
 def plain_lightgbm(site: Site, log: pd.DataFrame, leaves: int, rounds: Sequence[float]) -> dict[float, Array]:
     page, shown = with_rank(site), Shown.of(log, site.page)
-    return lambdamart(page[shown.result], shown, page, leaves, rounds)
+    return _by_rounds(page[shown.result], shown, page, leaves, rounds)
 
 
 def plain_xgboost(site: Site, log: pd.DataFrame, leaves: int, rounds: Sequence[float]) -> dict[float, Array]:
@@ -81,7 +85,7 @@ def handmade_lightgbm(site: Site, log: pd.DataFrame, leaves: int, rounds: Sequen
     fixed, shown = np.column_stack([with_rank(site), list_ranks]), Shown.of(log, site.page)
     clicked = (log.groupby("impression_id", observed=True)["click"].transform("max") > 0).to_numpy()
     X = np.column_stack([fixed[shown.result], np.column_stack(then)[clicked].astype(np.float32)])
-    return lambdamart(X, shown, np.column_stack([fixed, *now]).astype(np.float32), leaves, rounds)
+    return _by_rounds(X, shown, np.column_stack([fixed, *now]).astype(np.float32), leaves, rounds)
 
 
 def click_rate_table(site: Site, log: pd.DataFrame, _: int, strengths: Sequence[float]) -> dict[float, Array]:

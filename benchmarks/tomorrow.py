@@ -43,11 +43,16 @@ def peer_quality(peer: str, cell: Cell, seed: int, size: int, lengths: Sequence[
     return list(json.loads(path.read_text()))
 
 
-def tuned_peer(peer: str, cell: Cell, seeds: range) -> np.ndarray:
+def best_setting(peer: str, cell: Cell) -> tuple[int, float]:
     _, sizes, lengths = PEERS[peer]
     tried = [[peer_quality(peer, cell, seed, size, lengths) for seed in TUNING_SEEDS[cell[2]]] for size in sizes]
     size, length = np.unravel_index(np.mean(tried, axis=1).argmax(), (len(sizes), len(lengths)))
-    return np.array([peer_quality(peer, cell, seed, sizes[size], [lengths[length]])[0] for seed in seeds])
+    return sizes[size], lengths[length]
+
+
+def tuned_peer(peer: str, cell: Cell, seeds: range) -> np.ndarray:
+    size, length = best_setting(peer, cell)
+    return np.array([peer_quality(peer, cell, seed, size, [length])[0] for seed in seeds])
 
 
 def ours(cell: Cell, seeds: range) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from prefect import flow
@@ -98,7 +99,13 @@ def _challenge(
 
     step("push", lambda: versioning.push(workspace, [snapshot.version, *standing.data_versions]))
     start = study.warm_start if study.model.learner in SOLVED else None
-    recipe = {"settings": settings.decisive(), "suites": suites, "warm_start": start and start.to_dict()}
+    recipe = {
+        "settings": settings.decisive(),
+        "suites": suites,
+        "warm_start": start and replace(start, context=None).to_dict(),
+        "carried": study.carried,
+        "champions": standing.champions,
+    }
     tags = {"fingerprint": fingerprint, "window": window_of(study.recent)}
     result.version = step("register", lambda: lifecycle.register(registry, result, recipe, profile(study.past), tags))
     step("promote", lambda: lifecycle.decide(registry, result, standing))

@@ -18,14 +18,24 @@ OPENERS = {
 }
 
 
-def sample(name):
-    return json.loads((STORED / f"{name}-1.json").read_text())
+def sample(name, version=1):
+    return json.loads((STORED / f"{name}-{version}.json").read_text())
 
 
 def test_a_version_1_ranker_scores_as_its_numbers_say():
     frame = pd.DataFrame({"price": [5, 10, None], "age": [3, 1, 2], "brand": ["acme", "other", None]})
     terms = np.array([0.5 + 0.25 * (3 - 2) + 1, -0.5 + 0.25 * (1 - 2) + 0, 0.125 + 0 + 0])
     np.testing.assert_allclose(OPENERS["ranker"](sample("ranker")).predict(frame), terms + [0.1, 0.3, 0.2])
+
+
+def test_a_version_2_ranker_scores_as_its_numbers_say():
+    ranker = OPENERS["ranker"](sample("ranker", 2))
+    frame = pd.DataFrame({"price": [5, 20], "tags": [["sale", "rare"], []]})
+    np.testing.assert_allclose(ranker.predict(frame), [0.5 + 1 + 0.25, -0.5])
+    in_context = frame.assign(doc_id=["a", "b"], query_id="lamp", first_stage_position=[2, 1])
+    by_list_rank, by_first_stage, remembered = np.array([[0.25, 0.75], [-np.log(2), 0], [0.5 + 0.125, -0.25]])
+    np.testing.assert_allclose(ranker.predict(in_context), by_list_rank + by_first_stage + remembered, rtol=1e-6)
+    assert ranker.to_dict() == sample("ranker", 2)
 
 
 def test_a_version_1_bias_opens_whole():

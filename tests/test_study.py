@@ -80,7 +80,7 @@ def test_a_feature_that_the_champion_lost_is_named_and_leaves_a_model_to_promote
 def test_compare_alone_names_a_lost_feature_and_so_do_undated_files(poor_champion):
     past, recent = read(mishaps.with_changed_column(logged(), "f2", None, 0.1)).split()
     bias = ulter.calibrate(past)
-    verdict = ulter.compare(ulter.train(past, bias, "linear"), poor_champion, recent, bias)
+    verdict = ulter.compare(ulter.train(past, bias, "linear"), poor_champion, recent, bias, form="features-only")
     assert verdict.low > 0 and not verdict.promote and "champion needs the feature f2" in " ".join(verdict.reasons)
     table = logged().drop(columns="timestamp")
     assert Study(read([table[:30_000], table[30_000:].drop(columns="f2")]), Settings()).lost == ["f2"]
@@ -130,6 +130,11 @@ def test_checks_and_words_follow_the_label():
     assert ulter.study(log, **QUICK).verdict.promote
 
 
+def all_alike(seed):
+    """Then memory has nothing true to learn either."""
+    return seed % 3 == 0
+
+
 def noisy_site(seed):
     """A log of any shape in which no feature says anything about relevance, and its settings."""
     rng = np.random.default_rng([seed, 99])
@@ -143,7 +148,7 @@ def noisy_site(seed):
     users = Users(eta=pick(0.3, 1, 1.5), trust=pick(False, False, True), conversion=0.5)
     shuffled = pick(False, True)
     table = simulate(
-        of,
+        replace(of, grades=0 * of.grades + 1) if all_alike(seed) else of,
         pick(3, 40, 600, 2500, 2500, 6000),
         users=pick(users, {"phone": users, "desk": replace(users, eta=0.5)}),
         # An order worse than chance would make noise a true gain.
@@ -173,10 +178,14 @@ def noisy_site(seed):
 
 
 SMALL_THRESHOLDS = {
-    "ranking.training.PREPARATION_CELLS": 20_000,
+    "ranking.dataset.PREPARATION_CELLS": 20_000,
+    "ranking.context.training.PRIOR_CELLS": 20_000,
+    "ranking.context.training.FEWEST_PRIOR_ITEMS": 3000,
+    "ranking.context.training.TUNING_CELLS": 50_000,
+    "ranking.context.memory.MOST_REMEMBERED": 50,
     "ranking.tuning.MOST_CELLS": 100_000,
     "ranking.tuning.LARGE_LOG_CLICKS": 1000,
-    "ranking.learners.base.MOST_TREE_CELLS": 100_000,
+    "ranking.learners.trees.MOST_CELLS": 100_000,
     "ranking.learners.position.MOST_CELLS": 100_000,
     "bias.checks.shuffling.SAMPLE_ROWS": 2000,
     "bias.checks.traffic.SAMPLE_ROWS": 2000,
@@ -202,7 +211,7 @@ def test_any_log_gives_a_verdict_or_our_error_and_noise_is_not_promoted(monkeypa
             except ulter.UlterError:
                 continue
         assert np.isfinite([verdict.lift, verdict.low, verdict.high]).all(), seed
-        promoted.append(verdict.promote)
+        promoted.append((verdict if all_alike(seed) else verdict.forms.get("features-only", verdict)).promote)
     assert len(promoted) >= 40 and np.mean(promoted) <= 0.05
 
 

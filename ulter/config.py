@@ -21,12 +21,20 @@ def _known_format(name: str) -> str:
     return name
 
 
+def _known_learner(name: str) -> str:
+    from ulter.ranking.learners import LEARNERS  # here, as reading settings should not load LightGBM for nothing
+
+    if name not in ("auto", *LEARNERS, "position"):
+        raise ValueError(f"must be auto, {', '.join(LEARNERS)} or position")
+    return name
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class BiasSettings(Section):
-    method: Annotated[Literal["auto", "randomized", "harvest", "em", "assumed"], Keyword] = "auto"
+    method: Annotated[Literal["auto", "randomized", "harvest", "em", "guess", "assumed"], Keyword] = "auto"
     by: str | None = None
     trust: bool = True
     curve: list[float] | None = None
@@ -41,7 +49,7 @@ class BiasSettings(Section):
 
 
 class TrainSettings(Section):
-    learner: Annotated[Literal["auto", "svm", "naive", "linear", "trees", "position"], Keyword] = "auto"
+    learner: Annotated[str, Keyword, AfterValidator(_known_learner)] = "auto"
     preparation: Annotated[Literal["quantile", "standard"], Keyword] = "quantile"
     label: Annotated[Literal["click", "conversion", "mixed"], Keyword] = "click"
     conversion_weight: float = Field(0.5, ge=0, le=1)
@@ -49,6 +57,7 @@ class TrainSettings(Section):
     clip: float | None = Field(None, ge=0, le=1)
     window_days: float | None = Field(None, gt=0)
     half_life_days: float | None = Field(None, gt=0)
+    context: bool = True
     warm_start: bool = True
     not_leaks: list[str] = []
     seed: int = Field(0, ge=0, lt=2**31)

@@ -4,17 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ulter.bias.bias import Bias
+from ulter.bias.bias import GUESS, Bias
 from ulter.bias.calibration import calibrate
 from ulter.config import Settings, study_settings
 from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
-from ulter.evaluation.gate import compare
+from ulter.evaluation.forms import forms_of, if_any_passes
+from ulter.evaluation.gate import Hearing
 from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
+from ulter.features.first_stage import with_first_stage
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.svm.shards import Placement, on_threads
 from ulter.ranking.training import SOLVED, train
 from ulter.sources.schema import normalise
@@ -32,6 +35,7 @@ class Precedent:
 
     champion: Any = None
     bias: Bias | None = None  # the champion's curve
+    former: Callable[[], Sequence[Ranker]] = list  # earlier champions, which may have ordered part of the log
     windows: Sequence[str] = ()  # those on which earlier challengers were judged
     rejected: Mapping[int, Ranker] = field(default_factory=dict)  # by version: what a person rolled back
 
@@ -39,17 +43,26 @@ class Precedent:
 class Study:
     """One pass over a log. Each step fills in its attribute: `bias`, then `model`, then `verdict`."""
 
-    model: Ranker
+    model: Any  # a Ranker, unless the learner is a team's own
     verdict: Verdict
 
     def __init__(
-        self, log: ClickLog, settings: Settings, precedent: Precedent | None = None, placement: Placement = on_threads
+        self,
+        log: ClickLog,
+        settings: Settings,
+        precedent: Precedent | None = None,
+        placement: Placement = on_threads,
+        regressor: Regressor | None = None,
     ) -> None:
         self.log, self.settings, self.precedent, self.placement = log, settings, precedent or Precedent(), placement
+        self.regressor = regressor
+        if settings.train.context:
+            log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
         self._earlier, self.recent = log.split(settings.gate.holdout, max_days=settings.gate.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
         self.bias: Bias | None = None
+        self.carried: list[str] = []  # the forms of `model` that are the champion's
 
     def __repr__(self) -> str:
         done = [getattr(self, name, None) for name in ("verdict", "model", "bias")]
@@ -66,9 +79,13 @@ class Study:
         try:
             self.bias = measure_bias(self.past, self.settings, self.precedent.bias)
         except CalibrationError:
-            # Only the learner that takes position as a feature can do without a curve.
-            if self.settings.train.learner != "position":
+            if self.settings.train.learner == "position":
+                return  # it takes position as a feature, and needs no curve
+            # A site that has measured a curve before has lost its randomisation, and must hear of that.
+            was_measured = self.precedent.bias is not None and not self.precedent.bias.assumed
+            if self.settings.bias.method != "auto" or was_measured or len(self.past.positions) < 2:
                 raise
+            self.bias = calibrate(self.past, GUESS, label=self.settings.train.label, limits=self.settings.bias.limits)
 
     def guard(self) -> None:
         unused = [name for name in self.log.feature_names if name not in self.features]
@@ -95,10 +112,11 @@ class Study:
         return None if self._missing_for(self.precedent.champion) else self.precedent.champion
 
     def train(self) -> None:
+        settings = self.settings.train.model_dump(exclude={"window_days", "not_leaks", "warm_start"})
         self.model = train(
             self.past,
             self.bias,
-            **self.settings.train.model_dump(exclude={"window_days", "not_leaks", "warm_start"}),
+            **settings | ({"learner": self.regressor} if self.regressor is not None else {}),
             features=self.features,
             not_leaks=ALREADY_GUARDED,
             warm_start=self.warm_start,
@@ -106,18 +124,28 @@ class Study:
         )
 
     def judge(self) -> None:
-        """The gate's verdict, held back where a promotion needs a person."""
-        verdict, missing = self._compare(self.judged_champion), self._missing_for(self.precedent.champion)
-        holds = self._holds(missing) if verdict.promote or missing else []
+        """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
+        champion, trained = self.judged_champion, self.model
+        verdicts = self._hearing(trained, champion).verdicts()
+        verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
+        failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
         notes = []
+        if verdict.promote and failed:
+            self.model = self.model.with_forms_of(champion if isinstance(champion, Ranker) else None, failed)
+            kept = {name: form for name, form in forms_of(self.model).items() if name in failed}
+            self.carried = list(kept)
+            fate = "keeps the champion's" if kept else "has no"
+            notes += [f"So this version {fate} {name} form." for name in failed]
         if self.lost:
             notes.append(f"The newest impressions lack {_listed(self.lost)}, so the challenger does without.")
+        holds = self._holds(missing) if verdict.promote or missing else []
+        holds += self._rematches(trained, [name for name in verdicts if name not in failed])
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
 
-    def _compare(self, rival: Any) -> Verdict:
+    def _hearing(self, challenger: Any, rival: Any) -> Hearing:
         options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments"})
         attempt = attempt_number(self.recent, self.precedent.windows)
-        return compare(self.model, rival, self.recent, self.bias, **options, attempt=attempt, not_leaks=ALREADY_GUARDED)
+        return Hearing(challenger, rival, self.recent, self.bias, **options, attempt=attempt, not_leaks=ALREADY_GUARDED)
 
     def _missing_for(self, model: Any) -> list[str]:
         """The features of `model` that the log no longer gives, or gives as another kind."""
@@ -135,20 +163,25 @@ class Study:
             )
         known = {normalise(name) for name, _ in _needs(champion)}
         new = [name for name in self.model.features if normalise(name) not in known]
-        if known and new and gate.serving_features is None:
+        if isinstance(champion, Ranker) and champion.context and getattr(self.model, "context", None):
+            new += [name for name in self.model.context.needs if name not in champion.context.needs]
+        if known and (new := [name for name in new if not matches(name, gate.serving_features or ())]):
             holds.append(
                 f"The challenger needs {_listed(new)}, and the champion does not, so callers may not send it. "
                 "Promote by hand once they do, or list what they send under serving_features in [gate]."
             )
         if gate.manual:
             holds.append("The settings leave promotion to a person.")
-        for number, refused in self.precedent.rejected.items():
-            if not self._missing_for(refused) and not self._compare(refused).promote:
-                holds.append(
-                    f"It is not clearly better than version {number}, which a person rolled back, so a person "
-                    "must promote it."
-                )
         return holds
+
+    def _rematches(self, challenger: Any, passed: list[str]) -> list[str]:
+        """Each form that passed must also beat what a person rolled back."""
+        return [
+            f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
+            for number, refused in self.precedent.rejected.items()
+            if not self._missing_for(refused)
+            and not all(self._hearing(challenger, refused).verdict(form).promote for form in passed)
+        ]
 
 
 def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
@@ -157,8 +190,10 @@ def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
     Args:
         champion: the model to beat, besides the logged order.
         settings: any setting of [bias], [train] or [gate], such as label="conversion".
+            `learner` may also be a regressor, as for `train`.
     """
-    return Study(log, study_settings(settings), Precedent(champion)).run()
+    regressor = None if isinstance(settings.get("learner", ""), str) else settings.pop("learner")
+    return Study(log, study_settings(settings), Precedent(champion), regressor=regressor).run()
 
 
 def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None) -> Bias:

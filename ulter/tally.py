@@ -55,6 +55,12 @@ class Tally:
         """(cells,) to (items,): the sum over each item's cells."""
         return np.bincount(self.item, values)
 
+    def mean_logged_rank(self) -> Array:
+        """(items,): the mean place in the ranker's own order, from 1; NaN if no showing recorded it."""
+        ranked = self.shown * (self.logged_rank > 0)
+        with np.errstate(invalid="ignore"):
+            return self.by_item(ranked * self.logged_rank) / self.by_item(ranked)
+
     def by_impression(self, values: Array, outcome: str | None = None) -> Array:
         """(cells,) to (impressions,): the sum over each impression's rows, or over those with an outcome."""
         return self._outcomes[outcome] @ values if outcome else (self._shows @ values).take(self._group)

@@ -4,6 +4,7 @@ import json
 import unicodedata
 import urllib.error
 import urllib.request
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -22,7 +23,10 @@ F = np.float32
 
 @cache
 def model(learner, preparation="quantile"):
-    """f3 is sometimes missing in training, and the other numbers never are. `size` holds numbers as categories."""
+    """f3 is sometimes missing in training, and the other numbers never are. `size` holds numbers as categories.
+
+    `tags` holds lists, and a value that has an effect in place of an input.
+    """
     if learner == "stored":
         stored = json.loads((ROOT / "tests/stored/ranker-1.json").read_text())
         stored["terms"][1] = {"edges": [-1.0, 0.0], "values": [0.0, 0.5, 0.25], "missing": 2.0}
@@ -32,8 +36,10 @@ def model(learner, preparation="quantile"):
     frame["f3"] = frame["f3"].clip(lower=0).mask(frame["f3"] < -1)  # a null beside a 0
     frame["brand"] = np.array(BRANDS)[np.digitize(frame.pop("f4"), [-1, -0.5])]
     frame["size"] = np.array([3, 0.1, 12])[np.digitize(frame.pop("f6"), [-0.5, 0.5])]
-    log = ulter.read_log(simulate(corpus(), 4000), frame, categorical=["brand", "size"])
-    return ulter.train(log, ulter.Bias.assume(eta=1), learner, preparation=preparation)
+    frame["tags"] = [["new", "sale"][:count] for count in np.digitize(frame.pop("f5"), [-0.5, 0.5])]
+    log = ulter.read_log(simulate(corpus(), 4000), frame, categorical=["brand", "size", "tags"])
+    trained = ulter.train(log, ulter.Bias.assume(eta=1), learner, preparation=preparation, context=False)
+    return replace(trained, effects={"tags": {"rare": 0.25}})
 
 
 def probes(ranker):
@@ -45,7 +51,8 @@ def probes(ranker):
     ]
     sizes = {"(unseen)": 99.0, None: None, "3": 3.0, "0.1": 0.1, "12": 12.0}
     decomposed = at[0] | {"brand": unicodedata.normalize("NFD", "Nestlé")}
-    return [row | {"size": sizes[row.get("size")]} for row in [*at, *below, decomposed]]
+    listed = [row | {"tags": ["new", "rare", "sale"][n % 3 :]} for n, row in enumerate(at[:6])]
+    return [row | {"size": sizes[row.get("size")]} for row in [*at, *below, decomposed, *listed]]
 
 
 def exported(ranker, engine, name, depth, **options):

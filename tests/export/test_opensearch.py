@@ -74,7 +74,8 @@ def call():
 
 
 def make_index(call, index, rows, shards=1, size="float"):
-    fields = {name: {"type": {"brand": "keyword", "size": size}.get(name, "float")} for name in rows[0]}
+    kinds = {"brand": "keyword", "tags": "keyword", "size": size}
+    fields = {name: {"type": kinds.get(name, "float")} for name in rows[0]}
     settings = {"number_of_shards": shards, "number_of_replicas": 0}
     call("PUT", index, {"settings": settings, "mappings": {"properties": fields}})
     bulk = "".join(json.dumps({"index": {"_id": n}}) + "\n" + json.dumps(row) + "\n" for n, row in enumerate(rows))

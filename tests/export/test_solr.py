@@ -33,6 +33,7 @@ SCHEMA = """<schema name="test" version="1.7">
   <field name="id" type="string"/>
   <field name="batch" type="string"/>
   <field name="brand" type="string"/>
+  <field name="tags" type="string" multiValued="true"/>
   <field name="_version_" type="long"/>
   <field name="f3" type="float" stored="false"/>
   <dynamicField name="*" type="float"/>

@@ -7,9 +7,10 @@ from sklearn.linear_model import Ridge
 
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
-from ulter.ranking.learners import base as learners
+from ulter.ranking.learners import svm as learners
 from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.model import scoring
+from ulter.ranking.model.compiled import CompiledScorer
 from ulter.ranking.svm.solver import solve
 from ulter.ranks import dcg, ndcg
 from ulter.simulation import Users, simulate, weak_ranker
@@ -153,8 +154,9 @@ def test_a_warm_start_reaches_the_same_model_in_fewer_passes(monkeypatch):
         learners, "solve", lambda *given, **named: solutions.append(solve(*given, **named)) or solutions[-1]
     )
     log, bias = simulated(), ulter.Bias.assume(eta=1)
-    yesterday = ulter.train(log.split(0.05)[0], bias, "svm", C=30, clip=0)
-    cold, warm = (ulter.train(log, bias, "svm", C=30, clip=0, warm_start=start) for start in (None, yesterday))
+    fixed = {"C": 30, "clip": 0, "context": False}
+    yesterday = ulter.train(log.split(0.05)[0], bias, "svm", **fixed)
+    cold, warm = (ulter.train(log, bias, "svm", **fixed, warm_start=start) for start in (None, yesterday))
     assert np.corrcoef(cold.predict(corpus().frame()), warm.predict(corpus().frame()))[0, 1] > 0.999
     assert solutions[2].passes < solutions[1].passes
 
@@ -174,7 +176,11 @@ def test_stored_trees_score_as_lightgbm_does():
     booster = start_booster(X, {}, label=np.nan_to_num(X, nan=5).prod(axis=1))
     for _ in range(20):
         booster.update()
-    ours = sum(scoring.tree_values(tree, X.T) for tree in stored_trees(booster))
+    inputs = [{"feature": str(column)} for column in range(X.shape[1])]
+    terms = [{"edges": [], "values": [0.0], "missing": 0.0}] * len(inputs)
+    form = {"inputs": inputs, "terms": terms, "trees": stored_trees(booster)}
+    ours = CompiledScorer(form).score_inputs(X)
+    np.testing.assert_allclose(scoring.FormScorer(form).score_inputs(X), ours, atol=1e-12)
     np.testing.assert_allclose(ours, booster.predict(X), atol=1e-12)
 
 
@@ -196,7 +202,7 @@ def test_a_small_log_leans_on_the_old_ranker_and_a_large_one_does_not(monkeypatc
     old = ndcg(unseen.features @ strong, unseen.grades, unseen.offsets).mean()
     assert min(quality(30_000, -strong, seed) for seed in range(2)) > old
     leaning = np.mean([quality(150, strong, seed) for seed in range(10)])
-    monkeypatch.setattr("ulter.ranking.learners.base.PRIOR_FALL", 0)
+    monkeypatch.setattr("ulter.ranking.learners.linear.PRIOR_FALL", 0)
     assert leaning > np.mean([quality(150, strong, seed) for seed in range(10)]) + 0.01
 
 

@@ -16,6 +16,7 @@ from ulter.logs.log import ClickLog
 from ulter.tally import Tally
 
 FORMAT_VERSION = 1
+GUESS = "guess"  # the method for a log with nothing to measure from
 Z95 = 1.959964  # standard errors to each end of a 95% interval
 LEAST_PROPENSITY = 1e-4  # so that no inverse weight is infinite
 # The odds and decay (see `with_trust`) of the strongest trust bias that the gate allows for when a log cannot
@@ -153,7 +154,7 @@ class Bias:
 
     @property
     def assumed(self) -> bool:
-        return self.method == "assumed"
+        return self.method in ("assumed", GUESS)
 
     @property
     def blocking(self) -> list[Finding]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.bias import checks
-from ulter.bias.bias import LEAST_PROPENSITY, Bias, Curves, Finding, extend
+from ulter.bias.bias import GUESS, LEAST_PROPENSITY, Bias, Curves, Finding, extend
 from ulter.bias.cells import (
     EXACT_POSITIONS,
     Cells,
@@ -20,6 +20,7 @@ from ulter.bias.cells import (
 )
 from ulter.bias.click_model import click_model_named
 from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
+from ulter.bias.estimators.guess import guessed
 from ulter.bias.estimators.joint import Regressed
 from ulter.bias.estimators.trust import add_trust
 from ulter.bias.evidence import evidence_weights
@@ -30,7 +31,7 @@ from ulter.logs.log import ClickLog
 from ulter.sources.schema import Intervention, normalise
 
 JOINT = "em"  # the setting's name for the joint fit of position and relevance
-METHODS = ("auto", "randomized", "harvest", JOINT)
+METHODS = ("auto", "randomized", "harvest", JOINT, GUESS)
 FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
 REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
 REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
@@ -43,7 +44,8 @@ CHOICES = """The choices:
   2. Split traffic between two rankers, and log `ranker` and `query_id` (method = "harvest").
   3. Estimate position and relevance jointly, on stronger assumptions (method = "em").
   4. Assume a curve (method = "assumed" in the settings, or ulter.Bias.assume).
-  5. Train with position as a feature and promote by hand (learner = "position")."""
+  5. Guess the curve from the fall in clicks (method = "guess"). `ulter run` and `ulter.study` do so by themselves
+     until a champion has a measured curve."""
 
 
 class Choice(NamedTuple):
@@ -75,7 +77,7 @@ def calibrate(
     Args:
         method: "randomized" uses swaps and shuffles, "harvest" the results that two rankers put in
             different places, and "em" estimates position and relevance jointly. "auto" takes the
-            first of the first two that the log supports.
+            first of the first two that the log supports. "guess" needs nothing, and measures nothing.
         by: a layout column, such as "device", for a curve each.
         trust: measure trust bias where randomised traffic identifies it.
         label: what the curve will correct; "conversion" and "mixed" add a check on conversions.
@@ -90,7 +92,7 @@ def calibrate(
         raise SettingsError(f"limits: {min(unknown)!r} is not one of {', '.join(checks.LIMITS)}.")
     kind, counted, layouts = click_model_named(click_model), Label.named(label), Layouts.busiest(log, by)
     choice = _choose(log, layouts, method)
-    bias = _fit(log, choice, layouts)
+    bias = guessed(log) if choice.method == GUESS else _fit(log, choice, layouts)
     findings = _findings(log, choice, bias, previous, counted)
     # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
     if choice.method == "randomized" and trust and not checks.only_clicked(log):
@@ -104,7 +106,7 @@ def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, 
     if choice.method == "randomized":
         findings = [checks.randomness(log, Layouts(bias.by, bias.layouts)), checks.alike(log)]
     else:
-        findings = [checks.identification(bias)]
+        findings = [] if bias.assumed else [checks.identification(bias)]
     findings += [checks.cascade(log), checks.selection(log), checks.drift(bias, previous) if previous else None]
     if choice.method == "harvest" and choice.cells:
         findings += [checks.same_traffic(log), checks.stability(choice.cells)]
@@ -115,6 +117,8 @@ def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, 
 
 def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
     lacks = [] if len(log.positions) > 1 else ["only one position"]
+    if method == GUESS and not lacks:
+        return Choice(GUESS, "", None)
     if method in ("auto", "randomized"):
         count = int(log.randomised.sum())
         cells = informative(randomised_cells(log, layouts)) if count else None

@@ -182,7 +182,4 @@ def _corrected_sums(log: ClickLog, tally: Tally, parts: list[Response], clips: S
             weighted[explored] = item_earned[explored] / np.maximum(propensity, max(clip, TINY))
             total += part.worth * weighted
     depth = tally.by_item(tally.shown * np.log(tally.position, dtype=float)) / shown
-    ranked = tally.shown * (tally.logged_rank > 0)
-    with np.errstate(invalid="ignore"):
-        rank = tally.by_item(ranked * tally.logged_rank) / tally.by_item(ranked)
-    return [labels, exposure, relevance, depth, rank, *clipped]
+    return [labels, exposure, relevance, depth, tally.mean_logged_rank(), *clipped]

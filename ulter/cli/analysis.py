@@ -35,7 +35,7 @@ def _read(session: Session, files: list[Path] | None, settings: "Settings") -> "
 def calibrate(
     context: typer.Context,
     files: Files = None,
-    method: Annotated[str | None, typer.Option(help="auto, randomized, harvest or em.")] = None,
+    method: Annotated[str | None, typer.Option(help="auto, randomized, harvest, em or guess.")] = None,
     by: Annotated[str | None, typer.Option(help="A layout column, such as device.")] = None,
     log_format: Format = None,
     as_json: JsonFlag = False,

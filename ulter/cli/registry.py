@@ -113,7 +113,8 @@ def score(
         batches = (
             batch for source in sources for batch in rows_to_score(source, model.features, model.categorical, options)
         )
-        scored = pd.concat([ids.assign(score=model.predict(features)) for ids, features in batches])
+        ids, features = (pd.concat(parts, ignore_index=True) for parts in zip(*batches, strict=True))
+        scored = ids.assign(score=model.predict(features.assign(**ids)))  # all at once: a list may span batches
         if session.as_json:
             session.show(
                 {"version": chosen.number, "scores": scored.pop("score").tolist(), "ids": scored.to_dict("list")}, []

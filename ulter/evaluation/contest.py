@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, offsets_of
-from ulter.bias.bias import Bias, Curves
+from ulter.bias.bias import GUESS, Bias, Curves
 from ulter.bias.calibration import JOINT, top_rates
+from ulter.bias.estimators.guess import POSITION_SHARE
 from ulter.bias.label import Label
 from ulter.errors import DataError
 from ulter.evaluation.verdict import Estimate
@@ -22,10 +23,12 @@ from ulter.ranks import discounts, value_of_rank
 TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
 MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
+FREQUENT = 20  # earlier impressions of a query; from about there its own clicks outweigh the features
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
 ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
+WHOLE_RANGE = {"flatter": 0.0, "steeper": 1 / POSITION_SHARE}  # position explains none of the fall in clicks, or all
 LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
 LEAST_RELEVANCE = 1e-12  # a divisor in place of 0
 WITHOUT_BUSY_USERS = "loss of the busiest user ids"
@@ -45,12 +48,16 @@ class Contest(NamedTuple):
 class Arena:
     """A window and how to judge on it. Scores have one entry for each of its items; None is the logged order."""
 
-    log: ClickLog  # by_logged_order
+    judged: ClickLog
     label: Label
     bias: Bias | None
     k: int
     tail: float
     segment_columns: Sequence[str] | None
+
+    @cached_property
+    def log(self) -> ClickLog:
+        return self.judged.by_logged_order()
 
     @cached_property
     def curve(self) -> Bias:
@@ -71,11 +78,7 @@ class Arena:
         window, gains = self.window, self._gains(self.window, challenger, rival)
         main = window.weigh(*gains, self.curve)
 
-        def within(part: Window) -> Weighed:
-            mine = window.log.items_of(part.log)
-            ours, theirs = (None if scores is None else scores[mine] for scores in (challenger, rival))
-            return self._weigh(part, ours, theirs, self.curve)
-
+        within = partial(self._within, challenger=challenger, rival=rival)
         segments = [
             _estimate(name, within(part), TAIL / len(self._segments), binding=True) for name, part in self._segments
         ]
@@ -87,6 +90,9 @@ class Arena:
             weighed = within(self._without_busy_users)
             curves.append(_estimate(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
         return Contest(_estimate(f"DCG@{self.k}", main, self.tail), main, segments, curves)
+
+    def by_frequency(self, challenger: Array | None, rival: Array | None) -> list[Estimate]:
+        return [_estimate(name, self._within(part, challenger, rival), TAIL) for name, part in self._frequencies]
 
     def other_metrics(self, challenger: Array | None, rival: Array | None, contest: Contest) -> list[Estimate]:
         """The same two orders by other measures, which inform and never decide."""
@@ -121,6 +127,11 @@ class Arena:
     def _weigh(self, window: Window, challenger: Array | None, rival: Array | None, curve: Bias) -> Weighed:
         return window.weigh(*self._gains(window, challenger, rival), curve)
 
+    def _within(self, part: Window, challenger: Array | None, rival: Array | None) -> Weighed:
+        mine = self.log.items_of(part.log)
+        ours, theirs = (None if scores is None else scores[mine] for scores in (challenger, rival))
+        return self._weigh(part, ours, theirs, self.curve)
+
     def _part(self, members: Array) -> Window:
         return Window(self.window.log.select(members), self.window.label, self.curve, self.window.depth)
 
@@ -138,6 +149,20 @@ class Arena:
         return parts
 
     @cached_property
+    def _frequencies(self) -> list[tuple[str, Window]]:
+        """By how often the query was asked in the rest of the log, if that was read with the window."""
+        queries, others = self.log.queries, self.judged.rest()
+        if not queries.any() or not others.impressions:
+            return []
+        asked = pd.Series(others.queries).value_counts(sort=False).reindex(queries, fill_value=0).to_numpy()
+        groups = {"Frequent": asked >= FREQUENT, "Rare": (asked > 0) & (asked < FREQUENT), "New": asked == 0}
+        return [
+            (f"{name} queries ({mine.mean():.0%} of searches)", self.window if mine.all() else self._part(mine))
+            for name, group in groups.items()
+            if (mine := group & (queries > 0)).sum() >= FEWEST_IMPRESSIONS
+        ]
+
+    @cached_property
     def _without_busy_users(self) -> Window | None:
         log = self.window.log
         if not len(busy := busy_users(log)):
@@ -151,7 +176,7 @@ class Arena:
         log, bias = self.window.log, self.bias
         if bias is None:
             return []
-        bends = ASSUMED_BENDS if bias.method in ("assumed", JOINT) else BENDS
+        bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(bias.method, BENDS)
         unsure = bias.trust == "unmeasured"
         curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
         if bias.trust != "measured":

@@ -1,46 +1,22 @@
 """`compare`: is the challenger better than the champion and the logged order, beyond reasonable doubt?"""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
-from scipy import stats
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
-from ulter.evaluation.contest import (
-    FEWEST_IMPRESSIONS,
-    MOST_TRUSTING,
-    TAIL,
-    WITHOUT_BUSY_USERS,
-    Arena,
-    Contest,
-    item_scores,
-    unjudged_share,
-)
+from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, item_scores, unjudged_share
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
-from ulter.evaluation.verdict import Estimate, Outcome, Verdict
+from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
+from ulter.evaluation.rules import Ruling, interval, lift_in_words, rule, weakest
+from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog
 
 LOGGED = "the logged order"
-POWER = 0.8  # the chance of a clear answer that "more traffic" aims at
-HOPELESS = 30  # a lift this many times smaller than its doubt would take 900 times the traffic
-LEAST_GROWTH = 1.1  # in precision: an open question always takes some more traffic
-# Why a lift may be false, and how to find out, by the name of the test that it failed.
-WORRIES = {
-    MOST_TRUSTING: ("people clicking the top results out of habit", "Shuffle some pages to find out"),
-    WITHOUT_BUSY_USERS: ("the busiest user ids alone", "Check whether they are bots, or wait for more traffic"),
-}
-CURVE_WORRY = ("an error in the position curve", "Randomise more pages to find out; `ulter plan` says how many")
-
-
-class Ruling(NamedTuple):
-    outcome: Outcome
-    why: str
-    more_traffic: float | None = None
 
 
 def compare(
@@ -58,6 +34,7 @@ def compare(
     attempt: int = 1,
     trained_until: Any = None,
     not_leaks: Sequence[str] = (),
+    form: str | None = None,
 ) -> Verdict:
     """Judge a challenger on the part of `log` that is later than anything either ranker has seen.
 
@@ -73,81 +50,149 @@ def compare(
             be wrong with chance 2.5% / (n (n - 1)), so all of them together stay under 5%.
         trained_until: the last moment that a model made outside ulter learnt from. UTC unless it has a zone.
         not_leaks: names or globs of features that the leak guard should accept.
+        form: "context" or "features-only", to judge only the form that you will serve. By default both must pass.
     """
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
-    counted = Label.named(label, conversion_weight) if label else _label_of(challenger)
-    models = {"champion": champion, "challenger": challenger}
-    unseen, kind, notes = unseen_part(log, models, trained_until)
-    ordered, order_notes = ordered_part(unseen)
-    judged = ordered if champion is None or challenger is None else unseen
-    if judged.impressions < FEWEST_IMPRESSIONS:
-        reason = f"Only {judged.impressions} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
-        return Verdict(
-            "not enough evidence", False, [reason, *notes, *order_notes], k=k, impressions=judged.impressions
-        )
-    doubts = feature_doubts(judged, models, bias, not_leaks) + _failed_checks(judged, bias, counted)
+    if form is not None and form not in forms_of(challenger):
+        raise SettingsError(f"form: the challenger has only {' and '.join(map(repr, forms_of(challenger)))}.")
+    hearing = Hearing(
+        challenger,
+        champion,
+        log,
+        bias,
+        k=k,
+        margin=margin,
+        min_effective_clicks=min_effective_clicks,
+        segments=segments,
+        label=Label.named(label, conversion_weight) if label else None,
+        attempt=attempt,
+        trained_until=trained_until,
+        not_leaks=not_leaks,
+    )
+    return hearing.verdict(form) if form else if_all_pass(hearing.verdicts())
 
-    def arena_on(part: ClickLog) -> tuple[Arena, Any, Any]:
-        part = part.by_logged_order()
-        scores = {role: item_scores(role, model, part) for role, model in models.items()}
-        tail = TAIL / max(attempt * (attempt - 1), 1)
-        return Arena(part, counted, bias, k, tail, segments), scores["challenger"], scores["champion"]
 
-    arena, ours, theirs = arena_on(judged)
-    contest = arena.contest(ours, theirs)
-    rival = LOGGED if champion is None else "the champion"
-    rulings = [_rule(arena, contest, rival, margin, min_effective_clicks)]
-    lifts = [_lift_in_words(contest.headline, arena, rival, kind)]
-    over_logged, champion_over_logged = (contest.headline if champion is None else None), None
+@dataclass(frozen=True)
+class Hearing:
+    """One challenger against one champion. Its forms share the window, its sums and its checks. See `compare`."""
 
-    if champion is not None and challenger is not None:
-        if ordered.impressions < FEWEST_IMPRESSIONS:
+    challenger: Any
+    champion: Any
+    log: ClickLog
+    bias: Bias | None
+    k: int
+    margin: float
+    min_effective_clicks: float
+    segments: Sequence[str] | None
+    attempt: int
+    not_leaks: Sequence[str]
+    label: Label | None = None
+    trained_until: Any = None
+    _arenas: dict[ClickLog, Arena] = field(default_factory=dict)
+
+    def verdicts(self) -> dict[str, Verdict]:
+        return {form: self.verdict(form) for form in forms_of(self.challenger)}
+
+    @property
+    def _models(self) -> dict[str, Any]:
+        return {"champion": self.champion, "challenger": self.challenger}
+
+    @cached_property
+    def _counted(self) -> Label:
+        return self.label or _label_of(self.challenger)
+
+    @cached_property
+    def _unseen(self) -> tuple[ClickLog, str, list[str]]:
+        return unseen_part(self.log, self._models, self.trained_until)
+
+    @cached_property
+    def _ordered(self) -> tuple[ClickLog, list[str]]:
+        return ordered_part(self._unseen[0])
+
+    @cached_property
+    def _doubts(self) -> list[str]:
+        unseen = self._unseen[0]
+        about_features = feature_doubts(unseen, self._models, self.bias, self.not_leaks)
+        return about_features + _failed_checks(unseen, self.bias, self._counted)
+
+    def _arena(self, part: ClickLog) -> Arena:
+        if part not in self._arenas:
+            tail = TAIL / max(self.attempt * (self.attempt - 1), 1)
+            self._arenas[part] = Arena(part, self._counted, self.bias, self.k, tail, self.segments)
+        return self._arenas[part]
+
+    def verdict(self, form: str) -> Verdict:
+        """This form of the challenger, against what its callers get from the champion, and the logged order."""
+        k, bias = self.k, self.bias
+        models = {"champion": rival_of(form, self.champion), "challenger": forms_of(self.challenger)[form]}
+        (unseen, kind, notes), (ordered, order_notes) = self._unseen, self._ordered
+        three_way = all(model is not None for model in models.values())
+        judged = unseen if three_way else ordered
+        if (count := judged.impressions) < FEWEST_IMPRESSIONS:
+            reason = f"Only {count} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
+            reasons = [reason, *notes, *order_notes]
+            return Verdict("not enough evidence", False, reasons, form=form, k=k, impressions=count)
+        doubts = self._doubts
+
+        def scored(arena: Arena) -> list[Any]:
+            return [item_scores(role, model, arena.log) for role, model in models.items()]
+
+        arena, rival = self._arena(judged), LOGGED if models["champion"] is None else "the champion"
+        theirs, ours = scored(arena)
+        contest = arena.contest(ours, theirs)
+        rulings = [rule(arena, contest, rival, self.margin, self.min_effective_clicks)]
+        lifts = [lift_in_words(contest.headline, arena, rival, kind)]
+        over_logged, champion_over_logged = (contest.headline if rival == LOGGED else None), None
+
+        if three_way and ordered.impressions < FEWEST_IMPRESSIONS:
             rulings.append(Ruling("not enough evidence", f"Too few impressions record {LOGGED} to judge against it."))
-        else:
-            live, ours_live, theirs_live = (arena, ours, theirs) if ordered is unseen else arena_on(ordered)
+        elif three_way:
+            live = self._arena(ordered)
+            theirs_live, ours_live = (theirs, ours) if live is arena else scored(live)
             second = live.contest(ours_live, None)
             over_logged = second.headline
             champion_over_logged = live.lift_of(f"DCG@{k}, the champion over {LOGGED}", theirs_live, None)
-            rulings.append(_rule(live, second, LOGGED, margin, min_effective_clicks))
-            lifts.append(_lift_in_words(over_logged, live, LOGGED, kind))
+            rulings.append(rule(live, second, LOGGED, self.margin, self.min_effective_clicks))
+            lifts.append(lift_in_words(over_logged, live, LOGGED, kind))
             if champion_over_logged.high < 0:
                 lifts.append(
-                    f"The champion has fallen behind what users are shown ({_interval(champion_over_logged)}): it "
+                    f"The champion has fallen behind what users are shown ({interval(champion_over_logged)}): it "
                     "is not deployed, or the live ranker has improved."
                 )
 
-    ruling = _weakest(rulings)
-    if ruling.outcome == "better":
-        rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
-        why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
-        ruling = (
-            Ruling("not enough evidence", "The challenger looks better, but a problem below must be put right first.")
-            if doubts
-            else Ruling("better", why)
+        ruling = weakest(rulings)
+        if ruling.outcome == "better" and doubts:
+            why = "The challenger looks better, but a problem below must be put right first."
+            ruling = Ruling("not enough evidence", why)
+        elif ruling.outcome == "better":
+            rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
+            why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
+            ruling = Ruling("better", why)
+        assumption = [bias.reason] if bias and bias.assumed else []
+        return Verdict(
+            ruling.outcome,
+            ruling.outcome == "better",
+            [ruling.why, *lifts, *doubts, *assumption, *notes, *order_notes],
+            contest.headline.lift,
+            contest.headline.low,
+            contest.headline.high,
+            form=form,
+            rival=rival,
+            over_logged=over_logged and replace(over_logged, name=f"DCG@{k}, over {LOGGED}", binding=True),
+            champion_over_logged=champion_over_logged,
+            k=k,
+            confidence=1 - 2 * arena.tail,
+            impressions=judged.impressions,
+            effective_clicks=arena.effective_clicks,
+            depth=arena.window.depth,
+            unjudged={role: unjudged_share(model, arena.window, k) for role, model in models.items()},
+            more_traffic=ruling.more_traffic,
+            metrics=[contest.headline, *arena.other_metrics(ours, theirs, contest)],
+            segments=contest.segments,
+            frequencies=arena.by_frequency(ours, theirs),
+            curves=contest.curves,
         )
-    assumption = [bias.reason] if bias and bias.assumed else []
-    return Verdict(
-        ruling.outcome,
-        ruling.outcome == "better",
-        [ruling.why, *lifts, *doubts, *assumption, *notes, *order_notes],
-        contest.headline.lift,
-        contest.headline.low,
-        contest.headline.high,
-        rival=rival,
-        over_logged=over_logged and replace(over_logged, name=f"DCG@{k}, over {LOGGED}", binding=True),
-        champion_over_logged=champion_over_logged,
-        k=k,
-        confidence=1 - 2 * arena.tail,
-        impressions=judged.impressions,
-        effective_clicks=arena.effective_clicks,
-        depth=arena.window.depth,
-        unjudged={role: unjudged_share(model, arena.window, k) for role, model in models.items()},
-        more_traffic=ruling.more_traffic,
-        metrics=[contest.headline, *arena.other_metrics(ours, theirs, contest)],
-        segments=contest.segments,
-        curves=contest.curves,
-    )
 
 
 def _label_of(model: Any) -> Label:
@@ -161,70 +206,3 @@ def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
     if label.conversion and not any(finding and finding.name == "conversion" for finding in findings):
         findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
     return [f"A check on the log blocks promotion: {finding}" for finding in findings if finding and finding.blocking]
-
-
-def _rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks: float) -> Ruling:
-    """The outcome against one rival."""
-    headline, effective = contest.headline, arena.effective_clicks
-    losses = [estimate for estimate in contest.segments if estimate.high < 0]
-    frail = [estimate for estimate in contest.curves if estimate.binding and estimate.low <= margin]
-
-    def undecided(why: str, more: float | None = None) -> Ruling:
-        if more:
-            times, impressions = (float(f"{size:.2g}") for size in (more, more * arena.log.impressions))
-            why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
-        return Ruling("not enough evidence", why, more)
-
-    if arena.bias is None:
-        return undecided(
-            "There is no measured curve, so the gate cannot tell a better ranking from a better position. "
-            "Randomise some pages (`ulter plan` says how many), or promote by hand after a live test."
-        )
-    if effective < least_clicks:
-        noun = arena.label.noun
-        why = f"Too few {noun} to judge by: {effective:.0f} effective {noun}, where {least_clicks:g} are needed."
-        return undecided(why, least_clicks / max(effective, 1))
-    if headline.high < 0:
-        return Ruling("worse", f"The challenger is worse than {rival}.")
-    if losses:
-        return Ruling(
-            "worse", f"The challenger clearly loses to {rival} where {losses[0].name} ({losses[0].lift:+.4f})."
-        )
-    if headline.low <= margin:
-        more = _traffic_to_settle(contest, margin, arena.tail)
-        by = f" by more than the margin of {margin:g}" if margin else ""
-        hopeless = "" if more else " They are so close that no likely amount of traffic would settle it."
-        return undecided(f"It is not yet clear that the challenger beats {rival}{by}.{hopeless}", more)
-    if frail:
-        cause, remedy = WORRIES.get(frail[0].name, CURVE_WORRY)
-        return undecided(
-            f"The gain over {rival} may come from {cause}. {remedy}. Allowing for that, the lift is "
-            f"{_interval(frail[0])}."
-        )
-    return Ruling("better", "")
-
-
-def _weakest(rulings: list[Ruling]) -> Ruling:
-    """Every rival must be beaten. Needing several tests to pass adds nothing to the error rate."""
-    return min(rulings, key=lambda ruling: ("worse", "not enough evidence", "better").index(ruling.outcome))
-
-
-def _interval(estimate: Estimate) -> str:
-    return f"{estimate.lift:+.4f}, from {estimate.low:+.4f} to {estimate.high:+.4f}"
-
-
-def _lift_in_words(estimate: Estimate, arena: Arena, rival: str, kind: str) -> str:
-    confidence = f"{1 - 2 * arena.tail:.3%}".replace(".000%", "%")
-    of_label = f" of {arena.label.noun}" if arena.label != CLICKS else ""
-    return (
-        f"DCG@{arena.k}{of_label} changes by {estimate.lift:+.4f} against {rival} ({confidence} interval "
-        f"{estimate.low:+.4f} to {estimate.high:+.4f}), on {arena.log.impressions:,} {kind}."
-    )
-
-
-def _traffic_to_settle(contest: Contest, margin: float, tail: float) -> float | None:
-    """The growth in traffic, randomised included, that gives four chances in five of a clear answer."""
-    lift = contest.weighed.lift
-    distance = abs(lift.value - margin)
-    doubt = np.hypot(lift.error, lift.shifts.std()) * (stats.norm.isf(tail) + stats.norm.ppf(POWER))
-    return float(max(doubt / distance, LEAST_GROWTH) ** 2) if distance * HOPELESS > doubt else None

@@ -29,6 +29,7 @@ class Verdict:
     """`lift` is the paired difference in corrected DCG@k for one impression, from `low` to `high`.
 
     Attributes:
+        form, forms: which of a model's two forms these figures are for, and the verdict on each.
         rival: what `lift` is against: "the champion" or "the logged order".
         over_logged: the challenger against the logged order; None if the window does not record that order.
         champion_over_logged: the same for the champion, if there is one.
@@ -37,6 +38,7 @@ class Verdict:
         unjudged: for each ranker, the share of its top k that the log cannot judge; None if unknown.
         more_traffic: about how many times this window's traffic would settle an open question.
         metrics, segments, curves: the lift by other measures, by segment, and under other curves.
+        frequencies: the lift on frequent, rare and new queries. It informs, and never blocks.
     """
 
     outcome: Outcome
@@ -45,6 +47,8 @@ class Verdict:
     lift: float = 0.0
     low: float = 0.0
     high: float = 0.0
+    form: str = "features-only"
+    forms: dict[str, "Verdict"] = field(default_factory=dict)
     rival: str = "the logged order"
     over_logged: Estimate | None = None
     champion_over_logged: Estimate | None = None
@@ -57,6 +61,7 @@ class Verdict:
     more_traffic: float | None = None
     metrics: list[Estimate] = field(default_factory=list)
     segments: list[Estimate] = field(default_factory=list)
+    frequencies: list[Estimate] = field(default_factory=list)
     curves: list[Estimate] = field(default_factory=list)
 
     @property
@@ -71,7 +76,7 @@ class Verdict:
 
     def to_frame(self) -> pd.DataFrame:
         against_logged = [estimate for estimate in (self.over_logged, self.champion_over_logged) if estimate]
-        estimates = [*self.metrics, *against_logged, *self.segments, *self.curves]
+        estimates = [*self.metrics, *against_logged, *self.segments, *self.frequencies, *self.curves]
         return pd.DataFrame([{**asdict(estimate), "lift": estimate.lift} for estimate in estimates])
 
     def to_dict(self) -> dict[str, Any]:

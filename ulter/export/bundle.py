@@ -29,6 +29,7 @@ def bundle(
     engine = engine.lower()
     if engine not in ENGINES:
         raise SettingsError(f"The engine is one of {', '.join(ENGINES)}.")
+    ranker = ranker.for_engines()
     export = ENGINES[engine](ranker, engine_inputs(ranker, fields or {}), name, depth)
     inputs = sample_inputs(ranker)
     samples = [

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulter.errors import SettingsError
+from ulter.ranking.model import scoring
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scoring import FLOAT32_MAX, term_values
 
@@ -80,12 +81,13 @@ def engine_inputs(ranker: Ranker, fields: Mapping[str, str]) -> list[Input]:
     ]
 
 
-def _spellings(item: dict[str, str], inputs: list[dict[str, str]]) -> tuple[str, ...]:
+def _spellings(item: scoring.Input, inputs: list[scoring.Input]) -> tuple[str, ...]:
     """The forms that a log's reader takes for this level, less any that the model knows as another level."""
     level = item["level"]
     forms = [unicodedata.normalize(form, level) for form in ("NFC", "NFD")]
     forms += [level.title(), level.upper()] if level in ("true", "false") else []
-    return (level, *(form for form in dict.fromkeys(forms) if item | {"level": form} not in inputs))
+    taken = {other.get("level") for other in inputs if other["feature"] == item["feature"]}
+    return (level, *(form for form in dict.fromkeys(forms) if form not in taken))
 
 
 def require_distinct(names: list[str]) -> None:
@@ -118,7 +120,7 @@ def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
             trees.append(tree)
     for stored in ranker.trees:
         shift -= min(stored["leaves"])
-        trees.append(_nested(stored, 0, inputs, min(stored["leaves"])))  # type: ignore[arg-type]
+        trees.append(_nested(stored, 0, inputs, min(stored["leaves"])))
     return trees or [Split(inputs[0], 1.0, True, 0.0, 0.0)], shift
 
 
@@ -132,7 +134,7 @@ def _steps(item: Input, edges: list[float], values: list[float], missing_step: i
     return Split(item, edges[middle], missing_step <= middle, left, right)
 
 
-def _nested(tree: dict[str, Any], node: int, inputs: list[Input], lowest: float) -> Split | float:
+def _nested(tree: scoring.Tree, node: int, inputs: list[Input], lowest: float) -> Split | float:
     if node < 0:
         return float(tree["leaves"][-node - 1] - lowest)
     left, right = (_nested(tree, tree[side][node], inputs, lowest) for side in ("left", "right"))

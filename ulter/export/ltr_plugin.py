@@ -39,10 +39,10 @@ from ulter.ranking.model.scoring import FLOAT32_MAX
 SCRIPT = (
     IS_LEVEL
     + """
+if (params.containsKey('level')) { return holdsLevel(doc[params.field], params) ? 1 : 0; }
 def value = null;
 if (params.field == '_score') { value = _score; }
 else if (doc[params.field].size() > 0) { value = doc[params.field].value; }
-if (params.containsKey('level')) { return isLevel(value, params) ? 1 : 0; }
 if (value == null) { return params.missing; }
 double x = value instanceof Boolean ? (value ? 1 : 0) : ((Number) value).floatValue();
 return Math.min(Math.max(params.sign * x, 0), 0.9999999 * Float.MAX_VALUE);

@@ -19,8 +19,9 @@ for (int i = 0; i < size; i++) {
   def value = null;
   if (params.request.containsKey(input.field)) { value = params.request[input.field]; }
   else if (input.field == '_score') { value = _score; }
+  else if (input.containsKey('level')) { value = doc[input.field]; }
   else if (doc[input.field].size() > 0) { value = doc[input.field].value; }
-  if (input.containsKey('level')) { x[i] = isLevel(value, input) ? 1 : 0; }
+  if (input.containsKey('level')) { x[i] = holdsLevel(value, input) ? 1 : 0; }
   else if (value == null) { x[i] = Double.NaN; }
   else if (value instanceof Boolean) { x[i] = value ? 1 : 0; }
   else { x[i] = ((Number) value).floatValue(); }
@@ -56,7 +57,8 @@ return score >= 1 ? score : 1 / (2 - score);
 def export_painless(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     shift = 1 + linear_shift(ranker) - sum(min(tree["leaves"]) for tree in ranker.trees)
     readings = [reading(item) for item in inputs]
-    params = {"request": {}, "shift": shift, "inputs": readings, "terms": ranker.terms, "trees": ranker.trees}
+    trees = [{part: values for part, values in tree.items() if part != "counts"} for tree in ranker.trees]
+    params = {"request": {}, "shift": shift, "inputs": readings, "terms": ranker.terms, "trees": trees}
     script = {"lang": "painless", "source": SCRIPT, "params": params}
     # A rescorer is not told the first-stage score: `_score` is that of the query beside the script.
     query = YOUR_QUERY if any(item.field == FIRST_STAGE_SCORE for item in inputs) else {"match_all": {}}

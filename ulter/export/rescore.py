@@ -18,6 +18,11 @@ boolean isLevel(def value, def input) {
     return value == wanted || value == (float) wanted;
   }
   return value != null && input.spellings.contains(String.valueOf(value));
+}
+boolean holdsLevel(def values, def input) {
+  if (!(values instanceof List)) { return isLevel(values, input); }
+  for (int n = 0; n < values.size(); n++) { if (isLevel(values.get(n), input)) { return true; } }
+  return false;
 }"""
 
 

@@ -1,6 +1,6 @@
 """The demo in a workspace: write its data safely, and compare what was learnt with the truth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ulter.bias.bias import Bias
@@ -50,7 +50,10 @@ def lesson(workspace: Workspace, version: int | None) -> Lesson:
 
     registry = Registry(workspace)
     registered = registry.version(version)
-    bias, model = Bias.from_dict(registry.stored(registered, "bias")), registry.ranker(registered)
+    bias, model = (
+        Bias.from_dict(registry.stored(registered, "bias")),
+        replace(registry.ranker(registered), refused=None),
+    )
     past, _ = read_log(workspace.root / "data/clicks", workspace.root / "data/features").split()
     models = {
         "naive SVM-Rank": train(past, bias, "naive"),

@@ -31,7 +31,7 @@ SETTINGS_TEMPLATE = """\
 # 1 = "shuffle"
 
 # [bias]
-# method = "auto"                     # or randomized, harvest, em, assumed
+# method = "auto"                     # or randomized, harvest, em, guess, assumed
 
 # [train]
 # learner = "auto"                    # or svm, linear, trees, naive, position

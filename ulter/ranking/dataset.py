@@ -4,14 +4,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import scipy.sparse as sp
 
-from ulter.arrays import Array, Scratch, blocks, centred, combine, runs_of, uniform
+from ulter.arrays import Array, Salt, Scratch, blocks, centred, combine, runs_of, uniform
 from ulter.bias.feedback import Feedback
 from ulter.logs.candidates import Candidates
-from ulter.ranking.preparation import Preparation, input_matrix
+from ulter.logs.log import ClickLog
+from ulter.ranking.model.inputs import InputReader, Lists
+from ulter.ranking.model.scoring import Input
+from ulter.ranking.preparation import Preparation
 from ulter.ranks import dcg
 
+PREPARATION_CELLS = 4_000_000
 EVIDENCE_HALF = 1.5  # the expected clicks at which an item's relevance counts half
 
 
@@ -19,19 +24,50 @@ def sample_lists(feedback: Feedback, items: int) -> Feedback:
     """About `items` items, in whole queries, and in whole lists if a few queries hold everything."""
     for whole_queries in (True, False):
         if len(feedback) > items * 1.1:
-            draw = uniform(combine(feedback.unit if whole_queries else np.arange(len(feedback.unit)), 4))
+            draw = uniform(combine(feedback.unit if whole_queries else np.arange(len(feedback.unit)), Salt.LIST_SAMPLE))
             feedback = feedback.take(draw <= np.quantile(draw, items / len(feedback), method="higher"))
     return feedback
 
 
+def sample_queries(feedback: Feedback, share: float, most_items: int) -> Feedback:
+    """The same `share` of the queries from any part of a log."""
+    return sample_lists(feedback.take(uniform(combine(feedback.unit, Salt.LIST_SAMPLE)) <= share), most_items)
+
+
+def preparation_sample(log: ClickLog, feedback: Feedback) -> Feedback:
+    return sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40))
+
+
+def lists_of(feedback: Feedback) -> Lists:
+    return Lists(feedback.candidate, feedback.offsets, feedback.rank)
+
+
 @dataclass(frozen=True)
 class Dataset:
+    """Arrays have one entry, or one row, for each item of `feedback`."""
+
     feedback: Feedback
-    candidates: Candidates
+    reader: InputReader
     preparation: Preparation
     scratch: Scratch
-    half_exposure: float
+    half_exposure: float  # the exposure at which relevance counts half
     copies: int = 1  # how many times each list appears, with a share of its traffic
+    pooled: bool = False  # whether the items of one query and result share one weight
+
+    @classmethod
+    def of(
+        cls, log: ClickLog, feedback: Feedback, inputs: list[Input], kind: str, *, pooled: bool = False
+    ) -> "Dataset":
+        reader = InputReader(inputs, log.candidates)
+        sample = preparation_sample(log, feedback)
+        rows = np.unique(sample.candidate, return_index=True)[1]
+        preparation = Preparation.fit(inputs, reader.of_lists(lists_of(sample))[rows], kind)
+        rate = feedback.labels.sum(dtype=float) / feedback.exposure.sum(dtype=float)
+        return cls(feedback, reader, preparation, log.scratch, EVIDENCE_HALF / rate, pooled=pooled)
+
+    @property
+    def candidates(self) -> Candidates:
+        return self.reader.candidates
 
     def with_feedback(self, feedback: Feedback) -> "Dataset":
         return self if feedback is self.feedback else replace(self, feedback=feedback)
@@ -41,22 +77,43 @@ class Dataset:
         vars(part)["X"] = self.X[self.feedback.items_of(lists)]
         return part
 
-    def raw(self, items: slice = slice(None)) -> Array:
-        features = self.candidates.features[self.feedback.candidate[items]]
-        return input_matrix(self.preparation.inputs, self.candidates.names, features)
+    def relabelled(self, feedback: Feedback) -> "Dataset":
+        """The same items with other relevance."""
+        other = replace(self, feedback=feedback)
+        vars(other)["X"] = self.X
+        return other
+
+    def raw(self) -> Array:
+        """(items, inputs), as trees read them."""
+        return self.reader.of_lists(lists_of(self.feedback))
 
     @cached_property
     def X(self) -> Array:
-        """One row for each item; memory-mapped when it is large."""
+        """(items, prepared columns); memory-mapped when it is large."""
         prepared = self.scratch.empty((len(self.feedback), self.preparation.width), np.float32)
-        for part in blocks(len(prepared), 50_000):
-            prepared[part] = self.preparation.transform(self.raw(part))
+        for items, run in lists_of(self.feedback).runs(self.reader.width):
+            prepared[items] = self.preparation.transform(self.reader.of_lists(run))
         return prepared
+
+    def linear_scores(self, coef: Array) -> Array:
+        return np.concatenate([self.X[part] @ coef for part in blocks(len(self.X), 50_000)])
+
+    @cached_property
+    def pair(self) -> Array:
+        """A code from 0 for each item's query and result."""
+        return pd.factorize(self.candidates.result_keys(self.feedback.candidate))[0]
 
     @cached_property
     def confidence(self) -> Array:
         """The weight of each item's corrected relevance. It levels off, so no query drowns the rest."""
-        return self.feedback.exposure / (self.feedback.exposure * self.copies + np.float32(self.half_exposure))
+        exposure = self.feedback.exposure
+        evidence = np.bincount(self.pair, exposure)[self.pair] if self.pooled else exposure * self.copies
+        return exposure / (evidence + np.float32(self.half_exposure))
+
+    @cached_property
+    def mean_relevance(self) -> float:
+        exposure = self.feedback.exposure
+        return max(float((self.feedback.relevance * exposure).sum(dtype=float) / exposure.sum(dtype=float)), 0.0)
 
     def centre(self, values: Array) -> Array:
         """Only differences within a list matter to a ranking."""

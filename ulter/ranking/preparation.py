@@ -8,20 +8,14 @@ own. One that never is scores, when it is missing later, as its training median.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numba import njit
 
 from ulter.arrays import Array
-from ulter.logs.candidates import Candidates
-from ulter.ranking.model.scoring import term_values
-from ulter.sources.schema import normalise
-from ulter.sources.tables.feature_columns import level_codes
+from ulter.ranking.model.scoring import Input, Term, term_values
 
 BINS = 64
-MOST_LEVELS = 32
-FEWEST_OF_A_LEVEL = 3
 # A value this many times further out than all nearer ones is a stand-in, such as -inf, 1e30 or -9999.
 # Heavy tails thin out gradually, and leave no such gap.
 SENTINEL_GAP = 100
@@ -29,50 +23,27 @@ SENTINEL_GAP = 100
 REACH = 3
 
 
-def choose_inputs(candidates: Candidates, sample: Array) -> list[dict[str, str]]:
-    """Each numeric feature, and the commonest levels of each categorical one. Others count as unseen."""
-    inputs: list[dict[str, str]] = []
-    for column, name in enumerate(candidates.names):
-        if name not in candidates.levels:
-            inputs.append({"feature": name})
-            continue
-        spelt = dict(zip(level_codes(candidates.levels[name]).tolist(), candidates.levels[name], strict=True))
-        values = candidates.features[sample, column]
-        codes, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-        common = np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, (counts >= FEWEST_OF_A_LEVEL).sum())]
-        inputs += [
-            {"feature": name, "level": level} for level in sorted(spelt[code] for code in codes[common].tolist())
-        ]
-    return inputs
-
-
-def input_matrix(inputs: list[dict[str, str]], names: list[str], features: Array) -> Array:
-    """`scoring.read_inputs`, for features as a log stores them."""
-    columns = {normalise(name): column for column, name in enumerate(names)}
-    matrix = features.take([columns[normalise(item["feature"])] for item in inputs], axis=1)
-    for index, item in enumerate(inputs):
-        if "level" in item:
-            matrix[:, index] = matrix[:, index] == level_codes([item["level"]])[0]
-    return matrix
-
-
 @dataclass(frozen=True)
 class Preparation:
-    inputs: list[dict[str, str]]
-    shapes: list[dict[str, Any]]  # a term of weight 1 for each input; see `scoring`
+    inputs: list[Input]
+    shapes: list[Term]  # a term of weight 1 for each input; see `scoring`
     varying: list[int]
     flagged: list[int]
     medians: list[float]
 
     @classmethod
-    def fit(cls, inputs: list[dict[str, str]], sample: Array, kind: str) -> "Preparation":
-        shapes, varying, flagged, medians = [], [], [], []
-        for index, column in enumerate(sample.T):
+    def fit(cls, inputs: list[Input], sample: Array, kind: str) -> "Preparation":
+        """`sample` is (rows, inputs). The first-stage position keeps its logarithm's shape, whatever the `kind`."""
+        shapes: list[Term] = []
+        varying, flagged, medians = [], [], []
+        for index, column in enumerate(np.ascontiguousarray(sample.T)):
             known = np.sort(column[~np.isnan(column)]).astype(float)
             medians.append(median(known))
             if len(known) and known[0] < known[-1]:
                 varying.append(index)
-                shapes.append(_steps(known) if kind == "quantile" else _standard(known))
+                shapes.append(
+                    _steps(known) if kind == "quantile" and inputs[index].get("view") != "log" else _standard(known)
+                )
             else:
                 shapes.append(
                     {"edges": [], "values": [0.0]}
@@ -104,13 +75,13 @@ class Preparation:
         prepared[:, len(self.varying) :] = np.isnan(matrix[:, self.flagged])
         return prepared
 
-    def terms(self, coef: Array) -> list[dict[str, Any]]:
+    def terms(self, coef: Array) -> list[Term]:
         """The preparation and the weights as one function of each raw input."""
         weights, missing = np.zeros((2, len(self.shapes)))
         weights[self.varying], missing[self.flagged] = np.split(coef, [len(self.varying)])
         terms = []
         for index, (shape, weight) in enumerate(zip(self.shapes, weights.tolist(), strict=True)):
-            term = {**shape, "missing": float(missing[index])}
+            term: Term = {**shape, "missing": float(missing[index])}
             if "edges" in shape:
                 term["values"] = [weight * value for value in shape["values"]]
             else:
@@ -137,7 +108,7 @@ def _look_up(matrix: Array, columns: Array, edges: Array, values: Array, prepare
             prepared[row, places[index]] = values[index, passed] if x == x else 0.0
 
 
-def _standard(known: Array) -> dict[str, Any]:
+def _standard(known: Array) -> Term:
     """The z-score. `known` is sorted.
 
     A line through a sentinel would be flat over every real value. A feature with one gets steps that
@@ -163,7 +134,7 @@ def _without_sentinels(known: Array) -> Array:
     return known[np.abs(known - centre) <= outer[gaps[0]]] if len(gaps) else known
 
 
-def _steps(known: Array) -> dict[str, Any]:
+def _steps(known: Array) -> Term:
     """Bins of about equal counts. `known` is sorted."""
     distinct = np.unique(known)
     marks = np.quantile(known, np.arange(1, BINS) / BINS, method="lower")

@@ -1,49 +1,51 @@
 """`train`: from a log and its bias to a Ranker."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from sklearn.linear_model import Ridge
 
 from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
+from ulter.bias.click_model import ClickModel
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.ranking.dataset import EVIDENCE_HALF, Dataset, sample_lists
-from ulter.ranking.learners import base as learners
-from ulter.ranking.learners.base import CLIPS, COSTS, RIDGES, ROUNDS, Context, Learner, Setting
+from ulter.ranking.context.training import ContextTraining
+from ulter.ranking.dataset import Dataset, lists_of, preparation_sample, sample_lists
+from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
+from ulter.ranking.learners import LEARNERS, svm
+from ulter.ranking.learners.base import Options
 from ulter.ranking.learners.boosting import stored_trees
 from ulter.ranking.learners.position import position_trees
-from ulter.ranking.model import scoring
+from ulter.ranking.model.form import Form, Setting, TrialRow
 from ulter.ranking.model.importance import with_importance
-from ulter.ranking.model.ranker import Ranker, Seen
-from ulter.ranking.preparation import Preparation, choose_inputs, input_matrix
+from ulter.ranking.model.inputs import choose_inputs
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.regressor import Regressor, RegressorRanker
+from ulter.ranking.model.scorer import Seen
 from ulter.ranking.svm.shards import Placement, on_threads, one_blas_thread
 from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
 from ulter.sources.schema import normalise
 
-# From the one to prefer when they are close. The naive baseline has to win clearly.
-LEARNERS: dict[str, Learner] = {
-    "linear": learners.linear,
-    "svm": learners.svm,
-    "trees": learners.trees,
-    "naive": learners.svm,
-}
 SOLVED = ("svm", "naive")  # by the solver, which can start from an earlier model
-PREPARATION_CELLS = 4_000_000
+UNCORRECTED = ("naive", "position")  # they need no curve, and so have no relevance to remember
+TUNED_BESIDE = {"svm": ["svm", "naive"], "trees": ["linear", "trees"]}
+WIDEST_FOR_THE_SOLVER = 200  # columns; past this `auto` leaves it out, as its Newton steps cost their square
+MOST_EFFECTS = 500  # for each category: a search engine needs one feature for each
 WARM_START_ITEMS = 5000
 FEWEST_IMPRESSIONS = 10
 
 
 def train(
     log: ClickLog,
-    bias: Bias | None = None,
-    learner: str = "auto",
+    bias: ClickModel | None = None,
+    learner: str | Regressor = "auto",
     *,
     label: str = "click",
     conversion_weight: float = 0.5,
@@ -51,79 +53,77 @@ def train(
     C: float | None = None,
     clip: float | None = None,
     half_life_days: float | None = None,
+    context: bool = True,
     features: Sequence[str] | None = None,
     not_leaks: Sequence[str] = (),
     warm_start: Ranker | None = None,
     seed: int = 0,
     placement: Placement = on_threads,
-) -> Ranker:
-    """Tune on validation clicks, then fit the chosen learner to the whole of `log`.
+) -> Any:
+    """Tune on validation clicks, then fit the chosen learner to the whole of `log`. Returns a Ranker.
 
     Args:
         bias: needed by every learner but "naive" and "position".
         learner: "svm" (Propensity SVM-Rank), "naive" (SVM-Rank on raw clicks), "linear" (ridge on
             corrected relevance), "trees" (LightGBM boosted from that), "position" (position as a
-            feature), or "auto" for the best of the first four.
+            feature), or "auto" for the best of the first four. Or any regressor with
+            fit(X, y, sample_weight) and predict(X), which gives a RegressorRanker.
         label: "click", "conversion", or "mixed" with `conversion_weight` as the conversions' share.
         preparation: "quantile" or "standard".
         C, clip: fix the SVM's cost or its least propensity instead of tuning it.
         half_life_days: halve an impression's weight with each such span of age.
+        context: also train the context form, which uses the first stage's order, the list and memory.
         features: the names of those to use; all by default.
         not_leaks: names or globs of features that the leak guard should accept.
         warm_start: an earlier SVM, for the solver to start from.
     """
-    learner = normalise(learner)
+    learner = normalise(learner) if isinstance(learner, str) else learner
     _check(log, bias, learner, preparation, C, clip)
     unused = _unused(log, features)
-    refuse(find_leaks(log, bias=bias, allowed=[*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]))
-    counted = Label.named(label, conversion_weight)
-    clips = CLIPS if clip is None else (float(clip),)
+    allowed = [*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]
+    refuse(find_leaks(log, bias=bias if isinstance(bias, Bias) else None, allowed=allowed))
+    counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
+    fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}
+    options = Options(fixed, seed, placement=placement)
 
     def corrected(part: ClickLog) -> Feedback:
-        wanted = clips if learner in ("auto", "svm") else ()
-        return (bias or Bias.assume(eta=0)).feedback(part, counted, weight=part.recency(half_life_days), clips=wanted)
+        clips = svm.clips(options) if learner in ("auto", "svm") else ()
+        return click_model.feedback(part, counted, weight=part.recency(half_life_days), clips=clips)
 
-    data = _dataset(log, corrected(log), preparation, unused)
-    inputs, width = data.preparation.inputs, data.preparation.width
-    ranker = partial(Ranker, inputs=inputs, conversions=counted.conversion, seen=Seen.of(log))
-
+    data, names = _dataset(log, corrected(log), preparation, unused)
+    if not isinstance(learner, str):
+        return RegressorRanker.fit(learner, data, counted, Seen.of(log))
     if learner == "position":
-        trees = position_trees(log, inputs, counted, half_life_days, seed)
-        return with_importance(ranker(learner, terms=data.preparation.terms(np.zeros(width)), trees=trees), data)
-
-    costs = COSTS if C is None else (float(C),)
-    grids: dict[str, list[Setting]] = {
-        "linear": [{"ridge": ridge} for ridge in RIDGES],
-        "svm": [{"C": cost, "clip": clip} for clip in clips for cost in costs],
-        "naive": [{"C": cost} for cost in costs],
-    }
-    rows: list[dict[str, Any]] = []
-    if len(grids.get(learner, ())) == 1:
-        setting = grids[learner][0]
+        inputs, no_terms = data.preparation.inputs, data.preparation.terms(np.zeros(data.preparation.width))
+        plain = Form(learner, inputs, no_terms, position_trees(log, inputs, counted, half_life_days, seed))
     else:
+        name, setting, trials = _tuned(data, log, corrected, learner, options)
+        plain = _fitted(data, name, setting, replace(options, start=_projected(warm_start, data)))
+        plain = _with_effects(replace(plain, trials=trials), data, names)
+    plain = with_importance(plain, data)
+    del data  # its matrix may be large, and the context form makes its own
+
+    with_context = None
+    if context and learner not in UNCORRECTED:
         with one_blas_thread():
-            trials = _tune(data, log, corrected, learner, grids, Context(seed))
-        chosen = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
-        learner, setting, rows = chosen.learner, chosen.setting, as_rows(trials, chosen, width)
-    progress.say(f"fitting {learner}")
-    fit = next(LEARNERS[learner](data, [setting], Context(seed, _projected(warm_start, data), placement)))
-    parameters = setting | ({} if fit.gap is None else {"duality_gap": fit.gap})
-    trees = stored_trees(fit.booster) if fit.booster else []
-    return with_importance(
-        ranker(learner, terms=data.preparation.terms(fit.coef), trees=trees, parameters=parameters, trials=rows), data
-    )
+            training = ContextTraining(log, click_model, counted, plain, names, preparation, half_life_days, options)
+            with_context = training.form()
+    return Ranker(**plain.parts(), conversions=counted.conversion, seen=Seen.of(log), context=with_context)
 
 
 def _check(
-    log: ClickLog, bias: Bias | None, learner: str, preparation: str, C: float | None, clip: float | None
+    log: ClickLog, bias: ClickModel | None, learner: Any, preparation: str, C: float | None, clip: float | None
 ) -> None:
-    if learner not in ("auto", "position", *LEARNERS) or preparation not in ("quantile", "standard"):
+    is_regressor = hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
+    if not is_regressor and learner not in ("auto", *LEARNERS, "position"):
         raise SettingsError(
-            f"learner must be auto, {', '.join(LEARNERS)} or position, and preparation quantile or standard."
+            f"learner must be auto, {', '.join(LEARNERS)}, position, or an object with fit and predict."
         )
+    if preparation not in ("quantile", "standard"):
+        raise SettingsError("preparation must be quantile or standard.")
     if (C is not None and not C > 0) or (clip is not None and not 0 <= clip <= 1):
         raise SettingsError("C must be positive, and clip between 0 and 1.")
-    if bias is None and learner not in ("naive", "position"):
+    if bias is None and learner not in UNCORRECTED:
         raise SettingsError(f'learner="{learner}" needs a bias: from ulter.calibrate, or ulter.Bias.assume.')
     if not log.feature_names:
         raise DataError(
@@ -141,40 +141,61 @@ def _unused(log: ClickLog, features: Sequence[str] | None) -> list[str]:
     return [name for name in log.feature_names if normalise(name) not in map(normalise, features)]
 
 
-def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]) -> Dataset:
+def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]) -> tuple[Dataset, list[str]]:
+    """The data, and the names of the features in it."""
     if not feedback.labels.any():
         raise DataError(f"{log.name}: the label is 0 on every one of the {len(log):,} training rows.")
-    sample = np.unique(sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40)).candidate)
+    sample = np.unique(preparation_sample(log, feedback).candidate)
     # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
-    empty = np.isnan(log.candidates.features[sample]).all(axis=0)
-    left_out = {*unused, *np.array(log.feature_names, object)[empty]}
-    inputs = [item for item in choose_inputs(log.candidates, sample) if item["feature"] not in left_out]
-    preparation = Preparation.fit(
-        inputs, input_matrix(inputs, log.feature_names, log.candidates.features[sample]), kind
-    )
-    if not preparation.width:
+    empty = np.isnan(log.features_of(sample)).all(axis=0)
+    names = [
+        name for name, is_empty in zip(log.feature_names, empty, strict=True) if not is_empty and name not in unused
+    ]
+    data = Dataset.of(log, feedback, choose_inputs(log.candidates, sample, names), kind)
+    if not data.preparation.width:
         raise DataError(f"{log.name}: every feature is constant or missing, so there is nothing to learn from.")
-    rate = feedback.labels.sum(dtype=float) / feedback.exposure.sum(dtype=float)
-    return Dataset(feedback, log.candidates, preparation, log.scratch, EVIDENCE_HALF / rate)
+    return data, names
 
 
-def _tune(
-    data: Dataset,
-    log: ClickLog,
-    corrected: Callable[[ClickLog], Feedback],
-    learner: str,
-    grids: dict[str, list[Setting]],
-    context: Context,
-) -> dict[str, list[Trial]]:
-    folds = Folds(data, log, corrected)
-    wanted = {"auto": list(LEARNERS), "svm": ["svm", "naive"], "trees": ["linear", "trees"]}.get(learner, [learner])
+def _tuned(
+    data: Dataset, log: ClickLog, corrected: Callable[[ClickLog], Feedback], learner: str, options: Options
+) -> tuple[str, Setting, list[TrialRow]]:
+    """The learner and the setting to fit, and everything that was tried."""
+    width = data.preparation.width
+    if learner == "auto":
+        names = [name for name in LEARNERS if name not in SOLVED or width <= WIDEST_FOR_THE_SOLVER]
+    else:
+        names = TUNED_BESIDE.get(learner, [learner])
+        if names[0] == learner and len(only := LEARNERS[learner].settings(options, {})) == 1:
+            return learner, only[0], []
     trials: dict[str, list[Trial]] = {}
-    for name in wanted:
-        if name == "trees":
-            base = finalist(trials["linear"], data.preparation.width).setting
-            grids = grids | {name: [base | {"rounds": rounds} for rounds in ROUNDS]}
-        trials[name] = folds.trials(name, LEARNERS[name], grids[name], context, until_worse=name == "trees")
-    return trials
+    with one_blas_thread():
+        folds, here = Folds(data, log, corrected), replace(options, placement=on_threads)
+        for name in names:
+            chosen = {earlier: finalist(tried, width).setting for earlier, tried in trials.items()}
+            trials[name] = folds.trials(name, LEARNERS[name], LEARNERS[name].settings(options, chosen), here)
+    best = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
+    return best.learner, best.setting, as_rows(trials, best, width)
+
+
+def _fitted(data: Dataset, learner: str, setting: Setting, options: Options) -> Form:
+    progress.say(f"fitting {learner}")
+    fit = next(LEARNERS[learner].fits(data, [setting], options))
+    parameters = setting | ({} if fit.gap is None else {"duality_gap": fit.gap})
+    trees = stored_trees(fit.booster) if fit.booster else []
+    return Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), trees, parameters=parameters)
+
+
+def _with_effects(form: Form, data: Dataset, names: list[str]) -> Form:
+    """Add effects for the values of categories that were too rare to get an input."""
+    if form.learner in UNCORRECTED or not (categories := open_categories(data, names)):
+        return form
+    scores = form.score_lists(data.candidates, lists_of(data.feedback))
+    unit = relevance_unit(data, scores) if form.learner in SOLVED else 1.0
+    found, _ = category_effects(data, Pairs.of(data, unit * scores, data.half_exposure), categories, MOST_EFFECTS)
+    effects = {name: {value: effect / unit for value, effect in own.items()} for name, own in found.items()}
+    # A category stays among the features whether or not it matters tonight, so that what serving must send is steady.
+    return replace(form, effects={name: effects.get(name, {}) for name in categories})
 
 
 def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
@@ -182,5 +203,4 @@ def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
     if earlier is None or earlier.learner not in SOLVED or earlier.inputs != data.preparation.inputs:
         return None
     sample = data.with_feedback(sample_lists(data.feedback, WARM_START_ITEMS))
-    X, scores = (sample.X - sample.X.mean(axis=0, dtype=float), scoring.score_inputs(vars(earlier), sample.raw()))
-    return np.linalg.solve(X.T @ X + np.eye(X.shape[1]), X.T @ scores)
+    return np.asarray(Ridge().fit(sample.X.astype(float), earlier.score_matrix(sample.raw())).coef_)

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ulter import progress
-from ulter.arrays import Array, combine
+from ulter.arrays import Array, Salt, combine
 from ulter.bias.feedback import Feedback
 from ulter.logs.log import ClickLog
 from ulter.ranking.dataset import Dataset, sample_lists
-from ulter.ranking.learners.base import Context, Learner, Setting
+from ulter.ranking.learners.base import Learner, Options
+from ulter.ranking.model.form import Setting, TrialRow
 
 FOLDS = 4
 MOST_CELLS = 5_000_000
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
+MANY_ITEMS = 120_000
 USUAL_RIDGE = 25.0  # for each column, as the features together explain about as much however many they are
 CLOSE = 2.0  # standard errors; with several rivals, one would often lead by a single error through luck
 
@@ -48,11 +49,11 @@ class Folds:
         most = MOST_CELLS // max(data.preparation.width, 20)
         if len(np.unique(data.feedback.unit[:100_000])) >= FEWEST_QUERIES:
             feedback = sample_lists(data.feedback, most)
-            unit, fold = feedback.unit, combine(feedback.unit, 7) % np.uint64(FOLDS)
+            unit, fold = feedback.unit, combine(feedback.unit, Salt.FOLDS) % np.uint64(FOLDS)
         else:
             # With a handful of queries, those are all there is to rank; hold out impressions instead.
             log = log.sample(most * 10)
-            groups = combine(log["key"], 7) % np.uint64(FEWEST_QUERIES)
+            groups = combine(log["key"], Salt.FOLDS) % np.uint64(FEWEST_QUERIES)
             parts = {
                 group: sample_lists(correct(log.select(groups == group)), most // FEWEST_QUERIES)
                 for group in np.unique(groups)
@@ -63,26 +64,25 @@ class Folds:
         data = data.with_feedback(feedback)
         # A small log is cross-validated. Two folds are evidence enough with many clicks, and one with many lists too.
         large = feedback.labels.sum() > LARGE_LOG_CLICKS
-        held = np.unique(fold)[: FOLDS if not large else 1 if len(feedback) > most / 2 else 2]
+        one_is_enough = len(feedback) > (most / 2 if large else MANY_ITEMS)
+        held = np.unique(fold)[: 1 if one_is_enough else 2 if large else FOLDS]
         self.pairs = [
             (data.take(fold != number), data.take(fold == number)) for number in held if (fold != number).any()
         ]
         self.unit = pd.factorize(np.concatenate([unit[fold == number] for number in held]))[0]
 
-    def trials(
-        self, name: str, learner: Learner, settings: Sequence[Setting], context: Context, *, until_worse: bool = False
-    ) -> list[Trial]:
+    def trials(self, name: str, learner: Learner, settings: Sequence[Setting], options: Options) -> list[Trial]:
         progress.say(f"tuning {name}")
         trials: list[Trial] = []
-        paths = [learner(training, settings, context) for training, _ in self.pairs]
+        paths = [learner.fits(training, settings, options) for training, _ in self.pairs]
         for setting, fits in zip(settings, zip(*paths, strict=True), strict=True):
             scored = [(held, fit.scores(held)) for fit, (_, held) in zip(fits, self.pairs, strict=True)]
             parts = np.bincount(self.unit, np.concatenate([held.explained(scores) for held, scores in scored])) / len(
                 scored
             )
             trials.append(Trial(name, setting, parts, float(np.mean([held.dcg(scores) for held, scores in scored]))))
-            if until_worse and len(trials) > 1 and trials[-1].fit < trials[-2].fit:
-                break
+            if "rounds" in setting and len(trials) > 1 and trials[-1].fit < trials[-2].fit:
+                break  # more trees have begun to fit the noise
         return trials
 
 
@@ -90,9 +90,9 @@ def best_of(trials: Sequence[Trial]) -> Trial:
     return max(trials, key=lambda trial: trial.fit)
 
 
-def _first_close_to_best(preferred_first: Sequence[Trial]) -> Trial:
+def first_close_to_best(preferred_first: Sequence[Trial], errors: float = CLOSE) -> Trial:
     best = best_of(preferred_first)
-    return next(trial for trial in preferred_first if best.fit - trial.fit <= CLOSE * trial.error_against(best))
+    return next(trial for trial in preferred_first if best.fit - trial.fit <= errors * trial.error_against(best))
 
 
 def finalist(trials: Sequence[Trial], width: int) -> Trial:
@@ -102,7 +102,7 @@ def finalist(trials: Sequence[Trial], width: int) -> Trial:
     """
     if trials[0].learner != "linear":
         return best_of(trials)
-    return _first_close_to_best(
+    return first_close_to_best(
         sorted(trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / (USUAL_RIDGE * width))))
     )
 
@@ -112,25 +112,29 @@ def choose(trials: dict[str, list[Trial]], width: int) -> Trial:
 
     Trees only add to the linear finalist, at little risk, so a lead of one standard error over it is enough.
     """
-    chosen = finalist(trials[_first_close_to_best([best_of(tried) for tried in trials.values()]).learner], width)
+    chosen = finalist(trials[first_close_to_best([best_of(tried) for tried in trials.values()]).learner], width)
     if chosen.learner == "linear" and "trees" in trials:
         boosted = best_of(trials["trees"])
         return boosted if boosted.fit - chosen.fit > boosted.error_against(chosen) else chosen
     return chosen
 
 
-def as_rows(trials: dict[str, list[Trial]], chosen: Trial, width: int) -> list[dict[str, Any]]:
+def trial_row(trial: Trial, leader: Trial, is_finalist: bool, chosen: Trial) -> TrialRow:
+    return {
+        "learner": trial.learner,
+        "parameters": trial.setting,
+        "fit": trial.fit,
+        "fit_error": trial.error_against(leader),
+        "dcg": trial.dcg,
+        "best": is_finalist,
+        "chosen": trial is chosen,
+    }
+
+
+def as_rows(trials: dict[str, list[Trial]], chosen: Trial, width: int) -> list[TrialRow]:
     leader = best_of([best_of(tried) for tried in trials.values()])
     return [
-        {
-            "learner": trial.learner,
-            "parameters": trial.setting,
-            "fit": trial.fit,
-            "fit_error": trial.error_against(leader),
-            "dcg": trial.dcg,
-            "best": trial is finalist(tried, width),
-            "chosen": trial is chosen,
-        }
+        trial_row(trial, leader, trial is finalist(tried, width), chosen)
         for tried in trials.values()
         for trial in tried
     ]

@@ -99,6 +99,9 @@ class RunResult:
             lifts = {"lift_over_logged": verdict.over_logged, "champion_over_logged": verdict.champion_over_logged}
             for name, lift in lifts.items():
                 metrics |= {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high} if lift else {}
+            for form, own in (verdict.forms or {verdict.form: verdict}).items():
+                metrics[f"lift/{form}"] = own.lift
+                metrics |= {f"lift/{form}/{part.name.split()[0].lower()}": part.lift for part in own.frequencies}
             for estimate in verdict.metrics[:1]:
                 metrics |= {"dcg_champion": estimate.champion, "dcg_challenger": estimate.challenger}
         for trial in self.model.trials if self.model else ():
@@ -135,6 +138,7 @@ class RunResult:
         verdict = {name: getattr(self.verdict, name, None) for name in ("outcome", "lift", "low", "high", "depth")}
         logged = self.verdict and self.verdict.over_logged
         verdict["lift_over_logged"] = logged and logged.lift
+        verdict["forms"] = self.verdict and {name: own.outcome for name, own in self.verdict.forms.items()}
         verdict["champion_is_behind"] = self.verdict and self.verdict.champion_is_behind
         return (
             {name: getattr(self, name) for name in names}

@@ -15,7 +15,7 @@ IDS = ("impression_id", "query_id", "doc_id")
 def rows_to_score(
     source: Source, features: Sequence[str], categorical: Sequence[str], options: ReadOptions
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Batch by batch, whichever id columns the file has, and the features."""
+    """Batch by batch, whichever id columns the file has, and the features with any first-stage position."""
     expected = [*map(normalise, features), *map(options.their_name, IDS)]
     for batch in read_batches(source, expected, options.encoding, keep_empty_rows=True):
         own = {name: spelling for name in features if (spelling := batch.spelling(normalise(name)))}
@@ -36,4 +36,6 @@ def rows_to_score(
             else values.numbers(batch, own[name])
             for name in features
         }
+        if first_stage := batch.spelling(options.their_name("first_stage_position")):
+            columns.setdefault("first_stage_position", values.numbers(batch, first_stage))
         yield pd.DataFrame(ids, index=range(len(batch.table))), pd.DataFrame(columns)

@@ -25,7 +25,9 @@ def true_quality(sources: list[Source], models: Mapping[str, Ranker | None], set
     if not (judgments.grades > 0).any():
         raise DataError(f"{sources[0].name}: no result has a grade above 0.")
     try:
-        scores = {role: model.predict(judgments.frame()) for role, model in models.items() if model}
+        scores = {
+            role: model.predict(judgments.frame()) for role, model in models.items() if model and not model.refused
+        }
     except DataError as error:
         raise DataError(
             f"{sources[0].name}: {error} Name the file's features, in order, in judgment_features."

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ class Standing:
     precedent: Precedent
     champion: int | None = None
     profile: Profile | None = None
+    champions: Sequence[int] = ()  # every version that has been one
 
     def made_from(self, fingerprint: str) -> Version | None:
         return next((v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint), None)
@@ -42,12 +45,14 @@ def read_standing(registry: Registry) -> Standing:
     versions = registry.versions()
     refused = {v.number: registry.ranker(v) for v in versions if v.number in rejected(moves)}
     windows = [version.tags["window"] for version in versions if version.settled and "window" in version.tags]
+    former = partial(registry.rankers, {move.before for move in moves if move.before})
     if not moves or moves[-1].after is None:
-        return Standing(versions, len(moves), Precedent(windows=windows, rejected=refused))
+        return Standing(versions, len(moves), Precedent(None, None, former, windows, refused))
     champion = registry.version(moves[-1].after)
     bias = registry.stored(champion, "bias")
-    precedent = Precedent(registry.ranker(champion), bias and Bias.from_dict(bias), windows, refused)
-    return Standing(versions, len(moves), precedent, champion.number, registry.stored(champion, "profile"))
+    precedent = Precedent(registry.ranker(champion), bias and Bias.from_dict(bias), former, windows, refused)
+    champions = sorted({move.after for move in moves if move.after})
+    return Standing(versions, len(moves), precedent, champion.number, registry.stored(champion, "profile"), champions)
 
 
 def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any]) -> str:
@@ -73,6 +78,8 @@ def register(
         "lift": f"{verdict.lift:+.4f} ({verdict.low:+.4f} to {verdict.high:+.4f})",
         "rerank_depth": str(verdict.depth or result.counts["longest_list"]),
     }
+    if verdict.forms:
+        tags["forms"] = "; ".join(f"{name}: {own.outcome}" for name, own in verdict.forms.items())
     if logged := verdict.over_logged:
         tags["lift_over_logged"] = f"{logged.lift:+.4f} ({logged.low:+.4f} to {logged.high:+.4f})"
     # MLflow shows a description as Markdown, so it holds no text from the log.

@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 
 from ulter.ranking.model import scoring
+from ulter.ranking.model.form import Form
 from ulter.ranking.model.ranker import Ranker
 
 WRAPPER = """
@@ -26,11 +28,13 @@ import mlflow
 class RankerModel(mlflow.pyfunc.PythonModel):
     def load_context(self, context):
         with open(context.artifacts["ranker"], encoding="utf-8") as file:
-            self.model = json.load(file)
+            model = json.load(file)
+        with_context = model["context"] and FormScorer(model["context"])
+        self.scorer = ModelScorer(FormScorer(model), with_context, model["refused"])
 
     def predict(self, context, model_input: pd.DataFrame, params=None):
         try:
-            return score_inputs(self.model, read_inputs(self.model, model_input))
+            return self.scorer.score(model_input)
         except ValueError as error:
             raise mlflow.MlflowException.invalid_parameter_value(str(error)) from error
 
@@ -39,10 +43,18 @@ mlflow.models.set_model(RankerModel())
 """
 
 
-def _is_lost_in_csv(item: dict[str, str]) -> bool:
+def _levels(form: Form) -> list[tuple[str, str]]:
+    """Each category and value that the form tells apart, among those that look like numbers."""
+    levels = [(item["feature"], item["level"]) for item in form.inputs if "level" in item]
+    levels += [(name, level) for name, effects in form.effects.items() for level in effects]
+    odd = [(name, level) for name, level in levels if re.fullmatch(r"[-+.\deE]+|inf", level)]
+    return [(name, level) for name, level in odd if not re.fullmatch(r"[1-9]\d{0,14}", level)]
+
+
+def _is_lost_in_csv(name: str, level: str) -> bool:
     """Whether a level such as 007, 1.50 or 1e3 stops matching once MLflow has guessed its column's type."""
-    rows = pd.DataFrame({item["feature"]: [item["level"], None]}).to_csv()
-    return not scoring.read_inputs({"inputs": [item]}, pd.read_csv(io.StringIO(rows), index_col=0))[0, 0]
+    rows = pd.DataFrame({name: [level, None]}).to_csv()
+    return scoring.coded(pd.read_csv(io.StringIO(rows), index_col=0).iloc[:, 0].tolist())[1][0] != level
 
 
 def package(ranker: Ranker, companions: dict[str, Any], folder: Path) -> Path:
@@ -55,8 +67,15 @@ def package(ranker: Ranker, companions: dict[str, Any], folder: Path) -> Path:
     (folder / "ranker_model.py").write_text(inspect.getsource(scoring) + WRAPPER, encoding="utf-8")
     # A `double` column would refuse integers, which is how most services send a count, and a `string`
     # one would refuse a category sent as a number. So a type is given only where a guess would be wrong.
-    text = {item["feature"] for item in ranker.inputs if "level" in item and _is_lost_in_csv(item)}
-    columns = [ColSpec("string" if name in text else AnyType(), name) for name in ranker.features]
+    forms = [ranker, *filter(None, [ranker.context])]
+    text = {name for form in forms for name, level in _levels(form) if _is_lost_in_csv(name, level)}
+    # MLflow drops a column that the signature lacks, and refuses a frame without one that it requires.
+    required = set.intersection(*({item["feature"] for item in form.inputs} for form in forms))
+    context = [*ranker.context.needs, *scoring.LIST_IDS] if ranker.context else []
+    columns = [
+        ColSpec("string" if name in text else AnyType(), name, required=name in required)
+        for name in dict.fromkeys([*ranker.features, *context])
+    ]
     signature = ModelSignature(Schema(columns), Schema([ColSpec("double", "score")]))
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(

@@ -4,7 +4,8 @@ import getpass
 import json
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -91,6 +92,10 @@ class Registry:
     def ranker(self, version: Version) -> Ranker:
         return Ranker.from_dict(self.stored(version, "ranker"))
 
+    def rankers(self, numbers: Collection[int]) -> list[Ranker]:
+        """Those of these versions that still exist."""
+        return [self.ranker(version) for version in self.versions() if version.number in numbers]
+
     def add(self, run_id: str, tags: dict[str, str], description: str) -> int:
         """Register a run's model as the challenger. Doing so again, as a retry does, adds nothing."""
         if self._model() is None:
@@ -154,7 +159,12 @@ class Registry:
 
     def promote(self, number: int, why: str) -> Move | None:
         """A person's promotion; None if that version is the champion already."""
-        self.ranker(self.version(number))  # never point the alias at something that does not load
+        version = self.version(number)
+        ranker = self.ranker(version)  # never point the alias at something that does not load
+        if ranker.refused:
+            # Plain MLflow reads only the model's own files, so the person's word must go there.
+            self.client.log_dict(version.run_id, replace(ranker, refused=None).to_dict(), "model/artifacts/ranker.json")
+            self.tag(number, {"features_only": f"allowed by {getpass.getuser()}"})
         with self.workspace.lock("champion"):
             moves = self.history()
             return None if self.champion() == number else self._move("promote", number, why, moves)

@@ -1,6 +1,7 @@
 """Rebuild a registered version from its recorded data and settings, and compare the scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,18 +41,23 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     with workspace.lock("run"):
         snapshot = versioning.recall(workspace, version.tags["data_version"])
         log, _ = ingest(workspace, settings, snapshot, recipe["suites"])
-        study = Study(log, settings, Precedent(start))
+        # The champions of the day tell which impressions they ordered; the solver's start is one of them.
+        study = Study(log, settings, Precedent(start, former=partial(registry.rankers, recipe.get("champions", ()))))
         study.calibrate()
         study.train()
-        rows = np.arange(min(len(log.candidates), MOST_COMPARED))
-        then, now = (model.score_candidates(log.candidates, rows) for model in (original, study.model))
+        compared = study.recent.sample(MOST_COMPARED).by_logged_order()
+        own = replace(original, refused=None).forms.items()
+        pairs = [(form, study.model.forms[name]) for name, form in own if name not in recipe.get("carried", ())]
+        then, now = (np.concatenate([pair[side].score_items(compared) for pair in pairs]) for side in (0, 1))
     difference = float(np.abs(then - now).max())
     allowed = (COLD_TOLERANCE if start_is_lost else TOLERANCE) * then.std()
-    return Reproduction(number, snapshot.version, len(rows), difference, bool(difference <= allowed))
+    return Reproduction(
+        number, snapshot.version, len(compared.items.candidate), difference, bool(difference <= allowed)
+    )
 
 
 def _warm_start(registry: Registry, recorded: dict[str, Any] | int | None) -> Ranker | None:
     """A recipe holds the model that the solver began from, or the number of a version that may be gone."""
     if isinstance(recorded, dict):
         return Ranker.from_dict(recorded)
-    return next((registry.ranker(version) for version in registry.versions() if version.number == recorded), None)
+    return next(iter(registry.rankers([recorded] if recorded else [])), None)

@@ -1,6 +1,4 @@
-"""The route for a team with no curve: position as a training feature, held constant when scoring."""
-
-from typing import Any
+"""Position as a training feature, held constant when scoring."""
 
 import numpy as np
 import pandas as pd
@@ -9,15 +7,16 @@ from ulter.arrays import first_of
 from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
 from ulter.ranking.learners.boosting import start_booster, stored_trees
-from ulter.ranking.preparation import input_matrix
+from ulter.ranking.model.inputs import InputReader
+from ulter.ranking.model.scoring import Input, Tree
 
 MOST_CELLS = 40_000_000
 ROUNDS = 200
 
 
 def position_trees(
-    log: ClickLog, inputs: list[dict[str, str]], label: Label, half_life_days: float | None, seed: int
-) -> list[dict[str, Any]]:
+    log: ClickLog, inputs: list[Input], label: Label, half_life_days: float | None, seed: int
+) -> list[Tree]:
     """Trees for the log-odds of a click. Position gets trees of its own, which are then dropped."""
     log = log.sample(MOST_CELLS // max(len(inputs), 20))
     rows = log.rows()
@@ -26,7 +25,7 @@ def position_trees(
     cell, cells = pd.factorize(candidate.astype(np.int64) * 2**15 + rows.position, sort=True)
     first, shown = first_of(cell, len(cells)), np.bincount(cell, weight)
     labels = np.bincount(cell, weight * label.of(rows))
-    features = input_matrix(inputs, log.feature_names, log.features_of(candidate[first]))
+    features = InputReader(inputs, log.candidates).of_features(log.features_of(candidate[first]))
     parameters = {
         "objective": "cross_entropy",
         "learning_rate": 0.1,

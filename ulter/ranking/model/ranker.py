@@ -2,83 +2,58 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, blocks, combine, uniform
+from ulter.arrays import Array, blocks
 from ulter.bias.label import Label
 from ulter.errors import DataError, require_format
+from ulter.features import CONTEXT, FEATURES_ONLY
+from ulter.features.first_stage import first_stage_ranks
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
-from ulter.ranking.model import scoring
-from ulter.ranking.model.forest import add_trees
-from ulter.ranking.preparation import input_matrix
-from ulter.sources.schema import normalise
+from ulter.ranking.model.explanation import contributions
+from ulter.ranking.model.form import ContextForm, Form
+from ulter.ranking.model.inputs import Lists
+from ulter.ranking.model.scorer import Seen, as_pandas
+from ulter.ranking.model.scoring import ModelScorer, Term
 
-FORMAT_VERSION = 1
-SKETCH = 256
-
-
-@dataclass(frozen=True)
-class Seen:
-    """How far a model's training and tuning data reach, so that the gate can stay beyond it."""
-
-    time: int | None
-    hash: float
-    sketch: list[int]  # hashes of a sample of the impression ids
-
-    @classmethod
-    def of(cls, log: ClickLog) -> "Seen":
-        keys = combine(log["key"], 3)
-        sketch = np.sort(np.partition(keys, min(SKETCH, len(keys)) - 1)[:SKETCH])
-        time = int(log["time"].max()) if "time" in log else None
-        return cls(time, float(uniform(log["key"]).max()), sketch.tolist())
-
-    def beyond(self, log: ClickLog) -> Array:
-        """Which impressions of `log` come after all of it."""
-        if self.time is not None and "time" in log:
-            return log["time"] > self.time
-        if np.isin(np.array(self.sketch, np.uint64), combine(log["key"], 3)).any():
-            return uniform(log["key"]) > self.hash
-        return np.ones(log.impressions, bool)
+FORMAT_VERSION = 2  # version 1 is the same without `effects`, `context` and `refused`
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Ranker:
-    """`scoring` describes `inputs`, `terms` and `trees`; feature preparation is folded into them.
+class Ranker(Form):
+    """A ranker is its features-only form, and may hold a context form beside it.
 
     Attributes:
-        parameters: what tuning chose.
         conversions: the share of the label that was conversions.
-        importance: each feature's share of the differences in score within lists.
-        trials: every learner and setting that was tried, with its validation figures.
+        refused: why the features-only form may not be used, if it may not.
     """
 
-    learner: str
-    inputs: list[dict[str, str]]
-    terms: list[dict[str, Any]]
-    trees: list[dict[str, Any]] = field(default_factory=list)
-    parameters: dict[str, Any] = field(default_factory=dict)
     conversions: float = 0.0
     seen: Seen | None = None
-    importance: dict[str, float] = field(default_factory=dict)
-    trials: list[dict[str, Any]] = field(default_factory=list)
+    context: ContextForm | None = None
+    refused: str | None = None
 
     def __repr__(self) -> str:
-        head = f"Ranker({self.learner}, {len(self.features)} features, {len(self.trees)} trees)"
+        context = f"; with context, {self.context.learner} and {', '.join(self.context.needs)}" if self.context else ""
+        head = f"Ranker({self.learner}, {len(self.features)} features, {len(self.trees)} trees{context})"
         return f"{head}\n{self.leaderboard.to_string(index=False)}" if self.trials else head
 
     @property
     def features(self) -> list[str]:
-        return list(dict.fromkeys(item["feature"] for item in self.inputs))
+        """All that either form reads."""
+        return list(dict.fromkeys([*super().features, *(self.context.features if self.context else ())]))
 
     @property
     def categorical(self) -> list[str]:
-        return list(dict.fromkeys(item["feature"] for item in self.inputs if "level" in item))
+        return list(dict.fromkeys([*super().categorical, *(self.context.categorical if self.context else ())]))
 
     @property
     def label(self) -> Label:
@@ -87,7 +62,7 @@ class Ranker:
     @property
     def trained_until(self) -> pd.Timestamp | None:
         """The time of the latest impression that it learnt from; None if its log had no times."""
-        return None if not self.seen or self.seen.time is None else pd.Timestamp(self.seen.time, unit="us", tz="UTC")
+        return self.seen.until if self.seen else None
 
     @property
     def leaderboard(self) -> pd.DataFrame:
@@ -95,39 +70,81 @@ class Ranker:
         columns = ["learner", "parameters", "fit", "fit_error", "dcg", "chosen"]
         return pd.DataFrame([trial for trial in self.trials if trial["best"]], columns=columns)
 
+    @cached_property
+    def forms(self) -> dict[str, "Ranker"]:
+        """Each form that may be used, as a ranker that scores a log with that form."""
+        forms = {CONTEXT: self} if self.context else {}
+        return forms if self.refused else forms | {FEATURES_ONLY: replace(self, context=None) if forms else self}
+
+    @cached_property
+    def by_context(self) -> ModelScorer:
+        return ModelScorer(self.scorer, self.context.scorer if self.context else None, self.refused)
+
     def predict(self, frame: Any) -> Array:
-        """One score for each row of a pandas or Polars frame; higher ranks first."""
-        if not isinstance(frame, pd.DataFrame):
-            if not hasattr(frame, "to_pandas"):
-                raise DataError("predict needs a data frame, because features are matched by name.")
-            frame = frame.to_pandas()
+        """One score for each row of a pandas or Polars frame; higher ranks first.
+
+        A frame that holds the context that the model was trained with gets the context form.
+        """
         try:
-            return scoring.score_inputs(vars(self), scoring.read_inputs(vars(self), frame))
+            return self.by_context.score(as_pandas(frame))
+        except ValueError as error:
+            raise DataError(str(error)) from error
+
+    def explain(self, frame: Any) -> pd.DataFrame:
+        """What each feature, the first stage's rank and memory add to each row's score. A row sums to its score."""
+        try:
+            form, rows = self.by_context.read(frame := as_pandas(frame))
+            effects = {name: form.effect(name, rows) for name in form.effects}
+            remembered = form.remembered(rows.query, rows.doc) if form.needs else None
+            return contributions(form, form.inputs(rows), effects, remembered).set_axis(frame.index)
         except ValueError as error:
             raise DataError(str(error)) from error
 
     def score_features(self, candidates: Candidates, features: Array) -> Array:
-        """Scores for feature rows as a log stores them."""
-        present = {normalise(name): name in candidates.levels for name in candidates.names}
-        for name in self.features:
-            if present.get(normalise(name)) != (name in self.categorical):
-                kind = "categorical" if name in self.categorical else "numeric"
-                raise DataError(f"The model needs the {kind} feature {name}, which the log does not have.")
-        matrix = input_matrix(self.inputs, candidates.names, features)
-        scores = scoring.score_inputs({"terms": self.terms, "trees": []}, matrix)
-        add_trees(self.trees, matrix, scores)
-        return scores
+        """The features-only form's scores for feature rows as a log stores them."""
+        scores = self.score_matrix(self.reader(candidates).of_features(features))
+        return sum(self.effects_on(candidates, features).values(), scores)
 
     def score_candidates(self, candidates: Candidates, which: Array) -> Array:
-        parts = [
-            self.score_features(candidates, candidates.features[which[part]]) for part in blocks(len(which), 200_000)
-        ]
-        return np.concatenate([np.zeros(0), *parts])
+        parts = (candidates.features[which[part]] for part in blocks(len(which), 200_000))
+        return np.concatenate([np.zeros(0), *(self.score_features(candidates, part) for part in parts)])
 
     def score_items(self, log: ClickLog) -> Array:
-        """One score for each of `log.items`. The gate gives a log `by_logged_order()`."""
+        """One score for each of `log.items`, with context if the log has it. Give a log `by_logged_order()`."""
+        if self.context and ("query_id" not in self.context.needs or log.queries.any()):
+            lists = Lists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
+            return self.context.score_lists(log.candidates, lists)
+        if self.refused:
+            raise DataError(f"{self.refused} The log has no query_id, which the context form needs.")
         candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
         return self.score_candidates(log.candidates, candidates)[of_item]
+
+    def with_forms_of(self, champion: "Ranker | None", failed: Mapping[str, str]) -> "Ranker":
+        """With the champion's forms in place of those that `failed`, for which that gives the reason.
+
+        With none to take over, a context form is dropped, and a features-only form is refused.
+        """
+        if CONTEXT in failed:
+            return replace(self, context=champion.context if champion else None)
+        if FEATURES_ONLY not in failed:
+            return self
+        if champion and not champion.refused:
+            return replace(champion, context=self.context, seen=self.seen, conversions=self.conversions)
+        refused = f"This model's features-only form has never passed the gate. {failed[FEATURES_ONLY]}"
+        return replace(self, refused=f"{refused} `ulter promote` allows it all the same.")
+
+    def for_engines(self) -> "Ranker":
+        """The features-only form, with each of its `effects` as an input and a term, as exports need it."""
+        if self.refused:
+            raise DataError(f"{self.refused} A search engine cannot be given the context form.")
+        inputs, terms = list(self.inputs), list(self.terms)
+        is_linear = any("slope" in term for term in terms)  # an engine takes weights or steps, and not both
+        for name, effects in self.effects.items():
+            for level, effect in effects.items():
+                inputs.append({"feature": name, "level": level, "view": "member"})
+                weight = Term(slope=effect, centre=0.0, range=[0.0, 1.0], missing=0.0)
+                terms.append(weight if is_linear else Term(edges=[0.5], values=[0.0, effect], missing=0.0))
+        return replace(self, inputs=inputs, terms=terms, effects={}, context=None)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": "ulter ranker", "version": FORMAT_VERSION, **asdict(self)}
@@ -137,6 +154,7 @@ class Ranker:
         require_format(stored, "ulter ranker", FORMAT_VERSION)
         fields = {name: value for name, value in stored.items() if name not in ("format", "version")}
         fields["seen"] = stored["seen"] and Seen(**stored["seen"])
+        fields["context"] = stored.get("context") and ContextForm(**stored["context"])
         return cls(**fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,122 @@
+"""The rank that the reranker was given for each result.
+
+That is `first_stage_position`, if the log has it. Otherwise it is the logged order, but only where none of our own
+versions ordered the page: a model trained on its own output, as if that were its input, drifts further every night.
+There the result keeps the rank that the first stage last gave it for that query.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ulter.arrays import Array
+from ulter.bias.bias import Bias
+from ulter.bias.feedback import item_columns
+from ulter.errors import DataError
+from ulter.logs.log import ClickLog
+from ulter.sources.schema import DAY
+
+FEWEST_RESULTS = 4  # in a list; a shorter one falls in a model's order too often by chance
+SAMPLE_ROWS = 200_000
+LIVE_SHARE = 0.05  # of a day's telling lists in a version's order, for it to count as live that day
+TIED = 1e-5  # of the scores' spread: an engine adds in float32
+
+
+def first_stage_ranks(log: ClickLog) -> Array:
+    """For each of `log.items`, from 1; NaN where it is unknown. Give a log `by_logged_order()`."""
+    candidate = log.items.candidate
+    if (given := log.candidates.first_stage[candidate]).all():
+        return given.astype(np.float32)
+    rank = _mean_logged_rank(log, log.weights * (log.versions == 0))
+    if log.earlier_ranks is not None:
+        rank = np.where(np.isnan(rank), log.earlier_ranks[candidate], rank)
+    return np.where(given > 0, given, rank).astype(np.float32)
+
+
+def _mean_logged_rank(log: ClickLog, weight: Array) -> Array:
+    return item_columns(log, Bias.assume(eta=0), weight, lambda _, tally: [tally.mean_logged_rank()], np.float32)[0]
+
+
+def with_first_stage(log: ClickLog, versions: Callable[[], Sequence[Any]] = list) -> ClickLog:
+    """The log, knowing which impressions our own versions ordered, and what the first stage did before.
+
+    `versions` loads the models that may have been live. It is called only if the log does not say.
+    """
+    if log.earlier_ranks is not None or (log.candidates.first_stage > 0).all():
+        return log
+    if "model_version" not in log and log.times is not None:
+        dated = [version for version in versions() if getattr(version, "forms", None) and version.seen.time]
+        # Oldest first, since each is checked on the ranks that those before it have left standing.
+        for version in sorted(dated, key=lambda version: version.seen.time):
+            log = log.with_versions(np.where(_ordered_by(version, log), -1, log.versions))
+    return replace(log, earlier_ranks=_latest_ranks(log.select(log.versions == 0))) if log.versions.any() else log
+
+
+def _latest_ranks(log: ClickLog) -> Array:
+    """For every candidate, the logged rank of its query and result when this log last showed them; else NaN."""
+    known = log.candidates
+    if not log.queries.any():
+        return np.full(len(known), np.nan, np.float32)
+    latest = pd.Series(log.moments).groupby(log.queries).transform("max").to_numpy() == log.moments
+    rows = log.select(latest & (log.queries > 0)).rows()
+    rows = rows.where(rows.logged_rank > 0)
+    ranks = pd.Series(rows.logged_rank).groupby(known.result_keys(rows.candidate)).mean()
+    return ranks.reindex(known.result_keys(np.arange(len(known)))).to_numpy(np.float32)
+
+
+def _ordered_by(version: Any, log: ClickLog) -> Array:
+    """Which impressions one of this version's forms ordered, as its own scores tell."""
+    assert log.times is not None
+    after, ordered = log.times > version.seen.time, np.zeros(log.impressions, bool)
+    unclaimed = log.versions == 0
+    if not (after & unclaimed).any():
+        return ordered
+    log = replace(log, earlier_ranks=_latest_ranks(log.select(~after & unclaimed)))
+    # Most versions were live for a few days or none, and a sample shows which.
+    sample = log.select(after & unclaimed).sample(SAMPLE_ROWS)
+    assert sample.times is not None
+    live_days = np.unique(sample.times[_in_its_order(version, sample)] // DAY)
+    if (suspect := after & unclaimed & np.isin(log.times // DAY, live_days)).any():
+        ordered[suspect] = _in_its_order(version, log.select(suspect))
+    return ordered
+
+
+def _in_its_order(version: Any, log: ClickLog) -> Array:
+    assert log.times is not None
+    # Scored as it would have been if live: on the first stage's earlier ranks, and not on the logged ones.
+    part, ordered = log.by_logged_order().with_versions(np.full(log.impressions, -1)), np.zeros(log.impressions, bool)
+    logged, before = _mean_logged_rank(part, part.weights), first_stage_ranks(part)
+    offsets, day = part.items.offsets, pd.factorize(log.times // DAY)[0]
+    long_enough = np.diff(offsets) >= FEWEST_RESULTS
+    # A list that still stands as the first stage had it says nothing of who is ordering pages now.
+    complete = np.logical_and.reduceat(~np.isnan(before), offsets[:-1])
+    unchanged = complete & _in_order(-before, logged, offsets)
+
+    for form in version.forms.values():
+        try:
+            matches = _in_order(form.score_items(part), logged, offsets)
+        except DataError:
+            continue  # the log has lost its features, so it cannot be ordering the log
+        checkable = (
+            complete if form.context and "first_stage_position" in form.context.needs else np.ones_like(complete)
+        )
+        telling = (checkable & long_enough & ~unchanged)[part.lists]
+        in_its_order, tried = (np.bincount(day, flags) for flags in (telling & matches[part.lists], telling))
+        live = in_its_order > LIVE_SHARE * tried
+        # On a day when no list could be checked, the safe guess is that it was live.
+        live |= np.bincount(day, checkable[part.lists]) == 0
+        ordered |= live[day] & (matches | ~checkable)[part.lists]
+    return ordered
+
+
+def _in_order(scores: Array, rank: Array, offsets: Array) -> Array:
+    """For each list, whether `scores` fall as `rank` rises. A list with an unknown rank is not in order."""
+    list_of = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    from_the_top = scores[np.lexsort((rank, list_of))]
+    spread = np.nanstd(scores) if np.isfinite(scores).any() else 0.0
+    rises = np.append(False, np.diff(from_the_top) > TIED * spread)
+    rises[offsets[:-1]] = False
+    return ~np.logical_or.reduceat(rises | np.isnan(rank), offsets[:-1])

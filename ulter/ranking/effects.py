@@ -1,0 +1,103 @@
+"""Shrunk effects for groups of results: the values of a category, or one result across queries.
+
+The model is residual_i = sum of its groups' effects + noise, with var(effect) = t and var(noise_i) = s / weight_i.
+The best prediction of the effects is then a ridge regression with penalty s / t (Henderson, 1975).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from sklearn.linear_model import Ridge
+
+from ulter.arrays import Array, centred, first_of
+from ulter.ranking.dataset import Dataset
+from ulter.ranking.model.inputs import words_of
+from ulter.ranking.model.scoring import members
+
+STANDARD_ERRORS = 2.0  # by which the groups must differ before they get effects at all
+LEVEL_PRIOR = 1.0  # how many well-measured results a query's level must outweigh to leave the site's
+
+
+class Pairs(NamedTuple):
+    """Each query and result that was shown, and how far its relevance stands above the model's."""
+
+    candidate: Array  # one of the pair's
+    weight: Array  # exposure / (exposure + k): near 1 for a pair that is well measured
+    residual: Array  # less the level of its query
+
+    @classmethod
+    def of(cls, data: Dataset, scores: Array, half_exposure: float) -> "Pairs":
+        """`scores` are in units of relevance, and `half_exposure` is k."""
+        feedback, pair = data.feedback, data.pair
+        residual, no_query = feedback.relevance - scores, data.candidates.query[feedback.candidate] == 0
+        residual -= np.average(residual, weights=data.confidence)
+        if no_query.any():  # then only the list tells an easy search from a good result
+            residual = np.where(no_query, centred(residual, feedback.list_of, feedback.exposure), residual)
+        exposure = np.bincount(pair, feedback.exposure)
+        residual = np.bincount(pair, feedback.exposure * residual) / np.maximum(exposure, 1e-300)
+        candidate, weight = feedback.candidate[first_of(pair, len(exposure))], exposure / (exposure + half_exposure)
+        query = pd.factorize(data.candidates.query[candidate])[0]
+        level = np.bincount(query, weight * residual) / (np.bincount(query, weight) + LEVEL_PRIOR)
+        return cls(candidate, weight, residual - level[query])
+
+
+def group_effects(membership: sp.csr_array, pairs: Pairs) -> Array:
+    """One effect for each column of `membership`, which is (pairs, groups) of 0 and 1.
+
+    t is the mean product of two different members' residuals, to which their noise adds nothing.
+    """
+    weight, weighted = pairs.weight, pairs.weight * pairs.residual
+    noise = float(np.mean(weighted * pairs.residual))
+    products = np.sum((weighted @ membership) ** 2 - weighted**2 @ membership)
+    evidence = np.sum((weight @ membership) ** 2 - weight**2 @ membership)
+    if evidence < 1e-9 or products <= STANDARD_ERRORS * noise * np.sqrt(2 * evidence):
+        return np.zeros(membership.shape[1])
+    ridge = Ridge(noise * evidence / products, fit_intercept=False, solver="sparse_cg", tol=1e-6)
+    return np.asarray(ridge.fit(membership, pairs.residual, sample_weight=weight).coef_)
+
+
+def one_hot(codes: Array, size: int) -> sp.csr_array:
+    return sp.csr_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (len(codes), size))
+
+
+def category_effects(
+    data: Dataset, pairs: Pairs, names: list[str], most: int
+) -> tuple[dict[str, dict[str, float]], Pairs]:
+    """For each of these categories, the effects of up to `most` values that have no input. Also what they leave."""
+    found = {}
+    for name in names:
+        codes = data.candidates.features[pairs.candidate, data.candidates.names.index(name)]
+        index, words = words_of(data.candidates, name, codes)
+        with_input = {item.get("level") for item in data.preparation.inputs if item["feature"] == name}
+        held = [(word, value) for word, text in enumerate(words) for value in sorted(members(text) - with_input)]
+        if not held:
+            continue
+        column, values = pd.factorize(np.array([value for _, value in held], object))
+        by_word = sp.csr_array((np.ones(len(held)), ([word for word, _ in held], column)), (len(words), len(values)))
+        membership = one_hot(index, len(words)) @ by_word
+        effects = group_effects(membership, pairs)
+        effects[np.argsort(-(effects**2) * (pairs.weight @ membership), kind="stable")[most:]] = 0
+        if effects.any():
+            found[name] = dict(zip(values[effects != 0].tolist(), effects[effects != 0].tolist(), strict=True))
+            pairs = pairs._replace(residual=pairs.residual - membership @ effects)
+    return found, pairs
+
+
+def open_categories(data: Dataset, names: list[str]) -> list[str]:
+    """Those of `names` that are categories, and have values without an input."""
+    with_input = {(item["feature"], item.get("level")) for item in data.preparation.inputs}
+    levels = data.candidates.levels
+    return [
+        name
+        for name in names
+        if any((name, value) not in with_input for word in levels.get(name, ()) for value in members(word))
+    ]
+
+
+def relevance_unit(data: Dataset, scores: Array) -> float:
+    """The relevance that one unit of these scores is worth, for a learner whose scores have no scale."""
+    scores = data.centre(scores)
+    slope = (data.confidence * scores) @ data.target / max(data.confidence @ scores**2, 1e-300)
+    return max(float(slope), 1e-3 * data.mean_relevance / max(float(scores.std()), 1e-6))

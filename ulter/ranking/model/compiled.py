@@ -1,0 +1,146 @@
+"""`scoring.FormScorer` with its loops compiled. `predict`, the gate and serving all use it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba import boolean, njit
+from numba.extending import intrinsic
+
+from ulter.arrays import Array, offsets_of
+from ulter.ranking.model.scoring import BLOCK_ROWS, FormScorer
+
+LANES = 32  # rows are padded to a multiple of this, so that no vector loop has a slow remainder
+SHORT_LIST = 200  # up to here, comparing every pair beats sorting
+
+
+class CompiledScorer(FormScorer):
+    @cached_property
+    def _terms(self) -> tuple[Array, ...]:
+        """A term is values[edges passed] + slope x (x - centre), with the part that it lacks set to 0."""
+        terms = self.form["terms"]
+        count = np.array([len(term.get("edges", ())) for term in terms], np.intp)
+        edges, values = (
+            np.zeros((len(terms), count.max(initial=0)), np.float32),
+            np.zeros((len(terms), count.max(initial=0) + 1)),
+        )
+        for row, term in enumerate(terms):
+            edges[row, : count[row]], values[row, : count[row] + 1] = term.get("edges", ()), term.get("values", 0.0)
+        lines = np.array([[term.get(part, 0.0) for part in ("slope", "centre", "missing")] for term in terms], float)
+        return count, edges, values, lines.reshape(-1, 3)
+
+    def score_inputs(self, matrix: Array) -> Array:
+        return _score(np.ascontiguousarray(matrix, np.float32), *self._terms, *self.forest[:4])
+
+    def list_ranks(self, values: Array, lists: Array) -> Array:
+        order, ranks = lists.argsort(kind="stable"), np.empty_like(values)
+        ranks[order] = list_ranks(values[order], offsets_of(np.bincount(lists)))
+        return ranks
+
+
+@intrinsic
+def _lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest 1, as one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], context.get_constant(boolean, True))
+
+    return bits(bits), emit
+
+
+@njit(cache=True, nogil=True)
+def _score(
+    matrix: Array,
+    count: Array,
+    edges: Array,
+    values: Array,
+    lines: Array,
+    column: Array,
+    threshold: Array,
+    keep: Array,
+    leaf_value: Array,
+) -> Array:
+    """Every inner loop runs across a block of rows with no branch, and so is vectorised. See `scoring.Forest`."""
+    rows, width = matrix.shape
+    scores, filled = np.zeros(rows), np.zeros((2 * width, BLOCK_ROWS), np.float32)
+    passed, standing, everything = (
+        np.empty(BLOCK_ROWS, np.uint32),
+        np.empty(BLOCK_ROWS, keep.dtype),
+        ~np.zeros(1, keep.dtype),
+    )
+    for start in range(0, rows, BLOCK_ROWS):
+        block, total = matrix[start : start + BLOCK_ROWS], scores[start : start + BLOCK_ROWS]
+        padded, all_leaves = -(-len(block) // LANES) * LANES, everything[0]
+        for index in range(width):
+            low, high = filled[index], filled[width + index]
+            for row in range(len(block)):
+                x = block[row, index]
+                low[row], high[row] = (x, x) if x == x else (np.float32(-np.inf), np.float32(np.inf))
+            passed[:] = 0
+            for edge in edges[index, : count[index]]:
+                for row in range(padded):
+                    passed[row] += np.uint32(low[row] >= edge)
+            slope, centre, missing = lines[index]
+            for row in range(len(block)):
+                x = block[row, index]
+                known = values[index, passed[row]] + (slope * (x - centre) if slope else 0.0)
+                total[row] += known if x == x else missing
+
+        for tree in range(len(column)):
+            standing[:] = all_leaves
+            for split in range(column.shape[1]):
+                source, cut, kept = np.uintp(column[tree, split]), threshold[tree, split], keep[tree, split]
+                for row in range(padded):
+                    standing[row] &= kept if filled[source, row] >= cut else all_leaves
+            for row in range(len(block)):
+                total[row] += leaf_value[tree, _lowest_bit(standing[row])]
+    return scores
+
+
+@njit(cache=True, nogil=True)
+def list_ranks(values: Array, offsets: Array) -> Array:
+    """For (items, features): the share of the list's known values below each one, with ties counted as half."""
+    ranks = np.empty_like(values)
+    for code in range(len(offsets) - 1):
+        mine, halves = values[offsets[code] : offsets[code + 1]], ranks[offsets[code] : offsets[code + 1]]
+        if len(mine) <= SHORT_LIST:
+            _count_pairs(mine, halves)
+        else:
+            _count_sorted(mine, halves)
+        for column in range(values.shape[1]):
+            known = 0
+            for row in range(len(mine)):
+                known += mine[row, column] == mine[row, column]
+            for row in range(len(mine)):
+                is_known = mine[row, column] == mine[row, column]
+                halves[row, column] = halves[row, column] / 2.0 / known if is_known else np.nan
+    return ranks
+
+
+@njit(cache=True, nogil=True)
+def _count_pairs(values: Array, halves: Array) -> None:
+    """Two for each lower value in the column, and one for each equal one."""
+    rows, width = values.shape
+    if rows > width:  # the longer side goes innermost, where it is vectorised
+        for column in range(width):
+            own = values[:, column].copy()
+            for row in range(rows):
+                x, total = own[row], np.int32(0)
+                for other in range(rows):
+                    total = np.int32(total + np.int32(own[other] < x) + np.int32(own[other] <= x))
+                halves[row, column] = total
+        return
+    halves[:] = 0
+    for row in range(rows):
+        for other in range(rows):
+            for column in range(width):
+                x, y = values[row, column], values[other, column]
+                halves[row, column] += np.float32(y < x) + np.float32(y <= x)
+
+
+@njit(cache=True, nogil=True)
+def _count_sorted(values: Array, halves: Array) -> None:
+    for column in range(values.shape[1]):
+        own = values[:, column].copy()
+        ordered = np.sort(own[~np.isnan(own)])
+        halves[:, column] = np.searchsorted(ordered, own, "left") + np.searchsorted(ordered, own, "right")
