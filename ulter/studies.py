@@ -113,10 +113,12 @@ class Study:
 
     def train(self) -> None:
         settings = self.settings.train.model_dump(exclude={"window_days", "not_leaks", "warm_start"})
+        if self.regressor is not None:
+            settings["learner"] = self.regressor
         self.model = train(
             self.past,
             self.bias,
-            **settings | ({"learner": self.regressor} if self.regressor is not None else {}),
+            **settings,
             features=self.features,
             not_leaks=ALREADY_GUARDED,
             warm_start=self.warm_start,

@@ -1,6 +1,7 @@
 """The curves and the gate's figures on two fixed logs. A change that moves them must mean to."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ def ranklens(folder):
 def figures(log, challenger, champion):
     past, recent = log.split()
     bias = ulter.calibrate(past, by="device" if "device" in log.labels else None)
-    verdicts = [ulter.compare(challenger, rival, recent, bias) for rival in (None, champion)]
+    verdicts = [replace(ulter.compare(challenger, rival, recent, bias), frequencies=[]) for rival in (None, champion)]
     return {
         "outcomes": [bias.method, bias.trust, *(verdict.outcome for verdict in verdicts)],
         "curve": bias.to_frame()[["propensity", "low", "high"]].to_numpy().ravel().tolist(),

@@ -78,8 +78,8 @@ class TestEveryLearner:
         from ulter.ops.registry.packaging import package
 
         frame, folder = untidy(corpus()).assign(f4=3), package(trained(learner), {}, tmp_path)
-        np.testing.assert_array_equal(
-            mlflow.pyfunc.load_model(str(folder)).predict(frame), trained(learner).predict(frame)
+        np.testing.assert_allclose(  # the two add their trees in different orders
+            mlflow.pyfunc.load_model(str(folder)).predict(frame), trained(learner).predict(frame), rtol=0, atol=1e-12
         )
         assert not list(folder.rglob("*.pkl")) and "import ulter" not in (folder / "ranker_model.py").read_text()
 

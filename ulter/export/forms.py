@@ -120,7 +120,8 @@ def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
             trees.append(tree)
     for stored in ranker.trees:
         shift -= min(stored["leaves"])
-        trees.append(_nested(stored, 0, inputs, min(stored["leaves"])))
+        if isinstance(tree := _nested(stored, 0, inputs, min(stored["leaves"])), Split):
+            trees.append(tree)
     return trees or [Split(inputs[0], 1.0, True, 0.0, 0.0)], shift
 
 

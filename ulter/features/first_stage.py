@@ -77,9 +77,8 @@ def _ordered_by(version: Any, log: ClickLog) -> Array:
     log = replace(log, earlier_ranks=_latest_ranks(log.select(~after & unclaimed)))
     # Most versions were live for a few days or none, and a sample shows which.
     sample = log.select(after & unclaimed).sample(SAMPLE_ROWS)
-    assert sample.times is not None
-    live_days = np.unique(sample.times[_in_its_order(version, sample)] // DAY)
-    if (suspect := after & unclaimed & np.isin(log.times // DAY, live_days)).any():
+    live_days = np.unique(sample["time"][_in_its_order(version, sample)] // DAY)
+    if (suspect := after & unclaimed & np.isin(log["time"] // DAY, live_days)).any():
         ordered[suspect] = _in_its_order(version, log.select(suspect))
     return ordered
 

@@ -147,10 +147,8 @@ def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]
         raise DataError(f"{log.name}: the label is 0 on every one of the {len(log):,} training rows.")
     sample = np.unique(preparation_sample(log, feedback).candidate)
     # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
-    empty = np.isnan(log.features_of(sample)).all(axis=0)
-    names = [
-        name for name, is_empty in zip(log.feature_names, empty, strict=True) if not is_empty and name not in unused
-    ]
+    with_values = np.flatnonzero(~np.isnan(log.features_of(sample)).all(axis=0))
+    names = [name for column in with_values if (name := log.feature_names[column]) not in unused]
     data = Dataset.of(log, feedback, choose_inputs(log.candidates, sample, names), kind)
     if not data.preparation.width:
         raise DataError(f"{log.name}: every feature is constant or missing, so there is nothing to learn from.")

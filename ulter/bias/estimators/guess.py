@@ -25,9 +25,9 @@ SMOOTHING_CLICKS = 20  # a position with this many clicks is taken half at its o
 def guessed(log: ClickLog) -> Bias:
     sample = log.sample(SAMPLE_ROWS)
     tally = sample.tally(np.zeros(sample.impressions, np.int32), evidence_weights(sample))
-    clicks, shown = (np.bincount(tally.position, sums) for sums in (tally.click, tally.shown))
-    positions = np.flatnonzero(shown)
-    clicks, shown = clicks[positions] + 0.5, shown[positions] + 1  # so that no rate is 0
+    all_clicks, all_shown = (np.bincount(tally.position, sums) for sums in (tally.click, tally.shown))
+    positions = np.flatnonzero(all_shown)
+    clicks, shown = all_clicks[positions] + 0.5, all_shown[positions] + 1  # so that no rate is 0
 
     log_position, log_rate = np.log(positions), np.log(clicks / shown)
     power_law = np.polyval(np.polyfit(log_position, log_rate, 1, w=np.sqrt(clicks)), log_position)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 
@@ -73,13 +74,10 @@ def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, o
         for learner in dict.fromkeys(trial["learner"] for trial in result.model.trials):
             trials = [trial for trial in result.model.trials if trial["learner"] == learner]
             metrics += [Metric(f"tuning/{learner}", trial["fit"], now, step) for step, trial in enumerate(trials)]
-        columns = ("learner", "parameters", "fit", "fit_error", "dcg", "best", "chosen")
+        rows = [{**trial, "parameters": str(trial["parameters"])} for trial in result.model.trials]
         client.log_table(
             run_id,
-            {
-                name: [str(t[name]) if name == "parameters" else t[name] for t in result.model.trials]
-                for name in columns
-            },
+            pd.DataFrame(rows),
             "trials.json",
         )
     if result.verdict:

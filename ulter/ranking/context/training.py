@@ -68,8 +68,8 @@ class ContextTraining:
         effects, memory = self._remembered(faded, scores + curve_error * faded.feedback.depth, strength)
         used = {"doc_id": True, "query_id": self.log.queries.any(), FIRST_STAGE: len(data.reader.first_stage)}
         needs = [name for name, is_used in used.items() if is_used]
-        parts = {"effects": effects, "parameters": setting | {"memory": strength}, "trials": trials}
-        return with_importance(ContextForm(**prior.parts() | parts, needs=needs, memory=memory), data)
+        tuned = replace(prior, effects=effects, parameters=setting | {"memory": strength}, trials=trials)
+        return with_importance(ContextForm(**tuned.parts(), needs=needs, memory=memory), data)
 
     @cached_property
     def log(self) -> ClickLog:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.learners.base import Fit, Options
 from ulter.ranking.model.form import Setting
@@ -33,7 +34,8 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
     """A setting with no `clip` counts raw clicks."""
     feedback, rows = data.feedback, np.arange(len(data.feedback), dtype=np.int32)
-    latest, latest_by_cost = options.start, {}  # a solution with the same C is the better start
+    latest = options.start
+    latest_by_cost: dict[float, Array] = {}  # a solution with the same C is the better start
     for setting in settings:
         weight = feedback.weights[setting["clip"]] if "clip" in setting else feedback.labels
         scale = setting["C"] / max(float(feedback.labels.sum(dtype=float)), 1e-9)
