@@ -23,7 +23,7 @@ from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
 from ulter.bias.estimators.guess import guessed
 from ulter.bias.estimators.joint import Regressed
 from ulter.bias.estimators.trust import add_trust
-from ulter.bias.evidence import evidence_weights
+from ulter.bias.evidence import click_excess, evidence_weights
 from ulter.bias.label import Label
 from ulter.bias.layouts import Layouts
 from ulter.errors import CalibrationError, SettingsError, count_of
@@ -36,6 +36,7 @@ FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
 REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
 REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
 TAIL_DOUBT = 0.3  # the standard deviation of the power law's exponent beyond the measured positions
+DAMPING = 20  # see `Stratified`: one unclicked impression then moves a divisor by a twentieth at most
 TOP_RATE_ROWS = 200_000  # give a click rate to about 1%
 POOLED_EXPOSURE = 10  # a layout's top rate starts from the pooled one, as if from this many showings
 CHOICES = """The choices:
@@ -157,15 +158,15 @@ def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
     )
 
 
-def _stratified(log: ClickLog, cells: Cells) -> Evidence:
+def _stratified(log: ClickLog, cells: Cells, damping: float = 0.0) -> Evidence:
     positions = np.unique(knot(log.positions))
     positions = positions[positions <= cells.position.max()]
 
     def of_layout(layout: int) -> Likelihood | None:
         mine = cells.layout == layout
-        return Stratified(cells.where(mine), positions) if mine.any() else None
+        return Stratified(cells.where(mine), positions, damping) if mine.any() else None
 
-    pooled = Stratified(cells, positions)
+    pooled = Stratified(cells, positions, damping)
     return Evidence(pooled, of_layout, positions, pooled.connected())
 
 
@@ -184,9 +185,10 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts) -> Bias:
     """The curve of each layout, with no trust bias and no findings yet."""
     if choice.cells is None:
         evidence = _regressed(log, layouts)
-    else:
-        by_person = choice.method == "randomized"
-        evidence = _stratified(log, choice.cells if by_person else clustered_by_stratum(choice.cells))
+    elif choice.method == "randomized":
+        evidence = _stratified(log, choice.cells)
+    else:  # a stratum is one result, and may be small
+        evidence = _stratified(log, clustered_by_stratum(choice.cells), DAMPING * (click_excess(log) - 1))
     positions = np.unique(knot(log.positions))
     rate, draws = _rates(evidence, positions, len(layouts.names))
     measured = np.isin(positions, evidence.positions[evidence.measured])

@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from ulter.arrays import Array
 from ulter.bias.cells import Cells
 from ulter.bias.estimators.convergence import warn_unsettled
+from ulter.bias.evidence import evidence_scale
 
 DRAWS = 256  # of the curve; more than there are pooled positions, so that their covariance can be exact
 # How far one position strays from the smooth curve, as a Student-t: a real step, such as a rising
@@ -38,10 +39,14 @@ class Stratified:
     At its best, a stratum's rate spreads its clicks over the positions in proportion to shown x exp(theta), so
     the rates drop out. The strata are those of Joachims et al. (WSDM 2017) for swaps, and of Agarwal et al.
     (WSDM 2019) for harvesting.
+
+    A log that keeps its clicked impressions more readily ties a small stratum's exposure D = sum of shown x
+    exp(theta) to its clicks, and dividing by D then steepens the curve. So each stratum counts D / (D + `damping`)
+    times: the small ones are divided by nearly a constant, as in a sum of Mantel and Haenszel's cross-products.
     """
 
-    def __init__(self, cells: Cells, positions: Array) -> None:
-        self.cells, self.slot = cells, np.searchsorted(positions, cells.position)
+    def __init__(self, cells: Cells, positions: Array, damping: float = 0.0) -> None:
+        self.cells, self.slot, self.damping = cells, np.searchsorted(positions, cells.position), damping
         self.stratum, strata = pd.factorize(cells.stratum)
         self.shown = sp.csr_array((cells.shown, (self.stratum, self.slot)), (len(strata), len(positions)))
         self.totals = np.bincount(self.stratum, cells.clicks)
@@ -52,11 +57,18 @@ class Stratified:
         exposure = self.shown @ sp.diags_array(np.exp(theta))
         return sp.diags_array(1 / exposure.sum(axis=1)) @ exposure
 
+    def counts(self, theta: Array) -> Array:
+        """(strata,): how many times each counts, scaled so that the clicks add up to their effective number."""
+        exposure = self.shown @ np.exp(theta - theta[0])
+        times = exposure / (exposure + self.damping)
+        return times * evidence_scale(times, self.totals)
+
     def derivatives(self, theta: Array) -> tuple[Array, Array]:
-        shares = self.shares(theta)
-        expected = sp.diags_array(self.totals) @ shares
+        shares, counts = self.shares(theta), self.counts(theta)
+        expected = sp.diags_array(self.totals * counts) @ shares
         by_position = expected.sum(axis=0)
-        return self.clicks - by_position, np.diag(by_position) - (shares.T @ expected).toarray()
+        observed = np.bincount(self.slot, self.cells.clicks * counts[self.stratum], len(theta))
+        return observed - by_position, np.diag(by_position) - (shares.T @ expected).toarray()
 
     def noise(self, theta: Array) -> Array:
         """The sum over clusters of s s', where s is a cluster's part in the gradient (Liang and Zeger, 1986).
@@ -65,6 +77,7 @@ class Stratified:
         """
         cells, rate = self.cells, self.totals / (self.shown @ np.exp(theta))
         residual = cells.clicks - cells.shown * np.exp(theta)[self.slot] * rate[self.stratum]
+        residual *= self.counts(theta)[self.stratum]
         clusters, (strata, width) = cells.cluster.max() + 1, self.shown.shape
         scores = sp.csr_array((residual, (cells.cluster, self.slot)), (clusters, width))
         scores -= sp.csr_array((residual, (cells.cluster, self.stratum)), (clusters, strata)) @ self.shares(theta)
