@@ -70,14 +70,17 @@ def test_other_methods_find_the_curve_of_a_sampled_log(queries, designs, method)
     assert abs(error) < 0.08 and coverage > 0.88
 
 
-def test_the_regression_on_features_finds_what_the_whole_log_would():
-    of, gaps = synthetic_corpus(6000, 10, 2), []
-    for seed in range(4):
-        table = whole(6000, seed, of, rankers=of.features @ weak_ranker(of), designs={}, repeats=False)
-        full, part = (ulter.calibrate(ulter.read_log(rows, of.frame()), "em") for rows in (table, thinned(table, seed)))
-        assert "regressed" in part.reason
-        gaps.append(log_error(part) - log_error(full))
-    assert abs(np.mean(gaps)) < 0.05
+def test_the_regression_on_features_finds_the_curve_of_a_sampled_log():
+    of, found = synthetic_corpus(6000, 10, 2), []
+    for seed in range(10):
+        # What the ranker knows beyond the features is noise, as the method assumes.
+        scores = of.features @ weak_ranker(of) + np.random.default_rng([seed, 2]).standard_normal(len(of.grades))
+        table = thinned(whole(6000, seed, of, rankers=scores, designs={}, repeats=False), seed)
+        bias = ulter.calibrate(ulter.read_log(table, of.frame()), "em")
+        assert "regressed" in bias.reason
+        found.append([log_error(bias), covers(bias)])
+    error, coverage = np.mean(found, axis=0)
+    assert abs(error) < 0.08 and coverage > 0.88
 
 
 def test_weights_are_not_extra_evidence():

@@ -19,7 +19,7 @@ from ulter.ops.data.ingest import Job
 from ulter.ops.registry.history import Move, rejected, succession
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
-from ulter.simulation import Users
+from ulter.simulation import Users, incumbent
 from ulter.sources.schema import ReadOptions
 from ulter.sources.tables.batches import Source
 
@@ -116,7 +116,6 @@ def test_promote_unchanged_keep_and_refuse(workspace):
         ),
         (lambda rows: rows.assign(doc_id="new" + rows["doc_id"]), "feature_coverage is 0"),
         (lambda rows: pd.concat([rows, rows[:9000]]), "set_aside_share is 0.153.*repeats"),
-        (lambda rows: rows.drop(columns="intervention"), "nothing to measure position bias from"),
     ],
 )
 def test_bad_data_exits_2_with_the_cause(workspace, damage, message):
@@ -360,3 +359,17 @@ def test_ranklens_goes_from_its_log_to_a_champion(tmp_path, prefect_url, files, 
     assert answer(tmp_path, "run")["status"] == "promoted"
     if not settings:
         assert_plain_mlflow_scores_alike(tmp_path, tmp_path / "data/features.csv")
+
+
+def test_a_person_may_allow_a_form_that_never_passed(workspace):
+    add_days(workspace, 1, rankers=incumbent(corpus(), "hidden"), impressions=40_000, designs={"shuffle": 0.2})
+    (workspace / "ulter.toml").write_text('[train]\nlearner = "linear"')
+    corpus().frame()[:30].to_csv(workspace / "rows.csv", index=False)
+    corpus().frame()[:30].assign(first_stage_position=[*range(1, 11)] * 3).to_csv(workspace / "pages.csv", index=False)
+    assert answer(workspace, "run")["forms"] == {"context": "better", "features-only": "worse"}
+    assert_plain_mlflow_scores_alike(workspace, workspace / "pages.csv")
+    for command in (["score", "rows.csv"], ["export", "--to", "solr"]):
+        assert "never passed the gate" in cli(workspace, *command).stderr
+    answer(workspace, "promote", 1)
+    assert_plain_mlflow_scores_alike(workspace, workspace / "rows.csv")
+    assert answer(workspace, "reproduce", 1)["reproduced"]

@@ -225,7 +225,7 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
         return None
     query, result, features = pool
     queries, sizes = np.unique(query, return_counts=True)
-    known = np.isin(result, log.candidates.result_keys(window.items.candidate[window.judged]))
+    known = pd.Index(result).isin(log.candidates.result_keys(window.items.candidate[window.judged]))
     scores = known.astype(float) if model is None else model.score_features(log.candidates, features)
     in_top = value_of_rank(scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)) * np.repeat(
         traffic[queries].to_numpy(), sizes
