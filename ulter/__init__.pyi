@@ -16,6 +16,7 @@ from .logs.read import read_log as read_log
 from .ranking.model.ranker import Ranker as Ranker
 from .ranking.svm.estimator import PropensitySVMRank as PropensitySVMRank
 from .ranking.training import train as train
+from .service.reranker import Reranker as Reranker
 from .sources.letor import read_letor as read_letor
 from .sources.letor import read_proprank as read_proprank
 from .sources.letor import write_proprank as write_proprank

@@ -74,6 +74,21 @@ class GateSettings(Section):
     manual: bool = False
 
 
+class ServingSettings(Section):
+    design: Annotated[Literal["none", "swap", "adjacent", "shuffle", "explore"], Keyword] = "none"
+    share: float = Field(0.1, ge=0, le=1)
+    depth: int = Field(10, ge=1)
+    cutoff: int | None = Field(None, ge=1)
+    challenger: Annotated[int, Field(ge=1)] | Literal["challenger"] | None = None
+    test_share: float = Field(0.1, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        if self.design == "explore" and self.cutoff is None:
+            raise ValueError('design = "explore" needs a `cutoff`')
+        return self
+
+
 class RegistrySettings(Section):
     model: str = Field("ulter-ranker", pattern=r"^[\w.\-]+$")
     experiment: str = Field("ulter", min_length=1)
@@ -102,6 +117,7 @@ class Settings(Section):
     bias: BiasSettings = BiasSettings()
     train: TrainSettings = TrainSettings()
     gate: GateSettings = GateSettings()
+    serving: ServingSettings = ServingSettings()
     registry: RegistrySettings = RegistrySettings()
     compute: ComputeSettings = ComputeSettings()
 
@@ -124,7 +140,7 @@ class Settings(Section):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that can change a result."""
-        return self.model_dump(exclude={"compute", "registry"})
+        return self.model_dump(exclude={"compute", "registry", "serving"})
 
 
 def parse_settings(values: dict[str, Any], source: str) -> Settings:

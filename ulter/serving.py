@@ -8,7 +8,7 @@ outside can predict it.
 import hashlib
 import hmac
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 
@@ -34,6 +34,7 @@ def intervene(
     salt: str | bytes,
     cutoff: int | None = None,
     depth: int | None = None,
+    pinned: Collection[Any] = (),
 ) -> Page:
     """Apply `design` to a `share` of impressions.
 
@@ -44,36 +45,53 @@ def intervene(
             slot from below the cutoff.
         cutoff: how many results are shown; all by default.
         depth: move only the top `depth` results.
+        pinned: those of `ranked`, such as adverts, that keep their slots.
     """
+    fixed = {rank for rank, result in enumerate(ranked) if result in pinned}
+    order, shared = draw_order(len(ranked), impression_id, design, share, salt, cutoff, depth, fixed)
+    rows = [
+        {"impression_id": impression_id, **shared, "doc_id": ranked[rank], "position": position}
+        | {"original_position": rank + 1}
+        | ({"pinned": int(rank in fixed)} if pinned else {})
+        for position, rank in enumerate(order, 1)
+    ]
+    return Page([ranked[rank] for rank in order], rows)
+
+
+def draw_order(
+    count: int,
+    impression_id: object,
+    design: str,
+    share: float,
+    salt: str | bytes,
+    cutoff: int | None = None,
+    depth: int | None = None,
+    fixed: Collection[int] = (),
+) -> tuple[list[int], dict[str, Any]]:
+    """`intervene` on the ranks from 0 to `count`: the rank in each slot, and what to log for the whole page."""
     if design not in ("swap", "adjacent", "shuffle", "explore"):
         raise ValueError(f"design must be swap, adjacent, shuffle or explore, not {design!r}")
     if not 0 <= share <= 1 or any(limit is not None and limit < 1 for limit in (cutoff, depth)):
         raise ValueError("share must be between 0 and 1, and cutoff and depth at least 1")
     if design == "explore" and cutoff is None:
         raise ValueError("explore needs a cutoff")
-    draws = _uniforms(salt, impression_id, design)
-    order = list(range(len(ranked)))[:cutoff]
-    reach, below = min(depth or len(order), len(order)), len(ranked) - len(order)
-    chosen = next(draws) < share and bool(below if design == "explore" else order)
-    if chosen and design == "explore":
-        order[-1] = len(order) + int(next(draws) * below)
-    elif chosen and design == "shuffle":
-        order[:reach] = sorted(order[:reach], key=lambda _: next(draws))
-    elif chosen:
-        drawn = int(next(draws) * reach)
-        partner = 0 if design == "swap" else max(drawn - 1, 0)
-        order[drawn], order[partner] = order[partner], order[drawn]
-    shared = {
-        "impression_id": impression_id,
-        "intervention": "none" if not chosen else "swap" if design == "adjacent" else design,
-        "shuffle_depth": reach if chosen and design == "shuffle" else None,
-        "candidate_count": len(ranked),
-    }
-    rows = [
-        {**shared, "doc_id": ranked[rank], "position": position, "original_position": rank + 1}
-        for position, rank in enumerate(order, 1)
-    ]
-    return Page([ranked[rank] for rank in order], rows)
+    draws, order = _uniforms(salt, impression_id, design), list(range(count))[:cutoff]
+    shared = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
+    slots = [rank for rank in order[: None if design == "explore" else depth] if rank not in fixed]
+    below = [rank for rank in range(len(order), count) if rank not in fixed]
+    if next(draws) >= share or not slots or (design == "explore" and not below):
+        return order, shared
+    if design == "explore":
+        order[slots[-1]] = below[int(next(draws) * len(below))]
+    elif design == "shuffle":
+        for slot, rank in zip(slots, sorted(slots, key=lambda _: next(draws)), strict=True):
+            order[slot] = rank
+        shared["shuffle_depth"] = slots[-1] + 1
+    else:
+        drawn = int(next(draws) * len(slots))
+        one, other = slots[drawn], slots[0 if design == "swap" else max(drawn - 1, 0)]
+        order[one], order[other] = other, one
+    return order, shared | {"intervention": "swap" if design == "adjacent" else design}
 
 
 def interleave(

@@ -95,6 +95,8 @@ class Study:
     def features(self) -> list[str]:
         """What the challenger may use: nothing that the log has lost, or that serving does not send."""
         sent = self.settings.gate.serving_features
+        if sent is None and self.log.recorded_features:
+            sent = sorted(self.log.recorded_features)
         usable = [name for name in self.log.feature_names if name not in self.lost]
         if sent is not None and usable and not any(matches(name, sent) for name in usable):
             raise SettingsError(f"serving_features matches none of the log's features: {', '.join(usable[:20])}.")
@@ -132,6 +134,8 @@ class Study:
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
         notes = []
+        if isinstance(trained, Ranker) and verdict.depth:
+            self.model = replace(trained, rerank_depth=verdict.depth)
         if verdict.promote and failed:
             self.model = self.model.with_forms_of(champion if isinstance(champion, Ranker) else None, failed)
             kept = {name: form for name, form in forms_of(self.model).items() if name in failed}

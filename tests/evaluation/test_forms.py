@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ulter
 from tests.ranking.test_context import HIDDEN, OF, PAGES, quality, traffic
 from ulter.config import Settings
 from ulter.ranks import value_of_rank
-from ulter.simulation import Users, weak_ranker
+from ulter.simulation import Users, simulate, weak_ranker
 from ulter.studies import Precedent, Study
 
 WEAK = OF.features @ weak_ranker(OF)
@@ -61,8 +62,8 @@ def test_compare_passes_a_model_as_it_is_only_if_both_forms_pass():
 
 
 def test_the_lifts_by_frequency_average_to_the_whole():
-    table = traffic(1200, scores=WEAK, skew=1.3, designs={"shuffle": 0.3})
-    result = studied(table)
+    last_day = simulate(OF, 400, rankers=WEAK, start="2026-01-11", prefix="later-")  # it has 100 more queries
+    result = studied(pd.concat([traffic(4000, scores=WEAK, skew=0.8, designs={"shuffle": 0.3}), last_day]))
     verdict = result.verdict.forms["context"]
     assert [part.name.split()[0] for part in verdict.frequencies] == ["Frequent", "Rare", "New"]
     shares = [float(part.name.split("(")[1].split("%")[0]) / 100 for part in verdict.frequencies]

@@ -24,11 +24,12 @@ def _read(session: Session, files: list[Path] | None, settings: "Settings") -> "
     from ulter.sources.log_format import Tables
     from ulter.sources.tables.batches import sources_of
 
-    if files:
-        clicks, features = sources_of([session.locate(file) for file in files], "clicks"), []
-    else:
-        clicks, features = (session.workspace.sources(role) for role in ("clicks", "features"))
-    return read_files(Tables(clicks, features, settings.read_options()))
+    with session.steady_data():
+        if files:
+            clicks, features = sources_of([session.locate(file) for file in files], "clicks"), []
+        else:
+            clicks, features = (session.workspace.sources(role) for role in ("clicks", "features"))
+        return read_files(Tables(clicks, features, settings.read_options()))
 
 
 @app.command()
@@ -173,7 +174,7 @@ def simulate(
 @app.command()
 def online(
     context: typer.Context,
-    files: list[Path],
+    files: Files = None,
     version: Annotated[
         int | None, typer.Option(help="The version that was the challenger; the result is attached to it.")
     ] = None,
@@ -185,16 +186,19 @@ def online(
         from ulter.evaluation.online import judge_online
 
         settings = session.settings
-        result = judge_online(
-            [session.locate(file) for file in files],
-            split=split,
-            label=settings.train.label,
-            conversion_weight=settings.train.conversion_weight,
-            columns=settings.columns,
-            values=settings.values,
-            encoding=settings.encoding,
-            time_format=settings.time_format,
-        )
+        with session.steady_data():
+            result = judge_online(
+                [session.locate(file) for file in files] if files else session.workspace.sources("clicks"),
+                split=split,
+                version=version,
+                label=settings.train.label,
+                conversion_weight=settings.train.conversion_weight,
+                columns=settings.columns,
+                values=settings.values,
+                encoding=settings.encoding,
+                time_format=settings.time_format,
+            )
+        version = version or result.version
         note = "Pass --version to attach this result to the version that was tested."
         if version is not None:
             with registry_of(session) as registry:

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -91,6 +91,10 @@ class Session:
         from ulter.config import Settings
 
         return self.workspace.settings if self.folder != Path() or Path("ulter.toml").exists() else Settings()
+
+    def steady_data(self) -> AbstractContextManager[object]:
+        """Meanwhile a recording service merges no files, so none vanishes between being listed and being read."""
+        return self.workspace.lock("data") if (self.folder / "ulter.toml").exists() else nullcontext()
 
     def locate(self, path: Path) -> Path:
         """A file named on the command line: from where the user stands, or else in the workspace."""

@@ -128,7 +128,7 @@ def score(
 @app.command()
 def export(
     context: typer.Context,
-    to: Annotated[str, typer.Option(metavar="ENGINE", help="solr, elasticsearch, opensearch or painless.")],
+    to: Annotated[str, typer.Option(metavar="ENGINE", help="solr, elasticsearch, opensearch, painless or onnx.")],
     version: Annotated[int | None, typer.Argument(help="The champion by default.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder; under exports/ by default.")] = None,
     field: Annotated[
@@ -149,9 +149,13 @@ def export(
         files = bundle(registry.ranker(chosen), to, name=name, depth=chosen.depth, fields=fields)
         folder = out or registry.workspace.root / "exports" / f"{name}-{to.lower()}"
         for file, content in files.items():
-            write_atomically(folder / file, json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n")
+            if not isinstance(content, bytes):
+                content = json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n"
+            write_atomically(folder / file, content)
         paths = [str(folder / file) for file in files]
-        notes = ["request.json is for an index with one shard, and sharded.json for one with more."]
+        notes = ["request.json is for an index with one shard, and sharded.json for one with more."] * (
+            "request.json" in files
+        )
         if "wrapper.json" in files:
             notes.append(f"In SolrCloud, put model.json in the configset as {name}.json, and upload wrapper.json.")
         session.show(
@@ -174,19 +178,20 @@ def serve(
     context: typer.Context,
     host: str = "127.0.0.1",
     port: int = 5001,
-    watch: Annotated[float, typer.Option(min=0, help="Seconds between looks for a new champion; 0 never looks.")] = 60,
+    watch: Annotated[float, typer.Option(min=0, help="Seconds between looks for a new champion; 0 never looks.")] = 5,
+    record: Annotated[bool, typer.Option("--record", help="Log pages and feedback into data/clicks/.")] = False,
+    workers: Annotated[int, typer.Option(min=1, help="Processes that answer; one for each core is plenty.")] = 1,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score with the champion over HTTP, through MLflow's scoring server."""
+    """Rerank with the champion over HTTP, and follow it as it changes."""
     with command(context, as_json) as session, suppress(KeyboardInterrupt):
-        from ulter.ops.processes.servers import run_scoring
-        from ulter.ops.registry import store
+        from ulter.service.supervisor import run_service
 
-        def announce(url: str, version: int, depth: int) -> None:
+        def announce(address: str, version: int | None, depth: int | None) -> None:
+            state = f"Version {version} reranks the top {depth}" if version else "With no champion, the order stays"
             session.show(
-                {"url": url, "version": version, "rerank_depth": depth},
-                [f"Version {version} is scoring at {url}. Rerank the top {depth} with it."],
+                {"address": address, "url": f"{address}/invocations", "version": version, "rerank_depth": depth},
+                [f"{state} at {address}/rerank. See {address}/docs."],
             )
 
-        with store.reaching():
-            run_scoring(session.workspace, host, port, watch, announce)
+        run_service(session.workspace, host, port, watch, record, workers, announce)

@@ -9,14 +9,10 @@ import pandas as pd
 from scipy import stats
 
 from ulter.bias.label import Label
-from ulter.errors import DataError, count_of
-from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
-from ulter.sources.schema import COLUMNS, ReadOptions
-from ulter.sources.tables import values
-from ulter.sources.tables.batches import read_batches, sources_of
-from ulter.sources.tables.click_table import parse_clicks
+from ulter.errors import DataError
+from ulter.evaluation.online_log import SIDES, read_test
+from ulter.sources.schema import ReadOptions
 
-SIDES = ("champion", "challenger")
 SPLIT_CHANCE = 1e-3
 
 
@@ -39,6 +35,7 @@ class OnlineResult:
     win_rate_low: float | None = None
     win_rate_high: float | None = None
     counted: str = "clicks"  # what the lift, the wins and the losses are in
+    version: int | None = None  # the challenger's, if the log says
 
     def __repr__(self) -> str:
         lines = [f"{self.design}, {self.impressions:,} impressions: {self.outcome} (p = {self.p_value:.3g})"]
@@ -68,6 +65,7 @@ def judge_online(
     log: Any,
     *,
     split: float = 0.5,
+    version: int | None = None,
     label: str = "click",
     conversion_weight: float = 0.5,
     columns: Mapping[str, str] | None = None,
@@ -78,17 +76,18 @@ def judge_online(
     """`log` is a click table with `arm` (A/B), `team` (team-draft), or `champion_rank` and `challenger_rank`.
 
     `split` is the share of an A/B test's users, or impressions, that was meant for the challenger.
+    In what `ulter serve` recorded, the test is the latest one, or the latest of this challenger `version`.
     `label` is what counts: click, conversion or mixed. The other arguments are those of `read_log`.
     """
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
     options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
-    rows, counted = _read(log, options), Label.named(label, conversion_weight)
+    rows, counted = read_test(log, options, version), Label.named(label, conversion_weight)
     if counted.conversion:
         if "conversion" not in rows or not rows["conversion"].any():
             raise DataError(f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".')
         rows["click"] = counted.of(rows.fillna({"conversion": 0}))
-    return replace(_judged(rows, split), counted=counted.noun)
+    return replace(_judged(rows, split), counted=counted.noun, version=rows.attrs.get("version"))
 
 
 def _judged(rows: pd.DataFrame, split: float) -> OnlineResult:
@@ -109,54 +108,6 @@ def _judged(rows: pd.DataFrame, split: float) -> OnlineResult:
     raise DataError(
         "The log has no column `arm`, `team`, or `champion_rank` and `challenger_rank`, so it is not a live test."
     )
-
-
-def _read(log: Any, options: ReadOptions) -> pd.DataFrame:
-    frames = []
-    for source in sources_of(log, "log"):
-        for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
-            parsed = parse_clicks(batch, options)
-            parsed.check()
-            frame = pd.DataFrame(
-                {
-                    name: parsed.column(name)
-                    for name in ("impression_id", "doc_id", "position", "click", "conversion", "user_id")
-                    if name in parsed.spelling
-                }
-            )
-            for name in ("team", "arm"):
-                if own := batch.spelling(name):
-                    frame[name] = pd.Series(values.text(batch, own).column()).str.lower()
-                    allowed = [*SIDES, ""] if name == "team" else SIDES
-                    batch.refuse(
-                        ~frame[name].isin(allowed).to_numpy(),
-                        own,
-                        "is not champion or challenger",
-                        "Use those two names.",
-                    )
-            for side in SIDES:
-                if own := batch.spelling(f"{side}_rank"):
-                    frame[f"{side}_rank"] = values.numbers(batch, own)
-            frames.append(frame)
-    rows = pd.concat(frames, ignore_index=True).drop_duplicates() if frames else pd.DataFrame({"click": []})
-    if not rows["click"].any():
-        raise DataError(f"The live test's log has 0 clicks in {len(rows):,} rows.")
-    if len(clashes := rows[rows.duplicated(["impression_id", "position"])]):
-        raise DataError(
-            f"{count_of(len(clashes), 'row')} share a position with another (first: impression "
-            f"{clashes['impression_id'].iloc[0]})."
-        )
-    if "user_id" in options.columns and "user_id" not in rows:
-        raise DataError(f"columns: user_id is mapped to {options.columns['user_id']!r}, which the live test lacks.")
-    rows["unit"] = "impression " + rows["impression_id"]
-    if "user_id" in rows:
-        users = rows.groupby("impression_id")["user_id"].first().dropna()
-        people = users[~users.isin(shared_spellings()) & (users.nunique() > 1)]
-        rows["unit"] = rows["impression_id"].map(people).fillna(rows["unit"])
-        # Leaving a user out by traffic alone is fair to both sides, and then no one id can decide the test.
-        traffic = rows.groupby("unit")["impression_id"].nunique()
-        rows = rows[~rows["unit"].map(is_busy(traffic, traffic.median()) & (traffic > BUSY_SHARE * traffic.sum()))]
-    return rows.sort_values(["impression_id", "position"], ignore_index=True)
 
 
 def _ratio_interval(ratio: float, influence: pd.Series) -> tuple[float, float, float]:

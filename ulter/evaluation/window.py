@@ -25,7 +25,6 @@ from ulter.ranks import value_of_rank
 from ulter.sources.schema import Intervention
 
 COVERAGE_NEEDED = 0.8  # of the traffic, for a rank below the cutoff to count as judged
-USUAL_LISTS = 0.99  # the share of lists that `depth` covers; a few longer ones do not describe the page
 UNIT_POSITIONS = 10  # the top ones, whose alpha sets the unit of relevance
 
 
@@ -61,7 +60,7 @@ class Window:
         self.list_traffic = np.bincount(self.impression_list, self.weight)  # (lists,)
         self.traffic = self.list_traffic[self.list_of]
         self.judged = np.ones(len(self.list_of), bool)
-        self.depth = int(np.quantile(log["length"], USUAL_LISTS, method="higher"))
+        self.depth = log.usual_depth
         if log.explores:
             self._reach_below_the_cutoff(depth)
         self.offsets = offsets_of(np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64))

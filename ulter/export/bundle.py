@@ -9,6 +9,7 @@ import pandas as pd
 from ulter.errors import SettingsError
 from ulter.export.forms import engine_inputs
 from ulter.export.ltr_plugin import export_plugin
+from ulter.export.onnx_graph import export_onnx
 from ulter.export.painless import export_painless
 from ulter.export.solr import export_solr
 from ulter.ranking.model.ranker import Ranker
@@ -18,6 +19,7 @@ ENGINES = {
     "elasticsearch": export_plugin,
     "opensearch": export_plugin,
     "painless": export_painless,
+    "onnx": export_onnx,
 }
 SAMPLES = 40
 
@@ -25,7 +27,7 @@ SAMPLES = 40
 def bundle(
     ranker: Ranker, engine: str, *, name: str, depth: int, fields: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """The JSON content of each file, by its name. `depth` is the rerank window."""
+    """The bytes or the JSON content of each file, by its name. `depth` is the rerank window."""
     engine = engine.lower()
     if engine not in ENGINES:
         raise SettingsError(f"The engine is one of {', '.join(ENGINES)}.")

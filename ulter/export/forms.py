@@ -21,7 +21,7 @@ USE_QUANTILE = 'Train with preparation = "quantile" under [train], which exports
 
 @dataclass(frozen=True)
 class Export:
-    files: dict[str, Any]  # the JSON content of each, by its name
+    files: dict[str, Any]  # the bytes or the JSON content of each, by its name
     features: list[str]  # as the engine knows them
     shift: float  # the engine's score less ours
 

@@ -80,9 +80,10 @@ def assemble(
     source: str,
     scratch: Scratch,
     accounting: Accounting | None = None,
+    record: Accounting | None = None,
     whole: bool = True,
 ) -> Assembly:
-    """`accounting` is what an event reader did before these pieces were made.
+    """`accounting` and `record` are as in `Tables`: what was done before these pieces were made.
 
     `whole` says that these are all the files that the settings describe. The steps:
 
@@ -98,7 +99,8 @@ def assemble(
     require_log_columns(pieces, options)
     if whole:
         require_other_names(pieces, feature_pieces, options)
-    bases = position_bases([(p.facts["source"], p.facts["lowest_position"]) for p in pieces], options.position_base)
+    teams_own = [piece.facts for piece in pieces if not piece.facts["recorded"]]
+    bases = position_bases([(facts["source"], facts["lowest_position"]) for facts in teams_own], options.position_base)
     impressions = Impressions(pieces)
     columns = _impression_columns(impressions, options)
     labels = _encode_segments(pieces, columns)
@@ -107,7 +109,7 @@ def assemble(
     tables = stack(feature_pieces)
     for table in tables:
         table.refuse_unjoined_keys(gathered(pieces, "impression_wide"))
-    shifts = [1 - bases[piece.facts["source"]] for piece in pieces]
+    shifts = [1 - bases.get(piece.facts["source"], 1) for piece in pieces]
     page, sample = impressions.pages(
         (page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)), irregular
     )
@@ -134,11 +136,16 @@ def assemble(
         labels=labels,
         has_conversions=all("conversion" in piece.facts["columns"] for piece in pieces),
         feature_coverage=int(covered.take(page).sum()) / used,
-        accounting=(accounting or Accounting(read)).with_repeats(read - used),
+        accounting=_accounted(pieces, accounting, record).with_repeats(read - used),
         name=source,
         scratch=scratch,
     )
     return Assembly(screened(log), faults | _click_faults(log))
+
+
+def _accounted(pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None) -> Accounting:
+    total = events or Accounting(sum(len(piece["outcomes"]) for piece in pieces if not piece.facts["recorded"]))
+    return total + record if record else total
 
 
 def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[str, Array]:

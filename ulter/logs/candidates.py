@@ -170,11 +170,12 @@ class CandidateIndex:
             done[new], candidates.key[new] = True, combine(keys[fresh])
             query, doc = piece["candidate_query"][local], piece["candidate_doc"][local]
             matrix = np.full((len(new), len(columns)), np.nan, np.float32)
-            matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = piece["features"][local]
             for table in self.fixed:
                 table.fill(matrix, table.find(query, doc), columns)
             for table, rows in zip(self.varying, found, strict=True):
                 table.fill(matrix, rows[fresh], columns)
+            # Last, since what the service was sent is truer than a table.
+            matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = piece["features"][local]
             candidates.features[new], candidates.covered[new] = (matrix, ~np.isnan(matrix).all(axis=1))
             candidates.query[new], candidates.doc[new] = query, doc
             candidates.first_stage[new] = first_stage[fresh]
@@ -182,7 +183,8 @@ class CandidateIndex:
             start, origin = start + len(keys), origin + len(piece["candidate_key"])
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
-        inline = {normalise(name) for piece in self.pieces for name in piece.facts["features"]}
+        teams_own = [piece for piece in self.pieces if not piece.facts["recorded"]]
+        inline = {normalise(name) for piece in teams_own for name in piece.facts["features"]}
         spelling: dict[str, str] = {}
         levels: dict[str, set[str]] = {}
         from_tables = [piece for table in self.tables for piece in table.pieces]

@@ -25,6 +25,8 @@ from ulter.sources.accounting import Accounting
 from ulter.sources.schema import DAY, Intervention, normalise
 from ulter.tally import Tally
 
+USUAL_LISTS = 0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
+
 
 class Rows(NamedTuple):
     """The rows of some whole impressions, each impression from the top down."""
@@ -136,6 +138,11 @@ class ClickLog:
         return self["query_id"] if "query_id" in self else np.zeros(self.impressions, np.uint64)
 
     @property
+    def usual_depth(self) -> int:
+        """How many results a full page has for the ranker to order."""
+        return int(np.quantile(self["length"], USUAL_LISTS, method="higher"))
+
+    @property
     def is_sampled(self) -> bool:
         return "sample_weight" in self
 
@@ -186,6 +193,12 @@ class ClickLog:
     def features_by_file(self) -> list[set[str]]:
         """The normalised names of the click files' own features, in the files' order."""
         return [set(map(normalise, piece.facts["features"])) for piece in self.candidates.pieces]
+
+    @property
+    def recorded_features(self) -> set[str]:
+        """The normalised names of those that `ulter serve` has been sent."""
+        pieces = [piece for piece in self.candidates.pieces if piece.facts["recorded"]]
+        return {normalise(name) for piece in pieces for name in piece.facts["features"]}
 
     @property
     def features_are_fixed(self) -> bool:

@@ -34,6 +34,7 @@ class Facts(TypedDict):
     features: list[str]
     levels: dict[str, list[str]]  # the values seen in each categorical feature
     # Of a click table only.
+    recorded: NotRequired[bool]  # by `ulter serve`
     lowest_position: NotRequired[int]
     columns: NotRequired[list[str]]  # ours, and the layout columns that the settings name
     all_columns: NotRequired[list[str]]
@@ -187,6 +188,7 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     parts["page"] = combine(parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0))
     facts: Facts = {
         "source": rows.batch.source,
+        "recorded": rows.batch.recorded_features is not None,
         "lowest_position": int(rows.numbers["position"].min()),
         "columns": sorted(map(normalise, rows.spelling)),
         "all_columns": [normalise(name) for name in rows.batch.table.column_names],

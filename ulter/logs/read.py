@@ -32,6 +32,7 @@ def read_files(files: Tables, log_format: LogFormat = as_tables, *, whole: bool 
         source=name_of(files.clicks),
         scratch=Scratch(),
         accounting=tables.accounting,
+        record=tables.record,
         whole=whole,
     ).checked()
 

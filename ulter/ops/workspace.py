@@ -1,6 +1,7 @@
 """A workspace: the folder that holds one ranker's settings, data and results."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -40,6 +41,10 @@ SETTINGS_TEMPLATE = """\
 # [gate]
 # margin = 0.0                        # the lift in DCG@10 that a challenger must clear
 # manual = false                      # true: only a person promotes
+
+# [serving]
+# design = "swap"                     # how `ulter serve` randomises; by default it does not
+# share = 0.1
 """
 
 
@@ -52,12 +57,19 @@ def role_of(name: str) -> str | None:
     return role
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """A crash or a full disk leaves the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", newline="\n")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     partial.replace(path)
+
+
+def add_lines(path: Path, lines: Sequence[str]) -> None:
+    """Those that the file lacks."""
+    known = path.read_text(encoding="utf-8") if path.exists() else ""
+    if absent := [line for line in lines if line not in known]:
+        write_atomically(path, "\n".join([*known.splitlines(), *absent, ""]))
 
 
 @dataclass(frozen=True)
@@ -85,10 +97,7 @@ class Workspace:
         for name, text in files.items():
             if not (root / name).exists():
                 write_atomically(root / name, text)
-        ignore = root / ".gitignore"
-        known = ignore.read_text(encoding="utf-8") if ignore.exists() else ""
-        if absent := [line for line in IGNORED if line not in known]:
-            write_atomically(ignore, "\n".join([*known.splitlines(), *absent, ""]))
+        add_lines(root / ".gitignore", IGNORED)
         return cls(root)
 
     @cached_property

@@ -39,6 +39,7 @@ TUNED_BESIDE = {"svm": ["svm", "naive"], "trees": ["linear", "trees"]}
 WIDEST_FOR_THE_SOLVER = 200  # columns; past this `auto` leaves it out, as its Newton steps cost their square
 MOST_EFFECTS = 500  # for each category: a search engine needs one feature for each
 WARM_START_ITEMS = 5000
+SPARSE_SAMPLE_CELLS = 10_000_000
 FEWEST_IMPRESSIONS = 10
 
 
@@ -108,7 +109,20 @@ def train(
         with one_blas_thread():
             training = ContextTraining(log, click_model, counted, plain, names, preparation, half_life_days, options)
             with_context = training.form()
-    return Ranker(**plain.parts(), conversions=counted.conversion, seen=Seen.of(log), context=with_context)
+    return Ranker(
+        **plain.parts(),
+        conversions=counted.conversion,
+        seen=Seen.of(log),
+        context=with_context,
+        rerank_depth=log.usual_depth,
+        sparse=_sparse(log, names),
+    )
+
+
+def _sparse(log: ClickLog, names: list[str]) -> list[str]:
+    shown = log.sample(SPARSE_SAMPLE_CELLS // len(log.feature_names)).items.candidate
+    gaps = np.flatnonzero(np.isnan(log.features_of(shown)).any(axis=0))
+    return [name for column in gaps if (name := log.feature_names[column]) in names]
 
 
 def _check(

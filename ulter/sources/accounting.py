@@ -1,5 +1,6 @@
 """What became of every row or event that was read."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 
@@ -21,6 +22,11 @@ class Accounting:
         if not count:
             return self
         return replace(self, set_aside=self.set_aside | {reason: count}, harmless=self.harmless + (reason,) * harmless)
+
+    def __add__(self, other: "Accounting") -> "Accounting":
+        set_aside = dict(Counter(self.set_aside) + Counter(other.set_aside))
+        unit = self.unit if self.unit == other.unit else f"{self.unit} and {other.unit}"
+        return Accounting(self.read + other.read, set_aside, unit, self.harmless + other.harmless)
 
     def with_repeats(self, count: int) -> "Accounting":
         return self.setting_aside("repeats of another row", count)

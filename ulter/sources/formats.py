@@ -1,10 +1,13 @@
 """The log formats, by the name that the setting `format` gives them."""
 
+from dataclasses import replace
+
 from ulter.errors import SettingsError
 from ulter.sources.events.metarank import METARANK
 from ulter.sources.events.two_tables import read_two_tables
 from ulter.sources.events.ubi import UBI
 from ulter.sources.log_format import LogFormat, Shelf, Tables
+from ulter.sources.record import is_recorded, read_record
 from ulter.sources.schema import normalise
 
 FORMATS: dict[str, LogFormat] = {
@@ -18,4 +21,10 @@ FORMATS: dict[str, LogFormat] = {
 def as_tables(files: Tables, shelf: Shelf) -> Tables:
     if (log_format := FORMATS.get(normalise(files.options.format))) is None:
         raise SettingsError(f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}.")
-    return log_format(files, shelf)
+    recorded = [source for source in files.clicks if is_recorded(source.name)]
+    if not recorded:
+        return log_format(files, shelf)
+    own = replace(files, clicks=[source for source in files.clicks if not is_recorded(source.name)])
+    tables = log_format(own, shelf) if own.clicks else own
+    pages, accounting = read_record(recorded, files.options)
+    return replace(tables, clicks=[*tables.clicks, *pages], record=accounting)

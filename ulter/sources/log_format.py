@@ -17,7 +17,8 @@ class Tables:
     clicks: list[Source]
     features: list[Source]
     options: ReadOptions
-    accounting: Accounting | None = None
+    accounting: Accounting | None = None  # of the events that a format made the rows from
+    record: Accounting | None = None  # of what `ulter serve` wrote
 
 
 @dataclass(frozen=True)

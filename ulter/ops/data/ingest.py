@@ -164,6 +164,7 @@ def ingest(
         source=name_of(sources),
         scratch=Scratch(settings.compute.memory_gb, workspace.private("scratch")),
         accounting=tables.accounting,
+        record=tables.record,
     )
     return assembly.log, inspect_log(suites["log"], assembly, [piece.facts["inspection"] for piece in pieces])
 

@@ -26,6 +26,7 @@ from dvc_data.hashfile.hash_info import HashInfo
 
 from ulter.errors import DataError, PassingError, SettingsError
 from ulter.ops.workspace import Workspace, role_of, write_atomically
+from ulter.sources.record import is_recorded
 from ulter.sources.tables.batches import Source, is_stray
 
 QUIET_SECONDS = 1.0  # a file that changed more recently than this may still be growing
@@ -100,6 +101,11 @@ def _follow_git(workspace: Workspace) -> None:
 
 def record(workspace: Workspace) -> Snapshot:
     """Record data/ in data.dvc, once its files have stopped changing."""
+    with workspace.lock("data"):  # meanwhile `ulter serve` may add files, and merges none
+        return _record(workspace)
+
+
+def _record(workspace: Workspace) -> Snapshot:
     data, pointer = workspace.root / "data", workspace.root / "data.dvc"
     if linked := [path for path in data.rglob("*") if path.is_symlink() and path.is_dir()]:
         raise DataError(
@@ -145,7 +151,8 @@ def _settled(data: Path) -> dict[Path, tuple[int, int]]:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         stamps = _stamps(data, data.rglob("*"))
-        busy = [path for path, (_, changed) in stamps.items() if abs(time.time() - changed / 1e9) < QUIET_SECONDS]
+        fresh = [path for path, (_, changed) in stamps.items() if abs(time.time() - changed / 1e9) < QUIET_SECONDS]
+        busy = [path for path in fresh if not is_recorded(path.name)]  # the service's files appear whole
         for process in psutil.process_iter(["open_files"]):
             busy += [
                 Path(file.path)

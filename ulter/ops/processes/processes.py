@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,15 @@ def free_port(wanted: int = 0, host: str = LOOPBACK) -> int:
         raise SettingsError(f"Cannot listen on {host}:{wanted} ({error}). Choose another with --port.") from None
 
 
+def answers(port: int, path: str, host: str = LOOPBACK) -> bool:
+    try:
+        with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
 @dataclass(frozen=True)
 class Tethered:
     process: subprocess.Popen[bytes]
@@ -33,13 +42,8 @@ class Tethered:
     def wait_until_it_answers(self, port: int, path: str, host: str = LOOPBACK) -> None:
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
-            with (
-                suppress(OSError, http.client.HTTPException),
-                closing(http.client.HTTPConnection(host, port, timeout=5)) as connection,
-            ):
-                connection.request("GET", path)
-                if connection.getresponse().status == 200:
-                    return
+            if answers(port, path, host):
+                return
             time.sleep(0.1)
         raise self.failure()
 

@@ -1,14 +1,10 @@
-"""MLflow's own servers, pointed at a workspace: the tracking UI, and scoring over HTTP."""
+"""MLflow's tracking UI, pointed at a workspace."""
 
-import tempfile
-import time
 from collections.abc import Callable
 
 from ulter.environment import redact
-from ulter.errors import PassingError
 from ulter.ops.processes.processes import LOOPBACK, free_port, tethered
 from ulter.ops.registry import store
-from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 
 
@@ -27,43 +23,3 @@ def run_ui(workspace: Workspace, port: int, announce: Callable[[str], None]) -> 
         announce(f"http://{LOOPBACK}:{port}")
         server.process.wait()
         raise server.failure()
-
-
-def run_scoring(
-    workspace: Workspace, host: str, port: int, watch_seconds: float, announce: Callable[[str, int, int], None]
-) -> None:
-    """Serve the champion, and restart on its successor when the alias moves."""
-    registry = Registry(workspace)
-    while True:
-        version = registry.version()
-        with tempfile.TemporaryDirectory() as folder:
-            model = str(store.download(registry.client, version.run_id, "model", folder))
-            arguments = [
-                "-m",
-                "mlflow",
-                "models",
-                "serve",
-                "-m",
-                model,
-                "--env-manager",
-                "local",
-                "--host",
-                host,
-                "--port",
-                str(free_port(port, host)),
-            ]
-            with tethered(arguments, log=workspace.private("logs") / "serve.log") as server:
-                server.wait_until_it_answers(port, "/ping", host)
-                announce(f"http://{host}:{port}/invocations", version.number, version.depth)
-                while not (watch_seconds and _replaced(registry, version.number)):
-                    time.sleep(watch_seconds or 5)
-                    if server.process.poll() is not None:
-                        raise server.failure()
-
-
-def _replaced(registry: Registry, number: int) -> bool:
-    try:
-        with store.reaching():
-            return registry.champion() not in (None, number)
-    except PassingError:
-        return False  # scoring goes on while the registry is away

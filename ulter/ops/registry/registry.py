@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import re
 import tempfile
 import time
 from collections.abc import Collection
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from ulter.errors import DataError, SettingsError
@@ -42,10 +44,11 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-class Registry:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.name = workspace, workspace.settings.registry.model
-        self.client = store.connect(workspace)
+class Catalogue:
+    """One registered model, to read."""
+
+    def __init__(self, client: MlflowClient, name: str) -> None:
+        self.client, self.name = client, name
 
     def _model(self) -> Any:
         try:
@@ -56,8 +59,11 @@ class Registry:
             raise
 
     def champion(self) -> int | None:
+        return self.aliased("champion")
+
+    def aliased(self, alias: str) -> int | None:
         model = self._model()
-        return int(model.aliases["champion"]) if model and "champion" in model.aliases else None
+        return int(model.aliases[alias]) if model and alias in model.aliases else None
 
     def versions(self) -> list[Version]:
         """Newest first."""
@@ -95,6 +101,27 @@ class Registry:
     def rankers(self, numbers: Collection[int]) -> list[Ranker]:
         """Those of these versions that still exist."""
         return [self.ranker(version) for version in self.versions() if version.number in numbers]
+
+
+def registered(address: str) -> tuple[Ranker, Version]:
+    """The model at models:/NAME@ALIAS or models:/NAME/NUMBER, in the store that MLflow is set to."""
+    if not (found := re.fullmatch(r"models:/([\w.\-]+)(?:@(\w+)|/(\d+))", address)):
+        raise SettingsError(f"{address} is not an address such as models:/ulter-ranker@champion.")
+    name, alias, number = found.groups()
+    with store.reaching():
+        catalogue = Catalogue(store.connect_as_set(), name)
+        if alias and (number := catalogue.aliased(alias)) is None:
+            raise SettingsError(f"{address}: the registry has no such model, or no such alias yet.")
+        version = catalogue.version(int(number))
+        return catalogue.ranker(version), version
+
+
+class Registry(Catalogue):
+    """A workspace's registered model, to read and to change."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        super().__init__(store.connect(workspace), workspace.settings.registry.model)
 
     def add(self, run_id: str, tags: dict[str, str], description: str) -> int:
         """Register a run's model as the challenger. Doing so again, as a retry does, adds nothing."""

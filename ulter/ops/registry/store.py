@@ -94,6 +94,11 @@ def connect(workspace: Workspace) -> MlflowClient:
     return client
 
 
+def connect_as_set() -> MlflowClient:
+    """For a program with no workspace of its own: MLflow's tracking address, or else the workspace that it runs in."""
+    return MlflowClient() if mlflow.is_tracking_uri_set() else connect(Workspace.open("."))
+
+
 def download(client: MlflowClient, run_id: str, path: str, folder: str) -> Path:
     """A run's file or folder. The client's own way reports every failure, a 503 too, as a file that is not there."""
     address = f"{client.get_run(run_id).info.artifact_uri}/{path}"

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ulter.ranking.model.inputs import Lists
 from ulter.ranking.model.scorer import Seen, as_pandas
 from ulter.ranking.model.scoring import ModelScorer, Term
 
-FORMAT_VERSION = 2  # version 1 is the same without `effects`, `context` and `refused`
+FORMAT_VERSION = 2  # version 1 is the same without `effects`, and ends at `seen`
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -34,12 +34,16 @@ class Ranker(Form):
     Attributes:
         conversions: the share of the label that was conversions.
         refused: why the features-only form may not be used, if it may not.
+        rerank_depth: how many of the first stage's results it was judged on, or else trained on.
+        sparse: the features that some of its training rows lacked. A reranker's caller may leave these out.
     """
 
     conversions: float = 0.0
     seen: Seen | None = None
     context: ContextForm | None = None
     refused: str | None = None
+    rerank_depth: int | None = None
+    sparse: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         context = f"; with context, {self.context.learner} and {', '.join(self.context.needs)}" if self.context else ""
@@ -129,7 +133,7 @@ class Ranker(Form):
         if FEATURES_ONLY not in failed:
             return self
         if champion and not champion.refused:
-            return replace(champion, context=self.context, seen=self.seen, conversions=self.conversions)
+            return replace(self, **{part.name: getattr(champion, part.name) for part in fields(Form)})
         refused = f"This model's features-only form has never passed the gate. {failed[FEATURES_ONLY]}"
         return replace(self, refused=f"{refused} `ulter promote` allows it all the same.")
 
@@ -152,10 +156,10 @@ class Ranker(Form):
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Ranker":
         require_format(stored, "ulter ranker", FORMAT_VERSION)
-        fields = {name: value for name, value in stored.items() if name not in ("format", "version")}
-        fields["seen"] = stored["seen"] and Seen(**stored["seen"])
-        fields["context"] = stored.get("context") and ContextForm(**stored["context"])
-        return cls(**fields)
+        parts = {name: value for name, value in stored.items() if name not in ("format", "version")}
+        parts["seen"] = stored["seen"] and Seen(**stored["seen"])
+        parts["context"] = stored.get("context") and ContextForm(**stored["context"])
+        return cls(**parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(json.dumps(self.to_dict(), allow_nan=False), encoding="utf-8")

@@ -135,7 +135,7 @@ def plain(name: object) -> str:
     return re.sub(r"\s+", "_", _composed(str(name)).strip().lower())
 
 
-def _numbers(name: str, column: pd.Series) -> Any:
+def numbers_in(name: str, column: pd.Series) -> Any:
     try:
         return _parsed(column).to_numpy()
     except (ValueError, TypeError) as error:
@@ -264,7 +264,7 @@ class FormScorer:
         if (numbers := chosen.to_numpy()).dtype.kind not in "biuf":
             numbers = np.empty(chosen.shape)
             for index, name in enumerate(self.numeric):
-                numbers[:, index] = _numbers(name, chosen.iloc[:, index])
+                numbers[:, index] = numbers_in(name, chosen.iloc[:, index])
 
         def cells(name: str) -> list[Any]:
             column = frame.iloc[:, place[name]]

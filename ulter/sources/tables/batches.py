@@ -4,7 +4,7 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +61,7 @@ class Batch:
     places: Array
     unit: str = "row"
     delimiter: str | None = None
+    recorded_features: Sequence[str] | None = None  # set if `ulter serve` wrote the rows, under our own names
 
     @cached_property
     def decimal_marks(self) -> set[str]:

@@ -1,0 +1,1 @@
+"""The serving path: the reranker, its HTTP service, and the record of what it served."""

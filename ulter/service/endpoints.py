@@ -1,0 +1,157 @@
+"""The HTTP endpoints. A request reads `reranker` once, so its answer is wholly one version's."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from ulter.errors import DataError
+from ulter.service import invocations
+from ulter.service.metrics import Metrics
+from ulter.service.recorder import Event, Recorder
+from ulter.service.reranker import Reranker, placings, search_of
+from ulter.service.results import Results, checked_id
+from ulter.service.schema import MOST_BYTES, Body, FeedbackRequest, RerankRequest, openapi, openapi_page
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+class Refused(Exception):
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def answer(content: Any, status: int = HTTPStatus.OK) -> Response:
+    return Response(orjson.dumps(content), status, media_type="application/json")
+
+
+async def body_of(request: Request, path: str) -> bytes:
+    most, parts, size = MOST_BYTES[path], [], 0
+    if int(request.headers.get("content-length", 0)) <= most:
+        async for part in request.stream():
+            parts.append(part)
+            if (size := size + len(part)) > most:
+                break
+        else:
+            return b"".join(parts)
+    raise Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is larger than the limit of {most:,} bytes.")
+
+
+def parsed(body: bytes, model: type[Parsed]) -> Parsed:
+    try:
+        return model.model_validate(orjson.loads(body))
+    except orjson.JSONDecodeError as error:
+        raise DataError(f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN.") from None
+    except ValidationError as error:
+        faults = error.errors(include_input=False)[:5]
+        named = (f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}." for fault in faults)
+        raise DataError(" ".join(named)) from None
+
+
+class Service:
+    def __init__(self, token: str) -> None:
+        self.reranker, self.generation, self.metrics = Reranker(), -1, Metrics()
+        self.recorder: Recorder | None = None
+        self._authorization = f"Bearer {token}".encode() if token else None
+
+    def swap(self, reranker: Reranker, generation: int) -> None:
+        self.reranker, self.generation = reranker, generation
+        self.metrics.version.set(reranker.version or 0)
+
+    def routes(self) -> list[Route]:
+        posts = {"/rerank": self.rerank, "/feedback": self.feedback, "/invocations": self.invocations}
+        description, page = answer(openapi()), HTMLResponse(openapi_page())
+        return [
+            *(Route(path, self._guarded(path, endpoint), methods=["POST"]) for path, endpoint in posts.items()),
+            Route("/metrics", self._guarded("/metrics", self.prometheus)),
+            *(Route(path, self.health) for path in ("/health", "/ping")),
+            Route("/ready", self.ready),
+            Route("/openapi.json", lambda _: description),
+            Route("/docs", lambda _: page),
+        ]
+
+    def _guarded(self, path: str, endpoint: Endpoint) -> Endpoint:
+        seconds, succeeded = self.metrics.seconds.labels(path), self.metrics.requests.labels(path, "200")
+
+        async def guarded(request: Request) -> Response:
+            began = time.perf_counter()
+            try:
+                self._admit(request)
+                response = await endpoint(request)
+            except (Refused, DataError, ClientDisconnect) as error:
+                status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
+                self.metrics.requests.labels(path, str(status.value)).inc()
+                as_mlflow = {"error_code": status.name, "message": str(error)} if path == "/invocations" else {}
+                return answer({"error": str(error)} | as_mlflow, status)
+            except Exception:
+                self.metrics.requests.labels(path, "500").inc()
+                raise
+            succeeded.inc()
+            seconds.observe(time.perf_counter() - began)
+            return response
+
+        return guarded
+
+    def _admit(self, request: Request) -> None:
+        if self._authorization:
+            if not hmac.compare_digest(request.headers.get("authorization", "").encode("latin-1"), self._authorization):
+                raise Refused(HTTPStatus.UNAUTHORIZED, "Authorization must be Bearer and the service's token.")
+        elif "origin" in request.headers:  # or any page open on this machine could write to the record
+            raise Refused(HTTPStatus.FORBIDDEN, "Origin: a web page may not call a service that has no token.")
+
+    async def rerank(self, request: Request) -> Response:
+        given = parsed(await body_of(request, "/rerank"), RerankRequest)
+        search = search_of(given.impression_id, given.query_id, given.user_id, given.device)
+        page = self.reranker.serve(Results.of(given.results), search)
+        if self.recorder:
+            self.recorder.add_page(page)
+        return answer({"version": page.version, "results": placings(page)})
+
+    async def feedback(self, request: Request) -> Response:
+        given = parsed(await body_of(request, "/feedback"), FeedbackRequest)
+        impression_id = search_of(given.impression_id, None, None, None).impression_id
+        if not (doc_id := checked_id(given.doc_id, "doc_id")):
+            raise DataError("doc_id is missing or empty.")
+        if self.recorder:
+            self.recorder.add_event(Event(impression_id, time.time_ns() // 1000, doc_id, given.type, given.value))
+        return answer({"recorded": self.recorder is not None})
+
+    async def invocations(self, request: Request) -> Response:
+        model, kind = self.reranker.model, request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if model is None:
+            raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, "There is no champion yet.")
+        if kind not in invocations.CONTENT_TYPES:
+            allowed = ", ".join(invocations.CONTENT_TYPES)
+            raise Refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, f"Content-Type must be one of {allowed}.")
+        body = await body_of(request, "/invocations")
+
+        def score() -> list[float]:
+            frame = invocations.frame_of(body, kind, getattr(model, "categorical", ()))
+            return list(np.asarray(model.predict(frame), float).ravel().tolist())
+
+        return answer({"predictions": await asyncio.to_thread(score)})  # it may be large, and pages must not wait
+
+    async def prometheus(self, _: Request) -> Response:
+        return Response(self.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def health(self, _: Request) -> Response:
+        recording = "off" if self.recorder is None else "failing" if self.recorder.failure else "on"
+        return answer({"status": "ok", "version": self.reranker.version, "recording": recording})
+
+    async def ready(self, request: Request) -> Response:
+        """The supervisor adds a `generation`, to learn when a new lineup has been taken up."""
+        is_ready = request.query_params.get("generation", str(self.generation)) == str(self.generation)
+        status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+        return answer({"ready": is_ready, "version": self.reranker.version}, status)

@@ -1,0 +1,185 @@
+"""Reranker: from the first stage's results to the page, and the rows to log."""
+
+import hmac
+import os
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.config import parse_settings
+from ulter.errors import DataError, SettingsError
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scoring import category_text
+from ulter.service.entrant import Entrant, Search
+from ulter.service.results import Results, checked_id
+from ulter.serving import Page, draw_order, interleave
+from ulter.sources.schema import COLUMNS, normalise
+
+SALT_VARIABLE = "ULTER_SALT"
+NOT_PINNED = ("", "0", "false", "f", "no")
+
+
+class Served(NamedTuple):
+    """One page. Arrays and lists have an entry for each slot, from the top."""
+
+    search: Search
+    results: Results
+    time: int  # microseconds since 1970
+    version: int | None
+    shown: Array  # places among `results`
+    original: Array  # ranks before the intervention, from 0
+    scores: Array  # NaN where no model gave one
+    pinned: Array
+    intervention: dict[str, Any]
+    challenger: int | None = None  # its version, if the page is interleaved
+    teams: list[str | None] | None = None
+
+
+class Reranker:
+    """It holds no state between calls, so threads may share one.
+
+    Args:
+        model: a Ranker, or anything with predict(frame). None keeps the first stage's order.
+        rerank_depth: how many of the top results it may reorder; by default, as many as the model was judged on.
+        version: logged as `model_version`.
+        salt: the secret behind every random choice; by default, the environment's ULTER_SALT.
+        challenger: another Reranker, to interleave with on a `test_share` of impressions.
+        serving: `design`, `share`, `depth`, `cutoff` and `test_share`, as under [serving].
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        *,
+        rerank_depth: int | None = None,
+        version: int | None = None,
+        salt: str | bytes | None = None,
+        challenger: "Reranker | None" = None,
+        **serving: Any,
+    ) -> None:
+        self.settings = parse_settings({"serving": serving}, "Reranker").serving
+        if rerank_depth is not None and rerank_depth < 1:
+            raise SettingsError("rerank_depth must be at least 1.")
+        self.model, self.version, self.challenger = model, version, challenger
+        self.rerank_depth: int | None = rerank_depth or getattr(model, "rerank_depth", None)
+        self._entrant = None if model is None else Entrant(model, self.rerank_depth, version)
+        secret = salt or os.environ.get(SALT_VARIABLE, "")
+        self._salt = secret.encode() if isinstance(secret, str) else secret
+        if not self._salt and (self.settings.design != "none" or challenger):
+            raise SettingsError(f"Randomising needs a secret: pass salt, or set {SALT_VARIABLE}.")
+        # A model that was trained on a feature of this name keeps it.
+        self._pins = "pinned" not in map(normalise, getattr(model, "features", ()))
+        if self._entrant:
+            self._entrant.rehearse()
+
+    def __repr__(self) -> str:
+        return f"Reranker(version={self.version}, rerank_depth={self.rerank_depth}, design={self.settings.design!r})"
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], **options: Any) -> "Reranker":
+        """From a saved ranker, or an address such as models:/ulter-ranker@champion. `options` are the constructor's."""
+        if not str(source).startswith("models:/"):
+            return cls(Ranker.load(source), **options)
+        from ulter.ops.registry.registry import registered  # MLflow is slow to import, and a file needs none of it
+
+        model, version = registered(str(source))
+        return cls(model, **{"version": version.number, "rerank_depth": version.depth, **options})
+
+    def rerank(
+        self, results: Any, *, impression_id: Any, query_id: Any = None, user_id: Any = None, device: Any = None
+    ) -> Page:
+        """`results` are in the first stage's order: mappings with a doc_id and features, or a frame of those.
+
+        The page's `results` are copies with a `position` and a `score`. Log its `rows`, each with its click.
+        """
+        if hasattr(results, "columns"):
+            results = results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
+        given = list(results)
+        page = self.serve(Results.of(given), search_of(impression_id, query_id, user_id, device))
+        shown = [given[place] for place in page.shown.tolist()]
+        placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
+        return Page(placed, _rows(page, shown))
+
+    def serve(self, results: Results, search: Search) -> Served:
+        """The page, in the form that costs least."""
+        count, settings = len(results.doc_ids), self.settings
+        pinned = self._pinned(results)
+        free, ranked, scores = np.flatnonzero(~pinned), np.arange(count), np.full(count, np.nan)
+        if self._entrant:
+            ranked[free], top_scores = self._entrant.order(results, search, free)
+            scores[ranked[free[: len(top_scores)]]] = top_scores
+
+        original, challenger, teams = np.arange(count)[: settings.cutoff], None, None
+        intervention = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
+        if self.challenger and self._is_tested(search) and (teams := self._interleave(results, search, free, ranked)):
+            challenger, teams = self.challenger.version or 0, teams[: settings.cutoff]
+        elif settings.design != "none":
+            design = settings.design, settings.share, self._salt, settings.cutoff, settings.depth
+            order, intervention = draw_order(count, search.impression_id, *design, np.flatnonzero(pinned).tolist())
+            original = np.array(order, np.intp)
+        shown, now = ranked[original], time.time_ns() // 1000
+        placed = shown, original, scores[shown], pinned[shown]
+        return Served(search, results, now, self.version, *placed, intervention, challenger, teams)
+
+    def _pinned(self, results: Results) -> Array:
+        if not self._pins or ("pinned" not in results.others and "pinned" not in results.numeric):
+            return np.zeros(len(results.doc_ids), bool)
+        return np.array([category_text(cell).lower() not in NOT_PINNED for cell in results.cells("pinned")], bool)
+
+    def _is_tested(self, search: Search) -> bool:
+        draw = hmac.digest(self._salt, f"live test:{search.impression_id}".encode(), "sha256")
+        return int.from_bytes(draw[:8]) < self.settings.test_share * 2**64
+
+    def _interleave(self, results: Results, search: Search, free: Array, ranked: Array) -> list[str | None] | None:
+        """Mix the challenger's order into `ranked`, and give each slot's team. None if it cannot score the request."""
+        entrant = self.challenger and self.challenger._entrant
+        try:
+            theirs = entrant.order(results, search, free)[0] if entrant else free
+        except DataError:
+            return None  # a test must not fail a request that the champion can answer
+        # Below both depths the two orders are the same, and a click there says nothing about either.
+        ours = ranked[free]
+        differs = int(np.flatnonzero(ours != theirs).max(initial=0)) + 1
+        mixed = interleave(ours[:differs].tolist(), theirs[:differs].tolist(), search.impression_id, salt=self._salt)
+        teams: list[str | None] = [None] * len(ranked)
+        for slot, row in zip(free.tolist(), mixed.rows, strict=False):
+            ranked[slot], teams[slot] = row["doc_id"], row["team"]
+        return teams
+
+
+def search_of(impression_id: Any, query_id: Any, user_id: Any, device: Any) -> Search:
+    given = impression_id, query_id, user_id, device
+    search = Search(*map(checked_id, given, Search._fields))
+    if not search.impression_id:
+        raise DataError("impression_id is missing or empty.")
+    return search
+
+
+def placings(page: Served) -> list[dict[str, Any]]:
+    """For each slot: doc_id as it was sent, position, and score or None."""
+    doc_ids, slots = page.results.others.get("doc_id", ()), zip(page.shown.tolist(), page.scores.tolist(), strict=True)
+    return [
+        {"doc_id": doc_ids[place], "position": position, "score": score if score == score else None}
+        for position, (place, score) in enumerate(slots, 1)
+    ]
+
+
+def _rows(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    shared = {name: text or None for name, text in page.search._asdict().items()} | page.intervention
+    shared |= {"timestamp": datetime.fromtimestamp(page.time / 1e6, UTC).isoformat(), "model_version": page.version}
+    # A caller's own `click` or `position` would be taken for the log's.
+    dropped = [name for name in (*page.results.numeric, *page.results.others) if normalise(name) in COLUMNS]
+    rows = []
+    for slot, (result, place, rank) in enumerate(zip(shown, page.shown.tolist(), page.original.tolist(), strict=True)):
+        row = dict(result)
+        for name in dropped:
+            row.pop(name, None)
+        row |= shared
+        row |= {"doc_id": result["doc_id"], "position": slot + 1, "original_position": rank + 1}
+        row |= {"first_stage_position": place + 1, "pinned": int(page.pinned[slot])}
+        rows.append(row | {"team": page.teams[slot]} if page.teams else row)
+    return rows

@@ -1,0 +1,149 @@
+"""`ulter serve`: start the workers, watch the registry, and hand them each new champion once it is checked."""
+
+import ipaddress
+import json
+import os
+import secrets
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ulter import progress
+from ulter.errors import SettingsError
+from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
+from ulter.ops.registry import store
+from ulter.ops.registry.registry import Registry
+from ulter.ops.workspace import Workspace, add_lines, write_atomically
+from ulter.service.lineup import Lineup, Place
+from ulter.service.recorder import PARTIAL
+from ulter.service.reranker import SALT_VARIABLE
+from ulter.service.worker import PLAN_VARIABLE, TOKEN_VARIABLE, Plan
+
+Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
+TICK_SECONDS = 0.1
+DRAIN_SECONDS = 4  # for requests under way at a stop; the tether's grace must leave time to write the record after
+
+
+class Scout:
+    """Finds the lineup that the registry asks for. Whatever goes wrong, the one that is serving stays."""
+
+    def __init__(self, workspace: Workspace, salt: str) -> None:
+        self.workspace, self.salt, self.settings = workspace, salt, workspace.settings.serving
+        self.last = workspace.private("serving") / "last.json"  # for a start while the registry is away
+        self.lineup, self.complaint = Lineup(), ""
+        self._registry: Registry | None = None
+
+    def start(self) -> None:
+        try:
+            self._follow()
+        except SettingsError:
+            raise
+        except Exception as error:
+            self.lineup = Lineup.read(self.last) if self.last.exists() else Lineup()
+            self._complain(error)
+
+    def look(self) -> None:
+        try:
+            self._follow()
+        except Exception as error:
+            self._complain(error)
+
+    def _complain(self, error: Exception) -> None:
+        if str(error) != self.complaint:
+            serving = f"version {self.lineup.champion['version']}" if self.lineup.champion else "the first stage"
+            progress.LOGGER.warning("Still serving %s, as the registry's model cannot be had: %s", serving, error)
+        self.complaint = str(error)
+
+    def _follow(self) -> None:
+        with store.reaching():
+            registry = self._registry = self._registry or Registry(self.workspace)
+            champion, wanted = registry.champion(), self.settings.challenger
+            challenger = registry.aliased(wanted) if isinstance(wanted, str) else wanted
+            places = [
+                self._place(registry, number) for number in (champion, challenger if challenger != champion else None)
+            ]
+        self.complaint = ""
+        if places == list(self.lineup[:2]):
+            return
+        lineup = Lineup(places[0], places[1], self.lineup.generation + 1)
+        lineup.reranker(self.settings, self.salt)
+        with self.workspace.lock("serving"):
+            write_atomically(self.last, json.dumps(lineup))
+        self.lineup = lineup
+
+    def _place(self, registry: Registry, number: int | None) -> Place | None:
+        if number is None:
+            return None
+        for place in self.lineup[:2]:
+            # `ulter promote` may since have allowed a refused form.
+            if place and place["version"] == number and not place["ranker"].get("refused"):
+                return place
+        version = registry.version(number)
+        return Place(version=number, depth=version.depth, ranker=registry.stored(version, "ranker"))
+
+
+def run_service(
+    workspace: Workspace, host: str, port: int, watch_seconds: float, record: bool, workers: int, announce: Announce
+) -> None:
+    if not _is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
+        raise SettingsError(
+            f"{host} is not a loopback address, so others could reach the service. Set {TOKEN_VARIABLE} to a secret, "
+            "which callers then send as `Authorization: Bearer ...`."
+        )
+    port, scout = free_port(port, host), Scout(workspace, _salt(workspace))
+    scout.start()
+    if record:
+        add_lines(workspace.root / ".dvcignore", [f".*{PARTIAL}"])
+    own_address = LOOPBACK if host == "0.0.0.0" else host
+    with tempfile.TemporaryDirectory(dir=workspace.private("serving")) as folder:
+        lineup_file = Path(folder, "lineup.json")
+        plan = Plan(str(workspace.root), str(lineup_file), record, scout.settings.model_dump())
+        write_atomically(lineup_file, json.dumps(published := scout.lineup))
+        arguments = ["-m", "uvicorn", "--factory", "ulter.service.worker:application", "--host", host]
+        arguments += ["--port", str(port), "--workers", str(workers), "--no-access-log", "--log-level", "warning"]
+        arguments += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS), "--no-proxy-headers"]
+        env = {PLAN_VARIABLE: json.dumps(plan), SALT_VARIABLE: scout.salt, "PROMETHEUS_MULTIPROC_DIR": folder}
+        with tethered(arguments, env=env) as server:
+            announced, next_look = None, time.monotonic() + watch_seconds
+            while server.process.poll() is None:
+                if announced is not published and answers(
+                    port, f"/ready?generation={published.generation}", own_address
+                ):
+                    champion, announced = published.champion, published
+                    version, depth = (champion["version"], champion["depth"]) if champion else (None, None)
+                    announce(f"http://{own_address}:{port}", version, depth)
+                time.sleep(TICK_SECONDS)
+                if watch_seconds and time.monotonic() >= next_look:
+                    scout.look()
+                    next_look = time.monotonic() + watch_seconds
+                    published = _publish(scout.lineup, published, lineup_file)
+            raise server.failure()
+
+
+def _publish(wanted: Lineup, published: Lineup, path: Path) -> Lineup:
+    try:
+        if wanted is not published:
+            write_atomically(path, json.dumps(wanted))
+    except OSError as error:
+        progress.LOGGER.warning("The new champion waits, as it cannot be written down: %s", error)
+        return published
+    return wanted
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _salt(workspace: Workspace) -> str:
+    """Made once, where git does not look. Machines that share traffic set the same one in the environment."""
+    if given := os.environ.get(SALT_VARIABLE):
+        return given
+    with workspace.lock("serving"):
+        if not (path := workspace.private("serving") / "salt").exists() or not path.stat().st_size:
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_hex(32))
+        return path.read_text()

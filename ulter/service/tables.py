@@ -1,0 +1,90 @@
+"""Served pages as one Arrow table, with a row for each result shown."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ulter.ranking.model.scoring import category_text
+from ulter.service.reranker import Served
+from ulter.sources.record import CHALLENGER, OF_A_PAGE, OF_A_RESULT, TEAM
+from ulter.sources.schema import COLUMNS, MAX_FEATURES, normalise
+
+LONGEST_TEXT = 1000  # characters; anything longer is a description, and no category
+
+
+class FieldNames:
+    """One spelling for each field, and never more fields than a log may have."""
+
+    def __init__(self) -> None:
+        self._spelling: dict[str, str] = {}
+
+    def column_for(self, name: str) -> str | None:
+        plain = normalise(name)
+        is_ours = plain in COLUMNS or plain in (TEAM, CHALLENGER)
+        if is_ours or not plain or (plain not in self._spelling and len(self._spelling) >= MAX_FEATURES):
+            return None
+        return self._spelling.setdefault(plain, name.strip())
+
+
+def pages_table(pages: Sequence[Served], names: FieldNames) -> pa.Table:
+    alike = defaultdict(list)
+    for page in pages:
+        alike[page.results.numeric, tuple(page.results.others)].append(page)
+    return stacked([pa.table(_ours(group) | _fields(group, names)) for group in alike.values()])
+
+
+def stacked(tables: Sequence[pa.Table]) -> pa.Table:
+    """A field that is a number here and text there becomes text."""
+    texts = {column.name for table in tables for column in table.schema if column.type == pa.string()}
+    schemas = ([(own.name, pa.string() if own.name in texts else own.type) for own in table.schema] for table in tables)
+    alike = [table.cast(pa.schema(schema)) for table, schema in zip(tables, schemas, strict=True)]
+    return pa.concat_tables(alike, promote_options="default")
+
+
+def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
+    lengths = [len(page.shown) for page in pages]
+    facts = [
+        {name: text or None for name, text in page.search._asdict().items()}
+        | page.intervention
+        | {"timestamp": page.time, "model_version": page.version, CHALLENGER: page.challenger}
+        for page in pages
+    ]
+    page_of_row = np.repeat(np.arange(len(pages)), lengths)
+    columns = {name: pa.array([own[name] for own in facts], kind).take(page_of_row) for name, kind in OF_A_PAGE.items()}
+    by_result = {
+        "doc_id": [page.results.doc_ids[place] for page in pages for place in page.shown.tolist()],
+        "position": np.concatenate([np.arange(1, length + 1) for length in lengths]),
+        "original_position": np.concatenate([page.original for page in pages]) + 1,
+        "first_stage_position": np.concatenate([page.shown for page in pages]) + 1,
+        "pinned": np.concatenate([page.pinned for page in pages]),
+        TEAM: [team for page in pages for team in page.teams or repeat(None, len(page.shown))],
+    }
+    return columns | {name: pa.array(by_result[name], kind) for name, kind in OF_A_RESULT.items()}
+
+
+def _fields(pages: Sequence[Served], names: FieldNames) -> dict[str, pa.Array]:
+    """For pages whose results have the same fields."""
+    first = pages[0].results
+    by_field = np.empty((len(first.numeric), sum(len(page.shown) for page in pages)))
+    np.concatenate([page.results.numbers.take(page.shown, axis=0).T for page in pages], axis=1, out=by_field)
+    columns = {}
+    for name, numbers in zip(first.numeric, by_field, strict=True):
+        if column := names.column_for(name):
+            columns[column] = pa.array(numbers)
+    for name in first.others:
+        if column := names.column_for(name):
+            cells = (page.results.others[name][place] for page in pages for place in page.shown.tolist())
+            columns[column] = pa.array(map(_text, cells), pa.string())
+    return columns
+
+
+def _text(cell: Any) -> str | None:
+    """Objects, vectors and long texts are no features, and are left out."""
+    if isinstance(cell, dict) or (isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)):
+        return None
+    text = cell if type(cell) is str else category_text(cell)
+    return text if 0 < len(text) <= LONGEST_TEXT else None

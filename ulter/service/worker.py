@@ -1,0 +1,71 @@
+"""One process of `ulter serve`: what it serves with, and how that follows the supervisor's lineup."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from starlette.applications import Starlette
+
+from ulter.config import ServingSettings
+from ulter.ops.workspace import Workspace
+from ulter.service.endpoints import Service
+from ulter.service.lineup import Lineup
+from ulter.service.recorder import LOGGER, Recorder
+from ulter.service.reranker import SALT_VARIABLE
+
+PLAN_VARIABLE, TOKEN_VARIABLE = "ULTER_SERVICE", "ULTER_TOKEN"
+RECORD_FOLDER = "data/clicks/served"
+LOOK_SECONDS = 0.1
+
+
+class Plan(NamedTuple):
+    workspace: str
+    lineup: str  # a file
+    record: bool
+    serving: dict[str, Any]
+
+
+def application() -> Starlette:
+    logging.basicConfig(format="ulter: %(message)s")
+    plan = Plan(*json.loads(os.environ[PLAN_VARIABLE]))
+    workspace, settings, path = Workspace(Path(plan.workspace)), ServingSettings(**plan.serving), Path(plan.lineup)
+    service = Service(os.environ.get(TOKEN_VARIABLE, ""))
+
+    def load() -> None:
+        lineup = Lineup.read(path)
+        service.swap(lineup.reranker(settings, os.environ[SALT_VARIABLE]), lineup.generation)
+
+    async def follow(loaded: int) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            if path.exists() and (changed := path.stat().st_mtime_ns) != loaded:
+                loaded = changed
+                try:
+                    await asyncio.to_thread(load)
+                except Exception as error:
+                    LOGGER.error("Still serving version %s: %s", service.reranker.version, error)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        loaded = path.stat().st_mtime_ns
+        load()
+        if plan.record:
+            service.recorder = Recorder(
+                workspace.root / RECORD_FOLDER, workspace.lock("data"), service.metrics.recorded
+            )
+        gc.freeze()  # or each full collection would walk every imported library while requests wait
+        following = asyncio.create_task(follow(loaded))
+        try:
+            yield
+        finally:
+            following.cancel()
+            if service.recorder:
+                service.recorder.close()
+
+    return Starlette(routes=service.routes(), lifespan=lifespan)
