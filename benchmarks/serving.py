@@ -38,7 +38,7 @@ from ulter.ops.registry import tracking
 from ulter.ops.registry.packaging import package
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
-from ulter.ranking.learners.boosting import stored_trees
+from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.model.scoring import FormScorer
 from ulter.simulation import simulate, synthetic_corpus
 
@@ -46,6 +46,7 @@ RESULTS, FEATURES, TREES, LEAVES = 100, 46, 200, 31
 CORPUS = synthetic_corpus(200, RESULTS, FEATURES)
 LISTS = [rows for _, rows in CORPUS.frame().groupby("query_id")]
 CONNECTIONS, TURNS, TURN_SECONDS = 4, 5, 3
+BASELINE = "Only parsing the body, with orjson"
 SOAK_SECONDS, SOAK_RATE, MOVES = 600, 100, 11
 
 
@@ -55,8 +56,9 @@ def models() -> tuple[ulter.Ranker, lightgbm.Booster]:
     model = ulter.train(log, ulter.Bias.assume(eta=1), "linear")
     assert model.context
     columns = CORPUS.frame()[model.features].to_numpy(np.float32)
-    options = {"num_leaves": LEAVES, "num_threads": 1, "verbosity": -1}
-    booster = lightgbm.train(options, lightgbm.Dataset(columns, CORPUS.grades), TREES)
+    booster = start_booster(columns, {"num_leaves": LEAVES}, label=CORPUS.grades)
+    for _ in range(TREES):
+        booster.update()
     trees = stored_trees(booster)
     return replace(model, trees=trees, context=replace(model.context, trees=trees)), booster
 
@@ -173,33 +175,34 @@ def recording_service(versions: list[ulter.Ranker]) -> Iterator[tuple[int, psuti
 
 
 def service() -> None:
-    parser_port = free_port()
+    parser_port, model = free_port(), models()[0]
     arguments = ["-m", "uvicorn", "benchmarks.serving:PARSER", "--port", str(parser_port), "--app-dir", "."]
     with (
-        recording_service([models()[0]]) as (port, process, _),
+        recording_service([replace(model, context=None)]) as (plain_port, plain, _),
+        recording_service([model]) as (context_port, with_context, _),
         tethered([*arguments, "--no-access-log", "--no-proxy-headers", "--log-level", "error"]) as parser,
+        ThreadPoolExecutor(CONNECTIONS) as pool,
     ):
         parser.wait_until_it_answers(parser_port, "/")
-        pin(psutil.Process(), 0), pin(process, 1), pin(psutil.Process(parser.process.pid), 1)
-        ports = {"`/rerank`, recording": port, "Only parsing the body": parser_port}
+        pin(psutil.Process(), 0)
+        for server in (plain, with_context, psutil.Process(parser.process.pid)):
+            pin(server, 1)
+        ports = {BASELINE: parser_port, "`/rerank`, recording": plain_port, "The same, with context": context_port}
         rates: dict[str, list[float]] = {name: [] for name in ports}
         alone: dict[str, list[float]] = {name: [] for name in ports}
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            for _ in range(TURNS):
-                for name, own in ports.items():
-                    rates[name].append(sum(map(len, pool.map(latencies, [own] * CONNECTIONS))) / TURN_SECONDS)
-                    alone[name] += latencies(own)
-                    time.sleep(1)  # the record is written before the other's turn
+        for _ in range(TURNS):
+            for name, port in ports.items():
+                rates[name].append(sum(map(len, pool.map(latencies, [port] * CONNECTIONS))) / TURN_SECONDS)
+                alone[name] += latencies(port)
+                time.sleep(1)  # the record is written before the next one's turn
         os.sched_setaffinity(0, {0, 1})
     rows = [
         {"Endpoint": name, "Requests a second": f"{np.median(rates[name]):,.0f}"}
+        | {"Against parsing": f"{np.median(np.divide(rates[name], rates[BASELINE])):.2f}"}
         | {f"p{share}": f"{1000 * np.percentile(alone[name], share):.1f} ms" for share in (50, 99)}
         for name in ports
     ]
-    show(
-        f"Rates from {CONNECTIONS} connections, and times from one; ratio {np.median(np.divide(*rates.values())):.2f}",
-        rows,
-    )
+    show(f"Rates from {CONNECTIONS} connections, and times from one", rows)
 
 
 def soak() -> None:

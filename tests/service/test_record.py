@@ -1,6 +1,7 @@
 """The recorder's files, and reading them back."""
 
 import errno
+import json
 import os
 import time
 
@@ -8,14 +9,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from filelock import FileLock
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ulter
 from tests.helpers import corpus
+from ulter.ranking.model.scoring import category_text
 from ulter.service import recorder as recording
+from ulter.service.decoding import RerankDecoder
 from ulter.service.entrant import Search
 from ulter.service.recorder import Event, Recorder
 from ulter.service.results import Results
 from ulter.simulation import simulate
+
+CELLS = st.sampled_from([1, 2.5, None, "007", True, ["a"]])
 
 
 @pytest.fixture
@@ -132,3 +139,15 @@ def test_a_live_test_is_read_from_the_record(recorder):
     assert (latest.version, latest.outcome, earlier.outcome) == (3, "better", "worse") and 70 < latest.impressions < 130
     with pytest.raises(ulter.DataError, match="no live test of version 4"):
         ulter.judge_online(recorder.folder, version=4)
+
+
+@given(st.lists(st.lists(st.fixed_dictionaries({"x": CELLS}, optional={'"y"': CELLS}), max_size=3), max_size=6))
+def test_a_decoder_that_has_learnt_a_shape_reads_as_a_new_one_does(requests):
+    decoder = RerankDecoder()
+    for results in requests:
+        results = [result | {"doc_id": number} for number, result in enumerate(results)]
+        body = json.dumps({"impression_id": 7, "results": results}).encode()
+        (learnt, search), (fresh, _) = decoder.read(body), RerankDecoder().read(body)
+        assert search == Search("7") and learnt.doc_ids == fresh.doc_ids
+        for name in {name for result in results for name in result}:
+            assert list(map(category_text, learnt.cells(name))) == list(map(category_text, fresh.cells(name)))

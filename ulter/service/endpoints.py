@@ -5,26 +5,25 @@ import hmac
 import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
+import msgspec
 import numpy as np
-import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
 from ulter.service import invocations
+from ulter.service.decoding import RerankDecoder, parsed
 from ulter.service.metrics import Metrics
 from ulter.service.recorder import Event, Recorder
 from ulter.service.reranker import Reranker, placings, search_of
-from ulter.service.results import Results, checked_id
-from ulter.service.schema import MOST_BYTES, Body, FeedbackRequest, RerankRequest, openapi, openapi_page
+from ulter.service.results import checked_id
+from ulter.service.schema import MOST_BYTES, FeedbackRequest, openapi, openapi_page
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-Parsed = TypeVar("Parsed", bound=Body)
 
 
 class Refused(Exception):
@@ -34,7 +33,7 @@ class Refused(Exception):
 
 
 def answer(content: Any, status: int = HTTPStatus.OK) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
 async def body_of(request: Request, path: str) -> bytes:
@@ -49,21 +48,11 @@ async def body_of(request: Request, path: str) -> bytes:
     raise Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is larger than the limit of {most:,} bytes.")
 
 
-def parsed(body: bytes, model: type[Parsed]) -> Parsed:
-    try:
-        return model.model_validate(orjson.loads(body))
-    except orjson.JSONDecodeError as error:
-        raise DataError(f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN.") from None
-    except ValidationError as error:
-        faults = error.errors(include_input=False)[:5]
-        named = (f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}." for fault in faults)
-        raise DataError(" ".join(named)) from None
-
-
 class Service:
     def __init__(self, token: str) -> None:
         self.reranker, self.generation, self.metrics = Reranker(), -1, Metrics()
         self.recorder: Recorder | None = None
+        self._decoder = RerankDecoder()
         self._authorization = f"Bearer {token}".encode() if token else None
 
     def swap(self, reranker: Reranker, generation: int) -> None:
@@ -112,9 +101,8 @@ class Service:
             raise Refused(HTTPStatus.FORBIDDEN, "Origin: a web page may not call a service that has no token.")
 
     async def rerank(self, request: Request) -> Response:
-        given = parsed(await body_of(request, "/rerank"), RerankRequest)
-        search = search_of(given.impression_id, given.query_id, given.user_id, given.device)
-        page = self.reranker.serve(Results.of(given.results), search)
+        results, search = self._decoder.read(await body_of(request, "/rerank"))
+        page = self.reranker.serve(results, search)
         if self.recorder:
             self.recorder.add_page(page)
         return answer({"version": page.version, "results": placings(page)})

@@ -17,8 +17,8 @@ from ulter.ranking.model.scoring import (
     FormScorer,
     Rows,
     coded,
-    id_hashes,
     numbers_in,
+    text_hashes,
 )
 from ulter.service.results import Results
 from ulter.sources.schema import normalise
@@ -78,13 +78,13 @@ class Entrant:
             if len(self._readings) >= MOST_HEADERS:
                 self._readings.clear()
             reading = self._readings[key] = self._reading(results, bool(search.query_id))
-        form, places = reading.form, top.tolist()
+        form = reading.form
 
         def cells(feature: str) -> Sequence[Any]:
             if (name := reading.fields[feature]) is None:
-                return [search.device if normalise(feature) == "device" else None] * len(places)
+                return [search.device if normalise(feature) == "device" else None] * len(top)
             column = results.cells(name)
-            return [column[place] for place in places]
+            return [column[place] for place in top.tolist()]
 
         source = results.numbers if results.numeric else np.zeros((len(results.doc_ids), 1))
         numbers = source.take(top, axis=0).take(reading.columns, axis=1)
@@ -94,8 +94,8 @@ class Entrant:
         numbers = numbers.clip(-FLOAT32_MAX, FLOAT32_MAX, out=numbers).astype(np.float32)
         rows = Rows(numbers, {name: coded(cells(name)) for name in form.levels})
         if form.needs:
-            hashes = id_hashes([search.query_id, *(results.doc_ids[place] for place in places)])
-            rows = rows._replace(lists=np.zeros(len(places), np.intp), doc=hashes[1:], query=hashes[:1])
+            hashes = text_hashes(np.array([*results.doc_ids, search.query_id], object))
+            rows = rows._replace(lists=np.zeros(len(top), np.intp), doc=hashes.take(top), query=hashes[-1:])
         return np.asarray(form.score(rows))
 
     def _reading(self, results: Results, has_query: bool) -> Reading:

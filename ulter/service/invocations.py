@@ -18,7 +18,7 @@ CONTENT_TYPES = ("application/json", "text/csv", "application/vnd.apache.parquet
 def frame_of(body: bytes, content_type: str, categorical: Sequence[str]) -> pd.DataFrame:
     try:
         if content_type == "application/json":
-            return _from_json(json.loads(body))  # unlike orjson it takes NaN, which pandas writes
+            return _from_json(json.loads(body))  # unlike msgspec it takes NaN, which pandas writes
         if content_type == "text/csv":
             texts = {*map(normalise, categorical), "doc_id", "query_id", "impression_id"}
             header = pd.read_csv(io.BytesIO(body), nrows=0).columns

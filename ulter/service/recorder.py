@@ -105,13 +105,16 @@ class Recorder:
         self.failure = cause
         self.on_change(kind, 0, count)
 
-    def _write(self, kind: str, table: pa.Table) -> Path:
+    def _write(self, kind: str, table: pa.Table, compression: str = "none") -> Path:
+        """Compressing costs more than writing, so it waits for the merge, which a busy service skips."""
         path = self.folder / f"{kind}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
         partial = path.with_name(f".{path.name}{PARTIAL}")
         repetitive = [column.name for column in table.schema if not pa.types.is_floating(column.type)]
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            pyarrow.parquet.write_table(table, partial, use_dictionary=repetitive, write_statistics=["timestamp"])
+            pyarrow.parquet.write_table(
+                table, partial, use_dictionary=repetitive, compression=compression, write_statistics=["timestamp"]
+            )
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             return partial.replace(path)
@@ -138,7 +141,7 @@ class Recorder:
                 del files[:MERGED_AT_ONCE]
                 for group in _small_groups(parts):
                     tables = [pyarrow.parquet.ParquetFile(file).read(use_threads=False) for file in group]
-                    self._tiers[kind, tier + 1].append(self._write(kind, stacked(tables)))
+                    self._tiers[kind, tier + 1].append(self._write(kind, stacked(tables), "zstd"))
                     for file in group:
                         file.unlink()
 

@@ -35,7 +35,7 @@ class Results(NamedTuple):
         except (LookupError, TypeError, AttributeError, OverflowError, struct.error):
             numeric, numbers, others = _irregular(results)
         _require_distinct((*numeric, *others))
-        return cls(_doc_ids(others.get("doc_id", [None] * len(results))), numeric, numbers, others)
+        return cls(checked_doc_ids(others.get("doc_id", [None] * len(results))), numeric, numbers, others)
 
     def cells(self, name: str) -> Sequence[Any]:
         return self.others[name] if name in self.others else self.numbers[:, self.numeric.index(name)].tolist()
@@ -101,12 +101,12 @@ def checked_id(value: Any, field: str) -> str:
     return text
 
 
-def _doc_ids(cells: Sequence[Any]) -> list[str]:
-    if set(map(type, cells)) <= {str, int} and max(map(len, ids := list(map(id_text, cells))), default=0) <= LONGEST_ID:
-        distinct = set(ids)
-    else:
-        distinct = set(ids := [checked_id(cell, f"results[{index}].doc_id") for index, cell in enumerate(cells)])
-    if "" in distinct:
+def checked_doc_ids(cells: Sequence[Any]) -> list[str]:
+    ids = list(map(str.strip, map(str, cells)))
+    is_plain = set(map(type, cells)) <= {str, int} and "".join(ids).isascii()
+    if not is_plain or max(map(len, ids), default=0) > LONGEST_ID:
+        ids = [checked_id(cell, f"results[{index}].doc_id") for index, cell in enumerate(cells)]
+    if "" in (distinct := set(ids)):
         raise DataError(f"results[{ids.index('')}].doc_id is missing or empty.")
     if len(distinct) < len(ids):
         first: dict[str, int] = {}

@@ -33,6 +33,8 @@ class CompiledScorer(FormScorer):
         return _score(np.ascontiguousarray(matrix, np.float32), *self._terms, *self.forest[:4])
 
     def list_ranks(self, values: Array, lists: Array) -> Array:
+        if not lists.any():
+            return list_ranks(values, np.array([0, len(values)]))
         order, ranks = lists.argsort(kind="stable"), np.empty_like(values)
         ranks[order] = list_ranks(values[order], offsets_of(np.bincount(lists)))
         return ranks

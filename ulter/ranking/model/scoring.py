@@ -199,8 +199,11 @@ def id_text(value: Any) -> str:
 
 
 def id_hashes(ids: Iterable[Any]) -> Any:
-    """A missing id is 0."""
-    texts = np.array(list(map(id_text, ids)), object)
+    return text_hashes(np.array(list(map(id_text, ids)), object))
+
+
+def text_hashes(texts: Any) -> Any:
+    """For an array of `id_text`s. A missing id is 0."""
     return pd.util.hash_array(texts, categorize=False) * (texts != "")
 
 

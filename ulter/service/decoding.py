@@ -1,0 +1,84 @@
+"""JSON bodies, checked. A service sends the same fields every time, and a decoder that knows them makes no dicts."""
+
+import struct
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec.structs import astuple
+from pydantic import ValidationError
+
+from ulter.errors import DataError
+from ulter.service.entrant import Search
+from ulter.service.reranker import search_of
+from ulter.service.results import MOST_RESULTS, Results, checked_doc_ids
+from ulter.service.schema import Body, RerankRequest
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+def parsed(body: bytes, model: type[Parsed]) -> Parsed:
+    try:
+        return model.model_validate(msgspec.json.decode(body))
+    except ValidationError as error:
+        faults = error.errors(include_input=False)[:5]
+        named = (f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}." for fault in faults)
+        raise DataError(" ".join(named)) from None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise DataError(f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN.") from None
+
+
+class Shape:
+    """Decodes a request whose results all have exactly these fields."""
+
+    def __init__(self, numeric: tuple[str, ...], others: tuple[str, ...]) -> None:
+        self.numeric, self.others, self.pack = numeric, others, struct.Struct(f"{len(numeric)}d").pack
+        kinds: list[Any] = [float | None] * len(numeric) + [Any] * len(others)
+        names = {f"field{index}": name for index, name in enumerate((*numeric, *others))}
+        result: Any = msgspec.defstruct(
+            "Result", list(zip(names, kinds, strict=True)), rename=names, forbid_unknown_fields=True, gc=False
+        )
+        fields: list[Any] = [("results", list[result]), *((name, Any, None) for name in Search._fields)]
+        self.decode = msgspec.json.Decoder(msgspec.defstruct("Request", fields, forbid_unknown_fields=True)).decode
+
+    def read(self, body: bytes) -> tuple[Results, Search] | None:
+        """None for any other request, which the general way then reads or refuses."""
+        try:
+            results, *ids = astuple(self.decode(body))
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            return None
+        if not 0 < len(results) <= MOST_RESULTS:
+            return None
+        rows, width = list(map(astuple, results)), len(self.numeric)
+        try:
+            numbers = np.frombuffer(b"".join([self.pack(*row[:width]) for row in rows]))
+        except struct.error:  # a null
+            numbers = np.array([row[:width] for row in rows], float)
+        others: dict[str, Any] = {name: [row[at] for row in rows] for at, name in enumerate(self.others, width)}
+        doc_ids = checked_doc_ids(others["doc_id"])
+        return Results(doc_ids, self.numeric, numbers.reshape(len(rows), width), others), search_of(*ids)
+
+
+@lru_cache(maxsize=64)
+def _shape(numeric: tuple[str, ...], others: tuple[str, ...]) -> Shape | None:
+    try:
+        return Shape(numeric, others)
+    except ValueError:  # msgspec takes no quote or control character in a name
+        return None
+
+
+class RerankDecoder:
+    def __init__(self) -> None:
+        self._expected: Shape | None = None
+
+    def read(self, body: bytes) -> tuple[Results, Search]:
+        if self._expected and (found := self._expected.read(body)):
+            return found
+        given = parsed(body, RerankRequest)
+        search = search_of(given.impression_id, given.query_id, given.user_id, given.device)
+        results = Results.of(given.results)
+        width = len(results.numeric) + len(results.others)
+        if given.results and all(len(result) == width for result in given.results):
+            self._expected = _shape(results.numeric, tuple(results.others))
+        return results, search
