@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 CATCH_UP_SECONDS = 15
 
 
-def run(workspace: Workspace) -> "RunResult":
+def run(workspace: Workspace, model: str | None = None, trained_until: str | None = None) -> "RunResult":
     # Prefect's own log stays in its UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     setup_logging(incremental=False)
@@ -48,7 +48,7 @@ def run(workspace: Workspace) -> "RunResult":
             require_prefect(url := ready())
         try:
             with reaching_prefect(url):
-                state = retrain(str(workspace.root), return_state=True)
+                state = retrain(str(workspace.root), model, trained_until, return_state=True)
         finally:
             # Left until exit, these would wait for minutes on a server that has been stopped.
             EventsWorker.drain_all(CATCH_UP_SECONDS)

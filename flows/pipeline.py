@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
 from ulter.flows.steps import Steps, compute
 
+from ulter.config import is_teams_own
 from ulter.environment import redact
 from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
@@ -17,10 +19,12 @@ from ulter.ops.data.ingest import ingest, trim_cache
 from ulter.ops.data.judgments import true_quality
 from ulter.ops.data.validation import ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
-from ulter.ops.registry import lifecycle, tracking
+from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import Standing
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.training import SOLVED
 from ulter.report.page import render
 from ulter.report.result import RunResult
@@ -28,35 +32,41 @@ from ulter.studies import Study
 
 
 @flow(name="ulter", persist_result=False)
-def retrain(folder: str) -> Callable[[], RunResult]:
-    """Run the workspace in `folder`. The result comes wrapped, so that Prefect does not walk it."""
+def retrain(folder: str, model: str | None = None, trained_until: str | None = None) -> Callable[[], RunResult]:
+    """Run the workspace in `folder`; given an outside `model`, judge that in place of training one.
+
+    The result comes wrapped, so that Prefect does not walk it.
+    """
     workspace = Workspace.open(folder)
     with workspace.lock("run"):
-        result = run_steps(workspace)
+        result = run_steps(workspace, model, trained_until)
     return lambda: result
 
 
-def run_steps(workspace: Workspace) -> RunResult:
+def run_steps(workspace: Workspace, model: str | None = None, trained_until: str | None = None) -> RunResult:
     """Call it inside a flow, holding the workspace's run lock."""
     settings, suites = workspace.settings, load_suites(workspace)
     workspace.fresh_scratch()
     step = Steps(settings.compute.retry_seconds)
+    entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
+    regressor = outside.teams_learner(workspace) if is_teams_own(settings.train.learner) and not entry else None
     snapshot = step("version", lambda: versioning.record(workspace))
     registry, standing = step("connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found)))
-    result = RunResult(
-        snapshot.version, sorted(snapshot.hashes), champion=standing.champion, previous_champion=standing.champion
-    )
-    fingerprint = lifecycle.fingerprint(snapshot, settings, suites)
+    result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights)
+    result.champion = result.previous_champion = standing.champion
+    identity = [entry[0].name, entry[1]] if entry else outside.code_digest(workspace) if regressor is not None else None
+    fingerprint = lifecycle.fingerprint(snapshot, settings, suites, identity)
 
     if same := standing.made_from(fingerprint):
         step("push", lambda: versioning.push(workspace, standing.data_versions))
         reports = sorted((workspace.root / "reports").glob(f"*-{same.run_id[:8]}.html"))
         result.status, result.version, result.run_id = "unchanged", same.number, same.run_id
         result.report = str(reports[-1]) if reports else None
+        step("track", lambda: tracking.note_unchanged(registry.client, workspace, result))
     else:
         result.run_id = step("track", lambda: tracking.start_run(registry.client, workspace, snapshot.version))
         try:
-            _challenge(step, workspace, suites, snapshot, registry, standing, fingerprint, result)
+            Challenge(step, suites, snapshot, registry, standing, fingerprint, result, entry, regressor).run()
         except Exception as error:
             result.reasons = redact(str(error)).splitlines()
             result.checks = error.checks if isinstance(error, ValidationError) else result.checks
@@ -70,45 +80,63 @@ def run_steps(workspace: Workspace) -> RunResult:
     return result
 
 
-def _challenge(
-    step: Steps,
-    workspace: Workspace,
-    suites: dict[str, Any],
-    snapshot: Snapshot,
-    registry: Registry,
-    standing: Standing,
-    fingerprint: str,
-    result: RunResult,
-) -> None:
-    settings = workspace.settings
-    with compute(workspace, settings.compute) as (runner, placement):
-        log, result.checks = step("validate", lambda: ingest(workspace, settings, snapshot, suites, runner=runner))
-        result.describe(log)
-        study = Study(log, settings, standing.precedent, placement)
-        result.periods = {"Trained on": study.past.period, "Judged on": study.recent.period}
-        result.previous_bias = standing.precedent.bias
-        try:
-            study.run(step)
-        finally:
-            result.bias = study.bias  # the report of a run that stops later still shows the curve
-    result.model, result.verdict = study.model, study.verdict
+@dataclass(frozen=True)
+class Challenge:
+    """The steps from a data version to a decision. They fill in `result`."""
 
-    models = {"challenger": study.model, "champion": study.judged_champion}
-    result.true_ndcg = true_quality(snapshot.sources("judgments"), models, settings)
-    result.drift = drift(study.recent, standing.profile) if standing.profile else []
+    step: Steps
+    suites: dict[str, Any]
+    snapshot: Snapshot
+    registry: Registry
+    standing: Standing
+    fingerprint: str
+    result: RunResult
+    entry: tuple[Path, outside.About] | None  # an outside model to judge
+    regressor: Regressor | None  # or a team's own learner to train
 
-    step("push", lambda: versioning.push(workspace, [snapshot.version, *standing.data_versions]))
-    start = study.warm_start if study.model.learner in SOLVED else None
-    recipe = {
-        "settings": settings.decisive(),
-        "suites": suites,
-        "warm_start": start and replace(start, context=None).to_dict(),
-        "carried": study.carried,
-        "champions": standing.champions,
-    }
-    tags = {"fingerprint": fingerprint, "window": window_of(study.recent)}
-    result.version = step("register", lambda: lifecycle.register(registry, result, recipe, profile(study.past), tags))
-    step("promote", lambda: lifecycle.decide(registry, result, standing))
+    def run(self) -> None:
+        workspace, result, standing = self.registry.workspace, self.result, self.standing
+        study = self._study()
+        result.verdict, result.label = study.verdict, study.model.label
+        result.model = study.model if isinstance(study.model, Ranker) else None
+        result.learner = outside.flavour_of(self.entry[0]) if self.entry else study.model.learner
+        models = {"challenger": study.model, "champion": study.judged_champion}
+        result.true_ndcg = true_quality(self.snapshot.sources("judgments"), models, study.log, workspace.settings)
+        result.drift = drift(study.recent, standing.profile) if standing.profile else []
+
+        self.step("push", lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]))
+        result.version = self.step("register", lambda: self._register(study))
+        self.step("promote", lambda: lifecycle.decide(self.registry, result, standing))
+
+    def _study(self) -> Study:
+        workspace, result, precedent = self.registry.workspace, self.result, self.standing.precedent
+        settings = workspace.settings
+        with compute(workspace, settings.compute) as (runner, placement):
+            log, result.checks = self.step(
+                "validate", lambda: ingest(workspace, settings, self.snapshot, self.suites, runner=runner)
+            )
+            result.describe(log)
+            study = Study(log, settings, precedent, placement, self.regressor, self.entry and outside.load(*self.entry))
+            result.periods = {"Calibrated on" if self.entry else "Trained on": study.past.period}
+            result.periods["Judged on"], result.previous_bias = study.recent.period, precedent.bias
+            try:
+                return study.run(self.step)
+            finally:
+                result.bias = study.bias  # the report of a run that stops later still shows the curve
+
+    def _register(self, study: Study) -> int:
+        workspace = self.registry.workspace
+        start = study.warm_start if self.result.learner in SOLVED else None
+        recipe = {
+            "settings": workspace.settings.decisive(),
+            "suites": self.suites,
+            "warm_start": start and replace(start, context=None).to_dict(),
+            "carried": study.carried,
+            "champions": self.standing.champions,
+        }
+        tags = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
+        entry = outside.package(workspace, study.model) if self.regressor is not None else self.entry
+        return lifecycle.register(self.registry, self.result, recipe, profile(study.past), tags, entry)
 
 
 def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> None:
@@ -121,6 +149,4 @@ def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> Non
 
 
 def _leave_summary(result: RunResult) -> None:
-    # An indented block is literal in Markdown, whatever the log's text holds.
-    block = "".join(f"    {line}\n" for text in result.summary() for line in text.splitlines())
-    create_markdown_artifact(f"# {result.headline}\n\n{block}", key="ulter-summary", description=result.title)
+    create_markdown_artifact(result.as_markdown(), key="ulter-summary", description=result.title)

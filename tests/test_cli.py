@@ -7,6 +7,7 @@ import sys
 import tomllib
 import zipfile
 
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -139,3 +140,21 @@ def test_credentials_are_redacted(monkeypatch):
         redact("at https://me:p@ss@host/x?sig=abc&a=1 with s3cr3t-token")
         == "at https://***@host/x?sig=***&a=1 with ***"
     )
+
+
+def test_init_proposes_a_query_and_categories_and_no_outcome(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(
+        {"srch_id": np.arange(2000) // 10, "prop_id": np.arange(2000) % 97, "position": [*range(1, 11)] * 200}
+    )
+    click = (rng.random(2000) < 0.1).astype(int)
+    rows = rows.assign(click_bool=click, search_phrase=rows["srch_id"] % 20, price=rng.random(2000), click_rate_7d=0.1)
+    rows = rows.assign(
+        country_id=rng.integers(5, size=2000), chain=rng.choice(["a", "b"], 2000), dwell_ms=rng.random(2000)
+    )
+    rows.assign(seconds=click * rng.random(2000), revenue=0).to_csv(tmp_path / "log.csv", index=False)
+    answer(tmp_path, "init", "shop", "--from", tmp_path / "log.csv")
+    text = (tmp_path / "shop/ulter.toml").read_text()
+    assert 'feature_columns = ["price", "click_rate_7d", "country_id", "chain"]' in text
+    assert 'categorical = ["country_id", "chain"]' in text and 'query_id = "search_phrase"' in text
+    assert 'conversion_value = "revenue"' in text

@@ -3,6 +3,7 @@
 
 from .bias.bias import Bias as Bias
 from .bias.calibration import calibrate as calibrate
+from .bias.labels import labels as labels
 from .bias.planner import plan as plan
 from .errors import CalibrationError as CalibrationError
 from .errors import DataError as DataError

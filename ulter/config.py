@@ -1,6 +1,7 @@
 """The settings in ulter.toml. Every one has a default, and an unknown key is an error."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -21,12 +22,18 @@ def _known_format(name: str) -> str:
     return name
 
 
+def is_teams_own(learner: str) -> bool:
+    return bool(re.fullmatch(r"\w+([.:]\w+)+", learner))
+
+
 def _known_learner(name: str) -> str:
     from ulter.ranking.learners import LEARNERS  # here, as reading settings should not load LightGBM for nothing
 
-    if name not in ("auto", *LEARNERS, "position"):
-        raise ValueError(f"must be auto, {', '.join(LEARNERS)} or position")
-    return name
+    if is_teams_own(name):
+        return name
+    if normalise(name) not in ("auto", *LEARNERS, "position"):
+        raise ValueError(f"must be auto, {', '.join(LEARNERS)}, position, or your own as module:name")
+    return normalise(name)
 
 
 class Section(BaseModel):
@@ -49,9 +56,9 @@ class BiasSettings(Section):
 
 
 class TrainSettings(Section):
-    learner: Annotated[str, Keyword, AfterValidator(_known_learner)] = "auto"
+    learner: Annotated[str, AfterValidator(_known_learner)] = "auto"
     preparation: Annotated[Literal["quantile", "standard"], Keyword] = "quantile"
-    label: Annotated[Literal["click", "conversion", "mixed"], Keyword] = "click"
+    label: Annotated[Literal["click", "conversion", "value", "mixed"], Keyword] = "click"
     conversion_weight: float = Field(0.5, ge=0, le=1)
     C: float | None = Field(None, gt=0)
     clip: float | None = Field(None, ge=0, le=1)
@@ -65,12 +72,13 @@ class TrainSettings(Section):
 
 class GateSettings(Section):
     holdout: float = Field(0.2, gt=0, lt=1)
-    holdout_days: float = Field(7, gt=0)
+    holdout_days: float | None = Field(None, gt=0)
     k: int = Field(10, ge=1)
     margin: float = Field(0, ge=0)
     min_effective_clicks: float = Field(100, ge=0)
     segments: list[str] | None = None
     serving_features: list[str] | None = None
+    protect: list[Annotated[Literal["conversion", "value"], Keyword]] = ["conversion", "value"]
     manual: bool = False
 
 

@@ -11,6 +11,7 @@ from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import forms_of, if_any_passes
 from ulter.evaluation.gate import Hearing
+from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
 from ulter.features.first_stage import with_first_stage
@@ -23,6 +24,8 @@ from ulter.ranking.training import SOLVED, train
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import matches
 
+USUAL_HOLDOUT_DAYS = 7
+ENOUGH_CLICKS = 5000  # in a holdout, to see a lift of about 5%
 ALREADY_GUARDED = ("*",)  # as `not_leaks`: the guard step has looked at every feature
 
 # Runs one named step. The flow passes one that makes it a Prefect task.
@@ -53,12 +56,14 @@ class Study:
         precedent: Precedent | None = None,
         placement: Placement = on_threads,
         regressor: Regressor | None = None,
+        outside: Outside | None = None,
     ) -> None:
+        """With an `outside` model, that is the challenger, and nothing is trained."""
         self.log, self.settings, self.precedent, self.placement = log, settings, precedent or Precedent(), placement
-        self.regressor = regressor
+        self.regressor, self.outside = regressor, outside
         if settings.train.context:
             log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
-        self._earlier, self.recent = log.split(settings.gate.holdout, max_days=settings.gate.holdout_days)
+        self._earlier, self.recent = _split(log, settings)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
         self.bias: Bias | None = None
@@ -71,7 +76,10 @@ class Study:
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
         step("calibrate", self.calibrate)
         step("leaks", self.guard)
-        step("train", self.train)
+        if self.outside:
+            self.model = self.outside
+        else:
+            step("train", self.train)
         step("judge", self.judge)
         return self
 
@@ -88,7 +96,8 @@ class Study:
             self.bias = calibrate(self.past, GUESS, label=self.settings.train.label, limits=self.settings.bias.limits)
 
     def guard(self) -> None:
-        unused = [name for name in self.log.feature_names if name not in self.features]
+        used = self.features if not self.outside else self.outside.features or self.log.feature_names
+        unused = [name for name in self.log.feature_names if normalise(name) not in map(normalise, used)]
         refuse(find_leaks(self._earlier, self.recent, self.bias, allowed=[*self.settings.train.not_leaks, *unused]))
 
     @property
@@ -142,21 +151,29 @@ class Study:
             self.carried = list(kept)
             fate = "keeps the champion's" if kept else "has no"
             notes += [f"So this version {fate} {name} form." for name in failed]
-        if self.lost:
+        days, share = self.settings.gate.holdout_days, self.recent.impressions / self.log.impressions
+        if verdict.outcome == "not enough evidence" and days and share < self.settings.gate.holdout / 2:
+            notes.append(
+                f"holdout_days = {days:g} leaves only {share:.1%} of the log to judge by. Raise it, or remove it."
+            )
+        if self.lost and not self.outside:
             notes.append(f"The newest impressions lack {_listed(self.lost)}, so the challenger does without.")
         holds = self._holds(missing) if verdict.promote or missing else []
         holds += self._rematches(trained, [name for name in verdicts if name not in failed])
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
 
     def _hearing(self, challenger: Any, rival: Any) -> Hearing:
-        options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments"})
+        options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments", "protect"})
         attempt = attempt_number(self.recent, self.precedent.windows)
         return Hearing(challenger, rival, self.recent, self.bias, **options, attempt=attempt, not_leaks=ALREADY_GUARDED)
 
     def _missing_for(self, model: Any) -> list[str]:
         """The features of `model` that the log no longer gives, or gives as another kind."""
         levels = self.log.candidates.levels
-        given = {(normalise(name), name in levels) for name in self.log.feature_names if name not in self.lost}
+        given: set[tuple[str, bool | None]] = {
+            (normalise(name), name in levels) for name in self.log.feature_names if name not in self.lost
+        }
+        given |= {(name, None) for name, _ in given}
         return [name for name, is_category in _needs(model) if (normalise(name), is_category) not in given]
 
     def _holds(self, missing: list[str]) -> list[str]:
@@ -168,13 +185,18 @@ class Study:
                 "judged against the logged order alone. If that is on purpose, promote it by hand."
             )
         known = {normalise(name) for name, _ in _needs(champion)}
-        new = [name for name in self.model.features if normalise(name) not in known]
+        new = [name for name, _ in _needs(self.model) if normalise(name) not in known]
         if isinstance(champion, Ranker) and champion.context and getattr(self.model, "context", None):
             new += [name for name in self.model.context.needs if name not in champion.context.needs]
         if known and (new := [name for name in new if not matches(name, gate.serving_features or ())]):
             holds.append(
                 f"The challenger needs {_listed(new)}, and the champion does not, so callers may not send it. "
                 "Promote by hand once they do, or list what they send under serving_features in [gate]."
+            )
+        if champion is not None and not isinstance(champion, Ranker) and getattr(self.model, "refused", None):
+            holds.append(
+                "Only the context form passed, and an outside champion cannot stand in for the other, so callers that "
+                "send features alone would be refused. If all send context, promote it by hand."
             )
         if gate.manual:
             holds.append("The settings leave promotion to a person.")
@@ -199,7 +221,7 @@ def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
             `learner` may also be a regressor, as for `train`.
     """
     regressor = None if isinstance(settings.get("learner", ""), str) else settings.pop("learner")
-    return Study(log, study_settings(settings), Precedent(champion), regressor=regressor).run()
+    return Study(log, study_settings(settings), Precedent(as_scorer(champion)), regressor=regressor).run()
 
 
 def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None) -> Bias:
@@ -220,9 +242,21 @@ def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None
     )
 
 
-def _needs(model: Any) -> list[tuple[str, bool]]:
-    """Each feature that one of our models reads, and whether as a category."""
-    return [(name, name in model.categorical) for name in model.features] if isinstance(model, Ranker) else []
+def _needs(model: Any) -> list[tuple[str, bool | None]]:
+    """Each feature that a model is known to read, and whether as a category; None if it does not say."""
+    names = getattr(model, "features", None) or ()
+    return [(name, name in model.categorical if isinstance(model, Ranker) else None) for name in names]
+
+
+def _split(log: ClickLog, settings: Settings) -> tuple[ClickLog, ClickLog]:
+    """By default the holdout spans a week, and is doubled while it is short both of clicks and of its share."""
+    gate, days = settings.gate, settings.gate.holdout_days or USUAL_HOLDOUT_DAYS
+    widest = log.split(gate.holdout)[1].impressions
+    while True:
+        past, recent = log.split(gate.holdout, max_days=days)
+        if gate.holdout_days or recent.impressions == widest or recent.clicks >= ENOUGH_CLICKS:
+            return past, recent
+        days *= 2
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -13,7 +13,7 @@ from ulter.arrays import Array
 class Tally:
     """A table with an entry for each cell: one item, shown in one layout and position.
 
-    `shown`, `click` and `conversion` are its sums, in which each impression counts `weight` times.
+    `shown`, `click`, `conversion` and `value` are its sums, in which each impression counts `weight` times.
     A cell may have several entries, so add them up and never look one up.
     """
 
@@ -38,6 +38,15 @@ class Tally:
     @cached_property
     def conversion(self) -> Array:
         return self._outcomes["conversion"].T @ self.weight
+
+    @cached_property
+    def value(self) -> Array:
+        return self._outcomes["value"].T @ self.weight
+
+    def values_of_conversions(self) -> Array:
+        """Each one's own, where it is above 0."""
+        values = self._outcomes["value"].data
+        return values[values > 0]
 
     def reweighted(self, weight: Array) -> "Tally":
         return replace(self, weight=weight)

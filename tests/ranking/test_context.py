@@ -237,3 +237,16 @@ def test_a_new_learner_is_one_module_and_one_line(monkeypatch):
     model = ulter.study(simulated(), learner="strongest", context=False).model
     assert model.learner == "strongest" and model.importance["f1"] == 1
     assert "strongest" in set(ulter.train(simulated(), CURVE, context=False).leaderboard["learner"])
+
+
+@pytest.mark.parametrize("learner", ["linear", "svm", "trees", "naive", "position"])
+def test_contributions_sum_to_the_score_in_both_forms(learner):
+    model = usual(learner)
+    for frame in (PAGES, PAGES[OF.names]):
+        parts, has_context = model.explain(frame), model.context and frame is PAGES
+        np.testing.assert_allclose(parts.sum(axis=1), model.predict(frame), atol=1e-10)
+        assert set(parts) - set(OF.names) == {"(rest)", *(["(memory)", "first_stage_position"] if has_context else [])}
+        assert parts["(rest)"].nunique() == 1
+    if learner == "linear":  # with no trees, changing a feature changes its own part alone
+        change = model.explain(PAGES[OF.names].assign(f1=0.0)) - model.explain(PAGES[OF.names])
+        assert change.columns[change.any()].tolist() == ["f1"]

@@ -9,7 +9,7 @@ import pytest
 
 import ulter
 from tests.helpers import corpus
-from ulter.report.spreadsheet import as_csv
+from ulter.export.spreadsheet import as_csv
 from ulter.simulation import simulate
 
 NUMBERS = [f"f{n}" for n in range(1, 7)]

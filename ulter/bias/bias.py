@@ -142,6 +142,10 @@ class Bias:
         """
         return None
 
+    def reach(self, positions: Array) -> Array:
+        """The mean attention at these positions, in the traffic that this was measured on."""
+        return np.ones(len(positions))
+
     def tally(self, log: ClickLog, weight: Array) -> Tally:
         """The log's sums, in cells that this model tells apart."""
         return log.tally(self.layout_of(log), weight, self.attention(log))

@@ -81,7 +81,7 @@ def calibrate(
             first of the first two that the log supports. "guess" needs nothing, and measures nothing.
         by: a layout column, such as "device", for a curve each.
         trust: measure trust bias where randomised traffic identifies it.
-        label: what the curve will correct; "conversion" and "mixed" add a check on conversions.
+        label: what the curve will correct; any but "click" adds a check on conversions.
         previous: an earlier curve, to check for drift.
         limits: the effect size at which a check blocks promotion, by the check's name.
         click_model: how people look at a page.
@@ -111,7 +111,7 @@ def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, 
     findings += [checks.cascade(log), checks.selection(log), checks.drift(bias, previous) if previous else None]
     if choice.method == "harvest" and choice.cells:
         findings += [checks.same_traffic(log), checks.stability(choice.cells)]
-    if label.conversion:
+    if label.conversion or label.value:
         findings.append(checks.conversions_alike(log))
     return [found for found in findings if found]
 

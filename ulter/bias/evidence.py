@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array
+from ulter.arrays import Array, combine, first_of
 from ulter.logs.log import ClickLog
 
 # An id with this share of the traffic, and this many times the median id's, is not one person.
@@ -45,3 +45,16 @@ def people(log: ClickLog) -> Array:
     outsized = (traffic > CROWD_TIMES_MEDIAN * np.median(traffic)) | (len(traffic) == 1)
     is_crowd = outsized & (traffic > CROWD_SHARE * len(user))
     return np.where((log.users > 0) & ~is_crowd[user], log.users, log["key"])
+
+
+def common_queries(log: ClickLog, fewest_people: int) -> Array:
+    """The hashes of the queries that at least so many people made, and 0 for no query.
+
+    An impression with no user id counts as a person.
+    """
+    query, distinct = pd.factorize(log.queries)
+    known = log.users > 0
+    visit, visits = pd.factorize(combine(log.queries[known], log.users[known]))
+    people = np.bincount(query[known][first_of(visit, len(visits))], minlength=len(distinct))
+    people += np.bincount(query[~known], minlength=len(distinct))
+    return np.append(distinct[people >= fewest_people], np.uint64(0))

@@ -42,6 +42,7 @@ def responses(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False)
     # result so good that it is always clicked at the top.
     seen = alpha * np.maximum(1 - beta[..., :1], LEAST_TOP_RELEVANCE) + beta
     tables = {"click": (alpha, beta), "conversion": (seen / seen[..., :1], 0 * beta)}
+    tables["value"] = tables["conversion"]
     return [Response(outcome, worth, *tables[outcome]) for outcome, worth in label.parts.items()]
 
 

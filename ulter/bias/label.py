@@ -9,19 +9,22 @@ from ulter.logs.log import ClickLog
 
 @dataclass(frozen=True)
 class Label:
-    """A row is worth `click` x its click + `conversion` x its conversion.
+    """A row is worth `click` x its click + `conversion` x its conversion + `value` x that conversion's value.
 
     Each field names an outcome that rows and tallies carry under the same name.
     """
 
     click: float = 1.0
     conversion: float = 0.0
+    value: float = 0.0
 
     @classmethod
     def named(cls, name: str, conversion_weight: float = 0.5) -> "Label":
-        """The label that a setting names: click, conversion, or mixed with this share of conversions."""
-        if name not in ("click", "conversion", "mixed") or not 0 <= conversion_weight <= 1:
-            raise SettingsError("label must be click, conversion or mixed, and conversion_weight between 0 and 1.")
+        """The label that a setting names: click, conversion, value, or mixed with this share of conversions."""
+        if name not in ("click", "conversion", "value", "mixed") or not 0 <= conversion_weight <= 1:
+            raise SettingsError("label must be click, conversion, value or mixed, and conversion_weight from 0 to 1.")
+        if name == "value":
+            return VALUE
         return cls.mix({"click": 0.0, "conversion": 1.0, "mixed": conversion_weight}[name])
 
     @classmethod
@@ -36,15 +39,20 @@ class Label:
     @property
     def noun(self) -> str:
         """What it counts, for messages."""
-        return " and ".join(f"{outcome}s" for outcome in self.parts)
+        return " and ".join("value" if outcome == "value" else f"{outcome}s" for outcome in self.parts)
 
     def of(self, rows: Any) -> Any:
         """Its value on each of some rows, or on anything else that has the outcomes as attributes."""
         return sum(worth * getattr(rows, outcome) for outcome, worth in self.parts.items())
 
+    def is_in(self, log: ClickLog) -> bool:
+        return (log.has_conversions or not self.conversion) and (log.sales is not None or not self.value)
+
     def require_in(self, log: ClickLog) -> None:
+        if self.value and log.sales is None:
+            raise DataError(f"{log.name}: the label is value, so every file needs conversion_value, and some above 0.")
         if self.conversion and not log.has_conversions:
             raise DataError(f"{log.name} has no conversion column in one of its files or more, and the label needs it.")
 
 
-CLICKS = Label()
+CLICKS, CONVERSIONS, VALUE = Label(), Label(0.0, 1.0), Label(0.0, 0.0, 1.0)

@@ -19,7 +19,7 @@ Files = Annotated[list[Path] | None, typer.Argument(help="Click logs; the worksp
 Format = Annotated[str | None, typer.Option("--format", help="The kind of log, if not the one in the settings.")]
 
 
-def _read(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
+def read_clicks(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
     from ulter.logs.read import read_files
     from ulter.sources.log_format import Tables
     from ulter.sources.tables.batches import sources_of
@@ -46,7 +46,7 @@ def calibrate(
         from ulter.studies import measure_bias
 
         settings = session.settings.overridden(format=log_format, bias={"method": method, "by": by})
-        log = _read(session, files, settings)
+        log = read_clicks(session, files, settings)
         bias = measure_bias(log, settings)
         curve = bias.to_frame().to_dict("records")
         findings = [asdict(finding) | {"level": finding.level} for finding in bias.findings]
@@ -87,7 +87,7 @@ def plan(
     with command(context, as_json) as session:
         from ulter.bias import planner
 
-        log = _read(session, files, session.settings.overridden(format=log_format))
+        log = read_clicks(session, files, session.settings.overridden(format=log_format))
         found = planner.plan(log, precision, depth=depth, days=days, share=share, daily_impressions=daily)
         designs = found.table.to_dict("records")
         rows = [
@@ -129,8 +129,8 @@ def simulate(
         import numpy as np
 
         from ulter import simulation
+        from ulter.export.spreadsheet import as_csv
         from ulter.ops.workspace import write_atomically
-        from ulter.report.spreadsheet import as_csv
         from ulter.sources.letor import read_letor
 
         folder = out or session.workspace.root / "data"

@@ -107,6 +107,13 @@ class Session:
             flush=True,
         )
 
+    def show_csv(self, value: object, text: str) -> None:
+        """Into a pipe or a file it goes exactly as it is."""
+        if self.as_json or self.out.isatty():
+            self.show(value, text.splitlines())
+        else:
+            self.out.write(text)
+
 
 def _explained(error: BaseException, folder: Path) -> str:
     if isinstance(error, KeyboardInterrupt):

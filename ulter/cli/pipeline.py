@@ -54,6 +54,26 @@ def run(context: typer.Context, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
+def judge(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="An MLflow model's URI or folder. Loading it runs its code.")],
+    trained_until: Annotated[str, typer.Option(metavar="TIME", help="The last moment that it learnt from.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Register a model made outside ulter, judge it, and promote it if better."""
+    with command(context, as_json) as session:
+        from ulter.evaluation.fairness import as_moment
+
+        workspace = session.workspace
+        _ = workspace.settings, as_moment(trained_until)
+        from ulter.flows import launch
+
+        folder = session.locate(Path(model))
+        result = launch.run(workspace, str(folder.resolve()) if folder.exists() else model, trained_until)
+        session.show(result.to_dict(), ["", *result.summary()])
+
+
+@app.command()
 def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Make a seeded sample log, and run the pipeline on it."""
     with command(context, as_json) as session:

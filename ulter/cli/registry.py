@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ulter.cli.console import JsonFlag, Session, command, table
+from ulter.errors import DataError
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from ulter.ops.registry.registry import Registry
 
 app = typer.Typer()
@@ -27,17 +30,34 @@ def registry_of(session: Session) -> Iterator["Registry"]:
         yield Registry(workspace)
 
 
+def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """A file's ids, and the frame that the model takes. It is read whole, since a list may span batches."""
+    import pandas as pd
+
+    from ulter.sources.scoring_input import rows_to_score
+    from ulter.sources.tables.batches import sources_of
+
+    if not (sources := sources_of(session.locate(file), "rows")):
+        raise DataError(f"{file} holds 0 files.")
+    options, categorical = session.settings.read_options(), getattr(model, "categorical", None)
+    batches = (batch for source in sources for batch in rows_to_score(source, model.features, categorical, options))
+    ids, features = (pd.concat(parts, ignore_index=True) for parts in zip(*batches, strict=True))
+    return ids, features.assign(**ids)
+
+
 @app.command()
 def status(context: typer.Context, as_json: JsonFlag = False) -> None:
     """The champion, its data version, and recent decisions."""
     with command(context, as_json) as session, registry_of(session) as registry:
+        from ulter.ops.registry.registry import NOT_PROMOTED
+
         moves, versions, champion = registry.history(), registry.versions(), registry.champion()
         tags = next((version.tags for version in versions if version.number == champion), {})
         decisions = [
             {
                 "version": version.number,
                 "created": version.created,
-                "decision": version.tags.get("decision", "unfinished"),
+                "decision": version.decision,
             }
             | {name: version.tags.get(name, "") for name in ("learner", "outcome", "lift")}
             for version in versions[:RECENT]
@@ -58,7 +78,10 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
             {
                 "champion": champion,
                 "data_version": tags.get("data_version"),
-                "decisions": decisions,
+                # As in a run's `status`, programs know this as "kept": the champion was.
+                "decisions": [
+                    row | {"decision": "kept"} if row["decision"] == NOT_PROMOTED else row for row in decisions
+                ],
                 "history": history,
             },
             lines,
@@ -99,30 +122,13 @@ def score(
 ) -> None:
     """The champion's score for each row, as CSV."""
     with command(context, as_json) as session, registry_of(session) as registry:
-        import pandas as pd
-
-        from ulter.errors import DataError
-        from ulter.report.spreadsheet import as_csv
-        from ulter.sources.scoring_input import rows_to_score
-        from ulter.sources.tables.batches import sources_of
+        from ulter.export.spreadsheet import as_csv
 
         chosen = registry.version(version)
-        model, options = registry.ranker(chosen), session.settings.read_options()
-        if not (sources := sources_of(session.locate(file), "rows")):
-            raise DataError(f"{file} holds 0 files.")
-        batches = (
-            batch for source in sources for batch in rows_to_score(source, model.features, model.categorical, options)
-        )
-        ids, features = (pd.concat(parts, ignore_index=True) for parts in zip(*batches, strict=True))
-        scored = ids.assign(score=model.predict(features.assign(**ids)))  # all at once: a list may span batches
-        if session.as_json:
-            session.show(
-                {"version": chosen.number, "scores": scored.pop("score").tolist(), "ids": scored.to_dict("list")}, []
-            )
-        elif session.out.isatty():
-            session.show(None, as_csv(scored, all_as_text=spreadsheet).splitlines())
-        else:
-            session.out.write(as_csv(scored, all_as_text=spreadsheet))
+        ids, rows = rows_for(session, model := registry.model(chosen), file)
+        scores = model.predict(rows)
+        found = {"version": chosen.number, "scores": scores.tolist(), "ids": ids.to_dict("list")}
+        session.show_csv(found, as_csv(ids.assign(score=scores), all_as_text=spreadsheet))
 
 
 @app.command()
@@ -146,7 +152,7 @@ def export(
         chosen = registry.version(version)
         name = f"{registry.name}-v{chosen.number}"
         fields = dict(pair.partition("=")[::2] for pair in field or ())
-        files = bundle(registry.ranker(chosen), to, name=name, depth=chosen.depth, fields=fields)
+        files = bundle(registry.ranker(chosen, "exported"), to, name=name, depth=chosen.depth, fields=fields)
         folder = out or registry.workspace.root / "exports" / f"{name}-{to.lower()}"
         for file, content in files.items():
             if not isinstance(content, bytes):
@@ -170,7 +176,10 @@ def ui(context: typer.Context, port: int = 5000, as_json: JsonFlag = False) -> N
     with command(context, as_json) as session, suppress(KeyboardInterrupt):
         from ulter.ops.processes.servers import run_ui
 
-        run_ui(session.workspace, port, lambda url: session.show({"url": url}, [f"MLflow is at {url}"]))
+        def announce(url: str, runs: str) -> None:
+            session.show({"url": url, "runs": runs}, [f"The runs are at {runs}"])
+
+        run_ui(session.workspace, port, announce)
 
 
 @app.command()

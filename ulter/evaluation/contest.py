@@ -12,8 +12,8 @@ from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import GUESS, Bias, Curves
 from ulter.bias.calibration import JOINT, top_rates
 from ulter.bias.estimators.guess import POSITION_SHARE
-from ulter.bias.label import Label
-from ulter.errors import DataError
+from ulter.bias.evidence import common_queries
+from ulter.bias.label import CLICKS, CONVERSIONS, VALUE, Label
 from ulter.evaluation.verdict import Estimate
 from ulter.evaluation.window import Weighed, Window
 from ulter.logs.log import ClickLog
@@ -24,6 +24,8 @@ TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
 MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
 FREQUENT = 20  # earlier impressions of a query; from about there its own clicks outweigh the features
+FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
+NAMING_ROWS = 10_000_000
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
@@ -42,6 +44,7 @@ class Contest(NamedTuple):
     weighed: Weighed
     segments: list[Estimate]
     curves: list[Estimate]
+    changes: list[Estimate]  # in clicks, conversions and value
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Arena:
     k: int
     tail: float
     segment_columns: Sequence[str] | None
+    protect: Sequence[str] = ()  # the outcomes that a gain in clicks may not clearly cost
 
     @cached_property
     def log(self) -> ClickLog:
@@ -66,6 +70,13 @@ class Arena:
     @cached_property
     def window(self) -> Window:
         return Window(self.log, self.label, self.curve)
+
+    @cached_property
+    def named_queries(self) -> Array:
+        """The hashes of those that a report may name."""
+        whole = self.judged.whole
+        sample = whole.select(np.isin(whole.queries, np.unique(self.log.queries))).sample(NAMING_ROWS)
+        return common_queries(sample, FEWEST_PEOPLE)
 
     @cached_property
     def effective_clicks(self) -> float:
@@ -89,7 +100,9 @@ class Arena:
         if self._without_busy_users:
             weighed = within(self._without_busy_users)
             curves.append(_estimate(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
-        return Contest(_estimate(f"DCG@{self.k}", main, self.tail), main, segments, curves)
+        return Contest(
+            _estimate(f"DCG@{self.k}", main, self.tail), main, segments, curves, self._changes(challenger, rival)
+        )
 
     def by_frequency(self, challenger: Array | None, rival: Array | None) -> list[Estimate]:
         return [_estimate(name, self._within(part, challenger, rival), TAIL) for name, part in self._frequencies]
@@ -102,11 +115,6 @@ class Arena:
             return window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
 
         mean_rank = weigh(np.arange(1.0, window.longest + 1))
-        slots = self.log.positions[: int(self.log["length"].max())]
-        alpha, beta = (table[0] for table in bias.at(slots))
-        clicks = weigh(np.pad(alpha, (0, window.longest - len(slots))))
-        trusted = self.label.click * float(np.average(np.cumsum(beta)[self.log["length"] - 1], weights=window.weight))
-        clicks = clicks._replace(champion=clicks.champion + trusted, challenger=clicks.challenger + trusted)
         ips = contest.weighed
         if bias.trust == "measured":  # plain inverse weights know nothing of trust
             plain = replace(
@@ -117,8 +125,31 @@ class Arena:
             _estimate(f"DCG@{self.k}, IPS", ips, tail),
             _estimate(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, LEAST_RELEVANCE)),
             _estimate("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, LEAST_RELEVANCE)),
-            _estimate(f"Expected {self.label.noun}", clicks, tail),
+            _estimate(f"Expected {self.label.noun}", self._expected(window, challenger, rival), tail),
         ]
+
+    def _expected(self, window: Window, challenger: Array | None, rival: Array | None) -> Weighed:
+        """The label for one impression, where each rank is worth as much as people look at it."""
+        slots, bias = self.log.positions[: int(self.log["length"].max())], self.curve
+        alpha, beta = (table[0] * bias.reach(slots) for table in bias.at(slots))
+        by_rank = np.pad(alpha, (0, window.longest - len(slots)))
+        earned = window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
+        trusted = window.label.click * float(np.average(np.cumsum(beta)[self.log["length"] - 1], weights=window.weight))
+        return earned._replace(champion=earned.champion + trusted, challenger=earned.challenger + trusted)
+
+    @cached_property
+    def _outcomes(self) -> list[Window]:
+        shown = [label for label in (CLICKS, CONVERSIONS, VALUE) if label.is_in(self.log)]
+        return [self.window.counting(label) for label in shown if label.of(self.window.tally).any()]
+
+    def _changes(self, challenger: Array | None, rival: Array | None) -> list[Estimate]:
+        changes = []
+        for window in self._outcomes:
+            is_protected = bool(self.label.click and window.label.parts.keys() & self.protect)
+            changes.append(
+                _estimate(window.label.noun, self._expected(window, challenger, rival), TAIL, binding=is_protected)
+            )
+        return changes
 
     def _gains(self, window: Window, challenger: Array | None, rival: Array | None) -> tuple[Array, Array]:
         by_rank = discounts(window.longest, self.k)
@@ -187,28 +218,6 @@ class Arena:
 def _estimate(name: str, weighed: Weighed, tail: float, unit: float = 1.0, *, binding: bool = False) -> Estimate:
     low, high = weighed.lift.interval(tail)
     return Estimate(name, weighed.champion / unit, weighed.challenger / unit, low / unit, high / unit, binding)
-
-
-def item_scores(role: str, model: Any, log: ClickLog) -> Array | None:
-    """A score for each of the log's items."""
-    if model is None:
-        return None
-    of_item: Array | slice
-    try:
-        if hasattr(model, "score_items"):
-            scores, of_item, rows = model.score_items(log), slice(None), len(log.items.candidate)
-        else:
-            candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
-            frame, rows = log.frame_of(candidates), len(candidates)
-            # scikit-learn and its kin want exactly the columns that they were fitted on, in that order.
-            scores = model.predict(frame[list(getattr(model, "feature_names_in_", frame))])
-        scores = np.asarray(scores, float).ravel()
-    except (ValueError, KeyError) as error:
-        cause = f"It needs the feature {error}, which the log does not have." if isinstance(error, KeyError) else error
-        raise DataError(f"The {role} cannot be judged. {cause}") from error
-    if len(scores) != rows or not np.isfinite(scores).all():
-        raise DataError(f"The {role} must give one finite score for each of the {rows:,} rows.")
-    return scores[of_item]
 
 
 def unjudged_share(model: Any, window: Window, k: int) -> float | None:

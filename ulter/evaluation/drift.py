@@ -35,6 +35,7 @@ class Drift:
     before: float | None
     now: float | None
     size: float  # a relative change; for a feature, its population stability index
+    is_rate: bool = False
 
     @property
     def notable(self) -> bool:
@@ -83,7 +84,7 @@ def _median(log: ClickLog, name: str, values: Array) -> float | None:
 def drift(log: ClickLog, before: Profile) -> list[Drift]:
     """The rates first, then the features from the most changed."""
     rates = [
-        Drift(name, then, now, now / then - 1)
+        Drift(name, then, now, now / then - 1, is_rate=True)
         for name, now in _rates(log).items()
         if (then := before["rates"].get(name))
     ]

@@ -44,11 +44,14 @@ def unseen_part(log: ClickLog, models: Mapping[str, Any], trained_until: Any) ->
 def _after(log: ClickLog, until: Any) -> Array:
     if "time" not in log:
         raise SettingsError(f"trained_until needs a timestamp column, and {log.name} has none.")
+    return log["time"] > as_moment(until)
+
+
+def as_moment(until: Any) -> int:
     try:
         if isinstance(until, int | float):
             raise TypeError
-        moment = pd.to_datetime(until, format="ISO8601", utc=True)
-        return log["time"] > moment.as_unit("us").to_datetime64().astype(np.int64)
+        return int(pd.to_datetime(until, format="ISO8601", utc=True).as_unit("us").to_datetime64().astype(np.int64))
     except (ValueError, TypeError, AttributeError):
         raise SettingsError(f"trained_until must be a time such as 2026-03-01T00:00Z, not {until!r}.") from None
 
@@ -81,9 +84,8 @@ def feature_doubts(log: ClickLog, models: Mapping[str, Any], bias: Bias | None, 
 
 def _reads(model: Any, feature: str, log: ClickLog) -> bool:
     """By the model's own list of features, or else by whether its scores move with this one."""
-    for attribute in ("features", "feature_names_in_"):
-        if hasattr(model, attribute):
-            return normalise(feature) in map(normalise, getattr(model, attribute))
+    if getattr(model, "features", None) is not None:
+        return normalise(feature) in map(normalise, model.features)
     values = log.candidates.features[:, log.feature_names.index(feature)]
     by_value = np.argsort(values, kind="stable")
     known = np.count_nonzero(~np.isnan(values))

@@ -9,14 +9,17 @@ from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
-from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, item_scores, unjudged_share
+from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, unjudged_share
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
+from ulter.evaluation.outside import as_scorer, item_scores
+from ulter.evaluation.queries import moved_most
 from ulter.evaluation.rules import Ruling, interval, lift_in_words, rule, weakest
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog
 
 LOGGED = "the logged order"
+PROTECTED = ("conversion", "value")
 
 
 def compare(
@@ -35,23 +38,29 @@ def compare(
     trained_until: Any = None,
     not_leaks: Sequence[str] = (),
     form: str | None = None,
+    protect: Sequence[str] = PROTECTED,
 ) -> Verdict:
     """Judge a challenger on the part of `log` that is later than anything either ranker has seen.
 
     To be promoted it must beat both the champion and the order that users were shown.
 
     Args:
-        challenger, champion: anything with predict(frame); None is the logged order.
+        challenger, champion: a Ranker; a LightGBM, XGBoost, CatBoost, scikit-learn or MLflow model; a function of a
+            frame, or anything else with predict(frame); or the name of a feature. None is the logged order.
         bias: None means that there is no curve, and then nothing is promoted.
         margin: the lift in DCG@k that the interval's lower end must clear.
         segments: columns in which a clear loss for one value blocks; device by default.
-        label: click, conversion or mixed; by default, what the challenger was trained on.
+        label: click, conversion, value or mixed; by default, what the challenger was trained on.
         attempt: how many challengers this window has judged, this one included. Attempt n > 1 may
             be wrong with chance 2.5% / (n (n - 1)), so all of them together stay under 5%.
         trained_until: the last moment that a model made outside ulter learnt from. UTC unless it has a zone.
         not_leaks: names or globs of features that the leak guard should accept.
         form: "context" or "features-only", to judge only the form that you will serve. By default both must pass.
+        protect: for a challenger that is judged on clicks, the outcomes in which a clear loss blocks.
     """
+    if set(protect := [protect] if isinstance(protect, str) else protect) - set(PROTECTED):
+        raise SettingsError("protect takes conversion, value, both or neither.")
+    challenger, champion = as_scorer(challenger), as_scorer(champion)
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
     if form is not None and form not in forms_of(challenger):
@@ -69,6 +78,7 @@ def compare(
         attempt=attempt,
         trained_until=trained_until,
         not_leaks=not_leaks,
+        protect=protect,
     )
     return hearing.verdict(form) if form else if_all_pass(hearing.verdicts())
 
@@ -87,6 +97,7 @@ class Hearing:
     segments: Sequence[str] | None
     attempt: int
     not_leaks: Sequence[str]
+    protect: Sequence[str]
     label: Label | None = None
     trained_until: Any = None
     _arenas: dict[ClickLog, Arena] = field(default_factory=dict)
@@ -119,7 +130,7 @@ class Hearing:
     def _arena(self, part: ClickLog) -> Arena:
         if part not in self._arenas:
             tail = TAIL / max(self.attempt * (self.attempt - 1), 1)
-            self._arenas[part] = Arena(part, self._counted, self.bias, self.k, tail, self.segments)
+            self._arenas[part] = Arena(part, self._counted, self.bias, self.k, tail, self.segments, self.protect)
         return self._arenas[part]
 
     def verdict(self, form: str) -> Verdict:
@@ -144,6 +155,7 @@ class Hearing:
         rulings = [rule(arena, contest, rival, self.margin, self.min_effective_clicks)]
         lifts = [lift_in_words(contest.headline, arena, rival, kind)]
         over_logged, champion_over_logged = (contest.headline if rival == LOGGED else None), None
+        changes_over_logged = contest.changes if rival == LOGGED else []
 
         if three_way and ordered.impressions < FEWEST_IMPRESSIONS:
             rulings.append(Ruling("not enough evidence", f"Too few impressions record {LOGGED} to judge against it."))
@@ -151,7 +163,7 @@ class Hearing:
             live = self._arena(ordered)
             theirs_live, ours_live = (theirs, ours) if live is arena else scored(live)
             second = live.contest(ours_live, None)
-            over_logged = second.headline
+            over_logged, changes_over_logged = second.headline, second.changes
             champion_over_logged = live.lift_of(f"DCG@{k}, the champion over {LOGGED}", theirs_live, None)
             rulings.append(rule(live, second, LOGGED, self.margin, self.min_effective_clicks))
             lifts.append(lift_in_words(over_logged, live, LOGGED, kind))
@@ -169,6 +181,7 @@ class Hearing:
             rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
             why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
             ruling = Ruling("better", why)
+        winners, losers = moved_most(arena, ours, theirs)
         assumption = [bias.reason] if bias and bias.assumed else []
         return Verdict(
             ruling.outcome,
@@ -192,6 +205,10 @@ class Hearing:
             segments=contest.segments,
             frequencies=arena.by_frequency(ours, theirs),
             curves=contest.curves,
+            changes=contest.changes,
+            changes_over_logged=changes_over_logged,
+            winners=winners,
+            losers=losers,
         )
 
 
@@ -203,6 +220,6 @@ def _label_of(model: Any) -> Label:
 
 def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
     findings: list[Finding | None] = list(bias.findings) if bias else []
-    if label.conversion and not any(finding and finding.name == "conversion" for finding in findings):
+    if label != CLICKS and not any(finding and finding.name == "conversion" for finding in findings):
         findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
     return [f"A check on the log blocks promotion: {finding}" for finding in findings if finding and finding.blocking]

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
-from ulter.arrays import Array, centred
+from ulter.arrays import TINY, Array, centred
 
 # A query with this much of the traffic will be back tomorrow. It is not one draw among many, so only the
 # noise in its clicks counts.
 FIXED_SHARE = 0.1
+LEAST_FREEDOM = 2.0
 LEAST_ERROR = 1e-12  # in place of 0, where only the curve is in doubt
 QUANTILE_TOLERANCE = 1e-9  # of the range that is searched
 
@@ -41,21 +42,32 @@ class Clusters:
         counts = [_effective_count(_cluster_sums(code, weight)) for code in (self.user, self.query)]
         self.freedom = max(min(counts) - 1, 1.0)
 
+    def _residuals(self, values: Array) -> Array:
+        if self.stratum is None:
+            return (values - np.average(values, weights=self.weight)) * self.weight
+        return centred(values, self.stratum, self.weight) * self.weight
+
     def standard_error(self, values: Array) -> float:
         """Of the weighted mean: sqrt(V by query + V by user - V by both) / sum of weights.
 
         V is the sum over clusters of (the sum of weight x residual)^2, so a weight adds no evidence.
         """
-        if self.stratum is None:
-            residual = values - np.average(values, weights=self.weight)
-        else:
-            residual = centred(values, self.stratum, self.weight)
-        residual *= self.weight
+        residual = self._residuals(values)
         by_query, by_user, by_both = (
             np.square(_cluster_sums(code, residual)).sum() for code in (self.query, self.user, self.both)
         )
         total = max(by_query + by_user - by_both, by_query, by_user)
         return float(np.sqrt(total * (self.freedom + 1) / self.freedom) / self.weight.sum())
+
+    def tails(self, values: Array) -> tuple[float, float]:
+        """For values as uneven as money: the degrees of freedom, and the skewness of their mean.
+
+        With s a query's sum, those are (sum s^2)^2 / sum s^4, the number of queries that the variance really rests
+        on, and sum s^3 / (sum s^2)^1.5.
+        """
+        sums = _cluster_sums(self.query, self._residuals(values))
+        sums = sums / max(np.linalg.norm(sums), TINY)
+        return min(self.freedom, max(1 / max(np.sum(sums**4), TINY), LEAST_FREEDOM)), float(np.sum(sums**3))
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,7 @@ class Lift:
     freedom: float
     shifts: Array = field(default_factory=lambda: np.zeros(1))
     stretches: Array = field(default_factory=lambda: np.ones(1))
+    skew: float = 0.0  # a sample that lacks the rare large values has both a low mean and a small error
 
     def quantile(self, chance: float) -> float:
         if self.error == 0 and not self.shifts.any():
@@ -87,4 +100,6 @@ class Lift:
         return float(optimize.brentq(excess, -reach, reach, xtol=reach * QUANTILE_TOLERANCE))
 
     def interval(self, tail: float) -> tuple[float, float]:
-        return self.quantile(tail), self.quantile(1 - tail)
+        """Both ends move toward the long tail, by Johnson's correction (1978): skew x (2 z^2 + 1) / 6 errors."""
+        shift = self.skew * float(2 * special.ndtri(tail) ** 2 + 1) / 6 * self.error
+        return self.quantile(tail) + shift, self.quantile(1 - tail) + shift

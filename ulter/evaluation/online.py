@@ -77,13 +77,17 @@ def judge_online(
 
     `split` is the share of an A/B test's users, or impressions, that was meant for the challenger.
     In what `ulter serve` recorded, the test is the latest one, or the latest of this challenger `version`.
-    `label` is what counts: click, conversion or mixed. The other arguments are those of `read_log`.
+    `label` is what counts: click, conversion, value or mixed. The other arguments are those of `read_log`.
     """
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
     options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
     rows, counted = read_test(log, options, version), Label.named(label, conversion_weight)
-    if counted.conversion:
+    if counted.value:
+        if "conversion_value" not in rows or not (rows["conversion_value"] > 0).any():
+            raise DataError(f'The live test has no conversion_value above 0, and the label is "{label}".')
+        rows["click"] = rows["conversion_value"].where(rows.get("conversion", rows["click"] * 0 + 1) == 1).fillna(0)
+    elif counted.conversion:
         if "conversion" not in rows or not rows["conversion"].any():
             raise DataError(f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".')
         rows["click"] = counted.of(rows.fillna({"conversion": 0}))

@@ -14,12 +14,12 @@ from ulter.sources.tables.batches import Source, read_batches, sources_of
 from ulter.sources.tables.click_table import parse_clicks
 
 SIDES = ("champion", "challenger")
+READ = ("impression_id", "doc_id", "position", "click", "conversion", "conversion_value", "user_id")
 
 
 def _recorded_test(record: list[Source], options: ReadOptions, version: int | None) -> pd.DataFrame:
     """The pages of one pair of versions. A promotion or a new challenger begins another test."""
-    names = ["impression_id", "doc_id", "position", "click", "conversion", "conversion_value", "user_id"]
-    names += ["timestamp", "model_version", TEAM, CHALLENGER]
+    names = [*READ, "timestamp", "model_version", TEAM, CHALLENGER]
     tables = [batch.table for source in read_record(record, options)[0] for batch in read_batches(source, (), "utf-8")]
     tested = pc.field(CHALLENGER).is_valid() if version is None else pc.field(CHALLENGER) == version
     parts = [part.to_pandas() for table in tables if len(part := table.select(names).filter(tested))]
@@ -40,13 +40,7 @@ def _tables(sources: list[Source], options: ReadOptions) -> pd.DataFrame:
         for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
             parsed = parse_clicks(batch, options)
             parsed.check()
-            frame = pd.DataFrame(
-                {
-                    name: parsed.column(name)
-                    for name in ("impression_id", "doc_id", "position", "click", "conversion", "user_id")
-                    if name in parsed.spelling
-                }
-            )
+            frame = pd.DataFrame({name: parsed.column(name) for name in READ if name in parsed.spelling})
             for name in ("team", "arm"):
                 if own := batch.spelling(name):
                     frame[name] = pd.Series(values.text(batch, own).column()).str.lower()

@@ -44,7 +44,7 @@ def rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks
             "Randomise some pages (`ulter plan` says how many), or promote by hand after a live test."
         )
     if effective < least_clicks:
-        noun = arena.label.noun
+        noun = "conversions" if arena.label.value else arena.label.noun
         why = f"Too few {noun} to judge by: {effective:.0f} effective {noun}, where {least_clicks:g} are needed."
         return undecided(why, least_clicks / max(effective, 1))
     if headline.high < 0:
@@ -53,6 +53,13 @@ def rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks
         return Ruling(
             "worse", f"The challenger clearly loses to {rival} where {losses[0].name} ({losses[0].lift:+.4f})."
         )
+    for change in contest.changes:
+        if change.binding and change.high < 0:
+            share, low, high = change.relative
+            why = (
+                f"The challenger clearly loses {change.name} against {rival}: {share:+.1%} ({low:+.1%} to {high:+.1%})."
+            )
+            return Ruling("worse", f"{why} Train on that `label`, or accept the loss with `protect` under [gate].")
     if headline.low <= margin:
         more = _traffic_to_settle(contest, margin, arena.tail)
         by = f" by more than the margin of {margin:g}" if margin else ""

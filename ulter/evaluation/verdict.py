@@ -1,6 +1,6 @@
 """Verdict: what the gate found, and what follows from it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import pandas as pd
@@ -23,6 +23,23 @@ class Estimate:
     def lift(self) -> float:
         return self.challenger - self.champion
 
+    @property
+    def relative(self) -> tuple[float, float, float]:
+        """The lift and its interval as shares of the champion's figure."""
+        unit = abs(self.champion) or float("inf")
+        return self.lift / unit, self.low / unit, self.high / unit
+
+
+@dataclass(frozen=True)
+class QueryChange:
+    """`change` is shrunk toward the overall lift, and is a share of what an average search gets today."""
+
+    query: str
+    searches: int
+    change: float
+    before: list[str]  # the top results of its commonest page
+    after: list[str]
+
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
@@ -38,6 +55,9 @@ class Verdict:
         unjudged: for each ranker, the share of its top k that the log cannot judge; None if unknown.
         more_traffic: about how many times this window's traffic would settle an open question.
         metrics, segments, curves: the lift by other measures, by segment, and under other curves.
+        changes, changes_over_logged: clicks, conversions and value for one impression, as far as the log has them,
+            against `rival` and against the logged order.
+        winners, losers: the queries that gain and lose most against `rival`. They inform, and never block.
         frequencies: the lift on frequent, rare and new queries. It informs, and never blocks.
     """
 
@@ -63,6 +83,10 @@ class Verdict:
     segments: list[Estimate] = field(default_factory=list)
     frequencies: list[Estimate] = field(default_factory=list)
     curves: list[Estimate] = field(default_factory=list)
+    changes: list[Estimate] = field(default_factory=list)
+    changes_over_logged: list[Estimate] = field(default_factory=list)
+    winners: list[QueryChange] = field(default_factory=list)
+    losers: list[QueryChange] = field(default_factory=list)
 
     @property
     def champion_is_behind(self) -> bool:
@@ -77,6 +101,7 @@ class Verdict:
     def to_frame(self) -> pd.DataFrame:
         against_logged = [estimate for estimate in (self.over_logged, self.champion_over_logged) if estimate]
         estimates = [*self.metrics, *against_logged, *self.segments, *self.frequencies, *self.curves]
+        estimates += [replace(change, name=f"Change in {change.name}") for change in self.changes]
         return pd.DataFrame([{**asdict(estimate), "lift": estimate.lift} for estimate in estimates])
 
     def to_dict(self) -> dict[str, Any]:

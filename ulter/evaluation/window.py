@@ -9,6 +9,7 @@ This is the affine estimator of Vardasbi, Oosterhuis and de Rijke (CIKM 2020), w
 policy as a whole (Oosterhuis and de Rijke, SIGIR 2020).
 """
 
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -94,13 +95,13 @@ class Window:
 
     def placed(self, scores: Array | None, by_rank: Array) -> Array:
         """What each item gets from its rank under `scores`, or in the logged order given None."""
-        scores = self._logged_order if scores is None else scores
+        scores = self.logged_order if scores is None else scores
         values = np.zeros(len(scores))
         values[self.judged] = value_of_rank(scores[self.judged], self.offsets, by_rank)
         return values
 
     @cached_property
-    def _logged_order(self) -> Array:
+    def logged_order(self) -> Array:
         scores, tally = np.zeros(len(self.list_of)), self.tally
         scores[tally.item] = -np.where(tally.logged_rank > 0, tally.logged_rank, tally.position)
         return scores
@@ -119,18 +120,38 @@ class Window:
         relevance = tally.by_item(getattr(tally, response.outcome) - tally.shown * beta) / exposure
         return Corrected(response, drawn, exposure, relevance, alpha * relevance.take(tally.item) + beta)
 
+    def counting(self, label: Label) -> "Window":
+        """The same window, for another outcome."""
+        other = copy(self)
+        other.label, other._by_curve = label, {}
+        return other
+
+    def relevance(self, bias: Bias) -> Array:
+        return np.sum([part.response.worth * part.relevance for part in self._corrected(bias)], axis=0)
+
+    def noise(self, bias: Bias) -> Array:
+        """The variance of each item's relevance, were it an average result: a rare hit cannot tell its own."""
+        sizes = self.tally.values_of_conversions()
+        variance = np.zeros(len(self.list_of))
+        for part in self._corrected(bias):
+            rate = getattr(self.tally, part.response.outcome).sum() / part.exposure[np.isfinite(part.exposure)].sum()
+            size = sizes @ sizes / max(sizes.sum(), TINY) if part.response.outcome == "value" else 1.0
+            variance += part.response.worth**2 * rate * size * self.weight.mean() / part.exposure
+        return variance
+
     def effective_clicks(self, bias: Bias) -> float:
         """Kish's effective sample size, sum(u)^2 / sum(u^2), where a hit counts u = weight x traffic / exposure."""
         part, tally = self._corrected(bias)[0], self.tally
         inverse = (self.judged * self.traffic / part.exposure).take(tally.item)
         squared = tally.reweighted(self.weight**2) if self.log.is_sampled else tally
-        total, squares = (getattr(sums, part.response.outcome) for sums in (tally, squared))
+        hits = "conversion" if self.label.value else part.response.outcome
+        total, squares = (getattr(sums, hits) for sums in (tally, squared))
         return float((inverse * total).sum() ** 2 / ((inverse**2 * squares).sum() + TINY))
 
     def weigh(self, champion: Array, challenger: Array, bias: Bias) -> Weighed:
         """Both orders' worth, given what each item's rank is worth in each, and the lift with its doubts."""
         parts, change, size = self._corrected(bias), challenger - champion, self.list_traffic.sum()
-        relevance = np.sum([part.response.worth * part.relevance for part in parts], axis=0)
+        relevance = self.relevance(bias)
         # An impression's part in the lift is its list's lift, plus what its own clicks moved that by.
         by_impression = np.bincount(self.list_of, change * relevance).take(self.impression_list)
         stretches = self._stretches(parts[0])
@@ -144,7 +165,8 @@ class Window:
         value, *worths, total = (
             float((column * share).sum()) for column in (change, champion, challenger, self.judged)
         )
-        return Weighed(worths[0], worths[1], Lift(value, error, self.clusters.freedom, shifts, stretches), total)
+        freedom, skew = self.clusters.tails(by_impression) if self.label.value else (self.clusters.freedom, 0.0)
+        return Weighed(worths[0], worths[1], Lift(value, error, freedom, shifts, stretches, skew), total)
 
     def _surprise(self, part: Corrected, pull: Array) -> Array:
         """(impressions,): the sum over its rows of pull x (outcome - expected), by the delta method.

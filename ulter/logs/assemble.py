@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, Scratch, blocks, offsets_of, ranges
+from ulter.arrays import Array, Scratch, blocks, combine, offsets_of, ranges
 from ulter.errors import DataError, count_of
 from ulter.logs import kernels
 from ulter.logs.absent_names import gathered, require_log_columns, require_other_names
@@ -21,7 +21,7 @@ from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.screening import screened
-from ulter.logs.sums import Pages, count_clicks
+from ulter.logs.sums import Pages, Sales, count_clicks
 from ulter.sources.accounting import Accounting
 from ulter.sources.positions import position_bases
 from ulter.sources.schema import SEGMENTS, Intervention, ReadOptions
@@ -134,13 +134,26 @@ def assemble(
         candidates=candidates,
         positions=np.flatnonzero(shown),
         labels=labels,
-        has_conversions=all("conversion" in piece.facts["columns"] for piece in pieces),
+        has_conversions=all({"conversion", "conversion_value"} & {*piece.facts["columns"]} for piece in pieces),
+        sales=_sales(pieces, shifts),
         feature_coverage=int(covered.take(page).sum()) / used,
         accounting=_accounted(pieces, accounting, record).with_repeats(read - used),
         name=source,
         scratch=scratch,
     )
     return Assembly(screened(log), faults | _click_faults(log))
+
+
+def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
+    if not all("conversion_value" in piece.facts["columns"] for piece in pieces):
+        return None
+    keys = [
+        combine(piece["key"][piece["sale_fragment"]], piece["sale_position"] + shift)
+        for piece, shift in zip(pieces, shifts, strict=True)
+    ]
+    key, value = np.concatenate(keys), np.concatenate([piece["sale_value"] for piece in pieces])
+    order = np.lexsort((value, key))
+    return Sales(key[order], value[order]) if len(key) else None
 
 
 def _accounted(pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None) -> Accounting:

@@ -46,13 +46,32 @@ class Candidates:
     def frame(self, which: Array) -> pd.DataFrame:
         """These candidates as a model's `predict` takes them, with their ids."""
         frame = self.decode(self.features[which])
-        for name, part in (("query_id", "candidate_query_text"), ("doc_id", "candidate_doc_text")):
-            if all(part in piece for piece in self.pieces):
-                ids = pa.chunked_array([piece[part] for piece in self.pieces])
-                frame[name] = ids.take(self.origin[which]).to_pandas()
+        for name in ("query_id", "doc_id") if self.has_queries else ("doc_id",):
+            frame[name] = self.ids(which, name)
         if self.has_first_stage and "first_stage_position" not in map(normalise, self.names):
             frame["first_stage_position"] = self.first_stage[which]
         return frame
+
+    def ids(self, which: Array, name: str) -> pd.Series:
+        """Their query_id or doc_id as text; "" where the log has none."""
+        part = f"candidate_{name.removesuffix('_id')}_text"
+        texts = [own[part] if part in own else pa.repeat("", len(own["candidate_key"])) for own in self.pieces]
+        return pa.chunked_array(texts).take(self.origin[which]).to_pandas()
+
+    @property
+    def has_queries(self) -> bool:
+        return any("candidate_query_text" in piece for piece in self.pieces)
+
+    def lookup(self, query: Array, doc: Array) -> Array:
+        """(pairs, features) for hashes of ids: the tables' newest values, or else those of a time when it was shown."""
+        matrix = np.full((len(doc), len(self.names)), np.nan, np.float32)
+        for table in self.tables:
+            if not table.varies_by_impression:
+                table.fill(matrix, table.find(query, doc), _columns(self.names))
+        by_origin = np.argsort(self.origin, kind="stable")
+        latest = pd.Series(by_origin, self.result_keys(by_origin))
+        shown = latest[~latest.index.duplicated("last")].reindex(combine(query, doc), fill_value=-1).to_numpy()
+        return np.where(np.isnan(matrix) & (shown >= 0)[:, None], self.features[shown], matrix)
 
     @property
     def has_first_stage(self) -> bool:

@@ -19,7 +19,7 @@ from ulter.arrays import Array, Salt, Scratch, combine, first_of, lowest_share, 
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
 from ulter.logs.candidates import Candidates
-from ulter.logs.sums import CLICKED, CONVERTED, Pages
+from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN, Pages, Sales
 from ulter.logs.tallying import tally_of
 from ulter.sources.accounting import Accounting
 from ulter.sources.schema import DAY, Intervention, normalise
@@ -38,6 +38,7 @@ class Rows(NamedTuple):
     logged_rank: Array  # the ranker's own position; 0 where a shuffle did not record it
     click: Array
     conversion: Array
+    unseen: Array  # 1 for a result that never came onto the screen
 
     def where(self, keep: Array) -> "Rows":
         return Rows(*(column[keep] for column in self))
@@ -86,6 +87,7 @@ class ClickLog:
     positions: Array  # every position that occurs
     labels: dict[str, list[str]]  # the names behind each segment column's codes
     has_conversions: bool
+    sales: Sales | None  # None unless every file gives conversion_value, and some conversion has one
     feature_coverage: float
     accounting: Accounting
     name: str  # of its files, for messages
@@ -331,7 +333,7 @@ class ClickLog:
             self.item_places[rows["item"]],
             self.item_candidate[rows["item"]],
             *(np.ascontiguousarray(rows[name]) for name in ("position", "logged_rank")),
-            *((outcomes & bit > 0).view(np.int8) for bit in (CLICKED, CONVERTED)),
+            *((outcomes & bit > 0).view(np.int8) for bit in (CLICKED, CONVERTED, UNSEEN)),
         )
 
     def row_blocks(self) -> Iterator[Rows]:

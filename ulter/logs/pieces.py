@@ -17,7 +17,7 @@ import pyarrow as pa
 from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
-from ulter.logs.sums import CLICKED, CONVERTED
+from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN
 from ulter.sources.schema import COLUMNS, NO_TIME, Intervention, ReadOptions, normalise
 from ulter.sources.tables.batches import Source, read_batches
 from ulter.sources.tables.click_table import ClickRows, parse_clicks
@@ -207,10 +207,16 @@ def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dic
     encoded = np.empty(len(fragment), ROW)
     encoded["item"], encoded["position"] = candidate, numbers["position"]
     encoded["logged_rank"] = np.fmax(numbers.get("original_position", -1), -1)
-    outcomes = (numbers["click"] == 1) * np.uint8(CLICKED) | (numbers.get("conversion", 0) == 1) * np.uint8(CONVERTED)
+    clicked, worth = numbers["click"] == 1, np.nan_to_num(numbers.get("conversion_value", np.zeros(1)))
+    converted = numbers["conversion"] == 1 if "conversion" in numbers else worth > 0
+    # Whatever the flag says, a result that was clicked came onto the screen.
+    unseen = (numbers.get("in_view", 1) == 0) & ~clicked & ~converted
+    outcomes = clicked * np.uint8(CLICKED) | converted * np.uint8(CONVERTED) | unseen * np.uint8(UNSEEN)
+    sold = np.flatnonzero(converted & (worth > 0))
+    sales = {"sale_fragment": fragment[sold], "sale_position": encoded["position"][sold], "sale_value": worth[sold]}
     if (fragment[1:] < fragment[:-1]).any():
         order = np.argsort(fragment, kind="stable")
         encoded, outcomes = encoded[order], outcomes[order]
     length = np.bincount(fragment).astype(np.int32)
     page, repeats = kernels.hash_pages(encoded, outcomes, length, candidate_key)
-    return {"rows": encoded, "outcomes": outcomes, "length": length, "page": page, "repeats": repeats}
+    return {"rows": encoded, "outcomes": outcomes, "length": length, "page": page, "repeats": repeats} | sales

@@ -5,9 +5,21 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from ulter.arrays import Array
+from ulter.arrays import Array, combine
 
-CLICKED, CONVERTED = 1, 2  # the bits of an outcome
+CLICKED, CONVERTED, UNSEEN = 1, 2, 4  # the bits of an outcome
+
+
+class Sales(NamedTuple):
+    """The conversions that have a value. They are few, so they are kept apart from the rows."""
+
+    key: Array  # sorted hashes of an impression and a position
+    value: Array
+
+    def at(self, impression_key: Array, position: Array) -> Array:
+        key = combine(impression_key, position)
+        place = np.minimum(self.key.searchsorted(key), len(self.key) - 1)
+        return self.value[place] * (self.key[place] == key)
 
 
 class Pages(NamedTuple):

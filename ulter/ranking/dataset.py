@@ -9,6 +9,7 @@ import scipy.sparse as sp
 
 from ulter.arrays import Array, Salt, Scratch, blocks, centred, combine, runs_of, uniform
 from ulter.bias.feedback import Feedback
+from ulter.bias.labels import EVIDENCE_HALF
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.inputs import InputReader, Lists
@@ -17,7 +18,6 @@ from ulter.ranking.preparation import Preparation
 from ulter.ranks import dcg
 
 PREPARATION_CELLS = 4_000_000
-EVIDENCE_HALF = 1.5  # the expected clicks at which an item's relevance counts half
 
 
 def sample_lists(feedback: Feedback, items: int) -> Feedback:

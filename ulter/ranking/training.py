@@ -11,6 +11,7 @@ from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
 from ulter.bias.click_model import ClickModel
+from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
@@ -69,7 +70,7 @@ def train(
             corrected relevance), "trees" (LightGBM boosted from that), "position" (position as a
             feature), or "auto" for the best of the first four. Or any regressor with
             fit(X, y, sample_weight) and predict(X), which gives a RegressorRanker.
-        label: "click", "conversion", or "mixed" with `conversion_weight` as the conversions' share.
+        label: "click", "conversion", "value", or "mixed" with `conversion_weight` as the conversions' share.
         preparation: "quantile" or "standard".
         C, clip: fix the SVM's cost or its least propensity instead of tuning it.
         half_life_days: halve an impression's weight with each such span of age.
@@ -84,6 +85,11 @@ def train(
     allowed = [*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]
     refuse(find_leaks(log, bias=bias if isinstance(bias, Bias) else None, allowed=allowed))
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
+    if counted.value:
+        counted.require_in(log)
+        if learner == "position":
+            raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
+        log = _with_tamed_values(log)
     fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}
     options = Options(fixed, seed, placement=placement)
 
@@ -112,11 +118,27 @@ def train(
     return Ranker(
         **plain.parts(),
         conversions=counted.conversion,
+        for_value=bool(counted.value),
         seen=Seen.of(log),
         context=with_context,
         rerank_depth=log.usual_depth,
         sparse=_sparse(log, names),
     )
+
+
+def _with_tamed_values(log: ClickLog) -> ClickLog:
+    """For training and tuning only; the gate judges by the true values.
+
+    Of n values the largest sqrt(n) / 2 are cut to the next, so that no one order decides a model, and the share that
+    is cut vanishes as the log grows. They are then scaled to add up to their effective number, as counts would.
+    """
+    assert log.sales
+    own = log.tally(np.zeros(log.impressions, np.int32), log.weights).values_of_conversions()
+    if not len(own):
+        return log
+    cap = np.quantile(own, 1 - 0.5 / np.sqrt(len(own)))
+    scale = evidence_scale(np.minimum(own, cap), np.ones(len(own)))
+    return replace(log, sales=log.sales._replace(value=scale * np.minimum(log.sales.value, cap)))
 
 
 def _sparse(log: ClickLog, names: list[str]) -> list[str]:

@@ -1,73 +1,77 @@
-"""The report's charts, as images inside the page. An image cannot run what a label says."""
+"""The report's charts, as rows of intervals. Their labels are the page's own text, so they read at any width."""
 
-import base64
-import io
-import warnings
-from collections.abc import Sequence
-from typing import Any
-
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ulter.bias.bias import Bias
 from ulter.evaluation.verdict import Estimate
+from ulter.report.plain import percent
+from ulter.report.result import Night
 
-BLUE, GREEN, RED, GREY = "#2458a6", "#1a7f4b", "#b3261e", "#6b7280"
-STYLE: Any = {
-    "text.parse_math": False,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "font.size": 10,
-    "svg.hashsalt": "ulter",
-}
-MOST_LAYOUTS = 6
+MOST_LAYOUTS, MOST_POSITIONS, MOST_NIGHTS = 6, 12, 14
+MARGIN = 3  # percent of the width, at each side
 
 
-def _inline(figure: Figure) -> str:
-    image = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # a label may hold letters that the font lacks
-        figure.savefig(
-            image, format="svg", bbox_inches="tight", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+class Mark(NamedTuple):
+    name: str
+    text: str
+    value: float
+    low: float
+    high: float
+    earlier: float | None = None
 
 
-def curve_chart(bias: Bias, previous: Bias | None) -> str:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(8, 3))
-        axes, frame = figure.subplots(), bias.to_frame()
-        groups = (
-            list(frame.groupby(bias.by))
-            if bias.by
-            else [("assumed" if bias.assumed else "propensity, with its 95% interval", frame)]
-        )
-        lines = {}
-        for name, rows in groups[:MOST_LAYOUTS]:
-            (lines[str(name)[:40]],) = axes.plot(rows["position"], rows["propensity"], marker="o", markersize=3)
-            axes.fill_between(rows["position"], rows["low"], rows["high"], alpha=0.2)
-        if bias.trust == "measured":
-            (lines["offset (trust bias)"],) = axes.plot(bias.positions, bias.beta[0], color=RED, linestyle=":")
-        if previous:
-            (lines["the champion's curve"],) = axes.plot(
-                previous.positions, previous.alpha[0], color=GREY, linestyle="--"
-            )
-        axes.set(xlabel="Position", ylabel="Relative to the top", ylim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend(lines.values(), lines.keys(), frameon=False)
-        return _inline(figure)
+class Row(NamedTuple):
+    """A mark, with places in percent of the chart's width."""
+
+    mark: Mark
+    tone: str
+    zero: float
+    value: float
+    low: float
+    high: float
+    earlier: float | None
 
 
-def lift_chart(estimates: Sequence[Estimate], k: int) -> str:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(6, 0.5 + 0.32 * len(estimates)))
-        axes = figure.subplots()
-        for row, estimate in enumerate(estimates):
-            colour = GREEN if estimate.low > 0 else RED if estimate.high < 0 else GREY
-            axes.plot([estimate.low, estimate.high], [row, row], color=colour, linewidth=3 if row == 0 else 1.5)
-            axes.plot(estimate.lift, row, "o", color=colour)
-        axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(np.arange(len(estimates)), [estimate.name[:50] for estimate in estimates])
-        axes.set(xlabel=f"Lift in DCG@{k}, with its interval", ylim=(len(estimates) - 0.5, -0.5))
-        return _inline(figure)
+def _laid_out(marks: list[Mark], *, toned: bool = True) -> list[Row]:
+    ends = [0.0, *(end for mark in marks for end in (mark.low, mark.high, mark.value, mark.earlier or 0))]
+    least, span = min(ends), max(ends) - min(ends) or 1
+
+    def place(value: float) -> float:
+        return round(MARGIN + (100 - 2 * MARGIN) * (value - least) / span, 2)
+
+    rows = []
+    for mark in marks:
+        tone = "plain" if not toned else "gain" if mark.low > 0 else "loss" if mark.high < 0 else "unclear"
+        earlier = None if mark.earlier is None else place(mark.earlier)
+        rows.append(Row(mark, tone, place(0), place(mark.value), place(mark.low), place(mark.high), earlier))
+    return rows
+
+
+def _change(name: str, share: float, low: float, high: float) -> Mark:
+    return Mark(name, f"{percent(share)} ({percent(low)} to {percent(high)})", share, low, high)
+
+
+def lift_chart(estimates: Iterable[Estimate]) -> list[Row]:
+    return _laid_out([_change(estimate.name, *estimate.relative) for estimate in estimates])
+
+
+def nights_chart(nights: list[Night]) -> list[Row]:
+    return _laid_out(
+        [_change(f"Version {own.version}, {own.day}: {own.noun}", *own[3:]) for own in nights[-MOST_NIGHTS:]]
+    )
+
+
+def curve_charts(bias: Bias, previous: Bias | None) -> dict[str, list[Row]]:
+    """By layout; "" is the only one."""
+    frame, charts = bias.to_frame(), {}
+    for layout, rows in (list(frame.groupby(bias.by)) if bias.by else [("", frame)])[:MOST_LAYOUTS]:
+        rows = rows[:MOST_POSITIONS]
+        same_layout = list(previous.layouts).index(layout) if previous and layout in previous.layouts else 0
+        earlier = previous.at(rows["position"].to_numpy()).alpha[same_layout] if previous else [None] * len(rows)
+        marks = [
+            Mark(f"Position {row.position}", f"{row.propensity:.0%}", row.propensity, row.low, row.high, then)
+            for row, then in zip(rows.itertuples(), earlier, strict=True)
+        ]
+        charts[str(layout)] = _laid_out(marks, toned=False)
+    return charts

@@ -69,7 +69,10 @@ class Entrant:
         frame = frame.assign(
             **{name: text or None for name, text in search._asdict().items()}, **{FIRST_STAGE: top + 1}
         )
-        return np.asarray(self.model.predict(frame.reset_index(drop=True)), float).ravel()
+        scores = np.asarray(self.model.predict(frame.reset_index(drop=True)), float)
+        if scores.shape != top.shape or not np.isfinite(scores).all():
+            raise ValueError("the model did not give one finite score for each.")
+        return scores
 
     def _by_forms(self, results: Results, search: Search, top: Array) -> Array:
         """As `Ranker.predict` would, without the cost of a frame."""

@@ -12,7 +12,7 @@ from ulter.service.reranker import Reranker
 class Place(TypedDict):
     version: int
     depth: int
-    ranker: dict[str, Any]
+    ranker: dict[str, Any]  # as it is stored; for an outside model, its `folder` and what is known `about` it
 
 
 class Lineup(NamedTuple):
@@ -31,7 +31,15 @@ class Lineup(NamedTuple):
         return Reranker(**_options(self.champion), salt=salt, challenger=challenger or None, **serving)
 
 
+def _model(stored: dict[str, Any]) -> Any:
+    if "folder" not in stored:
+        return Ranker.from_dict(stored)
+    from ulter.ops.registry.outside import load  # only such a model needs MLflow
+
+    return load(Path(stored["folder"]), stored["about"])
+
+
 def _options(place: Place | None) -> dict[str, Any]:
     if place is None:
         return {}
-    return {"model": Ranker.from_dict(place["ranker"]), "rerank_depth": place["depth"], "version": place["version"]}
+    return {"model": _model(place["ranker"]), "rerank_depth": place["depth"], "version": place["version"]}

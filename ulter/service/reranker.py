@@ -12,6 +12,7 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.config import parse_settings
 from ulter.errors import DataError, SettingsError
+from ulter.evaluation.outside import as_scorer
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scoring import category_text
 from ulter.service.entrant import Entrant, Search
@@ -43,7 +44,7 @@ class Reranker:
     """It holds no state between calls, so threads may share one.
 
     Args:
-        model: a Ranker, or anything with predict(frame). None keeps the first stage's order.
+        model: a Ranker, or any model that `compare` takes. None keeps the first stage's order.
         rerank_depth: how many of the top results it may reorder; by default, as many as the model was judged on.
         version: logged as `model_version`.
         salt: the secret behind every random choice; by default, the environment's ULTER_SALT.
@@ -64,6 +65,7 @@ class Reranker:
         self.settings = parse_settings({"serving": serving}, "Reranker").serving
         if rerank_depth is not None and rerank_depth < 1:
             raise SettingsError("rerank_depth must be at least 1.")
+        model = as_scorer(model)
         self.model, self.version, self.challenger = model, version, challenger
         self.rerank_depth: int | None = rerank_depth or getattr(model, "rerank_depth", None)
         self._entrant = None if model is None else Entrant(model, self.rerank_depth, version)
@@ -72,7 +74,7 @@ class Reranker:
         if not self._salt and (self.settings.design != "none" or challenger):
             raise SettingsError(f"Randomising needs a secret: pass salt, or set {SALT_VARIABLE}.")
         # A model that was trained on a feature of this name keeps it.
-        self._pins = "pinned" not in map(normalise, getattr(model, "features", ()))
+        self._pins = "pinned" not in map(normalise, getattr(model, "features", None) or ())
         if self._entrant:
             self._entrant.rehearse()
 

@@ -80,6 +80,9 @@ class Scout:
             if place and place["version"] == number and not place["ranker"].get("refused"):
                 return place
         version = registry.version(number)
+        if version.is_outside:
+            model = {"folder": str(registry.named_folder(version)), "about": registry.stored(version, "about")}
+            return Place(version=number, depth=version.depth, ranker=model)
         return Place(version=number, depth=version.depth, ranker=registry.stored(version, "ranker"))
 
 

@@ -27,6 +27,7 @@ def simulate(
     skew: float = 0.0,
     repeats: bool = True,
     people: int | None = None,
+    prices: Array | None = None,
     start: str = "2026-01-01",
     days: float = 10.0,
     prefix: str = "i",
@@ -44,6 +45,7 @@ def simulate(
         skew: query i is asked in proportion to (1 / i) ** skew.
         repeats: if false, no query is asked twice.
         people: how many user ids share the traffic.
+        prices: for each row of the corpus, what its conversion is worth.
     """
     rng = np.random.default_rng([seed, 3])
     designs = {"swap": 0.1} if designs is None else designs
@@ -108,6 +110,8 @@ def simulate(
         table["candidate_count"] = available[owner]
     if any(kind.conversion for kind in devices.values()):
         table["conversion"] = conversion
+    if prices is not None:
+        table["conversion_value"] = conversion * prices[result]
     return pd.DataFrame(table)
 
 

@@ -16,6 +16,7 @@ REQUIRED = ("impression_id", "doc_id", "position", "click")
 SEGMENTS = ("device", "ranker")
 COUNTS = ("position", "original_position", "shuffle_depth", "candidate_count")
 LABELS = ("click", "conversion")
+FLAGS = (*LABELS, "pinned", "in_view")
 # These are outcomes, ids or the bias itself, so no feature may have their names.
 RESERVED = (
     *REQUIRED,
@@ -30,7 +31,7 @@ RESERVED = (
     "conversion",
 )
 # A feature may have one of these names. It is then only a feature, unless `columns` maps the name too.
-UNRESERVED = ("sample_weight", "model_version", "first_stage_position")
+UNRESERVED = ("sample_weight", "model_version", "first_stage_position", "conversion_value", "pinned", "in_view")
 COLUMNS = (*RESERVED, *UNRESERVED)
 
 DEFAULT_CLICK_ACTIONS = ("click",)

@@ -8,16 +8,30 @@ from ulter.errors import DataError
 from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Source, read_batches
+from ulter.sources.tables.feature_columns import matches
 
 IDS = ("impression_id", "query_id", "doc_id")
 
 
 def rows_to_score(
-    source: Source, features: Sequence[str], categorical: Sequence[str], options: ReadOptions
+    source: Source, features: Sequence[str] | None, categorical: Sequence[str] | None, options: ReadOptions
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Batch by batch, whichever id columns the file has, and the features with any first-stage position."""
-    expected = [*map(normalise, features), *map(options.their_name, IDS)]
-    for batch in read_batches(source, expected, options.encoding, keep_empty_rows=True):
+    """Batch by batch, whichever id columns the file has, and the features with any first-stage position.
+
+    An outside model may not say which `features` it reads, or which are `categorical`. It then gets every column,
+    and the settings name the categories.
+    """
+    wanted, id_columns = features, [options.their_name(name) for name in IDS]
+    for batch in read_batches(
+        source, [*map(normalise, wanted or ()), *id_columns], options.encoding, keep_empty_rows=True
+    ):
+        others = [name for name in batch.table.column_names if normalise(name) not in id_columns]
+        features = others if wanted is None else wanted
+        texts = (
+            [name for name in features if matches(name, options.categorical)] if categorical is None else categorical
+        )
+        if wanted is None:
+            texts = [*texts, *(name for name in others if values.parse_numbers(batch, name)[1].any())]
         own = {name: spelling for name in features if (spelling := batch.spelling(normalise(name)))}
         if absent := [name for name in features if name not in own]:
             raise DataError(
@@ -32,7 +46,7 @@ def rows_to_score(
         }
         columns = {
             name: values.categories(batch, own[name], compose=False).column()
-            if name in categorical
+            if name in texts
             else values.numbers(batch, own[name])
             for name in features
         }

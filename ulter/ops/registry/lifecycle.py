@@ -15,15 +15,17 @@ from ulter.config import Settings
 from ulter.evaluation.drift import Profile
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.registry.history import rejected
+from ulter.ops.registry.outside import About
 from ulter.ops.registry.packaging import package
-from ulter.ops.registry.registry import Registry, Version
-from ulter.report.result import RunResult
+from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version
+from ulter.report.plain import in_percent
+from ulter.report.result import Night, RunResult
 from ulter.studies import Precedent
 
 
 @dataclass(frozen=True)
 class Standing:
-    """The registry as a run found it."""
+    """The registry as a run found it. `versions` leaves out copies."""
 
     versions: list[Version]
     moves: int
@@ -39,52 +41,74 @@ class Standing:
     def data_versions(self) -> list[str]:
         return [version.tags["data_version"] for version in self.versions if "data_version" in version.tags]
 
+    @property
+    def nights(self) -> list[Night]:
+        """Oldest first."""
+        known = [version for version in reversed(self.versions) if "night" in version.tags]
+        return [Night(version.number, version.created[:10], *json.loads(version.tags["night"])) for version in known]
+
 
 def read_standing(registry: Registry) -> Standing:
-    moves = registry.history()
-    versions = registry.versions()
-    refused = {v.number: registry.ranker(v) for v in versions if v.number in rejected(moves)}
+    moves, every_version = registry.history(), registry.versions()
+    versions = [version for version in every_version if not version.copy_of]
+    refused = {v.number: registry.model(v) for v in every_version if v.number in rejected(moves) and v.is_ours}
     windows = [version.tags["window"] for version in versions if version.settled and "window" in version.tags]
     former = partial(registry.rankers, {move.before for move in moves if move.before})
     if not moves or moves[-1].after is None:
         return Standing(versions, len(moves), Precedent(None, None, former, windows, refused))
     champion = registry.version(moves[-1].after)
     bias = registry.stored(champion, "bias")
-    precedent = Precedent(registry.ranker(champion), bias and Bias.from_dict(bias), former, windows, refused)
+    precedent = Precedent(registry.model(champion), bias and Bias.from_dict(bias), former, windows, refused)
     champions = sorted({move.after for move in moves if move.after})
     return Standing(versions, len(moves), precedent, champion.number, registry.stored(champion, "profile"), champions)
 
 
-def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any]) -> str:
-    """Equal for two runs that would train the same model."""
-    inputs = [snapshot.hashes, settings.decisive(), suites, ulter.__version__]
+def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any], outside: object = None) -> str:
+    """Equal for two runs that would train, or judge, the same model."""
+    inputs = [snapshot.hashes, settings.decisive(), suites, ulter.__version__, outside]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def register(
-    registry: Registry, result: RunResult, recipe: dict[str, Any], profile: Profile, tags: dict[str, str]
+    registry: Registry,
+    result: RunResult,
+    recipe: dict[str, Any],
+    profile: Profile,
+    tags: dict[str, str],
+    outside: tuple[Path, About] | None = None,
 ) -> int:
     """`recipe` is what `reproduce` needs beside the data: the settings, the suites and the warm start."""
-    assert result.model and result.verdict
+    assert result.verdict
     companions = {"bias": result.bias and result.bias.to_dict(), "profile": profile, "recipe": recipe}
-    with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as folder:
-        registry.client.log_artifacts(result.run_id, str(package(result.model, companions, Path(folder))), "model")
+    if outside:
+        registry.client.log_artifacts(result.run_id, str(outside[0]), "model")
+        for name, content in (companions | {"about": outside[1]}).items():
+            registry.client.log_text(result.run_id, json.dumps(content), f"outside/{name}.json")
+    else:
+        assert result.model
+        with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as folder:
+            registry.client.log_artifacts(result.run_id, str(package(result.model, companions, Path(folder))), "model")
     verdict = result.verdict
     tags = tags | {
         "data_version": result.data_version,
-        "learner": result.model.learner,
+        "learner": result.learner,
         "bias": result.bias_label,
         "outcome": verdict.outcome,
         "lift": f"{verdict.lift:+.4f} ({verdict.low:+.4f} to {verdict.high:+.4f})",
         "rerank_depth": str(verdict.depth or result.counts["longest_list"]),
     }
+    if outside:
+        tags["outside"] = "true"
     if verdict.forms:
         tags["forms"] = "; ".join(f"{name}: {own.outcome}" for name, own in verdict.forms.items())
     if logged := verdict.over_logged:
         tags["lift_over_logged"] = f"{logged.lift:+.4f} ({logged.low:+.4f} to {logged.high:+.4f})"
+    description = f"{verdict.outcome.capitalize()}."
+    if change := result.change:
+        tags["night"] = json.dumps([change.name, *change.relative])
+        description += f" {in_percent(change, 'the logged order')}"
     # MLflow shows a description as Markdown, so it holds no text from the log.
-    description = f"{result.model.learner}: {verdict.outcome}, lift {tags['lift']}. The reasons are in the tags."
-    return registry.add(result.run_id, tags, description)
+    return registry.add(result.run_id, tags, f"{description} The reasons are in the tags.")
 
 
 def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
@@ -97,4 +121,5 @@ def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
         else:
             result.reasons.insert(0, "The champion changed while this run was under way, so it promotes nothing.")
     result.champion = registry.champion()
-    registry.settle(result.version, result.status, " ".join(result.reasons))
+    decision = "promoted" if result.status == "promoted" else NOT_PROMOTED
+    registry.settle(result.version, decision, " ".join(result.reasons))

@@ -8,18 +8,22 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from ulter.errors import DataError, SettingsError
-from ulter.ops.registry import store
+from ulter.ops.registry import outside, store
 from ulter.ops.registry.history import Move, succession
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 
 HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year of moves would bury the versions
+HIDDEN = "mlflow.ulter."
+INTERNAL_TAGS = ("fingerprint", "window", "night", "outside")  # of a version; they are stored with that prefix
+NOT_PROMOTED = "not promoted"
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,31 @@ class Version:
         return "decision" in self.tags
 
     @property
+    def is_ours(self) -> bool:
+        """Whether ulter registered it, or the version that it is a copy of."""
+        return "data_version" in self.tags
+
+    @property
+    def is_outside(self) -> bool:
+        return "outside" in self.tags
+
+    @property
+    def copy_of(self) -> str | None:
+        """MLflow's "Promote model" copies a version with all its tags, and moves no alias."""
+        return self.source if self.source.startswith("models:/") else None
+
+    @property
+    def decision(self) -> str:
+        recorded = self.tags.get("decision", "unfinished")
+        return f"a copy of {self.copy_of}" if self.copy_of else NOT_PROMOTED if recorded == "kept" else recorded
+
+    @property
     def depth(self) -> int:
         return int(self.tags["rerank_depth"])
+
+
+def _unhidden(tags: dict[str, str]) -> dict[str, str]:
+    return {name.removeprefix(HIDDEN): value for name, value in tags.items()}
 
 
 def _moment(seconds: float) -> str:
@@ -71,7 +98,7 @@ class Catalogue:
         while True:
             page = self.client.search_model_versions(f"name = '{self.name}'", 1000, page_token=token)
             found += [
-                Version(int(v.version), v.run_id, v.source, _moment(v.creation_timestamp / 1000), dict(v.tags))
+                Version(int(v.version), v.run_id, v.source, _moment(v.creation_timestamp / 1000), _unhidden(v.tags))
                 for v in page
             ]
             if not (token := page.token):
@@ -89,18 +116,27 @@ class Catalogue:
 
     def stored(self, version: Version, name: str) -> Any:
         """One of the JSON files that travel with a model."""
-        if "data_version" not in version.tags:
-            raise DataError(f"Version {version.number} of {self.name} was not made by ulter.")
+        if not version.is_ours:
+            raise DataError(
+                f"Version {version.number} of {self.name} was not made by ulter. To use it, give it to `ulter judge`."
+            )
+        place = "outside" if version.is_outside else "model/artifacts"
         with tempfile.TemporaryDirectory() as folder:
-            path = store.download(self.client, version.run_id, f"model/artifacts/{name}.json", folder)
+            path = store.download(self.client, version.run_id, f"{place}/{name}.json", folder)
             return json.loads(path.read_bytes())
 
-    def ranker(self, version: Version) -> Ranker:
+    def ranker(self, version: Version, use: str = "loaded by its address") -> Ranker:
+        if version.is_outside:
+            raise SettingsError(
+                f"Version {version.number} is an outside model ({version.tags.get('learner')}), so it cannot be {use}: "
+                "ulter has only its scores. `ulter score`, `ulter serve` and MLflow's load_model can use it."
+            )
         return Ranker.from_dict(self.stored(version, "ranker"))
 
     def rankers(self, numbers: Collection[int]) -> list[Ranker]:
-        """Those of these versions that still exist."""
-        return [self.ranker(version) for version in self.versions() if version.number in numbers]
+        """Those of these versions that still exist, and are ulter's own rankers."""
+        wanted = [version for version in self.versions() if version.number in numbers]
+        return [self.ranker(version) for version in wanted if version.is_ours and not version.is_outside]
 
 
 def registered(address: str) -> tuple[Ranker, Version]:
@@ -123,6 +159,21 @@ class Registry(Catalogue):
         self.workspace = workspace
         super().__init__(store.connect(workspace), workspace.settings.registry.model)
 
+    def _outside_folder(self, version: Version) -> Path:
+        with outside.download_folder(self.workspace) as folder:
+            return outside.kept(self.workspace, store.download(self.client, version.run_id, "model", str(folder)))
+
+    def named_folder(self, version: Version) -> Path:
+        """An outside model's files, if a person has named them."""
+        outside.require_named(self.workspace, folder := self._outside_folder(version), version.number)
+        return folder
+
+    def model(self, version: Version) -> Any:
+        """A Ranker, or an outside model."""
+        if version.is_outside:
+            return outside.load(self.named_folder(version), self.stored(version, "about"))
+        return self.ranker(version)
+
     def add(self, run_id: str, tags: dict[str, str], description: str) -> int:
         """Register a run's model as the challenger. Doing so again, as a retry does, adds nothing."""
         if self._model() is None:
@@ -132,6 +183,7 @@ class Registry(Catalogue):
             )
         number = next((version.number for version in self.versions() if version.run_id == run_id), None)
         if number is None:
+            tags = {HIDDEN * (name in INTERNAL_TAGS) + name: value for name, value in tags.items()}
             source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
             number = int(
                 self.client.create_model_version(self.name, source, run_id, tags, description=description).version
@@ -187,14 +239,20 @@ class Registry(Catalogue):
     def promote(self, number: int, why: str) -> Move | None:
         """A person's promotion; None if that version is the champion already."""
         version = self.version(number)
-        ranker = self.ranker(version)  # never point the alias at something that does not load
-        if ranker.refused:
+        if version.is_outside:
+            outside.name_it(self.workspace, self._outside_folder(version))
+        ranker = self.model(version)  # never point the alias at something that does not load
+        if isinstance(ranker, Ranker) and ranker.refused:
             # Plain MLflow reads only the model's own files, so the person's word must go there.
             self.client.log_dict(version.run_id, replace(ranker, refused=None).to_dict(), "model/artifacts/ranker.json")
             self.tag(number, {"features_only": f"allowed by {getpass.getuser()}"})
         with self.workspace.lock("champion"):
             moves = self.history()
-            return None if self.champion() == number else self._move("promote", number, why, moves)
+            if self.champion() == number:
+                return None
+            move = self._move("promote", number, why, moves)
+        self.tag(number, {"decision": f"promoted by hand ({move.who})"})
+        return move
 
     def rollback(self, why: str) -> Move:
         with self.workspace.lock("champion"):
@@ -205,5 +263,5 @@ class Registry(Catalogue):
                 raise SettingsError(
                     "There is no earlier champion to go back to. `ulter promote VERSION` picks any version."
                 )
-            self.ranker(self.version(earlier[-1]))
+            self.model(self.version(earlier[-1]))
             return self._move("rollback", earlier[-1], why, moves)

@@ -32,11 +32,11 @@ class Reproduction:
 def reproduce(workspace: Workspace, number: int) -> Reproduction:
     registry = Registry(workspace)
     version = registry.version(number)
-    recipe = registry.stored(version, "recipe")
+    original, recipe = registry.ranker(version, "reproduced"), registry.stored(version, "recipe")
     settings = parse_settings(recipe["settings"], f"version {number}").model_copy(
         update={"compute": workspace.settings.compute}
     )
-    original, start = registry.ranker(version), _warm_start(registry, recipe["warm_start"])
+    start = _warm_start(registry, recipe["warm_start"])
     start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
     with workspace.lock("run"):
         snapshot = versioning.recall(workspace, version.tags["data_version"])

@@ -56,10 +56,19 @@ def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> 
     )
 
 
+def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult) -> None:
+    """So that a night with nothing new can be told from one when nothing ran."""
+    run_id = start_run(client, workspace, result.data_version)
+    tags = {"status": result.status, "mlflow.runName": result.title, "mlflow.note.content": result.as_markdown()}
+    client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
+    client.set_terminated(run_id)
+
+
 def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, object], report: Path) -> None:
     run_id, now = result.run_id, int(time.time() * 1000)
     parameters = {"data_version": result.data_version, **_flattened(settings)}
     tags = {"status": result.status, "mlflow.runName": result.title, "reasons": " ".join(result.reasons)[:LONGEST_TAG]}
+    tags["mlflow.note.content"] = result.as_markdown()[:LONGEST_TAG]
     metrics = [Metric(name, float(value), now, 0) for name, value in result.metrics().items()]
     if result.checks:
         tags["validation"] = "failed" if any(check.blocking for check in result.checks) else "passed"
@@ -69,17 +78,14 @@ def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, o
         pooled = zip(result.bias.positions, result.bias.alpha[0], strict=True)
         metrics += [Metric("propensity", float(alpha), now, int(position)) for position, alpha in pooled]
         client.log_dict(run_id, {"curve": result.bias.to_frame().to_dict("records")}, "curve.json")
+    parameters["learner"] = result.learner
     if result.model:
-        parameters |= {"learner": result.model.learner, **_flattened({"chosen": result.model.parameters})}
+        parameters |= _flattened({"chosen": result.model.parameters})
         for learner in dict.fromkeys(trial["learner"] for trial in result.model.trials):
             trials = [trial for trial in result.model.trials if trial["learner"] == learner]
             metrics += [Metric(f"tuning/{learner}", trial["fit"], now, step) for step, trial in enumerate(trials)]
         rows = [{**trial, "parameters": str(trial["parameters"])} for trial in result.model.trials]
-        client.log_table(
-            run_id,
-            pd.DataFrame(rows),
-            "trials.json",
-        )
+        client.log_table(run_id, pd.DataFrame(rows), "trials.json")
     if result.verdict:
         client.log_dict(run_id, result.verdict.to_dict(), "verdict.json")
     for start in range(0, max(len(metrics), 1), METRICS_A_BATCH):

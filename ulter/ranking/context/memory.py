@@ -12,28 +12,14 @@ import base64
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, combine, first_of
+from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
-from ulter.logs.log import ClickLog
 from ulter.ranking.effects import Pairs, group_effects, one_hot
 from ulter.ranking.model.scoring import Memory, pair_keys
 
 HALF_LIFE_DAYS = 30.0
 FEWEST_PEOPLE = 3  # a query that fewer made may be personal
 MOST_REMEMBERED = 500_000  # 8 MB when stored
-
-
-def common_queries(log: ClickLog) -> Array:
-    """The hashes of the queries that several people made, and 0 for no query.
-
-    An impression with no user id counts as a person.
-    """
-    query, distinct = pd.factorize(log.queries)
-    known = log.users > 0
-    visit, visits = pd.factorize(combine(log.queries[known], log.users[known]))
-    people = np.bincount(query[known][first_of(visit, len(visits))], minlength=len(distinct))
-    people += np.bincount(query[~known], minlength=len(distinct))
-    return np.append(distinct[people >= FEWEST_PEOPLE], np.uint64(0))
 
 
 def remember(pairs: Pairs, candidates: Candidates, queries: Array) -> Memory:

@@ -10,12 +10,13 @@ from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
 from ulter.bias.click_model import ClickModel
+from ulter.bias.evidence import common_queries
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import Label
 from ulter.errors import DataError
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.logs.log import ClickLog
-from ulter.ranking.context.memory import HALF_LIFE_DAYS, common_queries, remember
+from ulter.ranking.context.memory import FEWEST_PEOPLE, HALF_LIFE_DAYS, remember
 from ulter.ranking.context.prior import fit_prior
 from ulter.ranking.dataset import Dataset, lists_of, sample_lists, sample_queries
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
@@ -82,7 +83,7 @@ class ContextTraining:
 
     @cached_property
     def _queries(self) -> Array:
-        return common_queries(self.log)
+        return common_queries(self.log, FEWEST_PEOPLE)
 
     def _feedback(self, part: ClickLog, half_life_days: float | None) -> Feedback:
         clips = [self.plain.parameters["clip"]] if self.plain.learner == "svm" else []

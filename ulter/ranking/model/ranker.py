@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, blocks
-from ulter.bias.label import Label
+from ulter.bias.label import VALUE, Label
 from ulter.errors import DataError, require_format
 from ulter.features import CONTEXT, FEATURES_ONLY
 from ulter.features.first_stage import first_stage_ranks
@@ -34,6 +34,7 @@ class Ranker(Form):
     Attributes:
         conversions: the share of the label that was conversions.
         refused: why the features-only form may not be used, if it may not.
+        for_value: whether the label was the conversions' value instead.
         rerank_depth: how many of the first stage's results it was judged on, or else trained on.
         sparse: the features that some of its training rows lacked. A reranker's caller may leave these out.
     """
@@ -42,6 +43,7 @@ class Ranker(Form):
     seen: Seen | None = None
     context: ContextForm | None = None
     refused: str | None = None
+    for_value: bool = False
     rerank_depth: int | None = None
     sparse: list[str] = field(default_factory=list)
 
@@ -61,7 +63,7 @@ class Ranker(Form):
 
     @property
     def label(self) -> Label:
-        return Label.mix(self.conversions)
+        return VALUE if self.for_value else Label.mix(self.conversions)
 
     @property
     def trained_until(self) -> pd.Timestamp | None:

@@ -15,7 +15,7 @@ from ulter.errors import DataError
 from ulter.sources.schema import (
     COLUMNS,
     COUNTS,
-    LABELS,
+    FLAGS,
     MAX_COUNT,
     MAX_POSITION,
     NO_TIME,
@@ -75,9 +75,12 @@ class ClickRows:
             absent = np.isnan(column)
             if name in REQUIRED:
                 self._refuse(absent, name, "is empty", "Every row needs one; a result with no click has a click of 0.")
-            if name in LABELS:
+            if name in FLAGS:
                 bad = (column != 0) & (column != 1) & ~absent
                 self._refuse(bad, name, "is not 0 or 1", f"Correct it, or map it under [values.{name}].")
+            elif name == "conversion_value":
+                bad = ~((column >= 0) & (column <= FLOAT32.max)) & ~absent
+                self._refuse(bad, name, "is not a finite number of 0 or more", "Log a refunded order as 0.")
             elif name == "sample_weight":
                 bad = ~((column >= FLOAT32.tiny) & (column <= FLOAT32.max)) & ~absent
                 self._refuse(
@@ -151,7 +154,7 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
         mapping: Any = options.values.get(name)
         if name == "intervention":
             mapping = {0: "none", **(mapping or {})}  # so that a flag needs only its 1 mapped
-        if name in (*COUNTS, *LABELS, "sample_weight", "first_stage_position"):
+        if name in (*COUNTS, *FLAGS, "sample_weight", "first_stage_position", "conversion_value"):
             numbers[name] = values.numbers(batch, own, mapping)
         elif name != "timestamp":
             is_id = name in ("impression_id", "doc_id", "query_id")

@@ -1,0 +1,101 @@
+"""Labels as the files that other tools read."""
+
+import io
+import json
+from collections.abc import Callable
+from urllib.parse import quote
+
+import numpy as np
+import pandas as pd
+
+from ulter.arrays import Array
+from ulter.errors import DataError, SettingsError
+from ulter.export.spreadsheet import as_csv
+
+TOP_GRADE = 3
+TOP_SHARE = 0.95  # the quantile of relevance that earns the top grade
+LEAST_WEIGHT = 0.5  # a grade carries no weight, so a pair with less evidence gets none
+OWN_COLUMNS = ["query_id", "doc_id", "relevance", "low", "high", "weight", "grade"]
+Files = dict[str, str | bytes]  # by the ending of each one's name
+
+
+def grades(table: pd.DataFrame) -> Array:
+    """0 to 3, in proportion to relevance once that is shrunk toward the mean by its weight."""
+    mean = np.average(table["relevance"], weights=table["weight"])
+    shrunk = mean + table["weight"] * (table["relevance"] - mean)
+    return np.clip(np.round(TOP_GRADE * shrunk / shrunk.quantile(TOP_SHARE)), 0, TOP_GRADE).to_numpy(int)
+
+
+def _parquet(table: pd.DataFrame) -> Files:
+    table.to_parquet(buffer := io.BytesIO(), index=False)
+    return {".parquet": buffer.getvalue()}
+
+
+def _numbered(table: pd.DataFrame) -> tuple[Array, Files]:
+    """These formats part their fields by spaces, so queries go by number, and a second file names them."""
+    number, queries = pd.factorize(table["query_id"])
+    return number + 1, {".queries.csv": as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))}
+
+
+def _one_word(doc: str) -> str:
+    return "".join(quote(letter) if letter.isspace() or letter == "%" else letter for letter in doc)
+
+
+def _letor(table: pd.DataFrame) -> Files:
+    """RankLib has no missing values and no categories: a gap gets the median, and a category is left out."""
+    features = table.drop(columns=OWN_COLUMNS).select_dtypes("number").dropna(axis=1, how="all")
+    if not features.shape[1]:
+        raise DataError("A LETOR file needs numeric features, and the log has none.")
+    (number, files), rows = _numbered(table), features.fillna(features.median()).to_numpy(np.float32)
+    values = (" ".join(f"{index}:{value!s}" for index, value in enumerate(row, 1)) for row in rows)
+    parts = zip(table["grade"], number, values, map(_one_word, table["doc_id"]), strict=True)
+    lines = (f"{grade} qid:{qid} {text} # docid = {doc}\n" for grade, qid, text, doc in parts)
+    names = pd.DataFrame({"index": range(1, features.shape[1] + 1), "feature": features.columns})
+    return {".txt": "".join(lines), **files, ".features.csv": as_csv(names)}
+
+
+def _trec(table: pd.DataFrame) -> Files:
+    number, files = _numbered(table)
+    parts = zip(number, map(_one_word, table["doc_id"]), table["grade"], strict=True)
+    return {".qrels": "".join(f"{qid} 0 {doc} {grade}\n" for qid, doc, grade in parts), **files}
+
+
+def _quepid(table: pd.DataFrame) -> Files:
+    return {".csv": as_csv(table[["query_id", "doc_id", "grade"]].set_axis(["query", "docid", "rating"], axis=1))}
+
+
+def _workbench(table: pd.DataFrame) -> Files:
+    ratings = [
+        {"query": query, "ratings": [{"docId": row.doc_id, "rating": f"{row.grade}"} for row in rows.itertuples()]}
+        for query, rows in table[["query_id", "doc_id", "grade"]].groupby("query_id")
+    ]
+    about = {"name": "ulter labels", "description": "Graded from debiased clicks.", "type": "IMPORT_JUDGMENT"}
+    return {".json": json.dumps(about | {"judgmentRatings": ratings}, ensure_ascii=False) + "\n"}
+
+
+TO_TRAIN_ON: dict[str, Callable[[pd.DataFrame], Files]] = {
+    "parquet": _parquet,
+    "csv": lambda table: {".csv": as_csv(table)},
+}
+GRADED: dict[str, Callable[[pd.DataFrame], Files]] = {
+    "letor": _letor,
+    "quepid": _quepid,
+    "workbench": _workbench,
+    "trec": _trec,
+}
+
+
+def label_files(table: pd.DataFrame, kind: str, least_weight: float | None = None) -> tuple[Files, int]:
+    """The files, the main one first, and how many pairs they hold. `table` is from `labels`."""
+    if kind not in TO_TRAIN_ON | GRADED:
+        raise SettingsError(f"--to takes {', '.join(TO_TRAIN_ON | GRADED)}.")
+    least = (LEAST_WEIGHT if kind in GRADED else 0.0) if least_weight is None else least_weight
+    kept = table[(table["weight"] >= least) & ((table["query_id"] != "") | (kind in TO_TRAIN_ON))]
+    if kept.empty:
+        raise DataError(
+            f"0 of the {len(table):,} pairs have a query_id and a weight of {least:g} or more. Lower --least-weight, "
+            "or write parquet or csv."
+        )
+    kept = kept.rename(columns={"grade": "grade_feature"})
+    kept.insert(OWN_COLUMNS.index("grade"), "grade", grades(kept))
+    return (TO_TRAIN_ON | GRADED)[kind](kept), len(kept)
