@@ -4,17 +4,17 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-tools lint test-faults test-solr test-opensearch test-lowest benchmarks
+.PHONY: demo test test-tools lint test-faults test-solr test-opensearch test-sources test-lowest benchmarks
 
 demo: $(READY)
 	$(BIN)/ulter demo
 
-# Every test is in exactly one of test, test-tools, test-faults, test-solr and test-opensearch.
+# Every test is in exactly one of test, test-tools, test-faults, test-solr, test-opensearch and test-sources.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not (tools or exhaustive or solr or opensearch)'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not (tools or exhaustive or solr or opensearch or sources)'
 
 test-tools: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'tools and not (exhaustive or solr or opensearch)'
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'tools and not (exhaustive or solr or opensearch or sources)'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,12 +26,15 @@ lint: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -n 2 -m exhaustive
 
-# These two need micromamba, for conda-forge's builds of the engines.
+# These three need micromamba, for conda-forge's builds of the servers.
 test-solr: $(READY) .solr/bin/solr
 	$(BIN)/pytest -m solr tests/export
 
 test-opensearch: $(READY) .opensearch/bin/opensearch
 	$(BIN)/pytest -m opensearch tests/export
+
+test-sources: $(READY) .sources/bin/minio
+	$(BIN)/pytest -m sources tests/ops
 
 # The demo, installed as a user would, with each dependency at the bound that pyproject.toml gives it.
 test-lowest: | $(UV)
@@ -46,7 +49,7 @@ test-lowest: | $(UV)
 benchmarks: $(READY)
 	$(UV) sync --compile-bytecode --frozen --all-groups
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
-	for name in tomorrow ranklens first_day no_repeats solver calibration learners paper gate closed_loop serving overhead scale; do \
+	for name in tomorrow ranklens first_day no_repeats solver calibration learners paper gate revenue stopping closed_loop serving overhead scale; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(READY): pyproject.toml uv.lock | $(UV)
@@ -62,3 +65,6 @@ $(UV):
 
 .solr/bin/solr:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.solr --override-channels --channel conda-forge apache-solr
+
+.sources/bin/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.sources --override-channels --channel conda-forge postgresql minio-server

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ulter.config import is_teams_own
 from ulter.environment import redact
 from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
-from ulter.ops.data import versioning
+from ulter.ops.data import pulling, versioning
 from ulter.ops.data.ingest import ingest, trim_cache
 from ulter.ops.data.judgments import true_quality
 from ulter.ops.data.validation import ValidationError, load_suites
@@ -22,6 +23,7 @@ from ulter.ops.data.versioning import Snapshot
 from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import Standing
 from ulter.ops.registry.registry import Registry
+from ulter.ops.retention import retain
 from ulter.ops.workspace import Workspace, write_atomically
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
@@ -50,7 +52,11 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     step = Steps(settings.compute.retry_seconds)
     entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
     regressor = outside.teams_learner(workspace) if is_teams_own(settings.train.learner) and not entry else None
+    if settings.source.is_set:
+        step("pull", lambda: pulling.pull(workspace))
     snapshot = step("version", lambda: versioning.record(workspace))
+    if settings.retention.days:
+        snapshot = step("retention", partial(retain, workspace, snapshot))
     registry, standing = step("connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found)))
     result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights)
     result.champion = result.previous_champion = standing.champion
@@ -74,7 +80,8 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
                 _publish(workspace, registry, result)
             raise
         finally:
-            trim_cache(workspace, settings.compute.cache_gb)
+            # Under a retention limit, what this run did not use is made of days that have gone.
+            trim_cache(workspace, settings.compute.cache_gb, result.started.timestamp() * bool(settings.retention.days))
         step("report", lambda: _publish(workspace, registry, result))
     _leave_summary(result)
     return result

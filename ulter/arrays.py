@@ -30,6 +30,7 @@ class Salt(IntEnum):
     FOLDS = 7
     OWN_PAGE = 9
     WINDOW_SKETCH = 10
+    CLICK_MODEL = 11
 
 
 def hash_text(values: Any) -> Array:

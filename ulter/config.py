@@ -3,11 +3,13 @@
 import difflib
 import re
 import tomllib
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ulter.environment import holds_credentials
 from ulter.errors import SettingsError
 from ulter.sources.schema import ReadOptions, normalise
 
@@ -42,6 +44,7 @@ class Section(BaseModel):
 
 class BiasSettings(Section):
     method: Annotated[Literal["auto", "randomized", "harvest", "em", "guess", "assumed"], Keyword] = "auto"
+    click_model: Annotated[str, Keyword] = "auto"
     by: str | None = None
     trust: bool = True
     curve: list[float] | None = None
@@ -97,6 +100,32 @@ class ServingSettings(Section):
         return self
 
 
+class SourceSettings(Section):
+    address: str | None = None
+    address_variable: str | None = Field(None, pattern=r"^\w+$")
+    query: str | None = None
+    since: date | None = None
+    late_days: int = Field(3, ge=0)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.address or self.address_variable)
+
+    @model_validator(mode="after")
+    def _is_safe(self) -> Self:
+        if self.address and (self.address_variable or "://" not in self.address):
+            raise ValueError("give either an `address` such as s3://bucket/clicks, or an `address_variable`")
+        if self.address and holds_credentials(self.address):
+            raise ValueError("`address` holds a secret. Put it in the environment, and name that in `address_variable`")
+        if self.query and not (re.search(r":start\b", self.query) and re.search(r":end\b", self.query)):
+            raise ValueError("`query` must pick one day, as in WHERE time >= :start AND time < :end")
+        return self
+
+
+class RetentionSettings(Section):
+    days: int | None = Field(None, ge=1)
+
+
 class RegistrySettings(Section):
     model: str = Field("ulter-ranker", pattern=r"^[\w.\-]+$")
     experiment: str = Field("ulter", min_length=1)
@@ -120,18 +149,24 @@ class Settings(Section):
     click_actions: list[str] = Field(["click"], min_length=1)
     conversion_actions: list[str] = ["purchase"]
     judgment_features: list[str] = []
-    columns: dict[str, str] = {}
+    padding: list[str | int] = []
+    list_separator: str | None = Field(None, min_length=1)
+    columns: dict[str, str | list[str]] = {}
+    where: dict[str, str | int | bool | list[str | int | bool]] = {}
     values: dict[str, dict[str, str | int]] = {}
     bias: BiasSettings = BiasSettings()
     train: TrainSettings = TrainSettings()
     gate: GateSettings = GateSettings()
     serving: ServingSettings = ServingSettings()
+    source: SourceSettings = SourceSettings()
+    retention: RetentionSettings = RetentionSettings()
     registry: RegistrySettings = RegistrySettings()
     compute: ComputeSettings = ComputeSettings()
 
     def read_options(self) -> ReadOptions:
         segments = sorted({normalise(name) for name in [self.bias.by, *(self.gate.segments or ())] if name})
-        if private := {"user_id", normalise(self.columns.get("user_id", "user_id"))} & set(segments):
+        own = self.columns.get("user_id", "user_id")
+        if private := {"user_id", *map(normalise, [own] if isinstance(own, str) else own)} & set(segments):
             raise SettingsError(f"{min(private)} cannot be a segment: segment names appear in reports.")
         shared = self.model_dump(include=set(ReadOptions.__dataclass_fields__))
         return ReadOptions(**shared, segments=segments)
@@ -148,7 +183,7 @@ class Settings(Section):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that can change a result."""
-        return self.model_dump(exclude={"compute", "registry", "serving"})
+        return self.model_dump(exclude={"compute", "registry", "serving", "source", "retention"})
 
 
 def parse_settings(values: dict[str, Any], source: str) -> Settings:

@@ -47,6 +47,10 @@ def sqlite_path(path: Path) -> str:
     return str(path).replace("%", "%25").replace("?", "%3F")
 
 
+def holds_credentials(address: str) -> bool:
+    return bool(re.search(r"://[^/@:]*:.*@", address) or QUERY_SECRET.search(address) or KEYED_SECRET.search(address))
+
+
 def redact(text: str) -> str:
     for secret in sorted(_known_secrets(), key=len, reverse=True):
         text = text.replace(secret, "***")

@@ -239,6 +239,7 @@ def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None
         label=settings.train.label,
         previous=previous,
         limits=chosen.limits,
+        click_model=chosen.click_model,
     )
 
 

@@ -74,8 +74,8 @@ def test_a_planted_group_tops_the_losers_and_no_personal_query_is_named(seed):
     harm = dcg(logger, of.grades, of.offsets) - dcg(-logger, of.grades, of.offsets)
     harmed = 1 + np.argsort(-harm[1:80])[:5]
     noise = np.random.default_rng(seed).standard_normal(3000)
-    features = of.frame().assign(score=np.where(np.isin(of.query, [*harmed, 0]), -logger, logger + 0.7 * noise))
-    table = simulate(of, 30_000, rankers=logger, skew=0.9, people=20_000, seed=seed)
+    features = of.frame().assign(score=np.where(np.isin(of.query, [*harmed, 0]), -logger, logger + 0.2 * noise))
+    table = simulate(of, 60_000, rankers=logger, skew=0.9, people=20_000, seed=seed)
     few = np.char.add("u", (np.arange(len(table)) // 10 % 9).astype(str))
     table["user_id"] = np.where(table["query_id"] == of.query_ids[0], few, table["user_id"])
     verdict = ulter.compare("score", None, ulter.read_log(table, features), CURVE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,10 +12,10 @@ from ulter.bias.feedback import Feedback, correct
 from ulter.bias.label import CLICKS, Label
 from ulter.bias.layouts import POOLED, Layouts
 from ulter.errors import SettingsError, require_format
-from ulter.logs.log import ClickLog
+from ulter.logs.log import ClickLog, Rows
 from ulter.tally import Tally
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is the same without `click_model`, and the fields that go with it
 GUESS = "guess"  # the method for a log with nothing to measure from
 Z95 = 1.959964  # standard errors to each end of a 95% interval
 LEAST_PROPENSITY = 1e-4  # so that no inverse weight is infinite
@@ -79,7 +79,7 @@ def extend(known: Array, values: Array, wanted: Array) -> Array:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Bias:
-    """The position model. Another click model is a subclass with its own `click_model`, `fitted` and `attention`.
+    """The position model. Another click model is a subclass with its own `click_model`, `measure` and `attention`.
 
     Arrays are (layout, position). Layout 0 is the pooled curve, which serves any layout never seen.
 
@@ -92,6 +92,7 @@ class Bias:
     """
 
     click_model: ClassVar[str] = "position"
+    adapts: ClassVar[bool] = False  # whether attention depends on the clicks above
 
     method: str
     reason: str
@@ -131,16 +132,24 @@ class Bias:
         )
 
     @classmethod
-    def fitted(cls, log: ClickLog, curve: "Bias") -> Self:
-        """This click model for a log, given the position model that `calibrate` has measured and checked on it."""
-        return cls(**vars(curve))
+    def measure(cls, log: ClickLog) -> dict[str, Any]:
+        """The fields that a subclass adds. The curve is then measured with the attention that they give."""
+        return {}
 
-    def attention(self, log: ClickLog) -> Array | None:
-        """For each of `log.rows()`, the chance that the person was still looking, given the rows above it.
+    def attention(self, rows: Rows) -> Array:
+        """For the rows of whole impressions, the chance that the person was looking, given the rows above.
 
-        P(click) = attention x (alpha x relevance + beta). None means 1 everywhere, which is faster to sum.
+        P(click) = attention x (alpha x relevance + beta).
         """
-        return None
+        return 1.0 - rows.unseen
+
+    def varies_in(self, log: ClickLog) -> bool:
+        """Whether attention is anything but 1. If not, sums are far faster."""
+        return self.adapts or log.has_unseen
+
+    @property
+    def habit(self) -> str:
+        return "Clicks are taken to depend on position alone (the position model)."
 
     def reach(self, positions: Array) -> Array:
         """The mean attention at these positions, in the traffic that this was measured on."""
@@ -148,7 +157,7 @@ class Bias:
 
     def tally(self, log: ClickLog, weight: Array) -> Tally:
         """The log's sums, in cells that this model tells apart."""
-        return log.tally(self.layout_of(log), weight, self.attention(log))
+        return log.tally(self.layout_of(log), weight, self.attention(log.rows()) if self.varies_in(log) else None)
 
     def feedback(
         self, log: ClickLog, label: Label = CLICKS, *, weight: Array | None = None, clips: Sequence[float] = ()
@@ -221,9 +230,7 @@ class Bias:
             "draws": {name: np.round(table, 7).tolist() for name, table in self.draws._asdict().items()},
             "findings": [asdict(finding) for finding in self.findings],
         }
-        if self.click_model != Bias.click_model:
-            stored["click_model"] = self.click_model
-        return {"format": "ulter bias", "version": FORMAT_VERSION, **stored}
+        return {"format": "ulter bias", "version": FORMAT_VERSION, "click_model": self.click_model, **stored}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Bias":

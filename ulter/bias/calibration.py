@@ -9,6 +9,7 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.bias import checks
 from ulter.bias.bias import GUESS, LEAST_PROPENSITY, Bias, Curves, Finding, extend
+from ulter.bias.cascade import Cascade, predicts_better
 from ulter.bias.cells import (
     EXACT_POSITIONS,
     Cells,
@@ -71,7 +72,7 @@ def calibrate(
     label: str = "click",
     previous: Bias | None = None,
     limits: Mapping[str, float] | None = None,
-    click_model: str = "position",
+    click_model: str = "auto",
 ) -> Bias:
     """Measure how position affects clicks.
 
@@ -84,31 +85,54 @@ def calibrate(
         label: what the curve will correct; any but "click" adds a check on conversions.
         previous: an earlier curve, to check for drift.
         limits: the effect size at which a check blocks promotion, by the check's name.
-        click_model: how people look at a page.
+        click_model: "position", or "cascade" for people who leave after a click. "auto" takes the second only if
+            it clearly predicts held-out clicks better.
     """
     method = {"randomised": "randomized"}.get(normalise(method), normalise(method))
     if method not in METHODS:
         raise SettingsError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
     if unknown := set(limits or ()) - set(checks.LIMITS):
         raise SettingsError(f"limits: {min(unknown)!r} is not one of {', '.join(checks.LIMITS)}.")
-    kind, counted, layouts = click_model_named(click_model), Label.named(label), Layouts.busiest(log, by)
-    choice = _choose(log, layouts, method)
-    bias = guessed(log) if choice.method == GUESS else _fit(log, choice, layouts)
+    counted, layouts, stopping = Label.named(label), Layouts.busiest(log, by), checks.cascade(log)
+    habits, was_compared = _habits(log, normalise(click_model), method, stopping)
+    choice = _choose(log, layouts, method, habits)
+    bias = guessed(log) if choice.method == GUESS else _fit(log, choice, layouts, habits)
     findings = _findings(log, choice, bias, previous, counted)
+    if stopping and not (was_compared or habits.varies_in(log)):
+        findings.append(stopping)
     # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
     if choice.method == "randomized" and trust and not checks.only_clicked(log):
         bias = add_trust(bias, log)
     limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings]
-    return kind.fitted(log, replace(bias, findings=limited))
+    why = " That predicts held-out clicks best." * was_compared
+    return replace(bias, findings=limited, reason=f"{bias.reason} {bias.habit}{why}")
+
+
+def _habits(log: ClickLog, name: str, method: str, stopping: Finding | None) -> tuple[Bias, bool]:
+    """The click model with no curve yet, and whether it was chosen by comparing the two."""
+    can_adapt = method not in (JOINT, GUESS)
+    # Only a log with too few pairs of clicks is worth the time that the comparison takes.
+    compares = name == "auto" and can_adapt and stopping is not None and stopping.significant
+    if name == "auto":
+        name = Cascade.click_model if compares and predicts_better(log) else Bias.click_model
+    kind = click_model_named(name)
+    if kind.adapts and not can_adapt:
+        raise SettingsError(f'click_model = "{name}" needs randomised traffic or two rankers, not method = "{method}".')
+    return kind(**vars(Bias.assume(eta=0)), **kind.measure(log)), compares
 
 
 def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, label: Label) -> list[Finding]:
     findings: list[Finding | None]
     if choice.method == "randomized":
-        findings = [checks.randomness(log, Layouts(bias.by, bias.layouts)), checks.alike(log)]
+        findings = [checks.randomness(log, Layouts(bias.by, bias.layouts)), checks.alike(log), checks.pinned(log)]
     else:
         findings = [] if bias.assumed else [checks.identification(bias)]
-    findings += [checks.cascade(log), checks.selection(log), checks.drift(bias, previous) if previous else None]
+    is_comparable = previous is not None and previous.click_model == bias.click_model
+    findings += [
+        checks.padding(log),
+        checks.selection(log),
+        checks.drift(bias, previous) if previous and is_comparable else None,
+    ]
     if choice.method == "harvest" and choice.cells:
         findings += [checks.same_traffic(log), checks.stability(choice.cells)]
     if label.conversion or label.value:
@@ -116,13 +140,13 @@ def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, 
     return [found for found in findings if found]
 
 
-def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
+def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choice:
     lacks = [] if len(log.positions) > 1 else ["only one position"]
     if method == GUESS and not lacks:
         return Choice(GUESS, "", None)
     if method in ("auto", "randomized"):
         count = int(log.randomised.sum())
-        cells = informative(randomised_cells(log, layouts)) if count else None
+        cells = informative(randomised_cells(log, layouts, habits)) if count else None
         if cells and cells.clicks.sum() >= FEWEST_CLICKS:
             swaps = int((log["intervention"] == Intervention.SWAP).sum())
             reason = (
@@ -137,7 +161,9 @@ def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
     if method in ("auto", "harvest"):
         rankers = np.count_nonzero(np.bincount(log.segment("ranker")[0])) if "ranker" in log.labels else 0
         cells = (
-            informative(result_cells(log, layouts, across_rankers=True)) if rankers > 1 and "query_id" in log else None
+            informative(result_cells(log, layouts, habits, across_rankers=True))
+            if rankers > 1 and "query_id" in log
+            else None
         )
         if cells and cells.clicks.sum() >= FEWEST_CLICKS:
             why = ", since the log has no usable randomised traffic" if lacks else ""
@@ -145,7 +171,7 @@ def _choose(log: ClickLog, layouts: Layouts, method: str) -> Choice:
             return Choice("harvest", reason, cells)
         lacks.append("no two rankers that show the same query's results in different places")
     if method == JOINT and len(log.positions) > 1:
-        cells = informative(result_cells(log, layouts, across_rankers=False))
+        cells = informative(result_cells(log, layouts, habits, across_rankers=False))
         needed = REPEATED_SHARE * (evidence_weights(log) @ log["clicks"]) if log.feature_names else 0
         repeated = cells.clicks.sum() >= max(FEWEST_CLICKS, needed)
         if repeated or log.feature_names:
@@ -181,7 +207,7 @@ def _regressed(log: ClickLog, layouts: Layouts) -> Evidence:
     return Evidence(pooled, of_layout, positions, np.bincount(pooled.slot, minlength=len(positions)) > 0)
 
 
-def _fit(log: ClickLog, choice: Choice, layouts: Layouts) -> Bias:
+def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
     """The curve of each layout, with no trust bias and no findings yet."""
     if choice.cells is None:
         evidence = _regressed(log, layouts)
@@ -192,7 +218,8 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts) -> Bias:
     positions = np.unique(knot(log.positions))
     rate, draws = _rates(evidence, positions, len(layouts.names))
     measured = np.isin(positions, evidence.positions[evidence.measured])
-    bias = Bias(
+    bias = replace(
+        habits,
         method=choice.method,
         reason=f"{choice.reason} It connects positions {_spans(positions[measured])}.",
         positions=positions,

@@ -10,16 +10,18 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, combine, first_of, offsets_of
+from ulter.bias.bias import Bias
 from ulter.bias.evidence import evidence_weights, people
 from ulter.bias.layouts import Layouts
 from ulter.logs.log import ClickLog, Rows
-from ulter.sources.schema import Intervention
+from ulter.sources.schema import MAX_POSITION, Intervention
 
 EXACT_POSITIONS = 60  # deeper ones have too few clicks for a value each
 KNOT_GROWTH = 1.1  # from one pooled position to the next
 CLUSTERS = 512  # enough to measure a variance to about 6%
 FEWEST_USERS = 50  # fewer make too few clusters, and then each impression counts as a person
 ONE_SLOT_SHARE = 0.9  # fewer lists of one are just short lists, whose results may be better than most
+FEWEST_REPEATS = 5  # showings, for a result to be its own stratum
 MOST_UNMERGED = 2_000_000  # cells, which take about 60 MB
 
 
@@ -78,10 +80,11 @@ def stratified_rows(randomised: ClickLog, layouts: Layouts) -> Iterator[tuple[Ro
     original position.
     """
     swapped, depth = randomised["intervention"] == Intervention.SWAP, randomised["shuffle_depth"]
-    deepest = np.where(swapped | (depth == 0), randomised.positions[-1], depth)
+    # Whether a later page was loaded depends on the clicks, so rows that never move must not define a stratum.
+    deepest = np.where(swapped | (depth == 0), randomised.deepest_moved, depth)
     ranker = randomised.segment("ranker" if "ranker" in randomised.labels else None)[0]
     setting, length = combine(ranker, layouts.of(randomised)), randomised["length"]
-    position_hash, one_slot = combine(np.arange(randomised.positions[-1] + 1)), _logs_one_slot(randomised)
+    position_hash, one_slot = combine(np.arange(MAX_POSITION + 2)), _logs_one_slot(randomised)
     candidate_count = randomised["candidate_count"]
     for rows in randomised.row_blocks():
         mine = slice(rows.impression[0], rows.impression[-1] + 1)
@@ -89,38 +92,60 @@ def stratified_rows(randomised: ClickLog, layouts: Layouts) -> Iterator[tuple[Ro
         slots = np.add.reduceat(position_hash.take(rows.position) * by_chance, offsets_of(length[mine])[:-1])
         if one_slot:  # then whole impressions are compared, among those shuffled to one depth
             slots = np.where(swapped[mine], slots, combine(depth[mine], candidate_count[mine]))
+        if randomised.cut_short:  # nor must how far a page was loaded
+            slots = combine(depth[mine], candidate_count[mine])
         stratum = np.repeat(combine(slots, setting[mine]), length[mine])
-        stratum += position_hash.take(rows.logged_rank * swapped[rows.impression], mode="clip")
+        stratum += position_hash.take(rows.logged_rank * swapped[rows.impression])
         yield (rows, stratum) if by_chance.all() else (rows.where(by_chance), stratum[by_chance])
 
 
-def randomised_cells(log: ClickLog, layouts: Layouts) -> Cells:
-    """From the swapped and shuffled impressions, clustered by person."""
+def randomised_cells(log: ClickLog, layouts: Layouts, habits: Bias) -> Cells:
+    """From the swapped and shuffled impressions, clustered by person. Rows count by their attention under `habits`.
+
+    Where what is seen depends on what was above, a result that is seen far down is no longer an average one. So
+    each that was randomised several times is then a stratum of its own.
+    """
     log = log.select(log.randomised)
     person = people(log)
     person = person if len(pd.unique(person)) >= FEWEST_USERS else log["key"]
     cluster = (combine(person) % np.uint64(CLUSTERS)).astype(np.int32)
     layout, weight = layouts.of(log), evidence_weights(log)
-    is_own_stratum = (log["intervention"] == Intervention.SHUFFLE) & (not _logs_one_slot(log))
+    depends = habits.varies_in(log) or log.cut_short
+    is_own_stratum = (log["intervention"] == Intervention.SHUFFLE) & (not depends and not _logs_one_slot(log))
+    repeated = _repeated_results(log) if depends else None
 
     def cells_of(rows: Rows, stratum: Array) -> Cells:
         owner = rows.impression
         if is_own_stratum.any():
             # Each shuffled impression is a stratum; those with as many clicks add up to the same fit.
             stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * is_own_stratum[owner])
-        shown = weight[owner]
-        return Cells(stratum, knot(rows.position), cluster[owner], layout[owner], shown, shown * rows.click)
+        cells = Cells(
+            stratum, knot(rows.position), cluster[owner], layout[owner], weight[owner], weight[owner] * rows.click
+        )
+        if repeated is None:
+            return cells
+        result, attention = log.candidates.result_keys(rows.candidate), habits.attention(rows)
+        stratum = np.where(np.isin(result, repeated), combine(result, layout[owner]), stratum)
+        return cells._replace(stratum=stratum, shown=cells.shown * attention).where(attention > 0)
 
     return _added_up(cells_of(*block) for block in stratified_rows(log, layouts))
 
 
-def result_cells(log: ClickLog, layouts: Layouts, *, across_rankers: bool) -> Cells:
+def _repeated_results(log: ClickLog) -> Array:
+    tally = log.tally(np.zeros(log.impressions, np.int32), np.ones(log.impressions))
+    result, keys = pd.factorize(log.candidates.result_keys(log.items.candidate))
+    return keys[np.bincount(result, tally.by_item(tally.shown)) >= FEWEST_REPEATS]
+
+
+def result_cells(log: ClickLog, layouts: Layouts, habits: Bias, *, across_rankers: bool) -> Cells:
     """A stratum for each query and result; `across_rankers` keeps those that two showed, and clusters by ranker."""
     ranker, size = log.segment("ranker" if across_rankers else None)[0], len(layouts.names)
-    tally = log.tally(ranker * size + layouts.of(log), evidence_weights(log))
+    attention = habits.attention(log.rows()) if habits.varies_in(log) else None
+    tally = log.tally(ranker * size + layouts.of(log), evidence_weights(log), attention)
     ranker, layout = np.divmod(tally.layout, size)
     stratum = combine(log.candidates.result_keys(log.items.candidate)[tally.item], layout)
-    cells = _merged(Cells(stratum, knot(tally.position), ranker, layout, tally.shown, tally.click))
+    cells = Cells(stratum, knot(tally.position), ranker, layout, tally.shown * tally.attention, tally.click)
+    cells = _merged(cells.where(tally.attention > 0))
     return cells.where(_varies(cells.cluster, pd.factorize(cells.stratum)[0])) if across_rankers else cells
 
 

@@ -5,14 +5,16 @@ from typing import Protocol
 
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
+from ulter.bias.cascade import Cascade
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
 from ulter.logs.log import ClickLog
 
-# Each is a `Bias` with its own `click_model`, `fitted` and `attention`.
+# Each is a `Bias` with its own `click_model`, `measure` and `attention`.
 CLICK_MODELS: list[type[Bias]] = [
     Bias,
+    Cascade,
 ]
 
 
@@ -38,5 +40,5 @@ class ClickModel(Protocol):
 def click_model_named(name: str) -> type[Bias]:
     known = {kind.click_model: kind for kind in CLICK_MODELS}
     if name not in known:
-        raise SettingsError(f"click_model must be one of {', '.join(known)}, not {name!r}.")
+        raise SettingsError(f"click_model must be auto, or one of {', '.join(known)}, not {name!r}.")
     return known[name]

@@ -103,7 +103,8 @@ def _curve(log: ClickLog, positions: Array, click_rate: Array, eta: float | None
     if eta is not None:
         return (positions / positions[0]) ** -eta, f"assuming the curve (1/position)^{eta:g}"
     try:
-        return calibrate(log, trust=False).at(positions).alpha[0], "with the curve measured from this log"
+        bias = calibrate(log, trust=False)
+        return bias.at(positions).alpha[0] * bias.reach(positions), "with the curve measured from this log"
     except CalibrationError:
         basis = "assuming that position explains two thirds of the fall in log click rate"
         return (click_rate / click_rate[0]) ** POSITION_SHARE, basis

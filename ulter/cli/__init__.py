@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ulter.cli import analysis, models, pipeline, registry
+from ulter.cli import analysis, data, models, pipeline, registry
 from ulter.cli.console import JsonFlag, Session
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (pipeline, registry, analysis, models):
+for commands in (pipeline, registry, analysis, models, data):
     app.add_typer(commands.app)
 
 

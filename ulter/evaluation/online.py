@@ -68,7 +68,7 @@ def judge_online(
     version: int | None = None,
     label: str = "click",
     conversion_weight: float = 0.5,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
     values: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
     time_format: str | None = None,

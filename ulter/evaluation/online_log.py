@@ -8,10 +8,11 @@ import pyarrow.compute as pc
 from ulter.errors import DataError, count_of
 from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
 from ulter.sources.record import CHALLENGER, TEAM, is_recorded, read_record
-from ulter.sources.schema import COLUMNS, ReadOptions
+from ulter.sources.schema import ReadOptions
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Source, read_batches, sources_of
 from ulter.sources.tables.click_table import parse_clicks
+from ulter.sources.tables.mapped import mapped_batches, organic
 
 SIDES = ("champion", "challenger")
 READ = ("impression_id", "doc_id", "position", "click", "conversion", "conversion_value", "user_id")
@@ -22,7 +23,9 @@ def _recorded_test(record: list[Source], options: ReadOptions, version: int | No
     names = [*READ, "timestamp", "model_version", TEAM, CHALLENGER]
     tables = [batch.table for source in read_record(record, options)[0] for batch in read_batches(source, (), "utf-8")]
     tested = pc.field(CHALLENGER).is_valid() if version is None else pc.field(CHALLENGER) == version
-    parts = [part.to_pandas() for table in tables if len(part := table.select(names).filter(tested))]
+    parts = [
+        part.to_pandas() for table in tables if len(part := table.filter(tested & ~pc.field("pinned")).select(names))
+    ]
     if not parts:
         whose = f" of version {version}" if version else ""
         raise DataError(f"The record holds no live test{whose}. Set `challenger` under [serving] to begin one.")
@@ -37,8 +40,8 @@ def _recorded_test(record: list[Source], options: ReadOptions, version: int | No
 def _tables(sources: list[Source], options: ReadOptions) -> pd.DataFrame:
     frames = []
     for source in sources:
-        for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
-            parsed = parse_clicks(batch, options)
+        for whole in mapped_batches(source, options):
+            parsed = parse_clicks(batch := organic(whole, options), options)
             parsed.check()
             frame = pd.DataFrame({name: parsed.column(name) for name in READ if name in parsed.spelling})
             for name in ("team", "arm"):

@@ -116,9 +116,22 @@ class Window:
         tally = self.tally
         alpha, beta = tally.at(response.alpha), tally.at(response.beta)
         exposure = tally.by_item(tally.shown * alpha)
+        if self.log.has_unseen:
+            exposure *= self._chance_of_a_view
         exposure[exposure == 0] = np.inf  # a result that nobody can have seen counts for nothing
         relevance = tally.by_item(getattr(tally, response.outcome) - tally.shown * beta) / exposure
-        return Corrected(response, drawn, exposure, relevance, alpha * relevance.take(tally.item) + beta)
+        own = relevance * self._chance_of_a_view if self.log.has_unseen else relevance
+        return Corrected(response, drawn, exposure, relevance, alpha * own.take(tally.item) + beta)
+
+    @cached_property
+    def _chance_of_a_view(self) -> Array:
+        """That an item came onto the screen at least once. Those that did stand in for those that did not."""
+        tally = self.tally.reweighted(np.ones(self.log.impressions))
+        unseen, shown = (
+            np.bincount(tally.position, sums) for sums in (tally.shown * (tally.attention == 0), tally.shown)
+        )
+        never = tally.by_item(tally.shown * np.log(unseen / np.maximum(shown, 1) + TINY)[tally.position])
+        return -np.expm1(never)
 
     def counting(self, label: Label) -> "Window":
         """The same window, for another outcome."""

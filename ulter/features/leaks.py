@@ -159,7 +159,9 @@ def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
     distinct, code = np.unique(values, return_inverse=True)  # missing values come last, as one
     by_value = np.array([np.bincount(code, column) for column in outcomes])  # (4, distinct values)
     commonest = by_value[:, [by_value[0].argmax()]]
-    regions = [by_value, by_value.sum(axis=1, keepdims=True) - commonest]
+    # Among many values one may be clicked every time by luck, so each needs that much more surprise.
+    alone = by_value - np.array([[0], [0], [0], [np.log(len(distinct))]])
+    regions = [alone, by_value.sum(axis=1, keepdims=True) - commonest]
     known = by_value[:, ~np.isnan(distinct)]
     if categorical:
         regions.append(known.sum(axis=1, keepdims=True))

@@ -4,6 +4,7 @@ Lists and candidates are ordered by hashes of ids, and impressions are only summ
 hash, so neither row order nor file boundaries change a result.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,10 +22,10 @@ from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.screening import screened
-from ulter.logs.sums import Pages, Sales, count_clicks
+from ulter.logs.sums import UNSEEN, Pages, Sales, count_clicks
 from ulter.sources.accounting import Accounting
 from ulter.sources.positions import position_bases
-from ulter.sources.schema import SEGMENTS, Intervention, ReadOptions
+from ulter.sources.schema import FILTERED, PADDING, PINNED, SEGMENTS, Intervention, ReadOptions
 
 PER_IMPRESSION = (
     "query_id",
@@ -94,7 +95,7 @@ def assemble(
     4. Outcomes differ from showing to showing, so every impression keeps its own.
     """
     if not pieces:
-        raise DataError(f"{source}: there are 0 rows to read.")
+        raise DataError(f"{source}: there are 0 rows to read{' that fit `where`' * bool(options.where)}.")
     _refuse_partly_dated(pieces)
     require_log_columns(pieces, options)
     if whole:
@@ -116,9 +117,9 @@ def assemble(
     columns["page"] = page
     pages, sampled_outcomes, candidates = _gather(impressions, columns, sample, shifts, tables, scratch)
     kinds = columns["intervention"][sample]
-    fault, shared = kernels.tidy(
-        pages.rows, sampled_outcomes, pages.start, pages.length, kinds, columns["candidate_count"][sample]
-    )
+    sizes = (columns[name][sample] for name in ("candidate_count", "shuffle_depth"))
+    fault, shared = kernels.tidy(pages.rows, sampled_outcomes, pages.start, pages.length, kinds, *sizes)
+    cut_short = _settle_short_pages(fault, kinds)
     faults = _describe_faults(fault, shared, page, impressions)
 
     outcomes = _place_outcomes(impressions, columns, pages, sampled_outcomes, irregular, scratch)
@@ -136,12 +137,25 @@ def assemble(
         labels=labels,
         has_conversions=all({"conversion", "conversion_value"} & {*piece.facts["columns"]} for piece in pieces),
         sales=_sales(pieces, shifts),
+        has_unseen=bool(outcomes.max() >= UNSEEN),
+        cut_short=cut_short,
         feature_coverage=int(covered.take(page).sum()) / used,
         accounting=_accounted(pieces, accounting, record).with_repeats(read - used),
         name=source,
         scratch=scratch,
     )
     return Assembly(screened(log), faults | _click_faults(log))
+
+
+def _settle_short_pages(fault: Array, kinds: Array) -> bool:
+    """Whether some randomised pages were logged only as far as they loaded. That is no fault, and is cleared."""
+    shifted = fault == kernels.SHIFTED
+    # A short page may come from one place lower by chance. If most do, the two columns count from different bases.
+    if shifted.sum() > np.isin(kinds, (Intervention.SWAP, Intervention.SHUFFLE)).sum() / 2:
+        fault[shifted] = kernels.NOT_A_PERMUTATION
+    is_short = fault >= kernels.CUT_SHORT
+    fault[is_short] = 0
+    return bool(is_short.any())
 
 
 def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
@@ -157,8 +171,16 @@ def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
 
 
 def _accounted(pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None) -> Accounting:
-    total = events or Accounting(sum(len(piece["outcomes"]) for piece in pieces if not piece.facts["recorded"]))
-    return total + record if record else total
+    teams_own = [piece for piece in pieces if not piece.facts["recorded"]]
+    total = events or Accounting(sum(len(own["outcomes"]) + sum(own.facts["set_aside"].values()) for own in teams_own))
+    total = total + record if record else total
+    reasons = sum((Counter(piece.facts["set_aside"]) for piece in pieces), Counter())
+    if events:  # it has counted events, which are other things than the rows that were made of them
+        reasons.pop(FILTERED, None)
+        total = total + Accounting(reasons.total(), unit=total.unit) if total.unit != "rows" else total
+    for reason, count in reasons.items():
+        total = total.setting_aside(reason, count, harmless=reason in (PINNED, PADDING, FILTERED))
+    return total
 
 
 def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[str, Array]:

@@ -11,9 +11,10 @@ from ulter.errors import DataError, count_of
 from ulter.logs.pieces import Facts, Piece
 from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOptions, normalise
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, Source, read_batches
+from ulter.sources.tables.batches import Batch, Source
 from ulter.sources.tables.click_table import require_columns
 from ulter.sources.tables.feature_columns import FeatureBlock, content_hashes, matches, read_features
+from ulter.sources.tables.mapped import mapped_batches
 from ulter.sources.tables.times import times
 
 # The keys that belong to an impression, and the part of a click piece that holds each one's hashes.
@@ -35,7 +36,10 @@ PART_OF_A_TIME = re.compile(r"(.*_)?(dt|ds|date|year|month|week|day|hour)")
 
 def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
     reserved = {*RESERVED, *map(options.their_name, RESERVED)}
-    for batch in read_batches(source, reserved, options.encoding):
+    for batch in mapped_batches(source, options, reserved):
+        for ours, names in options.id_parts.items():
+            if batch.spelling(options.their_name(ours)):
+                reserved |= set(map(normalise, names))
         spelling = {
             name: own for name in RESERVED if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
         }

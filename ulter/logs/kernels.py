@@ -7,6 +7,7 @@ from ulter.arrays import Array
 
 SWAP, SHUFFLE, EXPLORE = 1, 2, 3
 SHARED_POSITION, NO_ORIGINAL, NOT_A_PERMUTATION, BAD_EXPLORE = 1, 2, 3, 4
+CUT_SHORT, SHIFTED = 5, 6  # results came from below the last row; in the second, each from one place lower than a row
 
 
 @njit(cache=True, nogil=True)
@@ -73,7 +74,7 @@ def _deduplicate(rows: Array, outcomes: Array) -> tuple[int, int]:
 
 
 @njit(cache=True, nogil=True)
-def _settle_ranks(rows: Array, kind: int, candidate_count: int, mark: Array, stamp: int) -> int:
+def _settle_ranks(rows: Array, kind: int, candidate_count: int, depth: int, mark: Array, stamp: int) -> int:
     """Fill in the ranker's own order where the design implies it; return the fault, if any."""
     known = 0
     for row in rows:
@@ -93,16 +94,21 @@ def _settle_ranks(rows: Array, kind: int, candidate_count: int, mark: Array, sta
         return 0 if drawn and candidate_count > 0 else BAD_EXPLORE
     for row in rows:
         mark[row["position"]] = stamp
+    last, drawn_from = rows[-1]["position"], max(candidate_count, depth)
+    below, lead = 0, 0
     for row in rows:
-        if row["logged_rank"] < 0 or mark[row["logged_rank"]] != stamp:
+        rank = row["logged_rank"]
+        never_loaded = rank > last and (rank <= drawn_from or not drawn_from) and mark[rank] != -2 - stamp
+        if rank < 0 or not (mark[rank] == stamp or never_loaded):
             return NOT_A_PERMUTATION
-        mark[row["logged_rank"]] = -1
-    return 0
+        mark[rank] = -2 - stamp  # taken
+        below, lead = below + never_loaded, lead + rank - row["position"]
+    return 0 if not below else SHIFTED if mark[rows[0]["position"]] == stamp and lead == len(rows) else CUT_SHORT
 
 
 @njit(cache=True, nogil=True)
 def tidy(
-    rows: Array, outcomes: Array, start: Array, length: Array, kind: Array, candidate_count: Array
+    rows: Array, outcomes: Array, start: Array, length: Array, kind: Array, candidate_count: Array, depth: Array
 ) -> tuple[Array, Array]:
     """Order each page by position and drop repeated rows. Returns its fault, and the position if that is shared."""
     mark = np.full(2**15, -1, np.int64)
@@ -115,7 +121,7 @@ def tidy(
             fault[page] = SHARED_POSITION
         else:
             fault[page] = _settle_ranks(
-                rows[first : first + length[page]], kind[page], candidate_count[page], mark, page
+                rows[first : first + length[page]], kind[page], candidate_count[page], depth[page], mark, page
             )
     return fault, shared
 

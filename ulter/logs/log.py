@@ -15,7 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, Salt, Scratch, combine, first_of, lowest_share, offsets_of, ranges, runs_of, uniform
+from ulter.arrays import (
+    Array,
+    Salt,
+    Scratch,
+    blocks,
+    combine,
+    first_of,
+    lowest_share,
+    offsets_of,
+    ranges,
+    runs_of,
+    uniform,
+)
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
 from ulter.logs.candidates import Candidates
@@ -88,6 +100,8 @@ class ClickLog:
     labels: dict[str, list[str]]  # the names behind each segment column's codes
     has_conversions: bool
     sales: Sales | None  # None unless every file gives conversion_value, and some conversion has one
+    has_unseen: bool  # whether in_view is 0 anywhere
+    cut_short: bool  # whether some pages end before their shuffle does, as the rest never loaded
     feature_coverage: float
     accounting: Accounting
     name: str  # of its files, for messages
@@ -343,6 +357,16 @@ class ClickLog:
     def tally(self, layout: Array, weight: Array, attention: Array | None = None) -> Tally:
         """`layout` and `weight` have an entry for each impression, and `attention` one for each of `rows()`."""
         return tally_of(self, layout, weight, attention)
+
+    @cached_property
+    def deepest_moved(self) -> int:
+        """The last position, in all that was read, that ever held another result than the ranker's own."""
+        rows = self.pages.rows
+        moved = (
+            part["position"][part["position"] != part["logged_rank"]]
+            for part in map(rows.__getitem__, blocks(len(rows)))
+        )
+        return max(int(positions.max(initial=1)) for positions in moved)
 
     @property
     def order_is_logged(self) -> Array:

@@ -18,10 +18,11 @@ from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN
-from ulter.sources.schema import COLUMNS, NO_TIME, Intervention, ReadOptions, normalise
-from ulter.sources.tables.batches import Source, read_batches
+from ulter.sources.schema import NO_TIME, Intervention, ReadOptions, normalise
+from ulter.sources.tables.batches import Source
 from ulter.sources.tables.click_table import ClickRows, parse_clicks
 from ulter.sources.tables.feature_columns import content_hashes
+from ulter.sources.tables.mapped import mapped_batches, organic
 
 # A shown result. Two bytes hold any position up to MAX_POSITION.
 ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2")])
@@ -35,6 +36,7 @@ class Facts(TypedDict):
     levels: dict[str, list[str]]  # the values seen in each categorical feature
     # Of a click table only.
     recorded: NotRequired[bool]  # by `ulter serve`
+    set_aside: NotRequired[dict[str, int]]
     lowest_position: NotRequired[int]
     columns: NotRequired[list[str]]  # ours, and the layout columns that the settings name
     all_columns: NotRequired[list[str]]
@@ -97,8 +99,8 @@ def click_pieces(
     source: Source, options: ReadOptions, inspect: Callable[[ClickRows], Any] | None = None
 ) -> Iterator[Piece]:
     """`inspect` sees every batch before our own checks do; what it returns stays with the piece."""
-    for batch in read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding):
-        rows = parse_clicks(batch, options)
+    for whole in mapped_batches(source, options):
+        rows = parse_clicks(batch := organic(whole, options), options)
         if len(batch.table):
             inspection = inspect(rows) if inspect else None
             rows.check()
@@ -189,6 +191,7 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     facts: Facts = {
         "source": rows.batch.source,
         "recorded": rows.batch.recorded_features is not None,
+        "set_aside": dict(rows.batch.set_aside),
         "lowest_position": int(rows.numbers["position"].min()),
         "columns": sorted(map(normalise, rows.spelling)),
         "all_columns": [normalise(name) for name in rows.batch.table.column_names],

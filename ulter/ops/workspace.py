@@ -116,6 +116,10 @@ class Workspace:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
+    def hide_from_dvc(self, pattern: str) -> None:
+        """For files in data/ that are still being written."""
+        add_lines(self.root / ".dvcignore", [pattern])
+
     def fresh_scratch(self) -> Path:
         """Only the holder of the run lock may call this: it clears what a killed run left."""
         shutil.rmtree(self.private("scratch"))

@@ -14,7 +14,7 @@ from ulter.errors import SettingsError
 from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
 from ulter.ops.registry import store
 from ulter.ops.registry.registry import Registry
-from ulter.ops.workspace import Workspace, add_lines, write_atomically
+from ulter.ops.workspace import Workspace, write_atomically
 from ulter.service.lineup import Lineup, Place
 from ulter.service.recorder import PARTIAL
 from ulter.service.reranker import SALT_VARIABLE
@@ -97,7 +97,7 @@ def run_service(
     port, scout = free_port(port, host), Scout(workspace, _salt(workspace))
     scout.start()
     if record:
-        add_lines(workspace.root / ".dvcignore", [f".*{PARTIAL}"])
+        workspace.hide_from_dvc(f".*{PARTIAL}")
     own_address = LOOPBACK if host == "0.0.0.0" else host
     with tempfile.TemporaryDirectory(dir=workspace.private("serving")) as folder:
         lineup_file = Path(folder, "lineup.json")

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from ulter.errors import SettingsError
+from ulter.sources.events.algolia import ALGOLIA
+from ulter.sources.events.ga4 import GA4
 from ulter.sources.events.metarank import METARANK
 from ulter.sources.events.two_tables import read_two_tables
 from ulter.sources.events.ubi import UBI
+from ulter.sources.lists import read_lists
 from ulter.sources.log_format import LogFormat, Shelf, Tables
 from ulter.sources.record import is_recorded, read_record
 from ulter.sources.schema import normalise
@@ -13,8 +16,11 @@ from ulter.sources.schema import normalise
 FORMATS: dict[str, LogFormat] = {
     "table": lambda files, _: files,
     "joined": read_two_tables,
+    "lists": read_lists,
     "ubi": UBI,
     "metarank": METARANK,
+    "ga4": GA4,
+    "algolia": ALGOLIA,
 }
 
 

@@ -33,6 +33,11 @@ RESERVED = (
 # A feature may have one of these names. It is then only a feature, unless `columns` maps the name too.
 UNRESERVED = ("sample_weight", "model_version", "first_stage_position", "conversion_value", "pinned", "in_view")
 COLUMNS = (*RESERVED, *UNRESERVED)
+LIST_COLUMNS = ("shown", "clicked", "converted")  # of a table with one row for each list
+IDS = ("impression_id", "doc_id", "query_id", "user_id")
+
+# Why rows are left out. None says anything against a log's quality.
+PINNED, PADDING, FILTERED = "pinned", "padding", "left out by `where`"
 
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
@@ -70,7 +75,7 @@ def normalise(name: object) -> str:
 class ReadOptions:
     """How a team's columns and values become ours. `read_log` documents each field."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
     values: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     feature_columns: Sequence[str] = ()
     categorical: Sequence[str] = ()
@@ -82,19 +87,26 @@ class ReadOptions:
     conversion_actions: Sequence[str] = DEFAULT_CONVERSION_ACTIONS
     encoding: str = "utf-8"
     time_format: str | None = None
+    where: Mapping[str, Any] = field(default_factory=dict)
+    padding: Sequence[Any] = ()
+    list_separator: str | None = None
+    id_parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # taken from `columns`
 
     def __post_init__(self) -> None:
-        for name in ("feature_columns", "categorical", "segments", "click_actions", "conversion_actions"):
-            if isinstance(getattr(self, name), str):
+        for name in ("feature_columns", "categorical", "segments", "click_actions", "conversion_actions", "padding"):
+            if isinstance(getattr(self, name), str | int):
                 object.__setattr__(self, name, [getattr(self, name)])
         for section in ("columns", "values"):
             mapping = {normalise(ours): value for ours, value in getattr(self, section).items()}
             object.__setattr__(self, section, mapping)
-            if unknown := sorted(set(mapping) - set(COLUMNS)):
+            if unknown := sorted(set(mapping) - {*COLUMNS, *LIST_COLUMNS}):
                 raise SettingsError(
                     f"{section}: {unknown[0]!r} is not a click table column. Our name goes on "
                     f"the left, and is one of: {', '.join(COLUMNS)}."
                 )
+        self._name_composite_ids()
+        listed = {name: list(own) if isinstance(own, list | tuple | set) else [own] for name, own in self.where.items()}
+        object.__setattr__(self, "where", listed)
         bases = self.position_base
         if not set(bases.values() if isinstance(bases, Mapping) else [bases]) <= {None, 0, 1}:
             raise SettingsError("position_base must be 0 or 1, or a table of file patterns to those.")
@@ -109,13 +121,21 @@ class ReadOptions:
                 'as in "%d/%m/%Y %H:%M".'
             )
 
+    def _name_composite_ids(self) -> None:
+        """An id that is made of several columns becomes one more column, named for its parts."""
+        several = {ours: list(names) for ours, names in self.columns.items() if not isinstance(names, str)}
+        if wrong := [ours for ours, names in several.items() if ours not in IDS or not names]:
+            raise SettingsError(f"columns: {wrong[0]} takes one name. Only {', '.join(IDS)} may have several.")
+        object.__setattr__(self, "id_parts", {**self.id_parts, **several})
+        object.__setattr__(self, "columns", {**self.columns, **{ours: "+".join(own) for ours, own in several.items()}})
+
     def their_name(self, ours: str) -> str:
         return normalise(self.columns.get(ours, ours))
 
     def after_join(self, **changes: Any) -> "ReadOptions":
         """The options for the click table that events were joined into."""
         plain = replace(self, click_actions=DEFAULT_CLICK_ACTIONS, conversion_actions=DEFAULT_CONVERSION_ACTIONS)
-        return replace(plain, format="table", **changes)
+        return replace(plain, format="table", where={}, **changes)
 
 
 def require_encoding(encoding: str) -> None:

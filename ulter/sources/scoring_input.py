@@ -7,8 +7,9 @@ import pandas as pd
 from ulter.errors import DataError
 from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Source, read_batches
+from ulter.sources.tables.batches import Source
 from ulter.sources.tables.feature_columns import matches
+from ulter.sources.tables.mapped import mapped_batches
 
 IDS = ("impression_id", "query_id", "doc_id")
 
@@ -22,9 +23,7 @@ def rows_to_score(
     and the settings name the categories.
     """
     wanted, id_columns = features, [options.their_name(name) for name in IDS]
-    for batch in read_batches(
-        source, [*map(normalise, wanted or ()), *id_columns], options.encoding, keep_empty_rows=True
-    ):
+    for batch in mapped_batches(source, options, [*map(normalise, wanted or ())], keep_empty_rows=True):
         others = [name for name in batch.table.column_names if normalise(name) not in id_columns]
         features = others if wanted is None else wanted
         texts = (

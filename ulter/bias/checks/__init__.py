@@ -4,6 +4,7 @@ from ulter.bias.checks.clicks import cascade, only_clicked, selection
 from ulter.bias.checks.curve import drift, identification, stability
 from ulter.bias.checks.effects import LIMITS
 from ulter.bias.checks.shuffling import randomness
+from ulter.bias.checks.slots import padding, pinned
 from ulter.bias.checks.traffic import alike, conversions_alike, same_traffic
 
 __all__ = [
@@ -14,6 +15,8 @@ __all__ = [
     "drift",
     "identification",
     "only_clicked",
+    "padding",
+    "pinned",
     "randomness",
     "same_traffic",
     "selection",

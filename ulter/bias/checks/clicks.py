@@ -58,7 +58,7 @@ def cascade(log: ClickLog) -> Finding | None:
         [Effect(shortfall, stats.norm.sf(shortfall * np.sqrt(expected / PAIR_DISPERSION)))],
         "Clicks within a list look independent, as the position-based model assumes.",
         "People seem to stop at the first good result: a click makes other clicks in the list rarer. A curve by "
-        "position corrects only part of that. Confirm a gain with a live test before you promote it.",
+        "position corrects only part of that. Randomise some traffic, and leave click_model at auto.",
     )
 
 

@@ -11,6 +11,8 @@ LIMITS = {
     "conversion": 0.5,
     "stability": 0.25,
     "cascade": 0.5,
+    "pinned": 0.5,
+    "padding": 0.005,
     "selection": 0.1,
     "identification": 0.25,
     "drift": 0.35,

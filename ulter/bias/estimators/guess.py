@@ -24,8 +24,8 @@ SMOOTHING_CLICKS = 20  # a position with this many clicks is taken half at its o
 
 def guessed(log: ClickLog) -> Bias:
     sample = log.sample(SAMPLE_ROWS)
-    tally = sample.tally(np.zeros(sample.impressions, np.int32), evidence_weights(sample))
-    all_clicks, all_shown = (np.bincount(tally.position, sums) for sums in (tally.click, tally.shown))
+    tally = Bias.assume(eta=0).tally(sample, evidence_weights(sample))
+    all_clicks, all_shown = (np.bincount(tally.position, sums) for sums in (tally.click, tally.shown * tally.attention))
     positions = np.flatnonzero(all_shown)
     clicks, shown = all_clicks[positions] + 0.5, all_shown[positions] + 1  # so that no rate is 0
 

@@ -77,13 +77,20 @@ def _probe(bias: Bias, log: ClickLog) -> Probe | None:
         return None
     rows = Rows(*map(np.concatenate, zip(*(rows for rows, _ in blocks), strict=True)))
     stratum = pd.factorize(np.concatenate([stratum for _, stratum in blocks]))[0]
+    attention = np.concatenate([bias.attention(rows) for rows, _ in blocks])
+    rows, stratum, attention = (
+        rows.where(attention > 0),
+        pd.factorize(stratum[attention > 0])[0],
+        attention[attention > 0],
+    )
     layout, weight = bias.layout_of(probed)[rows.impression], evidence_weights(probed).astype(float)[rows.impression]
-    examined = bias.at(np.arange(log.positions[-1] + 1)).alpha[layout, rows.position]
+    examined = bias.at(np.arange(log.positions[-1] + 1)).alpha[layout, rows.position] * attention
     hint = relevance_hint(source, bias, rows, stratum, examined, weight)
     if np.allclose(hint, hint[0], rtol=0):
         return None
     swapped = (probed["intervention"] == Intervention.SWAP)[rows.impression]
-    return Probe(stratum, knot(rows.position), knot(rows.logged_rank) * swapped, layout, hint, weight, rows.click)
+    origin = knot(rows.logged_rank) * swapped
+    return Probe(stratum, knot(rows.position), origin, layout, hint, weight, rows.click, attention)
 
 
 def _weigh_family(bias: Bias, model: TrustModel) -> Family:

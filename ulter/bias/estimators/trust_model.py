@@ -33,6 +33,7 @@ class Probe(NamedTuple):
     hint: Array
     weight: Array
     click: Array
+    attention: Array  # a row that was looked at with this chance counts as that share of a showing
 
 
 class Fitted(NamedTuple):
@@ -69,7 +70,7 @@ class TrustModel:
         self.positions, width = bias.positions, len(bias.positions)
         slot = np.minimum(np.searchsorted(bias.positions, probe.position), width - 1)
         cell, keys = pd.factorize((probe.stratum * width + slot) * BANDS + pd.factorize(probe.hint)[0])
-        first, self.shown = first_of(cell, len(keys)), np.bincount(cell, probe.weight)
+        first, self.shown = first_of(cell, len(keys)), np.bincount(cell, probe.weight * probe.attention)
         self.slot, self.stratum, self.hint = slot[first], probe.stratum[first], probe.hint[first]
         self.origin = pd.factorize(probe.origin[first])[0]
         self.observed = np.bincount(cell, probe.weight * probe.click) / self.shown

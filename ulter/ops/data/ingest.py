@@ -189,11 +189,11 @@ def warm_up() -> None:
     list(click_pieces(Source("sample", table=table), ReadOptions(), partial(inspect_rows, suite)))
 
 
-def trim_cache(workspace: Workspace, gigabytes: float) -> None:
+def trim_cache(workspace: Workspace, gigabytes: float, used_since: float = 0) -> None:
     """Keep the most recently used files' pieces, up to the limit. Call it when no log is open."""
     room = gigabytes * 2**30
     for folder in sorted(workspace.private("cache").iterdir(), key=lambda folder: -folder.stat().st_mtime):
         if not (unfinished := folder.name.startswith("draft-")):
             room -= sum(path.stat().st_size for path in folder.glob("*/*"))
-        if unfinished or room < 0:
+        if unfinished or room < 0 or folder.stat().st_mtime < used_since:
             shutil.rmtree(folder, ignore_errors=True)

@@ -15,7 +15,8 @@ from ulter.ranks import ndcg
 from ulter.sources.letor import read_letor
 from ulter.sources.source import KINDS
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Source, read_batches
+from ulter.sources.tables.batches import Source
+from ulter.sources.tables.mapped import mapped_batches
 
 # Our names, and those of Quepid and other judging tools.
 NAMES = {
@@ -68,7 +69,7 @@ def _from_tables(sources: list[Source], log: ClickLog, settings: Settings) -> pd
     options, parts = settings.read_options(), []
     spellings = {ours: (options.their_name(ours), *names) for ours, names in NAMES.items()}
     for source in sources:
-        for batch in read_batches(source, sum(spellings.values(), ()), settings.encoding):
+        for batch in mapped_batches(source, options, sum(spellings.values(), ())):
             own = {ours: next(filter(None, map(batch.spelling, names)), "") for ours, names in spellings.items()}
             if absent := [ours for ours, name in own.items() if not name]:
                 raise DataError(

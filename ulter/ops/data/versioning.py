@@ -47,7 +47,7 @@ class Snapshot:
 
 
 @contextmanager
-def _repository(workspace: Workspace) -> Iterator[Repo]:
+def repository(workspace: Workspace) -> Iterator[Repo]:
     # `dvc init` would stage files in the user's git index, and these two files are all that it makes.
     defaults = {
         ".gitignore": "/config.local\n/tmp\n/cache\n",
@@ -119,7 +119,7 @@ def _record(workspace: Workspace) -> Snapshot:
             )
         if pointer.exists() and not _is_whole(pointer):
             pointer.unlink()  # cut short by a crash; everything in it is about to be computed again
-        with _repository(workspace) as repo:
+        with repository(workspace) as repo:
             try:
                 (stage,) = repo.add(str(data), relink=False)
             except RWLockFileCorruptedError:
@@ -169,13 +169,13 @@ def _settled(data: Path) -> dict[Path, tuple[int, int]]:
         time.sleep(QUIET_SECONDS / 2)
 
 
-def _object(repo: Repo, digest: str) -> Path:
+def object_path(repo: Repo, digest: str) -> Path:
     return Path(repo.cache.local.oid_to_path(digest))
 
 
-def _is_intact(repo: Repo, digest: str) -> bool:
+def is_intact(repo: Repo, digest: str) -> bool:
     """Check an object against its name, and delete it if it is damaged, so that DVC writes it again."""
-    path = _object(repo, digest)
+    path = object_path(repo, digest)
     if not path.exists():
         return False
     with path.open("rb") as file:
@@ -186,23 +186,24 @@ def _is_intact(repo: Repo, digest: str) -> bool:
     return False
 
 
-def _listing(repo: Repo, version: str) -> dict[str, str]:
-    return {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(_object(repo, version).read_bytes())}
+def listing(repo: Repo, version: str) -> dict[str, str]:
+    return {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(object_path(repo, version).read_bytes())}
 
 
 def _verified(repo: Repo, version: str) -> Snapshot | None:
-    if not _is_intact(repo, version):
+    if not is_intact(repo, version):
         return None
-    listing = _listing(repo, version)
-    if [digest for digest in set(listing.values()) if not _is_intact(repo, digest)]:
+    files = listing(repo, version)
+    if [digest for digest in set(files.values()) if not is_intact(repo, digest)]:
         return None
-    hashes = {name: digest for name, digest in listing.items() if not is_stray(Path(name))}
-    return Snapshot(version, hashes, {name: _object(repo, digest) for name, digest in hashes.items()})
+    hashes = {name: digest for name, digest in files.items() if not is_stray(Path(name))}
+    return Snapshot(version, hashes, {name: object_path(repo, digest) for name, digest in hashes.items()})
 
 
-def _transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
+@contextmanager
+def reaching_remote(repo: Repo, direction: str) -> Iterator[None]:
     try:
-        failed = getattr(repo.cloud, direction)([HashInfo("md5", digest) for digest in digests]).failed
+        yield
     except (RemoteMissingDepsError, ImportError):
         scheme = repo.config["remote"][repo.config["core"]["remote"]]["url"].partition(":")[0]
         raise SettingsError(f'The DVC remote needs its plugin: pip install "dvc[{scheme}]"') from None
@@ -212,28 +213,31 @@ def _transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
         raise
     except Exception as error:  # each kind of remote has errors of its own
         raise PassingError(f"Could not {direction} data with the DVC remote: {error}") from None
+
+
+def transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
+    with reaching_remote(repo, direction):
+        failed = getattr(repo.cloud, direction)([HashInfo("md5", digest) for digest in digests]).failed
     if failed:
         raise PassingError(f"Could not {direction} {len(failed)} files with the DVC remote.")
 
 
 def push(workspace: Workspace, versions: Iterable[str]) -> None:
     """Send these versions to the default remote, if there is one. `dvc push` sends only the newest."""
-    with _repository(workspace) as repo:
+    with repository(workspace) as repo:
         if repo.config["core"].get("remote"):
-            held = [version for version in set(versions) if _is_intact(repo, version)]
-            _transfer(
-                repo, "push", {*held, *(digest for version in held for digest in _listing(repo, version).values())}
-            )
+            held = [version for version in set(versions) if is_intact(repo, version)]
+            transfer(repo, "push", {*held, *(digest for version in held for digest in listing(repo, version).values())})
 
 
 def recall(workspace: Workspace, version: str) -> Snapshot:
     """An earlier version, checked against its hashes, from the cache or else the remote."""
-    with _repository(workspace) as repo:
+    with repository(workspace) as repo:
         snapshot = _verified(repo, version)
         if snapshot is None and repo.config["core"].get("remote"):
-            _transfer(repo, "pull", [version])
-            if _is_intact(repo, version):
-                _transfer(repo, "pull", _listing(repo, version).values())
+            transfer(repo, "pull", [version])
+            if is_intact(repo, version):
+                transfer(repo, "pull", listing(repo, version).values())
             snapshot = _verified(repo, version)
     if snapshot is None:
         raise DataError(

@@ -24,6 +24,7 @@ HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year
 HIDDEN = "mlflow.ulter."
 INTERNAL_TAGS = ("fingerprint", "window", "night", "outside")  # of a version; they are stored with that prefix
 NOT_PROMOTED = "not promoted"
+ERASED, EXPIRED = "users were erased from it", "it passed the retention limit"  # as the tag `data_changed`
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulter.config import parse_settings
+from ulter.errors import DataError
 from ulter.ops.data import versioning
 from ulter.ops.data.ingest import ingest
 from ulter.ops.registry.registry import Registry
@@ -33,6 +34,8 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     registry = Registry(workspace)
     version = registry.version(number)
     original, recipe = registry.ranker(version, "reproduced"), registry.stored(version, "recipe")
+    if why := version.tags.get("data_changed"):
+        raise DataError(f"Version {number} can no longer be reproduced exactly, as its data have changed: {why}.")
     settings = parse_settings(recipe["settings"], f"version {number}").model_copy(
         update={"compute": workspace.settings.compute}
     )

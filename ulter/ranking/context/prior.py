@@ -78,7 +78,7 @@ def _products(data: Dataset) -> Array:
 
     # That difference is taken as two sums of squares, between pairs and within them, so that float32 is enough.
     exposure = np.bincount(data.pair, feedback.exposure)
-    by_pair = one_hot(data.pair, len(exposure)).T * (feedback.exposure / exposure[data.pair])
+    by_pair = one_hot(data.pair, len(exposure)).T * (feedback.exposure / np.maximum(exposure, 1e-300)[data.pair])
     means = by_pair.astype(np.float32) @ Z
     split = np.flatnonzero(np.bincount(data.pair)[data.pair] > 1)
     within = (Z[split] - means[data.pair[split]]) * np.sqrt(feedback.exposure[split] / k)[:, None].astype(np.float32)

@@ -19,7 +19,7 @@ def position_trees(
 ) -> list[Tree]:
     """Trees for the log-odds of a click. Position gets trees of its own, which are then dropped."""
     log = log.sample(MOST_CELLS // max(len(inputs), 20))
-    rows = log.rows()
+    rows = (every := log.rows()).where(every.unseen == 0)
     weight = (log.weights * log.recency(half_life_days))[rows.impression]
     candidate = rows.candidate
     cell, cells = pd.factorize(candidate.astype(np.int64) * 2**15 + rows.position, sort=True)

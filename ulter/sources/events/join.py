@@ -217,7 +217,7 @@ class Join:
             QUALIFY row_number() OVER (PARTITION BY action ORDER BY turn DESC, was_clicked NULLS LAST, position) = 1;
 
             CREATE TABLE fates AS
-            SELECT request, position, click, conversion, seen, count(*) AS events,
+            SELECT request, position, click, conversion, seen, count(*) AS events, max(value) AS value,
                    CASE WHEN NOT (click OR conversion OR seen) THEN '{reasons.OTHER}'
                         WHEN conversion AND a.id IS NULL THEN '{reasons.OUTSIDE_SEARCH}'
                         WHEN latest IS NULL THEN '{reasons.NO_REQUEST}'
@@ -231,8 +231,12 @@ class Join:
         for broken, count in self._run("SELECT broken, count(*) FROM requests WHERE broken OR size = 0 GROUP BY 1"):
             self.aside[reasons.CONTRADICTORY if broken else reasons.NO_RESULTS] += count
 
-    def has_conversions(self) -> bool:
-        return bool(self._run("SELECT 1 FROM fates WHERE conversion AND reason IS NULL LIMIT 1"))
+    def outcomes(self) -> list[str]:
+        """The columns that the events give."""
+        ((conversions, values),) = self._run(
+            "SELECT count(*), count(value) FROM fates WHERE conversion AND reason IS NULL"
+        )
+        return ["click", *["conversion"] * bool(conversions), *["conversion_value"] * bool(values)]
 
     def write_rows(self, path: Path) -> dict[int, int]:
         """Write a row for each result shown. Returns, for each part that has any, a hash of its rows."""
@@ -240,7 +244,8 @@ class Join:
             f"""
             COPY (
                 WITH marks AS (
-                    SELECT request, position, bool_or(click) AS click, bool_or(conversion) AS conversion
+                    SELECT request, position, bool_or(click) AS click, bool_or(conversion) AS conversion,
+                           max(value) FILTER (conversion) AS conversion_value
                     FROM fates WHERE reason IS NULL AND (click OR conversion) GROUP BY ALL),
                 kept AS (
                     SELECT number AS request,
@@ -248,12 +253,13 @@ class Join:
                     FROM requests WHERE NOT broken)
                 SELECT request // {PART} AS part, request % {PART} AS request, row_in_part, id_suffix, position, shift,
                        if(row_in_part IS NULL, doc, NULL) AS rebuilt_doc,
-                       coalesce(click, false) AS click, coalesce(conversion, false) AS conversion
+                       coalesce(click, false) AS click, coalesce(conversion, false) AS conversion, conversion_value
                 FROM shown JOIN kept USING (request) LEFT JOIN marks USING (request, position)
             ) TO ? (FORMAT parquet)""",
             str(path),
         )
         hashes = """
-            SELECT part, sum(hash(request, row_in_part, id_suffix, position, shift, rebuilt_doc, click, conversion))
+            SELECT part, sum(hash(
+                request, row_in_part, id_suffix, position, shift, rebuilt_doc, click, conversion, conversion_value))
             FROM read_parquet(?, hive_partitioning = false) GROUP BY part"""
         return dict(self._run(hashes, literal_path(path)))

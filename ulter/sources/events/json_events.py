@@ -1,29 +1,37 @@
 """JSON records from event files: JSON Lines or one array, within the limits on size and depth."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import pyarrow.parquet
 from pydantic_core import from_json
 
 from ulter.errors import DataError, SettingsError
 from ulter.sources.schema import MAX_COUNT, MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
 from ulter.sources.source import Source, empty_file, long_line, reading, wrong_encoding
 from ulter.sources.tables.feature_columns import matches
-from ulter.sources.tables.values import list_category
+from ulter.sources.tables.values import level_name, list_category
 
 Record = dict[str, Any]  # a JSON object as someone else wrote it: nothing of its shape is sure
 # What Python raises when a record's parts have other types than its format says.
 MISSHAPEN = (SettingsError, LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+PARQUET_ROWS = 2000  # as Python objects at once
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')  # brackets within one do not nest
 
 
 def records(source: Source, encoding: str) -> Iterator[tuple[int, Record]]:
     """Each object, with its line; in an array, with its number."""
     if source.path is None:
-        raise DataError(f"{source.name}: events are read from JSON files, not from a data frame.")
+        raise DataError(f"{source.name}: events are read from JSON or Parquet files, not from a data frame.")
+    if source.ending in (".parquet", ".pq"):
+        with reading(source, encoding):
+            batches = pyarrow.parquet.ParquetFile(source.path).iter_batches(PARQUET_ROWS)
+            yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+        return
     with reading(source, encoding), source.open_text(encoding) as text:
         found = False
         for number, line in enumerate(iter(partial(text.readline, MAX_LINE_BYTES), ""), 1):
@@ -82,6 +90,26 @@ def as_text(value: Any) -> str | None:
     if isinstance(value, float) and value % 1 == 0:
         value = int(value)
     return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def opaque(person: Any, place: Any) -> str | None:
+    """An id for one person's views of one list. Messages show impression ids, and must show no user's."""
+    return hashlib.sha256(f"{person}\0{place}".encode(errors="replace")).hexdigest()[:20] if person else None
+
+
+def is_wanted(record: Record, options: ReadOptions, *, required: bool) -> bool:
+    """Whether it fits `where`, in which a dot leads into an object, or into a list of named values."""
+    for name, wanted in options.where.items():
+        value: Any = record.get("_source", record)
+        for step in [name] if name in value else name.split("."):
+            if isinstance(value, list):
+                value = {own.get("key", own.get("name")): own.get("value") for own in value}
+            value = value.get(step) if isinstance(value, dict) else None
+        if isinstance(value, dict):  # GA4 gives each value a field for its type
+            value = next((own for own in value.values() if own is not None), None)
+        if (value is not None or required) and level_name(as_text(value) or "") not in map(as_text, wanted):
+            return False
+    return True
 
 
 def as_position(value: Any) -> int | None:

@@ -6,7 +6,7 @@ A file is staged in parts of bounded size. Part 7 is the folder 000007, which ho
     columns    a row a request    its own fields, as text
     shown      a row a result     request (its row in `requests`), position, numbered, doc
     results    a row a result     its own fields, as numbers or text
-    actions    a row an action    id (of its request), name, doc, ordinal, time
+    actions    a row an action    id (of its request), name, doc, ordinal, value, time
     updates    a row an update    item, fields (JSON), time
 """
 
@@ -24,7 +24,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine, hash_text
-from ulter.sources.events.json_events import MISSHAPEN, Record, as_text, misshapen, records
+from ulter.sources.events.json_events import MISSHAPEN, Record, as_text, is_wanted, misshapen, records
 from ulter.sources.schema import ReadOptions
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
@@ -39,7 +39,8 @@ WHEN = {"place": pa.int64(), "time": pa.string()}
 SCHEMAS = {
     "requests": WHEN
     | {"id": pa.string(), "skipped": pa.int64(), "numbered": pa.bool_(), "broken": pa.bool_(), "size": pa.int64()},
-    "actions": WHEN | {"id": pa.string(), "name": pa.string(), "doc": pa.string(), "ordinal": pa.int64()},
+    "actions": WHEN
+    | {"id": pa.string(), "name": pa.string(), "doc": pa.string(), "ordinal": pa.int64(), "value": pa.float64()},
     "updates": WHEN | {"item": pa.string(), "fields": pa.string()},
 }
 Columns = dict[str, pa.Array]
@@ -64,6 +65,7 @@ class Action(NamedTuple):
     name: str
     doc: str | None
     ordinal: int | None = None
+    value: float | None = None
 
 
 class Update(NamedTuple):
@@ -85,6 +87,7 @@ class Staged:
     parts: int = 0
     events: int = 0
     unused: int = 0
+    filtered: int = 0
     fields: list[str] = field(default_factory=list)
     number_lead: dict[str, int] = field(default_factory=dict)  # by feature, its numbers minus its words
 
@@ -102,7 +105,10 @@ def stage(source: Source, parse: Parser, kind: str, options: ReadOptions, folder
             part = _Part(source, kind, options)
         try:
             for event in parse(record, options):
-                part.add(event, place)
+                if options.where and not is_wanted(record, options, required=isinstance(event, Request)):
+                    staged.events, staged.filtered = staged.events + 1, staged.filtered + 1
+                else:
+                    part.add(event, place)
         except MISSHAPEN as error:
             raise misshapen(source, place, kind, error) from None
     part.write(folder, staged)
@@ -134,7 +140,15 @@ class _Part:
     def add(self, event: Event, place: int) -> None:
         self.size += 1
         if isinstance(event, Action):
-            row = place, event.timestamp, event.request or None, event.name, event.doc or None, event.ordinal
+            row = (
+                place,
+                event.timestamp,
+                event.request or None,
+                event.name,
+                event.doc or None,
+                event.ordinal,
+                event.value,
+            )
             self.cells["actions"] += row
         elif isinstance(event, Request):
             self._add_request(event, place)

@@ -17,7 +17,7 @@ from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, require
 from ulter.sources.events.staging import Parser, Staged, number_lead, stage
 from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.positions import require_files
-from ulter.sources.schema import NO_TIME, RESERVED, ReadOptions, normalise
+from ulter.sources.schema import FILTERED, NO_TIME, RESERVED, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import Batch, name_of
 from ulter.sources.tables.feature_columns import matches
@@ -44,6 +44,9 @@ class EventFormat:
         for file in staged:
             lead.update(file.number_lead)
 
+        if options.where and not any("user_id" in file.fields for file in staged):
+            raise SettingsError(f"where: no request of {name} has {dict(options.where)}.")
+
         rows = shelf.scratch() / "rows"
         join = Join([(source.name, part) for source, part in parts], options, rows.parent)
         with join.database:
@@ -55,7 +58,7 @@ class EventFormat:
                 join.rebuild_lists()
             join.match()
             join.place_actions()
-            labels = ["click", "conversion"] if join.has_conversions() else ["click"]
+            labels = join.outcomes()
             hashes = join.write_rows(rows)
 
         fields = sorted({field for file in staged for field in file.fields})
@@ -81,8 +84,9 @@ class EventFormat:
             for source in {source.name: source for source in sources}.values()
             if (mine := of_source[source.name])
         ]
+        join.aside[FILTERED] += sum(file.filtered for file in staged)
         join.aside.update({OTHER: sum(file.unused for file in staged), REPEATED: repeats})
-        return Tables(clicks, features, joined, accounting_of(sum(file.events for file in staged), join.aside))
+        return Tables(clicks, features, joined, accounting_of(sum(file.events for file in staged), join.aside, options))
 
 
 def _require_mapped(fields: list[str], features: list[Source], options: ReadOptions, name: str) -> None:

@@ -17,11 +17,12 @@ from ulter.errors import DataError
 from ulter.sources.events import reasons
 from ulter.sources.events.event_names import event_names
 from ulter.sources.log_format import Shelf, Tables
-from ulter.sources.schema import COLUMNS, LABELS, ReadOptions, normalise
+from ulter.sources.schema import LABELS, ReadOptions, normalise
 from ulter.sources.source import connect, literal_path
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, Source, name_of, read_batches
+from ulter.sources.tables.batches import Batch, Source, name_of
 from ulter.sources.tables.click_table import require_columns
+from ulter.sources.tables.mapped import filtered, mapped_batches
 
 # An event counts once, though its result may have been shown at several positions: at the one that it
 # names; else where the result was clicked; else at the first.
@@ -39,7 +40,7 @@ JOIN = f"""
         LEFT JOIN slots s ON s.key = e.key AND s.position = meant),
     clicked AS (SELECT key, min(named) AS clicked_at FROM named WHERE click GROUP BY key),
     requested AS (SELECT DISTINCT impression, true AS is_known FROM shown SEMI JOIN events USING (impression))
-    SELECT key, coalesce(named, clicked_at, first) AS slot, click, conversion, count(*) AS events,
+    SELECT key, coalesce(named, clicked_at, first) AS slot, click, conversion, count(*) AS events, max(value) AS value,
            CASE WHEN NOT (click OR conversion) THEN '{reasons.OTHER}'
                 WHEN conversion AND impression = 0 THEN '{reasons.OUTSIDE_SEARCH}'
                 WHEN is_known IS NULL THEN '{reasons.NO_REQUEST}'
@@ -48,7 +49,8 @@ JOIN = f"""
     GROUP BY ALL;
 
     CREATE TABLE marks AS
-    SELECT t.file, t.row, bool_or(click) AS click, bool_or(conversion) AS conversion
+    SELECT t.file, t.row, bool_or(click) AS click, bool_or(conversion) AS conversion,
+           max(value) FILTER (conversion) AS conversion_value
     FROM touched t JOIN fates f ON t.key = f.key AND t.position = slot WHERE reason IS NULL GROUP BY ALL"""
 
 
@@ -72,6 +74,8 @@ def _flags(batch: Batch, label: str, options: ReadOptions) -> Array | None:
 def _events(batch: Batch, options: ReadOptions) -> pd.DataFrame:
     """Each event's place, its name, and whether it is a click and a conversion."""
     events = _places(batch, options)
+    worth = _flags(batch, "conversion_value", options)
+    events["value"] = np.nan if worth is None else worth
     clicked, converted = (_flags(batch, label, options) for label in LABELS)
     names = event_names(batch, options, has_flags=clicked is not None or converted is not None)
     if names is not None:
@@ -106,7 +110,8 @@ def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
 
 
 def _batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
-    return read_batches(source, [options.their_name(name) for name in COLUMNS], options.encoding)
+    """Click events need not have the columns that `where` names."""
+    return (filtered(batch, options, required=False) for batch in mapped_batches(source, options))
 
 
 def _stage(
@@ -124,6 +129,8 @@ def _stage(
 def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
     """`files` list what was shown, and `clicked` the events."""
     shown, options = files.clicks, files.options
+    for source in shown[:1] if options.where else ():
+        filtered(next(mapped_batches(source, options)), options)  # refuses a name that is no column
     if not shown or not clicked:
         raise DataError(f"There are 0 files of {'click events' if shown else 'results shown'} to read.")
     marks = shelf.scratch() / "marks"
@@ -140,19 +147,24 @@ def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
         reasons.require_actions(Counter(dict(names)), options, name_of(clicked))
         database.execute(JOIN)
         database.execute("COPY (FROM marks ORDER BY file, row) TO ? (FORMAT parquet)", [str(marks)])
-        hashes = dict(database.sql("SELECT file, sum(hash(row, click, conversion)) FROM marks GROUP BY 1").fetchall())
+        hashes = dict(
+            database.sql(
+                "SELECT file, sum(hash(row, click, conversion, conversion_value)) FROM marks GROUP BY 1"
+            ).fetchall()
+        )
         fates = database.sql("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1").fetchall()
-        ((read, has_conversions),) = database.sql(
-            "SELECT count(*) + (SELECT count(*) FROM shown), bool_or(conversion OR can_convert) FROM events"
+        ((read, has_conversions, has_values),) = database.sql(
+            """SELECT count(*) + (SELECT count(*) FROM shown), bool_or(conversion OR can_convert),
+                      bool_or(conversion AND value > 0) FROM events"""
         ).fetchall()
     aside = Counter({why or reasons.REPEATED: events if why else events - distinct for why, events, distinct in fates})
-    labels = LABELS if has_conversions else ("click",)
+    labels = ("click", *["conversion"] * bool(has_conversions), *["conversion_value"] * bool(has_values))
     tables = [
         source.made_by(partial(_with_outcomes, source, file, marks, labels, options), [hashes.get(file), labels])
         for file, source in enumerate(shown)
     ]
     unapplied = {name: mapping for name, mapping in options.values.items() if name not in labels}
-    accounting = replace(reasons.accounting_of(read, aside), unit="rows")
+    accounting = replace(reasons.accounting_of(read, aside, options), unit="rows")
     return Tables(tables, files.features, options.after_join(values=unapplied), accounting)
 
 
@@ -165,7 +177,7 @@ def _with_outcomes(
         for label in labels:
             if own := batch.spelling(options.their_name(label)):
                 raise DataError(f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one.")
-            marked = mine["row"].filter(mine[label]).to_numpy()
-            table = table.append_column(options.their_name(label), pa.array(np.isin(rows, marked)))
+            marks_here = pd.Series(mine[label].to_numpy(), mine["row"].to_numpy(), float).reindex(rows, fill_value=0)
+            table = table.append_column(options.their_name(label), pa.array(marks_here.to_numpy()))
         yield replace(batch, table=table)
         start += len(rows)

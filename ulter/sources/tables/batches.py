@@ -4,9 +4,9 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,7 @@ class Batch:
     unit: str = "row"
     delimiter: str | None = None
     recorded_features: Sequence[str] | None = None  # set if `ulter serve` wrote the rows, under our own names
+    set_aside: Mapping[str, int] = field(default_factory=dict)  # by reason, the rows that it no longer holds
 
     @cached_property
     def decimal_marks(self) -> set[str]:
@@ -164,7 +165,7 @@ def read_batches(
             # In a table with no ids, a row of missing values is still a row.
             if not keep_empty_rows or "doc_id" in map(normalise, names):
                 table, places = _without_empty_rows(table, places)
-            yield replace(batch, table=_with_partitions(table, source), places=places)
+            yield replace(batch, table=with_partitions(table, source), places=places)
 
 
 def _stored_batches(source: Source, expected: Collection[str], encoding: str) -> Iterator[Batch]:
@@ -180,7 +181,7 @@ def _stored_batches(source: Source, expected: Collection[str], encoding: str) ->
         elif kind == "json":
             schema, records = _json_records(cleanup.enter_context(in_utf8(source, encoding)))
         else:
-            header_line, delimiter, names = _header(source, expected, encoding)
+            header_line, delimiter, names = header_of(source, expected, encoding)
             schema = pa.schema([(name, pa.string()) for name in names])
             records = _text_records(source, header_line, delimiter, names, encoding)
             place, unit = header_line + 1, "line"
@@ -222,7 +223,7 @@ def _without_empty_rows(table: pa.Table, places: Array) -> tuple[pa.Table, Array
     return table.filter(~empty), places[~empty]
 
 
-def _with_partitions(table: pa.Table, source: Source) -> pa.Table:
+def with_partitions(table: pa.Table, source: Source) -> pa.Table:
     """Partitioned writers move a column into a folder name, such as device=mobile/."""
     for folder in Path(source.name).parent.parts:
         name, equals, value = folder.partition("=")
@@ -232,7 +233,7 @@ def _with_partitions(table: pa.Table, source: Source) -> pa.Table:
     return table
 
 
-def _header(source: Source, expected: Collection[str], encoding: str) -> tuple[int, str, list[str]]:
+def header_of(source: Source, expected: Collection[str], encoding: str) -> tuple[int, str, list[str]]:
     with source.open_text(encoding) as text:
         reads = iter(lambda: text.readline(MAX_LINE_BYTES), "")
         lines = []

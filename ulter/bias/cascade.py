@@ -1,0 +1,157 @@
+"""The cascade model: after each click, a share of people leave, and see nothing further down.
+
+    P(click | the rows above) = attention x alpha x relevance
+
+Attention is the chance that the person is still there. It starts at 1, and is 1 - leaving after a click. Passing over a
+result that they would have clicked with the chance p makes it attention x (1 - p) / (1 - attention x p), by Bayes.
+This is the dependent click model of Guo, Liu and Wang (WSDM 2009) with a position curve; for its use as a propensity,
+see Vardasbi, de Rijke and Markov (SIGIR 2020).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numba import njit
+from scipy.optimize import minimize_scalar
+
+from ulter.arrays import TINY, Array, Salt, combine, uniform
+from ulter.bias.bias import Bias
+from ulter.bias.evidence import evidence_weights
+from ulter.logs.log import ClickLog, Rows
+
+SAMPLE_ROWS = 300_000  # give `leaving` to about 0.01
+MOST_LEAVING = 0.98  # so that no attention is 0
+LEAST_LEAVING = 0.15  # with less, a curve by position does as well
+HELD_OUT, STANDARD_ERRORS = 1 / 3, 3.0
+PRIOR_CLICKS = 1.5  # a result's relevance is taken half from its own clicks once it should have had this many
+SWEEPS = 4
+SURE = 0.98  # no predicted chance is higher, so that one surprise cannot decide a likelihood
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Cascade(Bias):
+    """`chance` and `present` are by position, from 0: the click rate of those who are there, and their share."""
+
+    click_model = "cascade"
+    adapts = True
+
+    leaving: float
+    chance: Array
+    present: Array
+
+    @classmethod
+    def measure(cls, log: ClickLog) -> dict[str, Any]:
+        clicks = Clicks.of(log.sample(SAMPLE_ROWS, by="list").sample(2 * SAMPLE_ROWS))
+        fit, rows = best_fit(clicks), clicks.rows
+        shown, there, clicked = (
+            np.bincount(rows.position, clicks.weight * column)
+            for column in (1 - rows.unseen, clicks.attention(fit), rows.click)
+        )
+        chance = np.minimum(clicked / np.maximum(there, TINY), SURE)
+        return {"leaving": fit.leaving, "chance": chance, "present": (there + TINY) / (shown + TINY)}
+
+    def attention(self, rows: Rows) -> Array:
+        return still_there(
+            rows.impression, rows.click, rows.unseen, self.chance.take(rows.position, mode="clip"), self.leaving
+        )
+
+    def reach(self, positions: Array) -> Array:
+        return self.present.take(positions, mode="clip")
+
+    @property
+    def habit(self) -> str:
+        return f"People are taken to leave after {self.leaving:.0%} of clicks (the cascade model)."
+
+
+@njit(cache=True, nogil=True)
+def still_there(impression: Array, click: Array, unseen: Array, chance: Array, leaving: float) -> Array:
+    """The attention of each row. `chance` is that of a click there, for someone who has not left."""
+    attention, there = np.zeros(len(click)), 1.0
+    for row in range(len(click)):
+        if row and impression[row] != impression[row - 1]:
+            there = 1.0
+        if not unseen[row]:
+            attention[row] = there
+            there = 1 - leaving if click[row] else there * (1 - chance[row]) / (1 - there * chance[row])
+    return attention
+
+
+class Fit(NamedTuple):
+    leaving: float
+    examination: Array  # by position
+    relevance: Array  # by result
+    misfit: float  # minus the log-likelihood, with each row left out of its own relevance
+
+
+class Clicks(NamedTuple):
+    """Rows to predict. A result's relevance is shrunk toward that of the others at its logged rank."""
+
+    rows: Rows
+    weight: Array
+    result: Array  # a code from 0
+    rank: Array  # by result
+
+    @classmethod
+    def of(cls, log: ClickLog) -> "Clicks":
+        rows = log.rows()
+        result = pd.factorize(log.candidates.result_keys(rows.candidate))[0]
+        rank = np.round(np.bincount(result, rows.logged_rank) / np.bincount(result)).astype(np.intp)
+        return cls(rows, evidence_weights(log)[rows.impression].astype(float), result, rank)
+
+    def where(self, keep: Array) -> "Clicks":
+        return Clicks(self.rows.where(keep), self.weight[keep], self.result[keep], self.rank)
+
+    def chance(self, fit: Fit) -> Array:
+        return np.minimum(fit.examination.take(self.rows.position, mode="clip") * fit.relevance[self.result], SURE)
+
+    def attention(self, fit: Fit) -> Array:
+        return still_there(self.rows.impression, self.rows.click, self.rows.unseen, self.chance(fit), fit.leaving)
+
+    def log_likelihood(self, chance: Array, leaving: float) -> Array:
+        """Of each row's click, given the rows above it."""
+        rows = self.rows
+        predicted = still_there(rows.impression, rows.click, rows.unseen, chance, leaving) * chance
+        return self.weight * np.log(np.where(rows.click, predicted, 1 - predicted) + TINY)
+
+
+def fit_given(clicks: Clicks, leaving: float) -> Fit:
+    """Relevance and examination in turns, each as clicks over exposure."""
+    rows, results = clicks.rows, len(clicks.rank)
+    hits, position = clicks.weight * rows.click, rows.position
+    own_hits, mean = np.bincount(clicks.result, hits, results), (hits.sum() + 0.5) / clicks.weight.sum()
+    fit = Fit(leaving, np.maximum(np.arange(position.max() + 1), 1) ** -0.5, np.full(results, mean), np.inf)
+    for _ in range(SWEEPS):
+        there = clicks.weight * clicks.attention(fit)
+        exposure = there * fit.examination[position]
+        own_exposure = np.bincount(clicks.result, exposure, results)
+        by_rank = (np.bincount(clicks.rank, own_hits) + 0.5) / (np.bincount(clicks.rank, own_exposure) + 0.5 / mean)
+        strength = PRIOR_CLICKS / mean
+        top, bottom = own_hits + strength * by_rank[clicks.rank], own_exposure + strength
+        without_itself = (top[clicks.result] - hits) / (bottom[clicks.result] - exposure)
+        examination = (np.bincount(position, hits) + 0.5) / (np.bincount(position, there * without_itself) + 1)
+        fit = Fit(leaving, examination, top / bottom, np.inf)
+    chance = np.minimum(fit.examination[position] * without_itself, SURE)
+    return fit._replace(misfit=-float(clicks.log_likelihood(chance, leaving).sum()))
+
+
+def best_fit(clicks: Clicks) -> Fit:
+    found = minimize_scalar(
+        lambda leaving: fit_given(clicks, leaving).misfit, bounds=(0, MOST_LEAVING), options={"xatol": 0.01}
+    )
+    return fit_given(clicks, float(found.x))
+
+
+def predicts_better(log: ClickLog) -> bool:
+    """Whether it clearly beats the position model on held-out impressions. The simpler one wins a tie."""
+    sample = log.sample(SAMPLE_ROWS, by="list").sample(2 * SAMPLE_ROWS)
+    clicks = Clicks.of(sample)
+    is_held = (uniform(combine(sample["key"], Salt.CLICK_MODEL)) < HELD_OUT)[clicks.rows.impression]
+    if is_held.all() or not is_held.any():
+        return False
+    fitted, held = clicks.where(~is_held), clicks.where(is_held)
+    cascade, position = best_fit(fitted), fit_given(fitted, 0.0)
+    ours, theirs = (held.log_likelihood(held.chance(fit), fit.leaving) for fit in (cascade, position))
+    gain = np.bincount(pd.factorize(held.rows.impression)[0], ours - theirs)
+    return bool(cascade.leaving >= LEAST_LEAVING and gain.sum() > STANDARD_ERRORS * gain.std() * np.sqrt(len(gain)))
