@@ -44,7 +44,15 @@ def test_a_version_1_bias_opens_whole():
         ["phone", 1, 0.2],
         ["phone", 0.4, 0.05],
     ]
-    assert bias.findings[0].level == "noted" and json.loads(json.dumps(bias.to_dict())) == sample("bias")
+    assert bias.findings[0].level == "noted"
+    assert json.loads(json.dumps(bias.to_dict())) == sample("bias") | {"version": 2, "click_model": "position"}
+
+
+def test_a_version_2_bias_opens_whole():
+    bias = OPENERS["bias"](sample("bias", 2))
+    log = ulter.read_log(pd.DataFrame({"impression_id": 1, "doc_id": ["a", "b"], "position": [1, 2], "click": [1, 0]}))
+    assert bias.attention(log.rows()).tolist() == [1, 0.25]
+    assert json.loads(json.dumps(bias.to_dict())) == sample("bias", 2)
 
 
 def test_a_version_1_move_opens():

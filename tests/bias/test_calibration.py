@@ -182,11 +182,17 @@ def test_a_shuffle_that_is_not_one_is_caught(evidence, fault):
         if evidence == "original positions"
         else ulter.read_log(table.drop(columns="original_position"), of.frame())
     )
-    assert finding(ulter.calibrate(log), "randomness").blocking
+    bias = ulter.calibrate(log)
+    if (fault, evidence) == ("depth not logged", "original positions"):  # those show how deep it went
+        assert not bias.blocking and bias.measured.tolist() == [True] * 5 + [False] * 5
+    else:
+        assert finding(bias, "randomness").blocking
 
 
 def test_cascade_users_unlike_traffic_and_drift_are_noticed():
-    assert finding(ulter.calibrate(simulated(users=Users(eta=0, cascade=0.9))), "cascade").blocking
+    assert finding(
+        ulter.calibrate(simulated(users=Users(eta=0, cascade=0.9)), click_model="position"), "cascade"
+    ).blocking
     table = simulate(corpus(), 8000, designs={"swap": 0.3})
     table["device"] = np.where(table["intervention"] == "swap", "phone", "desk")
     assert finding(ulter.calibrate(ulter.read_log(table)), "traffic").blocking

@@ -152,7 +152,7 @@ def test_an_assumed_curve_does_not_promote_what_only_exploits_it(users):
 
 def test_a_failed_check_blocks():
     log = logged(users=Users(cascade=0.95))
-    verdict = ulter.compare(Lookup(OF, GOOD), None, log, ulter.calibrate(log))
+    verdict = ulter.compare(Lookup(OF, GOOD), None, log, ulter.calibrate(log, click_model="position"))
     assert verdict.low > 0 and not verdict.promote and "cascade" in " ".join(verdict.reasons)
 
 

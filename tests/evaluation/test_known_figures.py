@@ -40,11 +40,15 @@ def ranklens(folder):
 def figures(log, challenger, champion):
     past, recent = log.split()
     bias = ulter.calibrate(past, by="device" if "device" in log.labels else None)
-    verdicts = [replace(ulter.compare(challenger, rival, recent, bias), frequencies=[]) for rival in (None, champion)]
+    verdicts = [
+        replace(ulter.compare(challenger, rival, recent, bias), frequencies=[], changes=[])
+        for rival in (None, champion)
+    ]
+    sizes = {finding.name: finding.size for finding in bias.findings}
     return {
         "outcomes": [bias.method, bias.trust, *(verdict.outcome for verdict in verdicts)],
         "curve": bias.to_frame()[["propensity", "low", "high"]].to_numpy().ravel().tolist(),
-        "checks": [finding.size for finding in bias.findings],
+        "checks": [sizes[name] for name in ("randomness", "traffic", "cascade", "selection") if name in sizes],
         "effective clicks": [verdict.effective_clicks for verdict in verdicts],
         "estimates": [
             figure

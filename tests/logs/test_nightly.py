@@ -105,7 +105,7 @@ def test_the_documented_format_needs_one_line_to_register(tmp_path, monkeypatch)
     section = (ROOT / "docs/development.md").read_text().split("## Add a log format")[1]
     example = {}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], example)
-    with pytest.raises(ulter.SettingsError, match="format.*one of table, joined, ubi, metarank"):
+    with pytest.raises(ulter.SettingsError, match="format.*one of table, joined, lists"):
         Nights(tmp_path / "unregistered", "pages")
     monkeypatch.setitem(FORMATS, "pages", example["read_pages"])
 

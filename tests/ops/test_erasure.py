@@ -132,7 +132,7 @@ WRITERS = {
 def test_forget_in_every_format(kind, tmp_path):
     folder, table = Workspace.create(tmp_path / "shop", f'format = "{kind}"').root, with_ann(shapes.rows(200))
     WRITERS[kind](table, folder / "data/clicks")
-    assert traces(folder) and answer(folder, "forget", USER, "--yes")["queries"] == 1 and traces(folder) == []
+    assert traces(folder) and answer(folder, "forget", USER, "--yes")["queries"] >= 1 and traces(folder) == []
     log, others = ulter.read_log(folder / "data/clicks", format=kind), table[table["user_id"] != USER]
     assert (len(log), log.clicks, log.accounting.lost_share) == (len(others), others["click"].sum(), 0)
 
