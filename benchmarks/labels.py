@@ -24,8 +24,12 @@ CLICKS = 20_000
 def one_fold(train: Judgments, test: Judgments, setting: str, seed: int) -> tuple[dict[int, Fitted], float]:
     log = ulter.read_log(setting_log(train, setting, CLICKS, seed), train.frame(), segments=[])
     table, fits = ulter.labels(log, ulter.calibrate(log), features=True), {}
+    by_query = (
+        table.assign(part=table["weight"] * table["relevance"]).groupby("query_id")[["part", "weight"]].transform("sum")
+    )
+    level = by_query["part"] / by_query["weight"]  # only differences within a query matter
     for leaves in LEAVES:
-        data = lightgbm.Dataset(table[train.names].to_numpy(), table["relevance"], weight=table["weight"])
+        data = lightgbm.Dataset(table[train.names].to_numpy(), table["relevance"] - level, weight=table["weight"])
         booster = lightgbm.train({"num_leaves": leaves, "num_threads": 1, "verbosity": -1}, data, max(ROUNDS))
         fits[leaves] = Fitted({rounds: booster.predict(test.features, num_iteration=rounds) for rounds in ROUNDS}, 0.0)
     rows = table.merge(train.frame()[["query_id", "doc_id"]].assign(grade=train.grades / train.grades.max()))

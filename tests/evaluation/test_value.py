@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ulter
-from benchmarks import revenue as site
+from benchmarks.revenue import Shop
 from tests.helpers import corpus
 from ulter.evaluation.verdict import Estimate
 from ulter.ranks import dcg
@@ -14,38 +14,39 @@ from ulter.report.plain import in_percent
 from ulter.simulation import Users, simulate, weak_ranker
 
 CURVE = replace(ulter.Bias.assume(eta=1), method="randomized", trust="absent", trust_bound=(0.0, 1.0))
-SCORES = site.cheapener(1.0)
-FEATURES = site.CORPUS.frame().assign(score=SCORES, price=site.prices(1.0))
+SHOP = Shop(3000, 1.0)
+SCORES = SHOP.cheapener()
+FEATURES = SHOP.corpus.frame().assign(score=SCORES, price=SHOP.prices)
 
 
 def test_a_model_that_wins_clicks_and_loses_money_is_blocked_unless_the_loss_is_accepted():
-    log = site.log_of(150_000, 1.0, 0, FEATURES)
+    log = ulter.read_log(SHOP.table(150_000, 0), FEATURES)
     cheap = lambda frame: frame["score"] - 0.2 * np.log(frame["price"])  # noqa: E731
     verdict = ulter.compare(cheap, None, log, CURVE)
     assert verdict.low > 0 and verdict.outcome == "worse" and "clearly loses value" in verdict.reasons[0]
     assert ulter.compare(cheap, None, log, CURVE, protect=["conversion"]).promote
-    worths = [0.1 + 0.9 * site.RELEVANT, 0.2 * site.RELEVANT, 0.2 * site.RELEVANT * site.prices(1.0)]
+    worths = [0.1 + 0.9 * SHOP.relevant, 0.2 * SHOP.relevant, 0.2 * SHOP.relevant * SHOP.prices]
     for change, name, worth in zip(verdict.changes, ("clicks", "conversions", "value"), worths, strict=True):
-        truth = [site.earned(scores, worth) for scores in (site.LOGGER, cheap(FEATURES).to_numpy())]
+        truth = [SHOP.earned(scores, worth) for scores in (SHOP.logger, cheap(FEATURES).to_numpy())]
         assert change.name == name and [change.champion, change.challenger] == pytest.approx(truth, rel=0.05)
 
 
 def test_value_intervals_cover():
-    truth = site.revenue(SCORES, 1.0) - site.revenue(site.LOGGER, 1.0)
+    truth = SHOP.revenue(SCORES) - SHOP.revenue(SHOP.logger)
     changes = [
-        ulter.compare("score", None, site.log_of(3000, 1.0, seed, FEATURES), CURVE).changes[-1] for seed in range(60)
+        ulter.compare("score", None, ulter.read_log(SHOP.table(3000, seed), FEATURES), CURVE).changes[-1]
+        for seed in range(60)
     ]
     assert np.mean([change.low <= truth <= change.high for change in changes]) > 0.86
 
 
 @pytest.mark.parametrize("learner", ["auto", "svm"])
 def test_training_on_value_earns_more_and_one_huge_order_changes_little(learner):
-    options = {"users": site.USERS, "rankers": site.LOGGER, "prices": site.prices(1.0)}
-    table, features = simulate(site.CORPUS, 15_000, **options), FEATURES.drop(columns="score")
+    table, features = SHOP.table(15_000, 0), FEATURES.drop(columns="score")
     table.loc[table.query("conversion == 1 and conversion_value < 10").index[0], "conversion_value"] = 1e9
     log = ulter.read_log(table, features)
     models = {label: ulter.train(log, CURVE, learner, label=label) for label in ("click", "value")}
-    earned = {label: site.revenue(model.predict(features), 1.0) for label, model in models.items()}
+    earned = {label: SHOP.revenue(model.predict(features)) for label, model in models.items()}
     assert earned["value"] > 1.1 * earned["click"]
     assert ulter.Ranker.from_dict(models["value"].to_dict()).label.noun == "value"
 

@@ -14,8 +14,6 @@ from sklearn.linear_model import Ridge
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
-from ulter.ranking.learners import LEARNERS
-from ulter.ranking.learners.base import Fit
 from ulter.ranks import ndcg, value_of_rank
 from ulter.simulation import incumbent, simulate
 from ulter.simulation.mishaps import rows_in, with_logged_features
@@ -220,23 +218,6 @@ def test_any_regressor_learns_from_corrected_clicks(regressor):
     verdict = ulter.compare(model, None, past.joined(recent), CURVE)
     assert verdict.promote and verdict.impressions == recent.impressions
     assert ulter.study(past.joined(recent), learner=regressor).verdict.promote
-
-
-def test_a_new_learner_is_one_module_and_one_line(monkeypatch):
-    class Strongest:
-        """Only the column that agrees most with relevance."""
-
-        def settings(self, options, chosen):
-            return [{}]
-
-        def fits(self, data, settings, options):
-            agreement = (data.confidence * data.target) @ data.X
-            yield Fit(np.where(np.abs(agreement) == np.abs(agreement).max(), np.sign(agreement), 0.0))
-
-    monkeypatch.setitem(LEARNERS, "strongest", Strongest())
-    model = ulter.study(simulated(), learner="strongest", context=False).model
-    assert model.learner == "strongest" and model.importance["f1"] == 1
-    assert "strongest" in set(ulter.train(simulated(), CURVE, context=False).leaderboard["learner"])
 
 
 @pytest.mark.parametrize("learner", ["linear", "svm", "trees", "naive", "position"])

@@ -100,6 +100,13 @@ class Lift:
         return float(optimize.brentq(excess, -reach, reach, xtol=reach * QUANTILE_TOLERANCE))
 
     def interval(self, tail: float) -> tuple[float, float]:
-        """Both ends move toward the long tail, by Johnson's correction (1978): skew x (2 z^2 + 1) / 6 errors."""
-        shift = self.skew * float(2 * special.ndtri(tail) ** 2 + 1) / 6 * self.error
-        return self.quantile(tail) + shift, self.quantile(1 - tail) + shift
+        """With a skew, the ends move as Hall's transformation (1992) says: far out toward the long tail.
+
+        It makes the studentised mean T symmetric, as T + a T^2 + a^2 T^3 / 3 + a / 2, with a = skew / 3.
+        """
+        low, high = self.quantile(tail), self.quantile(1 - tail)
+        if not self.skew:
+            return low, high
+        a, usual = self.skew / 3, special.stdtrit(self.freedom, np.array([1 - tail, tail]))
+        moves = self.error * (usual - (np.cbrt(1 + 3 * a * (usual - a / 2)) - 1) / a)
+        return low + float(moves[0]), high + float(moves[1])
