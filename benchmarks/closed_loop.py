@@ -1,6 +1,6 @@
 """Thirty days in which each night's model reranks the traffic that trains its successor. Clicks are simulated.
 
-python -m benchmarks.closed_loop [SEEDS]
+python -m benchmarks.closed_loop [SEEDS] [IMPRESSIONS_A_DAY]
 
 The first stage is the hidden incumbent on MQ2007. Each day some results are new, and some change in appeal.
 """
@@ -29,7 +29,7 @@ from ulter.simulation.mishaps import rows_in
 from ulter.studies import Precedent, Study
 
 DAYS = 30
-DAILY_IMPRESSIONS = 1500
+DAILY_IMPRESSIONS = int(sys.argv[2]) if sys.argv[2:] else 1500
 NEW_SHARE, CHANGING_SHARE = 0.02, 0.01  # of the results, each day
 
 Scorer = Callable[[Site], Array]

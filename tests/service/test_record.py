@@ -6,7 +6,6 @@ import os
 import time
 
 import numpy as np
-import pandas as pd
 import pytest
 from filelock import FileLock
 from hypothesis import given
@@ -114,7 +113,7 @@ def test_a_full_disk_is_loud_leaves_no_part_and_keeps_the_feedback(recorder, mon
 
 
 def test_a_record_reads_beside_a_teams_own_files_and_their_settings(recorder):
-    own = simulate(corpus(), 300, designs={}, start=str(pd.Timestamp.now().date())).rename(columns={"doc_id": "sku"})
+    own = simulate(corpus(), 300, designs={}).rename(columns={"doc_id": "sku"})
     own = own.assign(position=own["position"] - 1).drop(columns="original_position", errors="ignore")
     features = corpus().frame().rename(columns={"doc_id": "sku"})
     serve(recorder, "r1", [{"doc_id": "a", "f1": 77.0}, {"doc_id": "b", "f1": 78.0}])

@@ -35,6 +35,7 @@ PER_IMPRESSION = (
     "candidate_count",
     "sample_weight",
     "model_version",
+    "recorded",
 )
 FAULTS = {
     kernels.SHARED_POSITION: (

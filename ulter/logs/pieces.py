@@ -161,6 +161,8 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         if (declared := Intervention.__members__.get(options.intervention.upper())) is None:
             raise SettingsError("intervention must be none, swap, shuffle or explore.")
         parts["intervention"] = np.full(size, declared, np.int8)
+    if rows.batch.recorded_features is not None:
+        parts["recorded"] = np.ones(size, np.int8)
     if rows.times is not None and rows.times[0] != NO_TIME:
         parts["time"] = np.full(size, np.iinfo(np.int64).max)
         np.minimum.at(parts["time"], fragment, rows.times)

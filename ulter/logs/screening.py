@@ -66,7 +66,8 @@ def _misdated(log: ClickLog) -> Array:
     usual = float(np.quantile(counts, 0.5, weights=counts, method="inverted_cdf"))  # the median impression's day
     last = _last_sound_day(days, counts, usual)
     first = -_last_sound_day(-days[::-1], counts[::-1], usual)
-    return (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
+    far = (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
+    return far & (log["recorded"] == 0) if "recorded" in log else far  # the service's clock is no visitor's
 
 
 def _last_sound_day(days: Array, counts: Array, usual: float) -> int:

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from ulter.arrays import Array, combine, hash_text
+from ulter.arrays import Array, combine, hash_text, ranges
 from ulter.sources.accounting import Accounting
 from ulter.sources.schema import ReadOptions
 from ulter.sources.source import Source, reading
@@ -71,7 +71,8 @@ def read_record(files: Sequence[Source], options: ReadOptions) -> tuple[list[Sou
 
     tables, rows, retried, joined = [], 0, 0, 0
     for file, own, kept in zip(pages, served, is_latest, strict=False):
-        mine = outcomes.loc[outcomes.index.isin(own["key"][kept])] if len(outcomes) else outcomes
+        first, end = (outcomes.index.searchsorted(own["key"][kept].to_numpy(), side) for side in ("left", "right"))
+        mine = outcomes.iloc[ranges(first, end - first)]
         if len(mine):
             shown = _columns(file, ["impression_id", "doc_id"])
             mine = mine[mine["result"].isin(_result_keys(shown))]
@@ -128,7 +129,7 @@ def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
         conversion_value=("value", "last"),
         events=("type", "size"),
     )
-    return by_result.set_index("key")
+    return by_result.set_index("key").sort_index(kind="stable")
 
 
 def _click_rows(file: Source, kept: Array, outcomes: pd.DataFrame, options: ReadOptions) -> Iterator[Batch]:
