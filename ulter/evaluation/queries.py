@@ -34,6 +34,7 @@ def moved_most(
     mean = np.average(lift, weights=searches)
     spread = max(np.average((lift - mean) ** 2 - noise, weights=searches**2), 0.0)
     shrunk = mean + spread / (spread + noise + TINY) * (lift - mean)
+    doubt = np.sqrt(spread * noise / (spread + noise + TINY))  # of `shrunk`
     usual = max((window.traffic * before) @ relevance / searches.sum(), TINY)
     may_be_named = np.isin(queries, arena.named_queries) & (queries > 0) & (noise > 0)
 
@@ -49,7 +50,7 @@ def moved_most(
         return QueryChange(text, round(searches[query]), float(shrunk[query] / usual), *pages)
 
     def top(sign: int) -> list[QueryChange]:
-        chosen = np.flatnonzero(may_be_named & (sign * shrunk > 0) & (sign * lift > 0))
+        chosen = np.flatnonzero(may_be_named & (sign * shrunk > doubt) & (sign * lift > 0))
         return [described(query) for query in chosen[np.argsort(-sign * shrunk[chosen], kind="stable")][:LISTED]]
 
     return top(1), top(-1)

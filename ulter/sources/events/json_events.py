@@ -94,7 +94,11 @@ def as_text(value: Any) -> str | None:
 
 def opaque(person: Any, place: Any) -> str | None:
     """An id for one person's views of one list. Messages show impression ids, and must show no user's."""
-    return hashlib.sha256(f"{person}\0{place}".encode(errors="replace")).hexdigest()[:20] if person else None
+    return (
+        hashlib.sha256(f"{as_text(person)}\0{as_text(place)}".encode(errors="replace")).hexdigest()[:20]
+        if person
+        else None
+    )
 
 
 def is_wanted(record: Record, options: ReadOptions, *, required: bool) -> bool:
