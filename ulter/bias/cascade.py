@@ -25,7 +25,7 @@ SAMPLE_ROWS = 300_000  # give `leaving` to about 0.01
 MOST_LEAVING = 0.98  # so that no attention is 0
 LEAST_LEAVING = 0.15  # with less, a curve by position does as well
 HELD_OUT, STANDARD_ERRORS = 1 / 3, 3.0
-PRIOR_CLICKS = 1.5  # a result's relevance is taken half from its own clicks once it should have had this many
+PRIOR_CLICKS = 0.5  # a result's relevance is taken half from its own clicks once it should have had this many
 SWEEPS = 4
 SURE = 0.98  # no predicted chance is higher, so that one surprise cannot decide a likelihood
 
