@@ -28,7 +28,7 @@ from ulter.ranks import dcg, value_of_rank
 from ulter.simulation.mishaps import rows_in
 from ulter.studies import Precedent, Study
 
-DAYS = 30
+DAYS, QUERIES = 30, 800
 DAILY_IMPRESSIONS = int(sys.argv[2]) if sys.argv[2:] else 1500
 NEW_SHARE, CHANGING_SHARE = 0.02, 0.01  # of the results, each day
 
@@ -42,22 +42,32 @@ class Run(NamedTuple):
 
 
 def days_of(seed: int) -> Iterator[Site]:
-    """A new result is like a random one of the first day's. The incumbent never learns of a change in appeal."""
-    first, rng = site("mq2007", "hidden", seed), np.random.default_rng([seed, 12])
-    today, size = replace(first, known=len(first.page.query_ids)), len(first.rank)
+    """The incumbent never learns of a change in appeal.
+
+    A new result is one of another query's, which the site has never shown. A copy of one that it has would let trees
+    know it by its features.
+    """
+    whole, rng = site("mq2007", "hidden", seed), np.random.default_rng([seed, 12])
+    page = whole.page.subset(np.arange(QUERIES))
+    size = len(page.grades)
+    today, unused = (
+        Site(page, whole.rank[:size], QUERIES, whole.scores[:size]),
+        rng.permutation(np.arange(size, len(whole.rank))),
+    )
     for day in range(DAYS):
         yield today
         new, changed = rng.random(size) < NEW_SHARE, rng.random(size) < CHANGING_SHARE
         like = rng.integers(size, size=size)
+        like[new], unused = np.split(unused, [new.sum()])
         page = replace(
             today.page,
-            features=np.where(new[:, None], first.page.features[like], today.page.features),
-            grades=np.where(new | changed, first.page.grades[like], today.page.grades),
+            features=np.where(new[:, None], whole.page.features[like], today.page.features),
+            grades=np.where(new | changed, whole.page.grades[like], today.page.grades),
             doc_ids=np.where(new, np.char.add(f"new-{day}-", np.arange(size).astype(str)), today.page.doc_ids),
         )
-        scores = np.where(new, first.scores[like], today.scores)
+        scores = np.where(new, whole.scores[like], today.scores)
         rank = value_of_rank(scores + 1e-9 * rng.random(size), page.offsets, np.arange(1.0, 11)).astype(int)
-        today = Site(page, rank, today.known, scores)
+        today = Site(page, rank, QUERIES, scores)
 
 
 def quality(today: Site, scores: Array) -> float:
@@ -154,4 +164,4 @@ def main(seeds: int) -> None:
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        main(int(sys.argv[1]) if sys.argv[1:] else 5)
+        main(int(sys.argv[1]) if sys.argv[1:] else 3)

@@ -117,8 +117,9 @@ def test_trust_bias_and_cascades_are_still_found(seed):
     bias = ulter.calibrate(ulter.read_log(trusting, OF.frame()))
     assert bias.trust == "measured" and not bias.blocking
     assert np.mean(bias.alpha[0] / Users(trust=True).propensity(POSITIONS)) == pytest.approx(1, abs=0.2)
-    stopping = thinned(whole(30_000, seed, users=Users(eta=0, cascade=0.9)), seed)
-    assert ulter.calibrate(ulter.read_log(stopping)).leaving == pytest.approx(0.9, abs=0.05)
+    stopping = whole(30_000, seed, users=Users(eta=0, cascade=0.9))
+    full, part = (ulter.calibrate(ulter.read_log(table)) for table in (stopping, thinned(stopping, seed)))
+    assert part.click_model == "cascade" and part.leaving == pytest.approx(full.leaving, abs=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
