@@ -117,10 +117,10 @@ class Erasure:
         for draft in [*data.rglob(".drafts/*"), *data.rglob(".*.partial")]:
             if not draft.name.startswith(".ulter-"):  # the service may be writing that one now
                 shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        listed = {digest for listing in self.archive.versions().values() for digest in listing.values()}
+        listed = {digest for listing in self.archive.folders().values() for digest in listing.values()}
         for digest in self.archive.digests():
             if digest not in listed and not digest.endswith(".dir") and self._names_them(self.archive.path(digest)):
-                self.archive.delete([digest])
+                self.archive.path(digest).unlink()  # only here: on the remote it may be someone else's
 
     def _names_them(self, path: Path) -> bool:
         try:

@@ -1,6 +1,5 @@
 """Every data version that a workspace can reach, in DVC's cache and on its remote, to read, add to and delete from."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator
@@ -15,11 +14,6 @@ from ulter.sources.source import Source
 from ulter.sources.tables.batches import is_stray
 
 Listing = dict[str, str]  # by a file's name in the workspace, its hash
-
-
-def hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def is_data(name: str) -> bool:
@@ -56,12 +50,13 @@ class Archive:
     def digests(self) -> list[str]:
         return sorted(self.repo.cache.local.all())
 
+    def folders(self) -> dict[str, Listing]:
+        """Every folder in the cache, the team's own too."""
+        named = (digest for digest in self.digests() if digest.endswith(".dir"))
+        return {own: versioning.listing(self.repo, own) for own in named if versioning.is_intact(self.repo, own)}
+
     def versions(self) -> dict[str, Listing]:
-        whole = (
-            digest for digest in self.digests() if digest.endswith(".dir") and versioning.is_intact(self.repo, digest)
-        )
-        listings = {digest: versioning.listing(self.repo, digest) for digest in whole}
-        return {digest: own for digest, own in listings.items() if any(map(is_data, own))}
+        return {digest: own for digest, own in self.folders().items() if any(map(is_data, own))}
 
     def files(self) -> list[Source]:
         """Each stored file once, under a name that it had."""
@@ -71,7 +66,7 @@ class Archive:
         ]
 
     def add_file(self, path: Path, ending: str = "") -> str:
-        target = self.path(digest := hash_of(path) + ending)
+        target = self.path(digest := versioning.hash_of(path) + ending)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, partial := target.with_suffix(".tmp"))
         partial.replace(target)

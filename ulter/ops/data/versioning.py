@@ -173,14 +173,17 @@ def object_path(repo: Repo, digest: str) -> Path:
     return Path(repo.cache.local.oid_to_path(digest))
 
 
+def hash_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
 def is_intact(repo: Repo, digest: str) -> bool:
     """Check an object against its name, and delete it if it is damaged, so that DVC writes it again."""
     path = object_path(repo, digest)
     if not path.exists():
         return False
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if found == digest.removesuffix(".dir"):
+    if hash_of(path) == digest.removesuffix(".dir"):
         return True
     path.unlink()
     return False
