@@ -30,7 +30,6 @@ from ulter.studies import Precedent, Study
 
 DAYS, QUERIES = 30, 800
 DAILY_IMPRESSIONS = 1500
-VARIANT = "ulter, `holdout_days = 2`"  # in the table, and not in the plot
 NEW_SHARE, CHANGING_SHARE = 0.02, 0.01  # of the results, each day
 
 Scorer = Callable[[Site], Array]
@@ -78,16 +77,15 @@ def quality(today: Site, scores: Array) -> float:
     return float(served / ideal)
 
 
-def with_ulter(holdout_days: float | None = None) -> Pipeline:
-    """The steps of `ulter run`."""
-    settings = Settings.model_validate({"gate": {"holdout_days": holdout_days}})
+def with_ulter() -> Pipeline:
+    """The steps of `ulter run`, at their defaults."""
     logs, features, precedent = [], pd.DataFrame(), Precedent()
 
     def night(today: Site, log: pd.DataFrame) -> Scorer | None:
         nonlocal features, precedent
         logs.append(log)
         features = pd.concat([features, today.page.frame()]).drop_duplicates(["query_id", "doc_id"])
-        study = Study(ulter.read_log(logs, features, segments=[]), settings, precedent).run()
+        study = Study(ulter.read_log(logs, features, segments=[]), Settings(), precedent).run()
         precedent = replace(precedent, windows=[*precedent.windows, window_of(study.recent)])
         if not study.verdict.promote:
             return None
@@ -134,7 +132,6 @@ def main(seeds: int) -> None:
         "ulter": with_ulter,
         "LightGBM with position, nightly": with_lightgbm,
         "The incumbent alone": lambda: lambda today, log: None,
-        VARIANT: lambda: with_ulter(holdout_days=2),
     }
     figure = Figure(figsize=(7, 3.4))
     axes, rows = figure.subplots(), []
@@ -142,9 +139,8 @@ def main(seeds: int) -> None:
         runs = [live(seed, pipeline()) for seed in range(seeds)]
         served, changes = np.array([run.quality for run in runs]), np.concatenate([run.changes for run in runs])
         mean, error, days = served.mean(axis=0), served.std(axis=0, ddof=1) / np.sqrt(seeds), np.arange(1, DAYS + 1)
-        if name != VARIANT:
-            axes.plot(days, mean, label=name)
-            axes.fill_between(days, mean - error, mean + error, alpha=0.2)
+        axes.plot(days, mean, label=name)
+        axes.fill_between(days, mean - error, mean + error, alpha=0.2)
         rows.append(
             {
                 "Pipeline": name,
@@ -168,4 +164,4 @@ def main(seeds: int) -> None:
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        main(int(sys.argv[1]) if sys.argv[1:] else 3)
+        main(int(sys.argv[1]) if sys.argv[1:] else 5)

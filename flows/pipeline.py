@@ -138,6 +138,7 @@ class Challenge:
             "settings": workspace.settings.decisive(),
             "suites": self.suites,
             "warm_start": start and replace(start, context=None).to_dict(),
+            "holdout_days": study.holdout_days,
             "carried": study.carried,
             "champions": self.standing.champions,
         }

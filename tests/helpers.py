@@ -87,8 +87,8 @@ def make_workspace(folder, settings=""):
 
 
 def add_days(folder, month, impressions=5000, **options):
-    options = {"designs": {"swap": 0.3}, "people": 2000, **options}
-    clicks = simulate(corpus(), impressions, start=f"2026-{month:02}-01", prefix=f"m{month}-", seed=month, **options)
+    options = {"designs": {"swap": 0.3}, "people": 2000, "start": f"2026-{month:02}-01", **options}
+    clicks = simulate(corpus(), impressions, prefix=f"m{month}-", seed=month, **options)
     clicks["user_id"] = "private-" + clicks["user_id"].astype(str)
     clicks.to_csv(folder / f"data/clicks/{month:02}.csv", index=False)
     return clicks

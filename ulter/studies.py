@@ -11,6 +11,7 @@ from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import forms_of, if_any_passes
 from ulter.evaluation.gate import Hearing
+from ulter.evaluation.holdout import days_against
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
@@ -24,8 +25,6 @@ from ulter.ranking.training import SOLVED, train
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import matches
 
-USUAL_HOLDOUT_DAYS = 7
-ENOUGH_CLICKS = 5000  # in a holdout, to see a lift of about 5%
 ALREADY_GUARDED = ("*",)  # as `not_leaks`: the guard step has looked at every feature
 
 # Runs one named step. The flow passes one that makes it a Prefect task.
@@ -63,7 +62,11 @@ class Study:
         self.regressor, self.outside = regressor, outside
         if settings.train.context:
             log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
-        self._earlier, self.recent = _split(log, settings)
+        gate, renews_memory = settings.gate, settings.train.context and outside is None and regressor is None
+        self.holdout_days = gate.holdout_days or days_against(
+            self.precedent.champion if renews_memory else None, log, gate.holdout, gate.min_effective_clicks
+        )
+        self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
         self.bias: Bias | None = None
@@ -247,17 +250,6 @@ def _needs(model: Any) -> list[tuple[str, bool | None]]:
     """Each feature that a model is known to read, and whether as a category; None if it does not say."""
     names = getattr(model, "features", None) or ()
     return [(name, name in model.categorical if isinstance(model, Ranker) else None) for name in names]
-
-
-def _split(log: ClickLog, settings: Settings) -> tuple[ClickLog, ClickLog]:
-    """By default the holdout spans a week, and is doubled while it is short both of clicks and of its share."""
-    gate, days = settings.gate, settings.gate.holdout_days or USUAL_HOLDOUT_DAYS
-    widest = log.split(gate.holdout)[1].impressions
-    while True:
-        past, recent = log.split(gate.holdout, max_days=days)
-        if gate.holdout_days or recent.impressions == widest or recent.clicks >= ENOUGH_CLICKS:
-            return past, recent
-        days *= 2
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -145,10 +145,10 @@ def test_the_plugins_features_always_match_and_give_our_scores(call, kind):
 @pytest.mark.parametrize("shards", [1, 5])
 def test_only_the_judged_depth_is_reranked_and_the_first_stage_score_can_be_a_feature(call, shards):
     ranker, index = model("svm", "quantile"), f"window-{shards}"
-    rows = [row | {"f5": 0.02 * (100 - n)} for n, row in enumerate(probes(ranker)[:100])]
-    make_index(call, index, [{"first" if name == "f5" else name: x for name, x in row.items()} for row in rows], shards)
+    rows = [row | {"f3": 0.02 * (100 - n)} for n, row in enumerate(probes(ranker)[:100])]
+    make_index(call, index, [{"first" if name == "f3" else name: x for name, x in row.items()} for row in rows], shards)
     query = {"query": {"function_score": {"field_value_factor": {"field": "first"}}}}
-    files = exported(ranker, "painless", "m", 10, fields={"f5": "_score"})
+    files = exported(ranker, "painless", "m", 10, fields={"f3": "_score"})
     request, first, second = files["request.json"], files["sharded.json"]["first"], files["sharded.json"]["second"]
     with pytest.raises(Refused, match="replace_this_with_your_first_stage_query"):
         search(call, index, query | request)
@@ -165,6 +165,6 @@ def test_only_the_judged_depth_is_reranked_and_the_first_stage_score_can_be_a_fe
     assert found[:10] == np.argsort(-ours).tolist()
     np.testing.assert_allclose(scores[:10], ours[found[:10]], rtol=1e-6)
 
-    files = exported(ranker, "opensearch", "m", 10, fields={"f5": "_score"})
+    files = exported(ranker, "opensearch", "m", 10, fields={"f3": "_score"})
     scores = plugin_scores(call, index, files, len(rows), query)
     np.testing.assert_allclose(scores, expected(ranker, rows, files), rtol=1e-5)

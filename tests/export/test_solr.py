@@ -164,10 +164,10 @@ def test_versions_too_large_for_the_model_store_outlive_a_reload(solr):
 @pytest.mark.parametrize("collection", ["one", "five"])
 def test_only_the_judged_depth_is_reranked_and_the_first_stage_score_can_be_a_feature(solr, collection):
     ranker, first_stage = model("svm", "quantile"), "{!func}first"
-    rows = [row | {"f5": 0.02 * (100 - n)} for n, row in enumerate(probes(ranker)[:100])]
-    renamed = {"f5": "first", AWKWARD: "offer.price"}
+    rows = [row | {"f3": 0.02 * (100 - n)} for n, row in enumerate(probes(ranker)[:100])]
+    renamed = {"f3": "first", AWKWARD: "offer.price"}
     solr.index(collection, "window", [{renamed.get(name, name): x for name, x in row.items()} for row in rows])
-    files = exported(ranker, "solr", f"window-{collection}", 10, fields={"f5": "_score", AWKWARD: "offer.price"})
+    files = exported(ranker, "solr", f"window-{collection}", 10, fields={"f3": "_score", AWKWARD: "offer.price"})
     solr.deploy(files)
     solr.reload(collection)
     hits = solr.search(collection, "window", files["request.json"], first_stage)

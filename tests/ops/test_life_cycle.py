@@ -78,7 +78,7 @@ def test_promote_unchanged_keep_and_refuse(workspace):
     run = client.get_run(kept["run_id"])
     assert {"lift", "validation_dcg/svm", "validation_dcg/naive", "propensity", "tuning/svm"} <= set(run.data.metrics)
     assert run.inputs.dataset_inputs[0].dataset.digest in kept["data_version"] and run.info.run_name.startswith(
-        "v2 svm kept"
+        "v2 svm not promoted, v1 stays"
     )
     assert {"report.html", "curve.json", "validation.json", "model"} <= {
         file.path for file in client.list_artifacts(kept["run_id"])
@@ -241,6 +241,16 @@ def test_a_change_of_features_leaves_a_version_to_promote_and_to_reproduce(works
     for version in "12":
         registry(workspace).client.delete_model_version("ulter-ranker", version)
     assert answer(workspace, "reproduce", 3)["largest_difference"] == 0
+
+
+def test_a_version_that_was_judged_on_a_short_holdout_is_reproduced(workspace):
+    answer(workspace, "run")
+    add_days(workspace, 2, 1000, start="2026-01-11", days=2)
+    configure(workspace, "\n[gate]\nmin_effective_clicks = 30\n")
+    answer(workspace, "run")
+    versions = registry(workspace)
+    assert versions.stored(versions.version(2), "recipe")["holdout_days"] == 1
+    assert answer(workspace, "reproduce", 2)["largest_difference"] == 0
 
 
 def test_a_moved_workspace_reproduces_from_the_remote(workspace, tmp_path):

@@ -36,9 +36,9 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     original, recipe = registry.ranker(version, "reproduced"), registry.stored(version, "recipe")
     if why := version.tags.get("data_changed"):
         raise DataError(f"Version {number} can no longer be reproduced exactly, as its data have changed: {why}.")
-    settings = parse_settings(recipe["settings"], f"version {number}").model_copy(
-        update={"compute": workspace.settings.compute}
-    )
+    settings = parse_settings(recipe["settings"], f"version {number}")
+    gate = settings.gate.model_copy(update={"holdout_days": recipe.get("holdout_days", settings.gate.holdout_days)})
+    settings = settings.model_copy(update={"compute": workspace.settings.compute, "gate": gate})
     start = _warm_start(registry, recipe["warm_start"])
     start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
     with workspace.lock("run"):
