@@ -12,7 +12,6 @@ from ulter.arrays import Array, offsets_of
 from ulter.bias.bias import GUESS, Bias, Curves
 from ulter.bias.calibration import JOINT, top_rates
 from ulter.bias.estimators.guess import POSITION_SHARE
-from ulter.bias.evidence import common_queries
 from ulter.bias.label import CLICKS, CONVERSIONS, VALUE, Label
 from ulter.evaluation.verdict import Estimate
 from ulter.evaluation.window import Weighed, Window
@@ -24,8 +23,6 @@ TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
 MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
 FREQUENT = 20  # earlier impressions of a query; from about there its own clicks outweigh the features
-FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
-NAMING_ROWS = 10_000_000
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
@@ -70,13 +67,6 @@ class Arena:
     @cached_property
     def window(self) -> Window:
         return Window(self.log, self.label, self.curve)
-
-    @cached_property
-    def named_queries(self) -> Array:
-        """The hashes of those that a report may name."""
-        whole = self.judged.whole
-        sample = whole.select(np.isin(whole.queries, np.unique(self.log.queries))).sample(NAMING_ROWS)
-        return common_queries(sample, FEWEST_PEOPLE)
 
     @cached_property
     def effective_clicks(self) -> float:

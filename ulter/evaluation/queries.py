@@ -8,11 +8,15 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import TINY, Array
+from ulter.bias.evidence import common_queries
 from ulter.evaluation.contest import Arena
 from ulter.evaluation.verdict import QueryChange
+from ulter.logs.log import ClickLog
 from ulter.ranks import discounts
 
 LISTED, PAGE_TOP = 10, 5
+FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
+MOST_CONSIDERED = 1000  # of the queries that moved most; counting the people behind every query takes seconds
 
 
 def moved_most(
@@ -36,7 +40,6 @@ def moved_most(
     shrunk = mean + spread / (spread + noise + TINY) * (lift - mean)
     doubt = np.sqrt(spread * noise / (spread + noise + TINY))  # of `shrunk`
     usual = max((window.traffic * before) @ relevance / searches.sum(), TINY)
-    may_be_named = np.isin(queries, arena.named_queries) & (queries > 0) & (noise > 0)
 
     def described(query: int) -> QueryChange:
         lists = np.flatnonzero(of_list == query)
@@ -50,7 +53,16 @@ def moved_most(
         return QueryChange(text, round(searches[query]), float(shrunk[query] / usual), *pages)
 
     def top(sign: int) -> list[QueryChange]:
-        chosen = np.flatnonzero(may_be_named & (sign * shrunk > doubt) & (sign * lift > 0))
-        return [described(query) for query in chosen[np.argsort(-sign * shrunk[chosen], kind="stable")][:LISTED]]
+        chosen = np.flatnonzero((queries > 0) & (noise > 0) & (sign * shrunk > doubt) & (sign * lift > 0))
+        chosen = chosen[np.argsort(-sign * shrunk[chosen], kind="stable")][:MOST_CONSIDERED]
+        return [described(query) for query in chosen[_may_be_named(queries[chosen], arena.judged)][:LISTED]]
 
     return top(1), top(-1)
+
+
+def _may_be_named(queries: Array, log: ClickLog) -> Array:
+    if not len(queries):
+        return np.zeros(0, bool)
+    whole = log.whole
+    asked = whole.select(pd.Series(whole.queries, copy=False).isin(queries).to_numpy())
+    return np.isin(queries, common_queries(asked, FEWEST_PEOPLE))

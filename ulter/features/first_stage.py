@@ -25,12 +25,16 @@ LIVE_SHARE = 0.05  # of a day's telling lists in a version's order, for it to co
 TIED = 1e-5  # of the scores' spread: an engine adds in float32
 
 
-def first_stage_ranks(log: ClickLog) -> Array:
-    """For each of `log.items`, from 1; NaN where it is unknown. Give a log `by_logged_order()`."""
+def first_stage_ranks(log: ClickLog, logged: Array | None = None) -> Array:
+    """For each of `log.items`, from 1; NaN where it is unknown. Give a log `by_logged_order()`.
+
+    `logged` is each item's logged rank, if that is at hand: it saves a pass over the log.
+    """
     candidate = log.items.candidate
     if (given := log.candidates.first_stage[candidate]).all():
         return given.astype(np.float32)
-    rank = _mean_logged_rank(log, log.weights * (log.versions == 0))
+    ours = log.versions != 0
+    rank = _mean_logged_rank(log, log.weights * ~ours) if logged is None or ours.any() else logged
     if log.earlier_ranks is not None:
         rank = np.where(np.isnan(rank), log.earlier_ranks[candidate], rank)
     return np.where(given > 0, given, rank).astype(np.float32)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ulter.arrays import Array, Scratch, combine, first_of
+from ulter.arrays import Array, Scratch, combine, first_of, offsets_of
 from ulter.errors import DataError
 from ulter.logs.feature_tables import FeatureTable
 from ulter.logs.kernels import encode_hashes
@@ -55,8 +56,20 @@ class Candidates:
     def ids(self, which: Array, name: str) -> pd.Series:
         """Their query_id or doc_id as text; "" where the log has none."""
         part = f"candidate_{name.removesuffix('_id')}_text"
-        texts = [own[part] if part in own else pa.repeat("", len(own["candidate_key"])) for own in self.pieces]
-        return pa.chunked_array(texts).take(self.origin[which]).to_pandas()
+        # Piece by piece, since Arrow would first copy every piece's text into one array.
+        origin, starts = self.origin[which], self._piece_starts
+        by_origin = np.argsort(origin)
+        wanted = np.split(origin[by_origin], origin[by_origin].searchsorted(starts[1:-1]))
+        texts = [
+            piece[part].take(own - start) if part in piece else pa.repeat("", len(own))
+            for piece, own, start in zip(self.pieces, wanted, starts, strict=False)
+            if len(own)
+        ]
+        return pa.chunked_array(texts or [pa.repeat("", 0)]).take(np.argsort(by_origin)).to_pandas()
+
+    @cached_property
+    def _piece_starts(self) -> Array:
+        return offsets_of(np.array([len(piece["candidate_key"]) for piece in self.pieces]))
 
     @property
     def has_queries(self) -> bool:

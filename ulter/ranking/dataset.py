@@ -34,6 +34,12 @@ def sample_queries(feedback: Feedback, share: float, most_items: int) -> Feedbac
     return sample_lists(feedback.take(uniform(combine(feedback.unit, Salt.LIST_SAMPLE)) <= share), most_items)
 
 
+def of_sampled_queries(log: ClickLog, share: float) -> ClickLog:
+    """The impressions that `sample_queries` may keep, so that no others need be summed."""
+    kept = (log.queries == 0) | (uniform(combine(log.queries, Salt.LIST_SAMPLE)) <= share)
+    return log.select(kept) if kept.any() else log
+
+
 def preparation_sample(log: ClickLog, feedback: Feedback) -> Feedback:
     return sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40))
 

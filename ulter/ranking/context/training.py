@@ -18,7 +18,7 @@ from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.logs.log import ClickLog
 from ulter.ranking.context.memory import FEWEST_PEOPLE, HALF_LIFE_DAYS, remember
 from ulter.ranking.context.prior import fit_prior
-from ulter.ranking.dataset import Dataset, lists_of, sample_lists, sample_queries
+from ulter.ranking.dataset import Dataset, lists_of, of_sampled_queries, sample_lists, sample_queries
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
 from ulter.ranking.learners import svm, trees
 from ulter.ranking.learners.base import Fit, Options
@@ -88,7 +88,7 @@ class ContextTraining:
     def _feedback(self, part: ClickLog, half_life_days: float | None) -> Feedback:
         clips = [self.plain.parameters["clip"]] if self.plain.learner == "svm" else []
         feedback = self.bias.feedback(part, self.label, weight=part.recency(half_life_days), clips=clips)
-        return replace(feedback, rank=first_stage_ranks(part))
+        return replace(feedback, rank=first_stage_ranks(part, feedback.rank))
 
     def _inputs(self, feedback: Feedback) -> list[Input]:
         numeric = {item["feature"] for item in self.plain.inputs if "level" not in item}
@@ -180,8 +180,10 @@ class ContextTraining:
         except DataError:
             return None
         most = TUNING_CELLS // max(data.reader.width, 20)
+        share = most / len(data.feedback)
         sampled = [
-            sample_queries(self._feedback(part, self._fading), most / len(data.feedback), 2 * most) for part in parts
+            sample_queries(self._feedback(of_sampled_queries(part, share), self._fading), share, 2 * most)
+            for part in parts
         ]
         if not all(feedback.labels.any() for feedback in sampled):
             return None
