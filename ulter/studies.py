@@ -6,6 +6,7 @@ from typing import Any
 
 from ulter.bias.bias import GUESS, Bias
 from ulter.bias.calibration import calibrate
+from ulter.bias.label import Label
 from ulter.config import Settings, study_settings
 from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
@@ -62,10 +63,8 @@ class Study:
         self.regressor, self.outside = regressor, outside
         if settings.train.context:
             log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
-        gate, renews_memory = settings.gate, settings.train.context and outside is None and regressor is None
-        self.holdout_days = gate.holdout_days or days_against(
-            self.precedent.champion if renews_memory else None, log, gate.holdout, gate.min_effective_clicks
-        )
+        gate, renewed = settings.gate, self.precedent.champion if self._renews_champion else None
+        self.holdout_days = gate.holdout_days or days_against(renewed, log, gate.holdout, gate.min_effective_clicks)
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
@@ -75,6 +74,13 @@ class Study:
     def __repr__(self) -> str:
         done = [getattr(self, name, None) for name in ("verdict", "model", "bias")]
         return "\n\n".join(repr(part) for part in done if part is not None)
+
+    @property
+    def _renews_champion(self) -> bool:
+        """Whether the challenger is the champion's kind of model, with later clicks to remember."""
+        champion, chosen = self.precedent.champion, self.settings.train
+        is_ours = isinstance(champion, Ranker) and self.outside is None and self.regressor is None
+        return is_ours and chosen.context and champion.label == Label.named(chosen.label, chosen.conversion_weight)
 
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
         step("calibrate", self.calibrate)

@@ -49,6 +49,7 @@ def test_a_short_holdout_still_has_enough_clicks_and_conversions(champion):
     buying = until(41, users=Users(conversion=0.05))
     daily = buying.rows().conversion.sum() / 41
     assert days_held_out(buying, champion, min_effective_clicks=4.5 * daily / 4) == 5
+    assert days_held_out(buying, champion, min_effective_clicks=1, label="conversion") == 7
 
 
 @pytest.mark.parametrize("seed", range(3))
