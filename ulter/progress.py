@@ -12,6 +12,10 @@ def say(detail: str) -> None:
     LOGGER.debug(detail)
 
 
+def warn(message: str) -> None:
+    LOGGER.warning(message)
+
+
 @contextmanager
 def step(name: str) -> Iterator[None]:
     began = time.monotonic()

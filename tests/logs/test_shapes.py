@@ -1,10 +1,12 @@
 """One log as rows, as lists and as events gives one model. All clicks are simulated."""
 
 import json
+import tomllib
 from functools import cache
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import ulter
 from tests.helpers import corpus
 from tests.logs import shapes
+from ulter.ops.data.proposal import propose
 
 TABLE, FEATURES = shapes.rows(), corpus().frame()
 LISTS = shapes.lists(TABLE)
@@ -57,6 +60,41 @@ def test_lists(kind, clicks, tmp_path):
     write.get(kind, lambda path: table.to_csv(path, index=False))(source)
     columns = {"clicked": "flags"} if clicks == "flags" else {}
     assert_same(ulter.read_log(table if kind == "frame" else source, FEATURES, format="lists", columns=columns))
+
+
+BRANDS = ["Black, Decker", "Levi's", None, 'the "X" | Y']
+PAGE = {"shown": [list("abcd")] * 3, "clicked": [["a"]] * 3, "brand": [BRANDS] * 3, "stars": [[1, None, 2.5, 3]] * 3}
+OF_PAGE = {"format": "lists", "feature_columns": ["brand", "stars"], "categorical": ["brand"]}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame(PAGE),
+        pl.DataFrame(PAGE, strict=False),
+        pd.DataFrame(PAGE).map(repr),
+        pd.DataFrame(PAGE).map(json.dumps),
+        pd.DataFrame(PAGE).map(lambda cell: str(np.array(cell))),
+        pd.DataFrame(PAGE).assign(brand=r"""{"Black, Decker",Levi's,NULL,"the \"X\" | Y"}"""),
+    ],
+)
+def test_gaps_and_separators_within_a_list_keep_each_value_beside_its_result(table):
+    log = ulter.read_log(table, **OF_PAGE)
+    found = log.frame_of(log.rows().candidate)[:4]
+    assert found["brand"].fillna("").tolist() == [brand or "" for brand in BRANDS]
+    np.testing.assert_array_equal(found["stars"], [1, np.nan, 2.5, 3])
+
+
+def test_a_category_that_is_short_in_one_list_is_refused_and_a_pages_own_list_is_not():
+    with pytest.raises(ulter.DataError, match=r"brand has another length.*row 3"):
+        ulter.read_log(pd.DataFrame(PAGE | {"brand": [BRANDS, BRANDS, BRANDS[:3]]}), **OF_PAGE)
+    log = ulter.read_log(pd.DataFrame(PAGE | {"brand": [["x", "y"], ["x"], list("wxyz")]}), **OF_PAGE)
+    assert set(log.frame_of(log.rows().candidate)["brand"]) == {"x|y", "x", "w|x|y|z"}
+
+
+def test_settings_are_proposed_for_lists(tmp_path):
+    LISTS.rename(columns={"query_id": "search_term"}).to_parquet(path := tmp_path / "log.parquet")
+    assert tomllib.loads(propose(path)[0]) == {"format": "lists", "columns": {"query_id": "search_term"}}
 
 
 def test_lists_with_features_no_ids_and_faults():

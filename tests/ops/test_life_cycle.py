@@ -69,7 +69,8 @@ def test_promote_unchanged_keep_and_refuse(workspace):
     add_days(workspace, 2)
     kept = answer(workspace, "run")
     assert (kept["status"], kept["version"], kept["champion"]) == ("kept", 2, 1)
-    assert "Drift since the champion" in Path(kept["report"]).read_text()
+    assert "Drift since the champion" in (report := Path(kept["report"]).read_text())
+    assert "more clicks than today" in report and "No clear change in clicks against the champion" in report
     client = registry(workspace).client
     assert {alias: int(number) for alias, number in client.get_registered_model("ulter-ranker").aliases.items()} == {
         "champion": 1,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightgbm
 import mlflow.lightgbm
+import mlflow.sklearn
 import numpy as np
 import pandas as pd
 import pytest
@@ -97,3 +98,17 @@ def test_compare_takes_a_pyfunc_with_a_signature(tmp_path):
     log, curve = ulter.read_log(simulate(OF, 500), OF.frame()), ulter.Bias.assume(eta=1)
     models = mlflow.pyfunc.load_model(str(tmp_path / "model")), Lookup(OF, booster.predict(X))
     assert ulter.compare(models[0], None, log, curve).lift == ulter.compare(models[1], None, log, curve).lift
+
+
+def test_a_saved_classifier_is_compared_on_its_chances_and_registered_only_if_it_gives_them(workspace, tmp_path):
+    X = OF.frame()[["f3", "f1"]]
+    model = lightgbm.LGBMClassifier(n_estimators=10, n_jobs=1, verbose=-1).fit(X, OF.grades > 0)
+    saving = {"pip_requirements": ["lightgbm"], "serialization_format": "cloudpickle"}
+    mlflow.lightgbm.save_model(model, classes := tmp_path / "classes", **saving)
+    mlflow.sklearn.save_model(model, chances := tmp_path / "chances", pyfunc_predict_fn="predict_proba", **saving)
+    log, curve = ulter.read_log(simulate(OF, 500), OF.frame()), ulter.Bias.assume(eta=1)
+    expected = ulter.compare(Lookup(OF, model.predict_proba(X)[:, 1]), None, log, curve).lift
+    for folder in (classes, chances):
+        assert ulter.compare(mlflow.pyfunc.load_model(str(folder)), None, log, curve).lift == expected
+    refused = cli(workspace, "judge", classes, "--trained-until", "2025-01-01")
+    assert refused.exit_code == 2 and "predict_proba" in refused.stderr

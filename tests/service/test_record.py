@@ -80,6 +80,15 @@ def test_whatever_callers_send_the_record_can_be_read(recorder):
     assert rows["tags"][1] == "x|y"
 
 
+def test_a_field_of_words_is_no_number_even_in_a_file_that_holds_only_digits(recorder):
+    for page, brands in enumerate([("007", "007"), ("Acme", "007"), ("Sony", "3M"), ("007", "007")]):
+        serve(recorder, f"r{page}", [{"doc_id": doc, "f": doc, "brand": brand} for doc, brand in enumerate(brands)])
+        tell(recorder, f"r{page}", "1")
+        recorder.flush()
+    log = ulter.read_log(recorder.folder)
+    assert log.feature_names == ["f"] and log.candidates.text_columns == ["brand"]
+
+
 def test_merging_keeps_every_row_once_and_waits_for_a_run(recorder, tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "MERGED_AT_ONCE", 3)
     for number in range(9):

@@ -66,6 +66,13 @@ def test_categories_lists_flags_and_gaps_score_as_in_a_frame():
             assert {row["doc_id"]: row["score"] for row in page.results} == pytest.approx(expected)
 
 
+def test_an_outside_model_gets_text_as_the_log_spelt_it():
+    known = {"M\u00fcller": 2.0, "new|sale": 1.0}
+    reranker = ulter.Reranker(lambda frame: frame["brand"].map(known).fillna(0))
+    results = [{"doc_id": doc, "brand": brand} for doc, brand in enumerate(["", ["sale", "new"], " Mu\u0308ller"])]
+    assert [row["score"] for row in reranker.rerank(results, impression_id=1).results] == [2, 1, 0]
+
+
 def test_only_a_feature_that_training_saw_missing_may_be_left_out():
     model, table = untidy()
     assert ulter.Reranker(model).rerank(table[:10].drop(columns="f1"), impression_id=1).results

@@ -69,9 +69,7 @@ def as_scorer(model: Any) -> Any:
             raise SettingsError(f"A ranker is a model, a function or a column's name, not a {type(model).__name__}.")
         return Outside(model)
     columns, prepare = _inputs_of(model)
-    score = model.predict
-    if _comes_from(model, "sklearn", "catboost"):  # a classifier's `predict` would give only 0 or 1
-        score = getattr(model, "predict_proba", None) or getattr(model, "decision_function", score)
+    score = _chances_of(model) or model.predict
     if _comes_from(model, "xgboost") and not hasattr(model, "get_booster"):
         score = model.inplace_predict
     label = getattr(model, "label", None)
@@ -141,21 +139,37 @@ def _as_categories(frame: pd.DataFrame, values: dict[str, list[Any]]) -> pd.Data
 
 
 def _pyfunc(model: Any) -> Outside:
-    """It is judged on what its own `predict` gives, since that is what plain MLflow will serve."""
-    schema = model.metadata.get_input_schema()
+    schema, predict = model.metadata.get_input_schema(), chances_behind(model) or model.predict
     if schema is not None and schema.has_input_names() and not schema.is_tensor_spec():
         kinds = {spec.name: spec.type.to_pandas() for spec in schema.inputs if hasattr(spec.type, "to_pandas")}
         numeric = {name: kind for name, kind in kinds.items() if np.dtype(kind).kind in "biuf"}
 
         def score(frame: pd.DataFrame) -> Any:
-            return model.predict(frame.astype({name: kind for name, kind in numeric.items() if name in frame}))
+            return predict(frame.astype({name: kind for name, kind in numeric.items() if name in frame}))
 
         return Outside(score, schema.input_names(), schema.optional_input_names())
     try:
         columns, prepare = _inputs_of(model.get_raw_model())
     except NotImplementedError:
         return Outside(model.predict)
-    return Outside(lambda frame: model.predict(prepare(frame)), columns)
+    return Outside(lambda frame: predict(prepare(frame)), columns)
+
+
+def chances_behind(pyfunc: Any) -> Callable[[pd.DataFrame], Any] | None:
+    """The classifier's own scores, if this MLflow model wraps one and gives only its classes."""
+    if pyfunc.metadata.flavors["python_function"].get("predict_fn", "predict") != "predict":
+        return None
+    try:
+        return _chances_of(pyfunc.get_raw_model())
+    except NotImplementedError:
+        return None
+
+
+def _chances_of(model: Any) -> Callable[[pd.DataFrame], Any] | None:
+    """A classifier's `predict` would give only 0 or 1."""
+    if not _comes_from(model, "sklearn", "catboost"):
+        return None
+    return getattr(model, "predict_proba", None) or getattr(model, "decision_function", None)
 
 
 def item_scores(role: str, model: Any, log: ClickLog) -> Array | None:

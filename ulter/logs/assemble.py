@@ -96,7 +96,7 @@ def assemble(
     4. Outcomes differ from showing to showing, so every impression keeps its own.
     """
     if not pieces:
-        raise DataError(f"{source}: there are 0 rows to read{' that fit `where`' * bool(options.where)}.")
+        raise DataError(f"{source}: there are 0 rows to read. If you set `where`, check its values: case matters.")
     _refuse_partly_dated(pieces)
     require_log_columns(pieces, options)
     if whole:

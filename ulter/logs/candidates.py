@@ -37,8 +37,9 @@ class Candidates:
 
     @property
     def text_columns(self) -> list[str]:
-        """The feature tables' columns that were left out, as they hold text."""
-        return sorted({name for table in self.tables for piece in table.pieces for name in piece.facts["text_columns"]})
+        """The columns of feature tables and of the record that were left out, as they hold text."""
+        pieces = [*self.pieces, *(piece for table in self.tables for piece in table.pieces)]
+        return sorted({name for piece in pieces for name in piece.facts["text_columns"]})
 
     def result_keys(self, which: Array) -> Array:
         """A key for (query, result), whatever its features were at the time."""

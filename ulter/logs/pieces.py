@@ -34,6 +34,7 @@ class Facts(TypedDict):
     source: str
     features: list[str]
     levels: dict[str, list[str]]  # the values seen in each categorical feature
+    text_columns: list[str]  # passed over, as they hold words
     # Of a click table only.
     recorded: NotRequired[bool]  # by `ulter serve`
     set_aside: NotRequired[dict[str, int]]
@@ -45,7 +46,6 @@ class Facts(TypedDict):
     inspection: NotRequired[Any]  # whatever `click_pieces` was told to keep
     # Of a feature table only.
     keys: NotRequired[list[str]]
-    text_columns: NotRequired[list[str]]  # passed over, as they hold words
 
 
 class Stored(NamedTuple):
@@ -201,6 +201,7 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "labels": labels,
         "features": rows.features.names,
         "levels": rows.features.levels,
+        "text_columns": list(rows.batch.recorded_texts),
         "inspection": inspection,
     }
     return Piece(facts, parts)

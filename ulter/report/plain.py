@@ -26,14 +26,21 @@ def in_percent(change: Estimate, rival: str = "today") -> str:
 
 
 def opening(run: "RunResult") -> list[str]:
-    """Against the order that users were shown, which is the same rival in every run."""
+    """Against the order that users were shown, which is the same rival in every run, and the champion."""
     verdict = run.leading
     if verdict is None:
         return []
     rival, changes = (
         ("today", verdict.changes_over_logged) if verdict.changes_over_logged else (verdict.rival, verdict.changes)
     )
-    return [in_percent(change, rival) for change in sorted(changes, key=lambda change: change.name != run.label.noun)]
+    lines = [in_percent(change, rival) for change in _label_first(changes, run)]
+    if verdict.changes and verdict.changes is not changes:  # a gain over today may be one that the champion has too
+        lines.insert(1, in_percent(_label_first(verdict.changes, run)[0], verdict.rival))
+    return lines
+
+
+def _label_first(changes: list[Estimate], run: "RunResult") -> list[Estimate]:
+    return sorted(changes, key=lambda change: change.name != run.label.noun)
 
 
 def next_step(run: "RunResult") -> str:

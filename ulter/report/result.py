@@ -154,6 +154,8 @@ class RunResult:
     def summary(self) -> list[str]:
         lines = [f"{self.headline}.", *opening(self), *self.reasons]
         details = {"Data": self.accounting and f"{self.accounting}; {self.counts['clicks']:,} clicks"}
+        if self.text_columns:
+            details["Unused"] = f"{', '.join(self.text_columns[:8])}: text is a feature only if `categorical` names it"
         if self.bias:
             details["Bias"] = self.bias.reason + (
                 " Trust bias was found, and corrected." if self.bias.trust == "measured" else ""

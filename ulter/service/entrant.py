@@ -21,7 +21,8 @@ from ulter.ranking.model.scoring import (
     text_hashes,
 )
 from ulter.service.results import Results
-from ulter.sources.schema import normalise
+from ulter.sources.schema import composed, normalise
+from ulter.sources.tables.values import level_name, list_category
 
 
 class Search(NamedTuple):
@@ -65,7 +66,9 @@ class Entrant:
         return np.concatenate([top[best_first], free[len(top) :]]), scores[best_first]
 
     def _by_frame(self, results: Results, search: Search, top: Array) -> Array:
-        frame = pd.DataFrame(results.numbers, columns=list(results.numeric)).assign(**results.others).iloc[top]
+        others = {name: list(map(_as_logged, cells)) for name, cells in results.others.items()}
+        frame = pd.DataFrame(results.numbers, columns=list(results.numeric))
+        frame = frame.assign(**others | {"doc_id": results.doc_ids}).iloc[top]
         frame = frame.assign(
             **{name: text or None for name, text in search._asdict().items()}, **{FIRST_STAGE: top + 1}
         )
@@ -124,6 +127,14 @@ class Entrant:
             for query in ("", "a query"):
                 if not np.isfinite(self.order(results, Search("rehearsal", query), np.arange(2))[1]).all():
                     raise DataError(f"Version {self.version} gives scores that are not finite.")
+
+
+def _as_logged(cell: Any) -> Any:
+    """Text, and a list of it, as a log spells them: that is what the model was judged on."""
+    if isinstance(cell, str):
+        return level_name(composed(cell).strip()) or None
+    is_words = isinstance(cell, list) and all(isinstance(part, str) for part in cell)
+    return list_category(cell) or None if is_words else cell
 
 
 def _as_numbers(name: str, cells: Sequence[Any]) -> Array:

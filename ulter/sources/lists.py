@@ -30,6 +30,7 @@ BY_RESULT = ("position", "original_position", "first_stage_position", "conversio
 OUTCOMES = {"click": ("clicked", "click", "clicks"), "conversion": ("converted", "conversion", "conversions")}
 FLAG_WORDS = ["0", "1", "true", "false"]
 LISTS_AT_A_TIME = 50_000
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def read_lists(files: Tables, _: Shelf) -> Tables:
@@ -87,6 +88,8 @@ def _separator(batch: Batch, column: str) -> str:
         return ""
     cells = values.text(batch, column, is_id=True).distinct
     cells = cells.filter(pc.invert(pc.starts_with(cells, '["')))  # JSON needs none
+    is_printed = pc.match_substring_regex(cells, r"^[\[{]")
+    cells = pc.if_else(is_printed, pc.replace_substring_regex(cells, QUOTED, ""), cells)
     found = [mark for mark in SEPARATORS if pc.any(pc.match_substring(cells, mark)).as_py()]
     if len(found) > 1:
         raise DataError(f"{batch.source}: {column} holds both {found[0]!r} and {found[1]!r}. Set list_separator.")
@@ -110,9 +113,16 @@ def _members(cell: str, separator: str) -> list[str]:
         with suppress(ValueError, RecursionError):
             if isinstance(parsed := json.loads(cell, parse_float=str), list):
                 return ["" if member is None else str(member) for member in parsed]
-        inner = cell[1:-1].strip()
-        return [member.strip().strip("'\"") for member in inner.split(separator.strip() or None)] if inner else []
+        return _printed_members(cell[1:-1].strip(), separator.strip())
     return cell.split(separator.strip(" ") or None) if cell else []
+
+
+def _printed_members(text: str, separator: str) -> list[str]:
+    """A member in quotes may hold the separator. With none, spaces part them."""
+    between = re.escape(separator) or r"\s"
+    member = rf"\s*(?:({QUOTED})\s*?|(.*?))(?:{between}|$)"
+    found = re.findall(member, text + (separator or " "), re.DOTALL)[:-1] if text else []
+    return [re.sub(r"""\\(["'\\])""", r"\1", quoted[1:-1]) if quoted else bare.strip() for quoted, bare in found]
 
 
 def _outcome(batch: Batch, column: str, separator: str, rows: Batch, owner: Array, lengths: Array) -> tuple[Array, int]:
@@ -145,6 +155,8 @@ def _beside(batch: Batch, column: str, options: ReadOptions, lengths: Array, own
                 counts[owner] > 0, np.arange(len(owner)) + (offsets_of(counts) - offsets_of(lengths))[owner], -1
             )
             return cells.take(pa.array(places, mask=places < 0))
-        if is_ours or (is_feature and counts.max() > 1 and not matches(column, options.categorical)):
+        # A category may be a list of its own, such as a page's filters. That is seldom as long as the page.
+        runs_beside = (counts == lengths)[counts > 1].sum() * 2 > (counts > 1).sum()
+        if is_ours or (is_feature and counts.max() > 1 and (runs_beside or not matches(column, options.categorical))):
             batch.refuse(~fits, column, "has another length than its list", "Give one value for each result.")
     return batch.table[column].take(owner)

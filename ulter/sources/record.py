@@ -5,7 +5,8 @@ Feedback may come at any time, and to another worker than its page did, so the t
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ import pyarrow.parquet
 
 from ulter.arrays import Array, combine, hash_text, ranges
 from ulter.sources.accounting import Accounting
-from ulter.sources.schema import ReadOptions
+from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, read_batches
@@ -25,6 +26,8 @@ from ulter.sources.tables.feature_columns import matches
 
 PAGES, FEEDBACK = "ulter-pages", "ulter-feedback"  # how the files' names begin
 TEAM, CHALLENGER = "live_test.team", "live_test.challenger"
+PAGES_JUDGED = 20_000
+STRAY_WORDS = 0.001  # the share of pages that may have a word in a numeric field
 TIME = pa.timestamp("us", "UTC")
 # Any other column of a file of pages is a field that the caller sent with its results.
 OF_A_PAGE = {
@@ -69,7 +72,7 @@ def read_record(files: Sequence[Source], options: ReadOptions) -> tuple[list[Sou
     latest = ~pd.concat(served or [_no_servings()], ignore_index=True).sort_values("time").duplicated("key", "last")
     is_latest = np.split(latest.sort_index().to_numpy(), np.cumsum([len(own) for own in served]))
 
-    tables, rows, retried, joined = [], 0, 0, 0
+    numeric, tables, rows, retried, joined = _numeric_fields(pages), [], 0, 0, 0
     for file, own, kept in zip(pages, served, is_latest, strict=False):
         first, end = (outcomes.index.searchsorted(own["key"][kept].to_numpy(), side) for side in ("left", "right"))
         mine = outcomes.iloc[ranges(first, end - first)]
@@ -77,7 +80,8 @@ def read_record(files: Sequence[Source], options: ReadOptions) -> tuple[list[Sou
             shown = _columns(file, ["impression_id", "doc_id"])
             mine = mine[mine["result"].isin(_result_keys(shown))]
         depends_on = hashlib.sha256(kept.tobytes() + mine.to_numpy(float).tobytes() + mine["result"].values.tobytes())
-        tables.append(file.made_by(partial(_click_rows, file, kept, mine, options), depends_on.hexdigest()))
+        depends_on.update(repr(numeric).encode())
+        tables.append(file.made_by(partial(_click_rows, file, kept, mine, options, numeric), depends_on.hexdigest()))
         rows, retried = rows + own["length"].sum(), retried + own["length"][~kept].sum()
         joined += mine["events"].sum()
     accounting = Accounting(int(rows) + len(events)).setting_aside("served again under one id", int(retried))
@@ -132,7 +136,9 @@ def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
     return by_result.set_index("key").sort_index(kind="stable")
 
 
-def _click_rows(file: Source, kept: Array, outcomes: pd.DataFrame, options: ReadOptions) -> Iterator[Batch]:
+def _click_rows(
+    file: Source, kept: Array, outcomes: pd.DataFrame, options: ReadOptions, numeric: Collection[str]
+) -> Iterator[Batch]:
     earlier_pages, by_result = 0, outcomes.set_index("result")
     for batch in read_batches(file, (), "utf-8"):
         page = earlier_pages + np.cumsum(batch.table["position"].to_numpy() == 1) - 1
@@ -140,22 +146,57 @@ def _click_rows(file: Source, kept: Array, outcomes: pd.DataFrame, options: Read
         table = batch.table.filter(keep)
         found = by_result.reindex(_result_keys(table))
         batch = replace(batch, table=table, places=batch.places[keep])
-        features = dict(_features(batch, options))
+        features = dict(_features(batch, options, numeric))
         ours = {name: table[name] for name in (*OF_A_PAGE, *OF_A_RESULT)}
         ours |= {name: found[name].eq(True).to_numpy(np.int8) for name in ("click", "conversion")}
         ours["conversion_value"] = found["conversion_value"].to_numpy(float)
-        yield replace(batch, table=pa.table(ours | features), recorded_features=list(features))
+        texts = [name for name in _fields(table.column_names) if name not in features]
+        yield replace(batch, table=pa.table(ours | features), recorded_features=list(features), recorded_texts=texts)
 
 
-def _features(batch: Batch, options: ReadOptions) -> Iterator[tuple[str, Array | pa.ChunkedArray]]:
-    """Numbers, and the text that `categorical` names. A word among numbers is missing: nobody can edit these files."""
-    for name in batch.table.column_names:
-        if name in OF_A_PAGE or name in OF_A_RESULT:
-            continue
-        if matches(name, options.categorical) or pa.types.is_floating(batch.table[name].type):
+def _features(
+    batch: Batch, options: ReadOptions, numeric: Collection[str]
+) -> Iterator[tuple[str, Array | pa.ChunkedArray]]:
+    """Numbers, and the text that `categorical` names. A stray word is a missing number: nobody can edit these files."""
+    for name in _fields(batch.table.column_names):
+        if matches(name, options.categorical):
             yield name, batch.table[name]
-            continue
-        words = values.text(batch, name)
-        numbers = pd.to_numeric(words.series().str.lower().replace(values.TRUTH), errors="coerce")
-        if (numbers := numbers.to_numpy(float, na_value=np.nan)[words.codes]).size and not np.isnan(numbers).all():
-            yield name, numbers
+        elif normalise(name) in numeric:
+            yield name, _numbers(batch, name)[0]
+
+
+def _fields(columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if name not in OF_A_PAGE and name not in OF_A_RESULT]
+
+
+def _numbers(batch: Batch, name: str) -> tuple[Array, Array]:
+    """The numbers, and which rows hold a word instead."""
+    if pa.types.is_floating(batch.table[name].type):
+        return batch.table[name].to_numpy(), np.zeros(len(batch.table), bool)
+    words = values.text(batch, name)
+    numbers = pd.to_numeric(words.series().str.lower().replace(values.TRUTH), errors="coerce")
+    numbers = numbers.to_numpy(float, na_value=np.nan)
+    return numbers[words.codes], (np.isnan(numbers) & ~words.is_blank())[words.codes]
+
+
+def _numeric_fields(pages: Sequence[Source]) -> list[str]:
+    """The normalised names of the fields that callers send as numbers, judged by the newest pages.
+
+    One file cannot tell: it may hold only the brand "007". And a model that took such a field for a number would
+    refuse every request with a word in it.
+    """
+    with_numbers, with_words, judged = set(), Counter[str](), 0
+    for file in sorted(pages, key=lambda file: Path(file.name).name, reverse=True):
+        with reading(file, "utf-8"):
+            schema = pyarrow.parquet.read_schema(file.path)
+        texts = [name for name in _fields(schema.names) if not pa.types.is_floating(schema.field(name).type)]
+        with_numbers |= {normalise(name) for name in _fields(schema.names) if name not in texts}
+        if judged < PAGES_JUDGED:
+            table = _columns(file, ["position", *texts])
+            page = np.cumsum(table["position"].to_numpy() == 1)
+            judged += int(page.max(initial=0))
+            for name in texts:
+                numbers, is_word = _numbers(Batch(file.name, table, page), name)
+                with_numbers |= set() if np.isnan(numbers).all() else {normalise(name)}
+                with_words[normalise(name)] += len(np.unique(page[is_word]))
+    return sorted(name for name in with_numbers if with_words[name] <= 1 + STRAY_WORDS * judged)

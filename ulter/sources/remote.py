@@ -111,6 +111,10 @@ def _fetched(address: str, query: str, parameters: Mapping[str, Any]) -> Iterato
 
     try:
         engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
+        if (
+            engine.dialect.name == "sqlite"
+        ):  # it compares times as text, and only a bare date sorts before all of its day
+            parameters = {name: moment.date() for name, moment in parameters.items()}
         statement = sqlalchemy.text(query).bindparams(*(sqlalchemy.bindparam(*pair) for pair in parameters.items()))
         with engine.connect() as connection:
             if engine.dialect.name == "postgresql":  # or a column with no zone would be read in the server's own

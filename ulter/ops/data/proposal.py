@@ -88,6 +88,13 @@ def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
         for ours, names in USUAL_NAMES.items()
         if (own := next((plain[name] for name in names.split() if name in plain), None))
     }
+    if "position" not in found and (shown := plain.get("shown") or _array_of_ids(batch, found)):
+        lines += ['format = "lists"', "", "[columns]   # our name = yours"]
+        found = {ours: own for ours, own in found.items() if ours not in ("doc_id", "click", "conversion")}
+        lines += [
+            f"{ours} = {_quoted(own)}" for ours, own in (found | {"shown": shown}).items() if normalise(own) != ours
+        ]
+        return "\n".join([*lines, ""]), ["possibly the names of `clicked` and of features. See docs/logs.md on lists."]
     others = [name for name in batch.table.column_names if name not in found.values()]
     if "query_id" not in found and (query := _likely_query(batch, others, found)):
         found["query_id"] = query
@@ -121,6 +128,10 @@ def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
         missing.append("a timestamp. Without one the holdout is chosen by a hash, not by time.")
     missing.append("features: a table in data/features/" + (", or feature_columns in ulter.toml." if numeric else "."))
     return "\n".join([*lines, ""]), missing
+
+
+def _array_of_ids(batch: Batch, found: dict[str, str]) -> str | None:
+    return found["doc_id"] if "doc_id" in found and not _is_plain(batch, found["doc_id"]) else None
 
 
 def _likely_query(batch: Batch, columns: list[str], found: dict[str, str]) -> str | None:

@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 
+import pyarrow.parquet
+
 from ulter import progress
 from ulter.errors import SettingsError
 from ulter.ops.data.erasure import without_the_forgotten
@@ -54,16 +56,25 @@ def _drafts(workspace: Workspace) -> Iterator[Path]:
         shutil.rmtree(drafts)
 
 
-def _put(workspace: Workspace, draft: Path, target: Path) -> bool:
+def _put(workspace: Workspace, draft: Path, target: Path, *, may_shrink: bool = True) -> bool:
     """Whether that changed anything."""
     without_the_forgotten(workspace, draft, target)
     if not draft.exists() or (target.exists() and filecmp.cmp(draft, target, shallow=False)):
+        return False
+    if not may_shrink and target.exists() and _rows(draft) < _rows(target):
+        progress.warn(
+            f"The source has lost rows of {target.stem}, so the earlier copy stays. `pull --since` replaces it."
+        )
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
     with draft.open("rb") as file:
         os.fsync(file.fileno())
     draft.replace(target)
     return True
+
+
+def _rows(path: Path) -> int:
+    return int(pyarrow.parquet.read_metadata(path).num_rows)
 
 
 def _days(workspace: Workspace, address: str, drafts: Path, since: date | None) -> Iterator[Path]:
@@ -77,8 +88,12 @@ def _days(workspace: Workspace, address: str, drafts: Path, since: date | None) 
         progress.say(f"fetching {day}")
         start, draft = datetime.combine(day, time(), UTC), drafts / f"{day}.parquet"
         has_rows = write_query(address, source.query, {"start": start, "end": start + timedelta(1)}, draft)
-        if has_rows and _put(workspace, draft, target := folder / draft.name):
+        if has_rows and _put(workspace, draft, target := folder / draft.name, may_shrink=since is not None):
             yield target
+    if not any(folder.glob(DAY_FILE)):
+        progress.warn(
+            f"The query gave no rows from {first} to yesterday. :start and :end are times in UTC, not epochs."
+        )
 
 
 def _objects(workspace: Workspace, address: str, drafts: Path) -> Iterator[Path]:

@@ -22,7 +22,7 @@ from mlflow.exceptions import MlflowException
 
 from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
-from ulter.evaluation.outside import Outside, as_scorer
+from ulter.evaluation.outside import Outside, as_scorer, chances_behind
 from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace, add_lines
 from ulter.ranking.model.regressor import Regressor, RegressorRanker
@@ -111,7 +111,12 @@ def _using(tracking_uri: str) -> Iterator[None]:
 
 def load(folder: Path, about: About) -> Outside:
     try:
-        model: Outside = as_scorer(mlflow.pyfunc.load_model(str(folder), suppress_warnings=True))
+        if chances_behind(pyfunc := mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)):
+            raise SettingsError(
+                "This model is a classifier, and whoever loads it from MLflow would get 0 or 1, which cannot rank. "
+                'Save it with mlflow.sklearn and pyfunc_predict_fn="predict_proba", or save its booster.'
+            )
+        model: Outside = as_scorer(pyfunc)
     except SettingsError:
         raise
     except Exception as error:  # it is the team's own code

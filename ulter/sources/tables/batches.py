@@ -62,6 +62,7 @@ class Batch:
     unit: str = "row"
     delimiter: str | None = None
     recorded_features: Sequence[str] | None = None  # set if `ulter serve` wrote the rows, under our own names
+    recorded_texts: Sequence[str] = ()  # the fields that it left out, as they hold words
     set_aside: Mapping[str, int] = field(default_factory=dict)  # by reason, the rows that it no longer holds
 
     @cached_property
@@ -135,10 +136,18 @@ def _arrow_table(frame: Any, label: str) -> pa.Table:
     if not isinstance(frame, pd.DataFrame):
         if not hasattr(frame, "__arrow_c_stream__"):
             raise DataError(f"{label}: expected a path or a data frame, not {type(frame).__name__}.")
-        return pa.table(frame)
+        table = pa.table(frame)
+        return table.cast(pa.schema([own.with_type(_without_views(own.type)) for own in table.schema]))
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
     return pa.table([_arrow_column(column) for _, column in frame.items()], names=list(map(str, frame.columns)))
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars gives its text as views, from which Arrow cannot pick rows."""
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_without_views(kind.value_type))
+    return pa.large_string() if kind == pa.string_view() else kind
 
 
 def _arrow_column(column: pd.Series) -> pa.Array:
@@ -149,8 +158,9 @@ def _arrow_column(column: pd.Series) -> pa.Array:
         return pa.array(column, from_pandas=True)
     if not any(issubclass(kind, LIST_TYPES) for kind in set(map(type, column))):
         return pa.array(column.map(str, na_action="ignore").astype("string"), from_pandas=True)
-    cells = (cell if isinstance(cell, LIST_TYPES) else [cell] for cell in column)
-    return pa.array([[str(x) for x in cell if pd.isna(x) is not True] or None for cell in cells], pa.list_(pa.string()))
+    cells = (cell if isinstance(cell, LIST_TYPES) else [] if pd.isna(cell) is True else [cell] for cell in column)
+    lists = [[None if pd.isna(x) is True else str(x) for x in cell] or None for cell in cells]
+    return pa.array(lists, pa.list_(pa.string()))
 
 
 def read_batches(
