@@ -15,10 +15,10 @@ import ulter
 from tests.helpers import corpus
 from ulter.ranking.model.scoring import category_text
 from ulter.service import recorder as recording
-from ulter.service.decoding import RerankDecoder
 from ulter.service.entrant import Search
 from ulter.service.recorder import Event, Recorder
 from ulter.service.results import Results
+from ulter.service.web.decoding import RerankDecoder
 from ulter.simulation import simulate
 
 CELLS = st.sampled_from([1, 2.5, None, "007", True, ["a"]])

@@ -9,11 +9,11 @@ from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
-from ulter.evaluation.contest import FEWEST_IMPRESSIONS, TAIL, Arena, unjudged_share
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
+from ulter.evaluation.lift.contest import FEWEST_IMPRESSIONS, TAIL, Arena, unjudged_share
+from ulter.evaluation.lift.queries import moved_most
 from ulter.evaluation.outside import as_scorer, item_scores
-from ulter.evaluation.queries import moved_most
 from ulter.evaluation.rules import Ruling, interval, lift_in_words, rule, weakest
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from ulter.bias.label import CLICKS
-from ulter.evaluation.contest import MOST_TRUSTING, WITHOUT_BUSY_USERS, Arena, Contest
+from ulter.evaluation.lift.contest import MOST_TRUSTING, WITHOUT_BUSY_USERS, Arena, Contest
 from ulter.evaluation.verdict import Estimate, Outcome
 
 POWER = 0.8  # the chance of a clear answer that "more traffic" aims at

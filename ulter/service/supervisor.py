@@ -18,7 +18,7 @@ from ulter.ops.workspace import Workspace, write_atomically
 from ulter.service.lineup import Lineup, Place
 from ulter.service.recorder import PARTIAL
 from ulter.service.reranker import SALT_VARIABLE
-from ulter.service.worker import PLAN_VARIABLE, TOKEN_VARIABLE, Plan
+from ulter.service.web.worker import PLAN_VARIABLE, TOKEN_VARIABLE, Plan
 
 Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
 TICK_SECONDS = 0.1
@@ -103,7 +103,7 @@ def run_service(
         lineup_file = Path(folder, "lineup.json")
         plan = Plan(str(workspace.root), str(lineup_file), record, scout.settings.model_dump())
         write_atomically(lineup_file, json.dumps(published := scout.lineup))
-        arguments = ["-m", "uvicorn", "--factory", "ulter.service.worker:application", "--host", host]
+        arguments = ["-m", "uvicorn", "--factory", "ulter.service.web.worker:application", "--host", host]
         arguments += ["--port", str(port), "--workers", str(workers), "--no-access-log", "--log-level", "warning"]
         arguments += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS), "--no-proxy-headers"]
         env = {PLAN_VARIABLE: json.dumps(plan), SALT_VARIABLE: scout.salt, "PROMETHEUS_MULTIPROC_DIR": folder}

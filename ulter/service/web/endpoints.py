@@ -15,13 +15,13 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
-from ulter.service import invocations
-from ulter.service.decoding import RerankDecoder, parsed
-from ulter.service.metrics import Metrics
 from ulter.service.recorder import Event, Recorder
 from ulter.service.reranker import Reranker, placings, search_of
 from ulter.service.results import checked_id
-from ulter.service.schema import MOST_BYTES, FeedbackRequest, openapi, openapi_page
+from ulter.service.web import invocations
+from ulter.service.web.decoding import RerankDecoder, parsed
+from ulter.service.web.metrics import Metrics
+from ulter.service.web.schema import MOST_BYTES, FeedbackRequest, openapi, openapi_page
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

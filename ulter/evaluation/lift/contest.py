@@ -13,8 +13,8 @@ from ulter.bias.bias import GUESS, Bias, Curves
 from ulter.bias.calibration import JOINT, top_rates
 from ulter.bias.estimators.guess import POSITION_SHARE
 from ulter.bias.label import CLICKS, CONVERSIONS, VALUE, Label
+from ulter.evaluation.lift.window import Weighed, Window
 from ulter.evaluation.verdict import Estimate
-from ulter.evaluation.window import Weighed, Window
 from ulter.logs.log import ClickLog
 from ulter.logs.screening import busy_users
 from ulter.ranks import discounts, value_of_rank

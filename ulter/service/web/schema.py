@@ -101,5 +101,5 @@ def openapi() -> dict[str, Any]:
 
 def openapi_page() -> str:
     """Made here, since the usual viewers fetch their scripts from the internet."""
-    template = (resources.files("ulter.service") / "openapi.html").read_text(encoding="utf-8")
+    template = (resources.files("ulter.service.web") / "openapi.html").read_text(encoding="utf-8")
     return jinja2.Environment(autoescape=True).from_string(template).render(api=openapi())

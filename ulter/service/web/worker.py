@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 
 from ulter.config import ServingSettings
 from ulter.ops.workspace import Workspace
-from ulter.service.endpoints import Service
 from ulter.service.lineup import Lineup
 from ulter.service.recorder import LOGGER, Recorder
 from ulter.service.reranker import SALT_VARIABLE
+from ulter.service.web.endpoints import Service
 
 PLAN_VARIABLE, TOKEN_VARIABLE = "ULTER_SERVICE", "ULTER_TOKEN"
 RECORD_FOLDER = "data/clicks/served"

@@ -20,7 +20,7 @@ from ulter.bias.bias import Bias
 from ulter.bias.evidence import people
 from ulter.bias.feedback import Response, responses
 from ulter.bias.label import Label
-from ulter.evaluation.intervals import Clusters, Lift
+from ulter.evaluation.lift.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
 from ulter.ranks import value_of_rank
 from ulter.sources.schema import Intervention

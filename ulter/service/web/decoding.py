@@ -13,7 +13,7 @@ from ulter.errors import DataError
 from ulter.service.entrant import Search
 from ulter.service.reranker import search_of
 from ulter.service.results import MOST_RESULTS, Results, checked_doc_ids
-from ulter.service.schema import Body, RerankRequest
+from ulter.service.web.schema import Body, RerankRequest
 
 Parsed = TypeVar("Parsed", bound=Body)
 

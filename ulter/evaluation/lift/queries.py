@@ -9,7 +9,7 @@ import pandas as pd
 
 from ulter.arrays import TINY, Array
 from ulter.bias.evidence import common_queries
-from ulter.evaluation.contest import Arena
+from ulter.evaluation.lift.contest import Arena
 from ulter.evaluation.verdict import QueryChange
 from ulter.logs.log import ClickLog
 from ulter.ranks import discounts

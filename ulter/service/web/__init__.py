@@ -1,0 +1,1 @@
+"""The HTTP side of `ulter serve`: what runs in each worker process."""
