@@ -1,14 +1,14 @@
 """CPU time and peak memory of reading UBI events. The clicks are simulated.
 
-    python -m benchmarks.events FOLDER --events 500000
+python -m benchmarks.events [EVENTS...]
 
-Writes daily files into FOLDER unless it has some, then reads them in a fresh process.
+It writes daily files, and reads them in a fresh process.
 """
 
-import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
@@ -56,7 +56,6 @@ def searches(rng: np.random.Generator) -> Iterator[list[dict[str, Any]]]:
 
 
 def write(folder: Path, events: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     stream = (record for search in searches(np.random.default_rng(0)) for record in search)
     for day, first in enumerate(range(0, events, EVENTS_A_DAY)):
         with (folder / f"{day:03}.jsonl").open("w") as file:
@@ -65,15 +64,12 @@ def write(folder: Path, events: int) -> None:
                 file.write(json.dumps(next(stream) | {"timestamp": time.isoformat(timespec="milliseconds")}) + "\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--events", type=int, default=500_000)
-    arguments = parser.parse_args()
-    if not any(arguments.folder.glob("*.jsonl")):
-        write(arguments.folder, arguments.events)
-    subprocess.run([sys.executable, "-c", READ, str(arguments.folder)], check=True)
+def main(events: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder), events)
+        subprocess.run([sys.executable, "-c", READ, folder], check=True)
 
 
 if __name__ == "__main__":
-    main()
+    for count in map(int, sys.argv[1:] or (500_000, 5_000_000)):
+        main(count)
