@@ -43,7 +43,7 @@ class Cascade(Bias):
 
     @classmethod
     def measure(cls, log: ClickLog) -> dict[str, Any]:
-        clicks = Clicks.of(log.sample(SAMPLE_ROWS, by="list").sample(2 * SAMPLE_ROWS))
+        clicks = Clicks.of(_sample(log))
         fit, rows = best_fit(clicks), clicks.rows
         shown, there, clicked = (
             np.bincount(rows.position, clicks.weight * column)
@@ -116,6 +116,11 @@ class Clicks(NamedTuple):
         return self.weight * np.log(np.where(rows.click, predicted, 1 - predicted) + TINY)
 
 
+def _sample(log: ClickLog) -> ClickLog:
+    """Whole queries, so that results repeat. Not whole lists: whether one has a second page depends on its clicks."""
+    return log.sample(SAMPLE_ROWS, by="query").sample(2 * SAMPLE_ROWS)
+
+
 def fit_given(clicks: Clicks, leaving: float) -> Fit:
     """Relevance and examination in turns, each as clicks over exposure."""
     rows, results = clicks.rows, len(clicks.rank)
@@ -145,7 +150,7 @@ def best_fit(clicks: Clicks) -> Fit:
 
 def predicts_better(log: ClickLog) -> bool:
     """Whether it clearly beats the position model on held-out impressions. The simpler one wins a tie."""
-    sample = log.sample(SAMPLE_ROWS, by="list").sample(2 * SAMPLE_ROWS)
+    sample = _sample(log)
     clicks = Clicks.of(sample)
     is_held = (uniform(combine(sample["key"], Salt.CLICK_MODEL)) < HELD_OUT)[clicks.rows.impression]
     if is_held.all() or not is_held.any():

@@ -295,10 +295,11 @@ class ClickLog:
         return replace(self, chosen=np.arange(self.impressions, dtype=np.int32), **lists)
 
     def sample(self, rows: int, *, by: str = "key") -> "ClickLog":
-        """About `rows` rows: the same whole impressions, or lists, however the log was stored."""
+        """About `rows` rows: the same whole impressions, lists or queries, however the log was stored."""
         if (size := len(self)) <= rows:
             return self
-        keys = self.list_keys[self["list"]] if by == "list" else self["key"]
+        keys = self["key"] if by == "key" else self.list_keys[self["list"]]
+        keys = np.where(self.queries > 0, self.queries, keys) if by == "query" else keys
         return self.select(lowest_share(combine(keys, Salt.SAMPLE), rows / size))
 
     def split(self, holdout: float = 0.2, *, max_days: float | None = None) -> tuple["ClickLog", "ClickLog"]:
