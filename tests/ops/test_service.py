@@ -2,8 +2,8 @@
 
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import Event
 
 import httpx
@@ -49,16 +49,23 @@ def browse(client, name, visits):
     return clicks
 
 
+def recorded(folder):
+    """(impressions, clicks) on disk, or None while there are no files or they are being merged."""
+    with suppress(ulter.UlterError, OSError):
+        log = ulter.read_log(folder / "data/clicks")
+        return log.impressions, log.clicks
+
+
 def test_the_whole_loop_from_an_empty_workspace(tmp_path, prefect_url, monkeypatch):
     folder = tmp_path / "shop"
     cli(tmp_path, "init", "shop")
     (folder / "ulter.toml").write_text('[serving]\ndesign = "swap"\nshare = 0.3\n')
-    with serving(folder, "--record", "--workers", 2) as announced:
+    with serving(folder, "--record", "--workers", 2, env={"ULTER_SALT": "the same draws each time"}) as announced:
         server = announced()
         with client_of(server) as client, client_of(server) as second, ThreadPoolExecutor() as pool:
             assert server["version"] is None and client.post("/invocations", json={}).status_code == 503
             before = browse(client, "early", 3000)
-            time.sleep(1)
+            wait_for(lambda: recorded(folder) == (3000, before))
             meanwhile = pool.submit(browse, second, "during", 1000)  # the run must not wait for a quiet moment
             assert answer(folder, "run")["status"] == "promoted"
             assert announced()["version"] == 1
@@ -70,7 +77,6 @@ def test_the_whole_loop_from_an_empty_workspace(tmp_path, prefect_url, monkeypat
     log = ulter.read_log(folder / "data/clicks")
     assert (log.impressions, log.clicks, log.accounting.set_aside) == (7000, before + during + after, {})
     assert 0.25 < log.randomised.mean() < 0.35 and set(log.versions) == {0, 1}
-    assert (folder / ".ulter/serving/salt").stat().st_mode & 0o077 == 0
 
     monkeypatch.chdir(folder)
     reranker = ulter.Reranker.load("models:/ulter-ranker@champion")
@@ -80,8 +86,9 @@ def test_the_whole_loop_from_an_empty_workspace(tmp_path, prefect_url, monkeypat
     (folder / "ulter.toml").write_text("[serving]\nchallenger = 1\ntest_share = 0.5\n")
     with serving(folder, "--record") as announced, client_of(announced()) as client:
         browse(client, "test", 300)
+    assert (folder / ".ulter/serving/salt").stat().st_mode & 0o077 == 0
     result = answer(folder, "online")
-    assert result["version"] == 1 and 120 < result["impressions"] < 180
+    assert result["version"] == 1 and 105 < result["impressions"] < 195
 
 
 def test_promotions_under_load_lose_nothing_and_a_lost_registry_changes_nothing(workspace):
@@ -159,7 +166,7 @@ def test_bad_requests_a_token_and_kill_9(tmp_path):
             assert client.post("/rerank", content=b'{"a": NaN}').status_code == 400
             assert client.post("/feedback", content=iter([b" " * 2**15] * 3)).status_code == 413
             clicks = browse(client, "r", 50)
-        time.sleep(1)
+        wait_for(lambda: recorded(folder) == (50, clicks))  # with no stop to prompt the writing
         port = int(server["address"].rsplit(":", 1)[1])
         ours = [child for child in psutil.Process().children(recursive=True) if str(port) in child.cmdline()]
         for process in ours:

@@ -105,13 +105,20 @@ def assert_whole(log):
     )
 
 
+def changed_since(path, moment):
+    try:
+        return path.stat().st_mtime > moment
+    except FileNotFoundError:  # `pull` removes its drafts and makes them again, at any instant
+        return False
+
+
 def killed_again_and_again(folder):
     """Each try is killed a little later after its first draft appears, until one ends by itself."""
     drafts, kills = folder / "data/clicks/pulled/.drafts", 0
     while True:
         shutil.rmtree(drafts, ignore_errors=True) if kills % 2 else None
         began, process = time.time(), spawn(folder, "pull")
-        while process.poll() is None and not (drafts.exists() and drafts.stat().st_mtime > began):
+        while process.poll() is None and not changed_since(drafts, began):
             time.sleep(0.002)
         time.sleep(0.01 * 2**kills)
         process.kill()
