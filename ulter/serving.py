@@ -77,9 +77,11 @@ def draw_order(
         raise ValueError("explore needs a cutoff")
     draws, order = _uniforms(salt, impression_id, design), list(range(count))[:cutoff]
     shared = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
+    if next(draws) >= share:
+        return order, shared
     slots = [rank for rank in order[: None if design == "explore" else depth] if rank not in fixed]
     below = [rank for rank in range(len(order), count) if rank not in fixed]
-    if next(draws) >= share or not slots or (design == "explore" and not below):
+    if not slots or (design == "explore" and not below):
         return order, shared
     if design == "explore":
         order[slots[-1]] = below[int(next(draws) * len(below))]

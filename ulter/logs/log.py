@@ -286,7 +286,8 @@ class ClickLog:
             self.pages.rows, self.pages.start[used], length, self.item_candidate, self.explores, pages.rows
         )
         results = self.list_keys[columns["list"]]
-        columns["topic"] = np.where(self["query_id"] > 0, self["query_id"], results) if "query_id" in self else results
+        queries = columns.get("query_id", results)
+        columns["topic"] = queries if queries.all() else np.where(queries > 0, queries, results)
         number = np.zeros(len(self.pages.start), np.int32)
         number[used] = np.arange(len(used))
         columns["page"] = number[columns["page"]]

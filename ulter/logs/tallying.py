@@ -45,8 +45,9 @@ def tally_of(log: "ClickLog", layout: Array, weight: Array, attention: Array | N
     )
     outcomes = {"click": having(CLICKED, log["clicks"]), "conversion": having(CONVERTED, converted)}
     item, layouts, position, logged_rank, seen = map(np.concatenate, zip(*parts, strict=True))
-    outcomes["value"] = valued = outcomes["conversion"].copy()
-    if log.sales and valued.nnz:
+    outcomes["value"] = outcomes["conversion"]
+    if log.sales and outcomes["value"].nnz:
+        outcomes["value"] = valued = outcomes["conversion"].copy()
         valued.data = log.sales.at(np.repeat(log["key"], np.diff(valued.indptr)), position[valued.indices])
     return Tally(
         item, layouts, position, logged_rank, seen, weight, group, _ones(cell_of_row, offsets, cells), outcomes

@@ -115,6 +115,7 @@ def train(
         with one_blas_thread():
             training = ContextTraining(log, click_model, counted, plain, names, preparation, half_life_days, options)
             with_context = training.form()
+        del training  # it holds a copy of every impression
     return Ranker(
         **plain.parts(),
         conversions=counted.conversion,

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ulter.arrays import offsets_of
 from ulter.ranking.model.scoring import category_text
 from ulter.service.reranker import Served
 from ulter.sources.record import CHALLENGER, OF_A_PAGE, OF_A_RESULT, TEAM
@@ -55,13 +56,16 @@ def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
     ]
     page_of_row = np.repeat(np.arange(len(pages)), lengths)
     columns = {name: pa.array([own[name] for own in facts], kind).take(page_of_row) for name, kind in OF_A_PAGE.items()}
+    shown = np.concatenate([page.shown for page in pages])
+    sent = pa.array(list(chain.from_iterable(page.results.doc_ids for page in pages)), pa.string())
+    first_sent = offsets_of(np.array([len(page.results.doc_ids) for page in pages]))[page_of_row]
     by_result = {
-        "doc_id": [page.results.doc_ids[place] for page in pages for place in page.shown.tolist()],
-        "position": np.concatenate([np.arange(1, length + 1) for length in lengths]),
+        "doc_id": sent.take(first_sent + shown),
+        "position": np.arange(len(shown)) - offsets_of(np.array(lengths))[page_of_row] + 1,
         "original_position": np.concatenate([page.original for page in pages]) + 1,
-        "first_stage_position": np.concatenate([page.shown for page in pages]) + 1,
+        "first_stage_position": shown + 1,
         "pinned": np.concatenate([page.pinned for page in pages]),
-        TEAM: [team for page in pages for team in page.teams or repeat(None, len(page.shown))],
+        TEAM: list(chain.from_iterable(page.teams or repeat(None, len(page.shown)) for page in pages)),
     }
     return columns | {name: pa.array(by_result[name], kind) for name, kind in OF_A_RESULT.items()}
 
