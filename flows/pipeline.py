@@ -51,7 +51,8 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     workspace.fresh_scratch()
     step = Steps(settings.compute.retry_seconds)
     entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
-    regressor = outside.teams_learner(workspace) if is_teams_own(settings.train.learner) and not entry else None
+    code = outside.code_digest(workspace) if is_teams_own(settings.train.learner) and not entry else None
+    regressor = None if code is None else outside.teams_learner(workspace)
     if settings.source.is_set:
         step("pull", lambda: pulling.pull(workspace))
     snapshot = step("version", lambda: versioning.record(workspace))
@@ -60,7 +61,7 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     registry, standing = step("connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found)))
     result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights)
     result.champion = result.previous_champion = standing.champion
-    identity = [entry[0].name, entry[1]] if entry else outside.code_digest(workspace) if regressor is not None else None
+    identity = [entry[0].name, entry[1]] if entry else code
     fingerprint = lifecycle.fingerprint(snapshot, settings, suites, identity)
 
     if same := standing.made_from(fingerprint):
@@ -72,7 +73,7 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     else:
         result.run_id = step("track", lambda: tracking.start_run(registry.client, workspace, snapshot.version))
         try:
-            Challenge(step, suites, snapshot, registry, standing, fingerprint, result, entry, regressor).run()
+            Challenge(step, suites, snapshot, registry, standing, fingerprint, result, entry, regressor, code).run()
         except Exception as error:
             result.reasons = redact(str(error)).splitlines()
             result.checks = error.checks if isinstance(error, ValidationError) else result.checks
@@ -100,6 +101,7 @@ class Challenge:
     result: RunResult
     entry: tuple[Path, outside.About] | None  # an outside model to judge
     regressor: Regressor | None  # or a team's own learner to train
+    code: list[str] | None  # and the hashes of its files
 
     def run(self) -> None:
         workspace, result, standing = self.registry.workspace, self.result, self.standing
@@ -143,7 +145,7 @@ class Challenge:
             "champions": self.standing.champions,
         }
         tags = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
-        entry = outside.package(workspace, study.model) if self.regressor is not None else self.entry
+        entry = self.entry if self.code is None else outside.package(workspace, study.model, self.code)
         return lifecycle.register(self.registry, self.result, recipe, profile(study.past), tags, entry)
 
 

@@ -112,3 +112,38 @@ def test_a_saved_classifier_is_compared_on_its_chances_and_registered_only_if_it
         assert ulter.compare(mlflow.pyfunc.load_model(str(folder)), None, log, curve).lift == expected
     refused = cli(workspace, "judge", classes, "--trained-until", "2025-01-01")
     assert refused.exit_code == 2 and "predict_proba" in refused.stderr
+
+
+def test_each_version_runs_its_own_copy_of_the_teams_code(workspace):
+    """The edited learner fits a cost and negates it, so either's code on the other's model ranks backwards."""
+    (workspace / "signed.py").write_text(
+        "from sklearn.linear_model import Ridge\n\n"
+        "class Signed:\n"
+        "    def fit(self, X, y, sample_weight):\n"
+        "        import signs.chosen\n"
+        "        self.ridge = Ridge().fit(X, signs.chosen.SIGN * y, sample_weight)\n\n"
+        "    def predict(self, X):\n"
+        "        from signs.chosen import SIGN\n"
+        "        return SIGN * self.ridge.predict(X)\n"
+    )
+    (workspace / "signs").mkdir()
+    (workspace / "signs/chosen.py").write_text("SIGN = 1")
+    (workspace / "passwords.py").touch()
+    (workspace / "ulter.toml").write_text('[train]\nlearner = "signed:Signed"')
+    pd.DataFrame(request(0)["results"]).to_csv(workspace / "rows.csv", index=False)
+    assert answer(workspace, "run")["status"] == "promoted"
+    expected = answer(workspace, "score", "rows.csv")["scores"]
+    with serving(workspace) as announced, client_of(announced()) as client:
+        (workspace / "signs/chosen.py").write_text("SIGN = -1")
+        second = answer(workspace, "run")
+        assert (second["version"], second["status"]) == (2, "kept")
+        answer(workspace, "promote", 2)
+        assert announced()["version"] == 2
+        page = client.post("/rerank", json=request(0)).json()["results"]
+    assert [result["score"] for result in page] == pytest.approx(sorted(expected, reverse=True), abs=1e-6)
+    for version in (1, 2):
+        assert answer(workspace, "score", "rows.csv", "--version", version)["scores"] == pytest.approx(expected)
+    assert {path.name for path in workspace.glob(".ulter/models/*/code/[!_]*")} == {"signed.py", "signs"}
+
+    (workspace / "signs/chosen.py").write_text("SIGN = 1\nopen(__file__, 'a').write('# edited meanwhile')\n")
+    assert "changed during the run" in cli(workspace, "run").stderr

@@ -24,6 +24,7 @@ from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
 from ulter.evaluation.outside import Outside, as_scorer, chances_behind
 from ulter.ops.registry import store
+from ulter.ops.registry.own_code import BundledCode, needed_by, unimport
 from ulter.ops.workspace import Workspace, add_lines
 from ulter.ranking.model.regressor import Regressor, RegressorRanker
 from ulter.ranking.model.scorer import Seen
@@ -111,7 +112,11 @@ def _using(tracking_uri: str) -> Iterator[None]:
 
 def load(folder: Path, about: About) -> Outside:
     try:
-        if chances_behind(pyfunc := mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)):
+        flavours = mlflow.models.Model.load(str(folder)).flavors.values()
+        code = BundledCode([folder / own["code"] for own in flavours if own.get("code")])
+        with code.in_force():
+            pyfunc = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
+        if chances_behind(pyfunc):
             raise SettingsError(
                 "This model is a classifier, and whoever loads it from MLflow would get 0 or 1, which cannot rank. "
                 'Save it with mlflow.sklearn and pyfunc_predict_fn="predict_proba", or save its booster.'
@@ -123,25 +128,25 @@ def load(folder: Path, about: About) -> Outside:
         raise DataError(f"The outside model cannot be loaded here: {type(error).__name__}: {error}") from error
     seen = Seen(**about["seen"]) if about["seen"] else None
     columns, label = about["columns"] or model.columns, Label(**about["label"])
-    return replace(model, columns=columns, trained_until=about["trained_until"], seen=seen, label=label)
+    score = code.in_force()(model.score)
+    return replace(model, score=score, columns=columns, trained_until=about["trained_until"], seen=seen, label=label)
 
 
 def teams_learner(workspace: Workspace) -> Regressor:
     """The settings name a regressor, or what makes one, as module:attribute. The module may be in the workspace."""
     name = workspace.settings.train.learner
-    if str(workspace.root) not in sys.path:
-        sys.path.append(str(workspace.root))
+    unimport({path.stem for path in _own_code(workspace)})  # it may have been edited since this process's last run
     try:
         found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, SyntaxError, ValueError) as error:
         raise SettingsError(f"train.learner: {name} cannot be imported ({error}).") from None
     return cast(Regressor, found() if inspect.isclass(found) or inspect.isfunction(found) else found)
 
 
 def _own_code(workspace: Workspace) -> list[Path]:
-    """The learner's module or package, if it lies in the workspace."""
-    top = re.split("[.:]", workspace.settings.train.learner)[0]
-    return [path for path in (workspace.root / top, workspace.root / f"{top}.py") if path.exists()]
+    if str(workspace.root) not in sys.path:
+        sys.path.append(str(workspace.root))
+    return needed_by(workspace.settings.train.learner.partition(":")[0], workspace.root)
 
 
 def code_digest(workspace: Workspace) -> list[str]:
@@ -152,8 +157,11 @@ def code_digest(workspace: Workspace) -> list[str]:
     ]
 
 
-def package(workspace: Workspace, model: RegressorRanker) -> tuple[Path, About]:
-    """As a pickle, which needs ulter and the team's library to load. Their code in the workspace goes with it."""
+def package(workspace: Workspace, model: RegressorRanker, trained_with: list[str]) -> tuple[Path, About]:
+    """As a pickle, which needs ulter and the team's library to load. Their code in the workspace goes with it.
+
+    `trained_with` is the `code_digest` from before the learner was imported.
+    """
 
     def predict(model_input: Any) -> Any:
         return model.predict(model_input)
@@ -161,6 +169,8 @@ def package(workspace: Workspace, model: RegressorRanker) -> tuple[Path, About]:
     with download_folder(workspace) as folder:
         code = list(map(str, _own_code(workspace))) or None
         mlflow.pyfunc.save_model(str(folder), python_model=predict, code_paths=code, pip_requirements=["mlflow"])
+        if code_digest(workspace) != trained_with:
+            raise DataError("The learner's code changed during the run, and is not what was judged. Run again.")
         home = kept(workspace, folder)
     name_it(workspace, home)  # the settings name its learner
     return home, About(trained_until=None, seen=asdict(model.seen), columns=model.features, label=asdict(model.label))
