@@ -161,3 +161,28 @@ def test_a_filter_on_rows_and_on_events(tmp_path):
     for source, options in ((both, {}), (path, {"format": "ubi"})):
         with pytest.raises(ulter.SettingsError, match="where: .*apl"):
             ulter.read_log(source, where={"apl": "shop"}, **options)
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_rows_that_differ_only_in_their_value_are_no_repeats(tmp_path, files):
+    def read(again):
+        parts = [TABLE, again] if files == 2 else [pd.concat([TABLE, again])]
+        for number, part in enumerate(parts):
+            part.to_parquet(tmp_path / f"{number}.parquet")
+        return ulter.read_log(tmp_path, FEATURES)
+
+    sale = TABLE[(TABLE["conversion_value"] > 0) & (TABLE["position"] > 1)][:1]
+    assert read(sale).accounting.set_aside == {"repeats of another row": 1}
+    place = f"impression {sale['impression_id'].item()}, position {sale['position'].item()}"
+    with pytest.raises(ulter.DataError, match=f"1 impression with two different rows .*{place}.*add them up"):
+        read(sale.assign(conversion_value=500.0))
+
+
+def test_conversions_with_a_blank_value_are_counted_aloud(caplog):
+    table = TABLE.copy()
+    table.loc[table.index[table["conversion"] == 1][:7], "conversion_value"] = None
+    log, curve = ulter.read_log(table, FEATURES), ulter.Bias.assume(eta=1)
+    ulter.labels(log, curve)
+    ulter.labels(log, curve, "value")
+    ulter.train(log, curve, "linear", label="value")
+    assert caplog.messages.count("conversion_value is blank, and counts as 0, on 7 conversions.") == 2

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ulter.errors import DataError, SettingsError
+from ulter import progress
+from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs.log import ClickLog
 
 
@@ -53,6 +54,10 @@ class Label:
             raise DataError(f"{log.name}: the label is value, so every file needs conversion_value, and some above 0.")
         if self.conversion and not log.has_conversions:
             raise DataError(f"{log.name} has no conversion column in one of its files or more, and the label needs it.")
+
+    def warn_of_gaps(self, log: ClickLog) -> None:
+        if self.value and log.sales and (blank := log.sales.unvalued):
+            progress.warn(f"conversion_value is blank, and counts as 0, on {count_of(blank, 'conversion')}.")
 
 
 CLICKS, CONVERSIONS, VALUE = Label(), Label(0.0, 1.0), Label(0.0, 0.0, 1.0)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+MOST_NAMED = 10  # files; the service records thousands
+
 
 @app.command()
 def pull(
@@ -36,10 +38,12 @@ def pull(
 
 def _described(plan: "Plan") -> list[str]:
     place = "DVC's cache and its remote" if plan.remote else "DVC's cache"
+    named, others = list(plan.records.items())[:MOST_NAMED], list(plan.records.values())[MOST_NAMED:]
     return [
-        *(f"Remove {count_of(count, 'record')} from {name}." for name, count in plan.records.items()),
+        *(f"Remove {count_of(count, 'record')} from {name}." for name, count in named),
+        *[f"Remove {sum(others):,} more from {count_of(len(others), 'other file')}; --json names them."] * bool(others),
         *["No file in data/ holds a record of theirs."] * (not plan.records),
-        *[f"That includes the features and judgments of {plan.queries:,} queries that only they made."]
+        *[f"That includes the features and judgments of the queries that only they made ({plan.queries:,})."]
         * bool(plan.queries),
         f"Rewrite {count_of(len(plan.data_versions), 'data version')} in {place}.",
         *[f"Mark these models as no longer exactly reproducible: {plan.model_versions}."] * bool(plan.model_versions),

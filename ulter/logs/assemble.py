@@ -41,7 +41,7 @@ FAULTS = {
     kernels.SHARED_POSITION: (
         "shared_positions",
         "two different rows at one position",
-        "If the log spans several pages, number positions across them.",
+        "Number positions across the pages of a search. If a result has several orders, add them up.",
     ),
     kernels.NO_ORIGINAL: (
         "missing_original_positions",
@@ -121,6 +121,9 @@ def assemble(
     sizes = (columns[name][sample] for name in ("candidate_count", "shuffle_depth"))
     fault, shared = kernels.tidy(pages.rows, sampled_outcomes, pages.start, pages.length, kinds, *sizes)
     cut_short = _settle_short_pages(fault, kinds)
+    sales = _sales(pieces, shifts)
+    if sales and len(irregular):
+        _mark_two_values(sales, columns["key"][irregular], page[irregular], pages, fault, shared)
     faults = _describe_faults(fault, shared, page, impressions)
 
     outcomes = _place_outcomes(impressions, columns, pages, sampled_outcomes, irregular, scratch)
@@ -137,7 +140,7 @@ def assemble(
         positions=np.flatnonzero(shown),
         labels=labels,
         has_conversions=all({"conversion", "conversion_value"} & {*piece.facts["columns"]} for piece in pieces),
-        sales=_sales(pieces, shifts),
+        sales=sales,
         has_unseen=bool(outcomes.max() >= UNSEEN),
         cut_short=cut_short,
         feature_coverage=int(covered.take(page).sum()) / used,
@@ -168,7 +171,19 @@ def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
     ]
     key, value = np.concatenate(keys), np.concatenate([piece["sale_value"] for piece in pieces])
     order = np.lexsort((value, key))
-    return Sales(key[order], value[order]) if len(key) else None
+    unvalued = sum(int(piece["unvalued"][0]) for piece in pieces)
+    return Sales(key[order], value[order], unvalued) if len(key) else None
+
+
+def _mark_two_values(sales: Sales, key: Array, page: Array, pages: Pages, fault: Array, shared: Array) -> None:
+    """Rows that differ only in their value are no repeats. `key` and `page` are those of the irregular impressions."""
+    disputed = sales.key[1:][(sales.key[1:] == sales.key[:-1]) & (sales.value[1:] != sales.value[:-1])]
+    if len(disputed):
+        length = pages.length[page]
+        position = pages.rows["position"][ranges(pages.start[page], length)]
+        is_disputed = np.isin(combine(np.repeat(key, length), position), disputed)
+        at_fault = np.repeat(page, length)[is_disputed]
+        fault[at_fault], shared[at_fault] = kernels.SHARED_POSITION, position[is_disputed]
 
 
 def _accounted(pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None) -> Accounting:

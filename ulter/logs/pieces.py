@@ -220,6 +220,7 @@ def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dic
     outcomes = clicked * np.uint8(CLICKED) | converted * np.uint8(CONVERTED) | unseen * np.uint8(UNSEEN)
     sold = np.flatnonzero(converted & (worth > 0))
     sales = {"sale_fragment": fragment[sold], "sale_position": encoded["position"][sold], "sale_value": worth[sold]}
+    sales["unvalued"] = np.array([np.count_nonzero(converted & np.isnan(numbers.get("conversion_value", 0.0)))])
     if (fragment[1:] < fragment[:-1]).any():
         order = np.argsort(fragment, kind="stable")
         encoded, outcomes = encoded[order], outcomes[order]

@@ -15,6 +15,7 @@ class Sales(NamedTuple):
 
     key: Array  # sorted hashes of an impression and a position
     value: Array
+    unvalued: int  # how many rows have a conversion and a blank for its value
 
     def at(self, impression_key: Array, position: Array) -> Array:
         key = combine(impression_key, position)

@@ -87,6 +87,7 @@ def train(
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
     if counted.value:
         counted.require_in(log)
+        counted.warn_of_gaps(log)
         if learner == "position":
             raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
         log = _with_tamed_values(log)

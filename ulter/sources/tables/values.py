@@ -148,5 +148,6 @@ def parse_numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None =
 
 def numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None) -> Array:
     parsed, unreadable = parse_numbers(batch, column, mapping)
-    batch.refuse(unreadable, column, "is not a number", "Correct it, or map it under [values].")
+    advice = "Write numbers with no unit, currency sign or thousands separator, or map it under [values]."
+    batch.refuse(unreadable, column, "is not a number", advice)
     return parsed
