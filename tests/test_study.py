@@ -193,6 +193,7 @@ SMALL_THRESHOLDS = {
     "bias.estimators.relevance_hint.MOST_ROWS": 5000,
     "bias.estimators.relevance_hint.MOST_FITTED_CANDIDATES": 1000,
     "features.leaks.MOST_SAMPLED": 2000,
+    "logs.candidates.FILLED_AT_ONCE": 20_000,
     "features.changes.SAMPLE_CELLS": 20_000,
     "logs.screening.COMPARED_CELLS": 100_000,
 }

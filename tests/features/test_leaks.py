@@ -128,3 +128,12 @@ def test_the_three_calls_refuse_a_rate_that_holds_the_holdout():
     bias = ulter.calibrate(past)
     with pytest.raises(ulter.DataError, match="ctr knows the holdout's clicks"):
         ulter.compare(ulter.train(past, bias, "linear"), None, recent, bias)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_leak_is_caught_among_far_more_clicks_than_the_sample_holds(seed, monkeypatch):
+    monkeypatch.setattr("ulter.features.leaks.MOST_SAMPLED", 50)
+    table, rng = simulate(corpus(), 12_000, designs={"swap": 0.2}, seed=seed), np.random.default_rng(seed)
+    carted = rng.choice(table.index[(table["click"] == 1) & (table["position"] > 4)], 12, replace=False)
+    table = table.assign(noise=rng.random(len(table)), carted=table.index.isin(carted).astype(int))
+    assert leaks_in(table, columns=["noise", "carted"]) == {"carted": "seems"}

@@ -186,3 +186,14 @@ def test_conversions_with_a_blank_value_are_counted_aloud(caplog):
     ulter.labels(log, curve, "value")
     ulter.train(log, curve, "linear", label="value")
     assert caplog.messages.count("conversion_value is blank, and counts as 0, on 7 conversions.") == 2
+
+
+def test_features_are_the_same_when_filled_a_block_at_a_time(tmp_path, monkeypatch):
+    table = TABLE.assign(row=np.arange(len(TABLE)))
+    for number in range(3):
+        table[number::3].to_parquet(tmp_path / f"{number}.parquet")
+    monkeypatch.setattr("ulter.logs.candidates.FILLED_AT_ONCE", 5000)
+    log = ulter.read_log(tmp_path, FEATURES, feature_columns=["row"])
+    found = log.frame_of(log.rows().candidate).sort_values("row")
+    expected = table.merge(FEATURES, how="left")[log.feature_names]
+    np.testing.assert_array_equal(found[log.feature_names], expected.astype(np.float32))

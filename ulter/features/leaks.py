@@ -20,7 +20,7 @@ from ulter.sources.tables.feature_columns import matches
 from ulter.tally import Tally
 
 SAMPLE_CELLS = 8_000_000  # candidates x features
-MOST_SAMPLED = 100_000  # candidates of each kind, clicked and not
+MOST_SAMPLED = 100_000  # candidates that were not always clicked, unless more were
 POSITION_AGREEMENT = 0.8  # a rank correlation; where position is random, an honest feature's is 0
 MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = 20_000, 100  # chance alone cannot reach that with the fewest
 CAUTIOUS_ETA = 0.5  # with no curve, examination is taken to fall this slowly
@@ -78,12 +78,12 @@ def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]
     mostly = MOSTLY["unmeasured" if bias is None or bias.assumed else "measured"]
     needed = FALSE_ALARM_EVIDENCE + np.log(len(columns))
     sample, sampled = _case_control_sample(outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED))
-    features = log.features_of(candidates[sample])
+    features, chosen = log.candidates.features, candidates[sample]
     for name, column in columns.items():
         categorical = name in log.candidates.levels
-        if _impossible_region(features[:, column], sampled, categorical, mostly, needed) is None:
+        if _impossible_region(features[chosen, column], sampled, categorical, mostly, needed) is None:
             continue
-        values = log.candidates.features[candidates, column]  # the sample only says where to look
+        values = features[candidates, column]  # the sample only says where to look
         if region := _impossible_region(values, outcomes, categorical, mostly, needed):
             hits, shown = region
             yield (
@@ -124,8 +124,12 @@ def _click_ceiling(log: ClickLog, bias: Bias) -> Array:
 
 
 def _case_control_sample(outcomes: Outcomes, size: int) -> tuple[Array, Outcomes]:
-    """Up to `size` candidates that were always clicked, and as many others, weighted to stand for them all."""
+    """Every candidate that was always clicked, and as many others (`size` at least), weighted to stand for the rest.
+
+    A sample of the first kind could miss a rare leak, and its weights would make one lucky click look like many.
+    """
     always = outcomes.hits == outcomes.shown
+    size = max(size, int(always.sum()))
     # Candidates are in the order of their hashes, so the first ones are a fair sample.
     groups = [(np.flatnonzero(kind)[:size], kind.sum()) for kind in (always, ~always)]
     sample = np.concatenate([members for members, _ in groups])

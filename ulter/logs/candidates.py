@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ulter.arrays import Array, Scratch, combine, first_of, offsets_of
+from ulter.arrays import Array, Scratch, blocks, combine, first_of, offsets_of
 from ulter.errors import DataError
 from ulter.logs.feature_tables import FeatureTable
 from ulter.logs.kernels import encode_hashes
 from ulter.logs.pieces import Piece
 from ulter.sources.schema import MAX_FEATURES, normalise
 from ulter.sources.tables.feature_columns import level_codes
+
+FILLED_AT_ONCE = 64_000_000  # feature values, or 256 MB
 
 
 @dataclass(frozen=True)
@@ -196,24 +198,39 @@ class CandidateIndex:
         return candidates, codes
 
     def _fill(self, candidates: Candidates, codes: Array) -> None:
-        columns, done, start, origin = _columns(candidates.names), np.zeros(len(candidates), bool), 0, 0
-        for piece, keys, (local, first_stage, found) in zip(self.pieces, self.keys, self.places, strict=True):
-            fresh = np.flatnonzero(~done[codes[start : start + len(keys)]])
-            new, local = codes[start + fresh], local[fresh]
+        done, start, origin, supplied = np.zeros(len(candidates), bool), 0, 0, []
+        for piece, keys, (local, first_stage, _) in zip(self.pieces, self.keys, self.places, strict=True):
+            own = codes[start : start + len(keys)]
+            fresh = np.flatnonzero(~done[own]).astype(np.int32)
+            fresh = fresh[np.argsort(own[fresh])]
+            new, local = own[fresh], local[fresh]
             done[new], candidates.key[new] = True, combine(keys[fresh])
-            query, doc = piece["candidate_query"][local], piece["candidate_doc"][local]
-            matrix = np.full((len(new), len(columns)), np.nan, np.float32)
-            for table in self.fixed:
-                table.fill(matrix, table.find(query, doc), columns)
-            for table, rows in zip(self.varying, found, strict=True):
-                table.fill(matrix, rows[fresh], columns)
-            # Last, since what the service was sent is truer than a table.
-            matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = piece["features"][local]
-            candidates.features[new], candidates.covered[new] = (matrix, ~np.isnan(matrix).all(axis=1))
-            candidates.query[new], candidates.doc[new] = query, doc
+            candidates.query[new], candidates.doc[new] = piece["candidate_query"][local], piece["candidate_doc"][local]
             candidates.first_stage[new] = first_stage[fresh]
             candidates.origin[new] = local + np.int64(origin)
+            supplied.append((new, fresh))
             start, origin = start + len(keys), origin + len(piece["candidate_key"])
+
+        # A piece's candidates lie all over the matrix. Filled piece by piece, a mapped one would go to disk many times.
+        width = len(candidates.names)
+        for block in blocks(len(candidates), FILLED_AT_ONCE // max(width, 1)):
+            matrix = np.empty((block.stop - block.start, width), np.float32)
+            for number, (new, fresh) in enumerate(supplied):
+                if len(new[within := slice(*new.searchsorted([block.start, block.stop]))]):
+                    matrix[new[within] - block.start] = self._features(number, fresh[within], candidates.names)
+            candidates.features[block], candidates.covered[block] = matrix, ~np.isnan(matrix).all(axis=1)
+
+    def _features(self, number: int, chosen: Array, names: list[str]) -> Array:
+        """(chosen, names), for some of the keys of the piece with this number."""
+        piece, (local, _, found), columns = self.pieces[number], self.places[number], _columns(names)
+        local, matrix = local[chosen], np.full((len(chosen), len(names)), np.nan, np.float32)
+        for table in self.fixed:
+            table.fill(matrix, table.find(piece["candidate_query"][local], piece["candidate_doc"][local]), columns)
+        for table, rows in zip(self.varying, found, strict=True):
+            table.fill(matrix, rows[chosen], columns)
+        # Last, since what the service was sent is truer than a table.
+        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = piece["features"][local]
+        return matrix
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
         teams_own = [piece for piece in self.pieces if not piece.facts["recorded"]]
