@@ -15,6 +15,7 @@ from ulter import progress
 from ulter.config import ComputeSettings
 from ulter.environment import redact
 from ulter.errors import PassingError, SettingsError, UlterError
+from ulter.interrupts import honouring_stops
 from ulter.ops.data.ingest import Job, Runner
 from ulter.ops.processes.cluster import on_cluster
 from ulter.ops.registry import store
@@ -45,8 +46,9 @@ class Steps:
         )
         def step() -> Callable[[], T]:
             try:
-                with store.reaching():
+                with store.reaching(), honouring_stops() as stop_if_asked:
                     outcome = work()
+                    stop_if_asked()
             except Exception as error:
                 message = redact(str(error))
                 if isinstance(error, PassingError):

@@ -21,6 +21,7 @@ from rich.text import Text
 from ulter import progress
 from ulter.environment import redact
 from ulter.errors import PassingError, UlterError
+from ulter.interrupts import honouring_stops
 
 if TYPE_CHECKING:
     from ulter.config import Settings
@@ -136,7 +137,7 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
     progress.LOGGER.setLevel(logging.DEBUG)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with redirect_stdout(sys.stderr):  # whatever a tool prints is not our output
+        with honouring_stops(), redirect_stdout(sys.stderr):  # whatever a tool prints is not our output
             yield session
     except (typer.Exit, BrokenPipeError):
         raise
