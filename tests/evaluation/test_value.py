@@ -86,6 +86,17 @@ def test_a_planted_group_tops_the_losers_and_no_personal_query_is_named(seed):
     assert verdict.losers[0].after == worst.nlargest(5, "score")["doc_id"].tolist()
 
 
+def test_queries_that_cannot_be_told_apart_are_not_ranked():
+    of = corpus()
+    logger = of.grades + of.features @ weak_ranker(of)
+    for seed in range(12):
+        nudged = logger + 0.1 * np.random.default_rng(seed).standard_normal(len(logger))
+        log = ulter.read_log(simulate(of, 2000, rankers=logger, seed=seed), of.frame().assign(score=nudged))
+        verdict = ulter.compare("score", None, log, CURVE)
+        listed = [query.change for query in verdict.winners + verdict.losers]
+        assert len(set(listed)) == len(listed)
+
+
 @pytest.mark.parametrize(
     ("figures", "words"),
     [

@@ -34,7 +34,7 @@ def rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks
 
     def undecided(why: str, more: float | None = None) -> Ruling:
         if more:
-            times, impressions = (float(f"{size:.2g}") for size in (more, more * arena.log.impressions))
+            times, impressions = rounded(more), rounded(more * arena.log.impressions)
             why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
         return Ruling("not enough evidence", why, more)
 
@@ -77,6 +77,11 @@ def rule(arena: Arena, contest: Contest, rival: str, margin: float, least_clicks
 def weakest(rulings: list[Ruling]) -> Ruling:
     """Every rival must be beaten. Needing several tests to pass adds nothing to the error rate."""
     return min(rulings, key=lambda ruling: ("worse", "not enough evidence", "better").index(ruling.outcome))
+
+
+def rounded(traffic: float) -> float:
+    """To two digits, which is all that a forecast of traffic is good for."""
+    return float(f"{traffic:.2g}")
 
 
 def interval(estimate: Estimate) -> str:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ulter.evaluation.rules import rounded
 from ulter.evaluation.verdict import Estimate
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ def next_step(run: "RunResult") -> str:
     if verdict.outcome == "worse":
         return "Keep what you have. The reason is below."
     if verdict.more_traffic:
-        return (
-            f"Keep what you have, and keep logging: about {verdict.more_traffic:.1f} times the traffic would settle it."
-        )
+        times = rounded(verdict.more_traffic)
+        return f"Keep what you have, and keep logging: about {times:g} times the traffic would settle it."
     return "Keep what you have. The reason below says what stands in the way."

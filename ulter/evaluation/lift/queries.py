@@ -36,7 +36,9 @@ def moved_most(
     noise = np.bincount(of_item, moved**2 * window.noise(arena.curve)) / searches**2
 
     mean = np.average(lift, weights=searches)
-    spread = max(np.average((lift - mean) ** 2 - noise, weights=searches**2), 0.0)
+    spread = np.average((lift - mean) ** 2 - noise, weights=searches**2)
+    if spread <= 0:  # queries differ by no more than noise, so every one would tie at the mean
+        return [], []
     shrunk = mean + spread / (spread + noise + TINY) * (lift - mean)
     doubt = np.sqrt(spread * noise / (spread + noise + TINY))  # of `shrunk`
     usual = max((window.traffic * before) @ relevance / searches.sum(), TINY)
