@@ -1,14 +1,14 @@
 """Ranks within lists, and the metrics built on them. Tied results share their ranks equally."""
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 
 SHORT_LIST = 32  # up to here, sorting by insertion beats a call to argsort
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None:
     if size > SHORT_LIST:
         order[:size] = start + np.argsort(-scores[start : start + size])
@@ -21,7 +21,7 @@ def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None
         order[place] = start + count
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
     """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
     values, order = np.empty(len(scores)), np.empty(len(scores), np.int64)

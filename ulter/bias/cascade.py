@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numba import njit
 from scipy.optimize import minimize_scalar
 
 from ulter.arrays import TINY, Array, Salt, combine, uniform
 from ulter.bias.bias import Bias
 from ulter.bias.evidence import evidence_weights
+from ulter.compilation import kernel
 from ulter.logs.log import ClickLog, Rows
 
 SAMPLE_ROWS = 300_000  # give `leaving` to about 0.01
@@ -65,7 +65,7 @@ class Cascade(Bias):
         return f"People are taken to leave after {self.leaving:.0%} of clicks (the cascade model)."
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def still_there(impression: Array, click: Array, unseen: Array, chance: Array, leaving: float) -> Array:
     """The attention of each row. `chance` is that of a click there, for someone who has not left."""
     attention, there = np.zeros(len(click)), 1.0

@@ -1,23 +1,23 @@
 """Compiled passes that build a log's pages and lists. The rows of one page are adjacent."""
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 
 SWAP, SHUFFLE, EXPLORE = 1, 2, 3
 SHARED_POSITION, NO_ORIGINAL, NOT_A_PERMUTATION, BAD_EXPLORE = 1, 2, 3, 4
 CUT_SHORT, SHIFTED = 5, 6  # results came from below the last row; in the second, each from one place lower than a row
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _mixed(value: np.uint64) -> np.uint64:
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _sort_by_position(rows: Array, outcomes: Array, first: int, end: int) -> None:
     for index in range(first + 1, end):
         if rows[index]["position"] < rows[index - 1]["position"]:
@@ -26,7 +26,7 @@ def _sort_by_position(rows: Array, outcomes: Array, first: int, end: int) -> Non
             break
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def hash_pages(rows: Array, outcomes: Array, length: Array, candidate_key: Array) -> tuple[Array, Array]:
     """Sort each fragment by position. Returns a hash of what it shows where, and whether a position repeats."""
     key, repeats, first = np.zeros(len(length), np.uint64), np.zeros(len(length), np.bool_), 0
@@ -42,7 +42,7 @@ def hash_pages(rows: Array, outcomes: Array, length: Array, candidate_key: Array
     return key, repeats
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def place_rows(source: Array, candidate: Array, shift: int, target: Array, rows: Array) -> None:
     """Copy rows to their `target` places, with positions counted from 1."""
     for index in range(len(source)):
@@ -54,7 +54,7 @@ def place_rows(source: Array, candidate: Array, shift: int, target: Array, rows:
         row["logged_rank"] = 0 if rank < 0 else rank + shift if rank + shift > 0 else -1
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _deduplicate(rows: Array, outcomes: Array) -> tuple[int, int]:
     """The rows that remain, and a position that holds two different ones (or 0)."""
     kept, shared = 1, 0
@@ -73,7 +73,7 @@ def _deduplicate(rows: Array, outcomes: Array) -> tuple[int, int]:
     return kept, shared
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _settle_ranks(rows: Array, kind: int, candidate_count: int, depth: int, mark: Array, stamp: int) -> int:
     """Fill in the ranker's own order where the design implies it; return the fault, if any."""
     known = 0
@@ -106,7 +106,7 @@ def _settle_ranks(rows: Array, kind: int, candidate_count: int, depth: int, mark
     return 0 if not below else SHIFTED if mark[rows[0]["position"]] == stamp and lead == len(rows) else CUT_SHORT
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def tidy(
     rows: Array, outcomes: Array, start: Array, length: Array, kind: Array, candidate_count: Array, depth: Array
 ) -> tuple[Array, Array]:
@@ -126,7 +126,7 @@ def tidy(
     return fault, shared
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def describe(
     rows: Array, start: Array, length: Array, candidate_hash: Array, covered: Array, explores: bool
 ) -> tuple[Array, Array, Array]:
@@ -145,7 +145,7 @@ def describe(
     return key, with_features, shown
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def collect_items(
     rows: Array, start: Array, length: Array, list_of: Array, candidates: int, item_candidate: Array
 ) -> Array:
@@ -164,7 +164,7 @@ def collect_items(
     return offsets
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def number_items(
     rows: Array, start: Array, length: Array, list_of: Array, offsets: Array, item_candidate: Array
 ) -> None:
@@ -181,7 +181,7 @@ def number_items(
             row["item"] = offsets[code] + place
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def locate(distinct: Array, keys: Array) -> Array:
     """Where each key is in `distinct`, which holds sorted hashes: their top bits say where to look."""
     shift = np.uint64(64 - max(int(np.log2(len(distinct))), 1))
@@ -204,7 +204,7 @@ def encode_hashes(keys: Array) -> tuple[Array, Array]:
     return locate(distinct, keys), distinct
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def copy_by_order(
     rows: Array, start: Array, length: Array, item_candidate: Array, explores: bool, copy: Array
 ) -> Array:

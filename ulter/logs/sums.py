@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array, combine
+from ulter.compilation import kernel
 
 CLICKED, CONVERTED, UNSEEN = 1, 2, 4  # the bits of an outcome
 
@@ -31,7 +31,7 @@ class Pages(NamedTuple):
     length: Array
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def count_clicks(outcomes: Array, start: Array, length: Array, bit: int = CLICKED) -> Array:
     """How many rows of each impression have this bit."""
     counts = np.zeros(len(start), np.int16)
@@ -41,7 +41,7 @@ def count_clicks(outcomes: Array, start: Array, length: Array, bit: int = CLICKE
     return counts
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def find_rows(outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, count: int) -> Array:
     """The `count` rows that have this bit, where each impression's rows are numbered from its `first_row`."""
     rows, found = np.empty(count + 1, np.int32), 0
@@ -52,7 +52,7 @@ def find_rows(outcomes: Array, start: Array, length: Array, bit: int, first_row:
     return rows[:count]
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def mark_items(pages: Pages, used: Array, shown: Array) -> None:
     rows, first, size = pages
     for page in used:

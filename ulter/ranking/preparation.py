@@ -10,9 +10,9 @@ own. One that never is scores, when it is missing later, as its training median.
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 from ulter.ranking.model.scoring import Input, Term, term_values
 
 BINS = 64
@@ -98,7 +98,7 @@ def median(column: Array) -> float:
     return float(np.quantile(known, 0.5, method="lower")) if len(known) else 0.0
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _look_up(matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array, places: Array) -> None:
     for row in range(len(matrix)):
         for index, column in enumerate(columns):

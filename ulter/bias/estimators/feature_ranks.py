@@ -1,9 +1,9 @@
 """Features on one scale, so that no outlier or unit sways a fit or a check."""
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array, blocks
+from ulter.compilation import kernel
 from ulter.logs.log import ClickLog
 
 MOST_FEATURES = 200  # the joint fit solves for three terms of each
@@ -40,7 +40,7 @@ def _scale(ordered: Array) -> tuple[Array, Array]:
     return marks, (np.searchsorted(seen, marks) + np.searchsorted(seen, marks, "right")) / max(len(seen), 1) - 1
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _interpolate(values: Array, marks: Array, levels: Array, ranks: Array) -> None:
     """np.interp as a sum of ramps, which needs no search. Leaves the rank of a missing value as it is."""
     if not len(marks):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 from ulter.ranking.dataset import Dataset, sample_lists
 from ulter.ranking.learners import linear
 from ulter.ranking.learners.base import Fit, Options
@@ -56,7 +56,7 @@ def boosted(data: Dataset, coef: Array, rounds: Sequence[int], seed: int, most_c
         yield Fit(coef, booster)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _gradient(scores: Array, wanted: Array, weight: Array, offsets: Array) -> Array:
     """weight x (the error, less its weighted mean in the list)."""
     gradient = np.empty(len(scores), np.float32)

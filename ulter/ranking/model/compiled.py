@@ -4,10 +4,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import boolean, njit
+from numba import boolean
 from numba.extending import intrinsic
 
 from ulter.arrays import Array, offsets_of
+from ulter.compilation import kernel
 from ulter.ranking.model.scoring import BLOCK_ROWS, FormScorer
 
 LANES = 32  # rows are padded to a multiple of this, so that no vector loop has a slow remainder
@@ -50,7 +51,7 @@ def _lowest_bit(_: Any, bits: Any) -> Any:
     return bits(bits), emit
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _score(
     matrix: Array,
     count: Array,
@@ -99,7 +100,7 @@ def _score(
     return scores
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def list_ranks(values: Array, offsets: Array) -> Array:
     """For (items, features): the share of the list's known values below each one, with ties counted as half."""
     ranks = np.empty_like(values)
@@ -119,7 +120,7 @@ def list_ranks(values: Array, offsets: Array) -> Array:
     return ranks
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _count_pairs(values: Array, halves: Array) -> None:
     """Two for each lower value in the column, and one for each equal one."""
     rows, width = values.shape
@@ -140,7 +141,7 @@ def _count_pairs(values: Array, halves: Array) -> None:
                 halves[row, column] += np.float32(y < x) + np.float32(y <= x)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _count_sorted(values: Array, halves: Array) -> None:
     for column in range(values.shape[1]):
         own = values[:, column].copy()

@@ -6,16 +6,16 @@ smoothed to a = clip(u / h + 1/2, 0, 1), and c x a is a feasible dual variable.
 """
 
 import numpy as np
-from numba import njit
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 
 SORT_ABOVE = 256  # weighted rows in one list; below that the vectorised double loop is faster
 # Everything but the assumption that no value is NaN: NaN must reach the sums, where it is noticed.
 FAST = {"reassoc", "contract", "arcp", "nsz"}
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@kernel(fastmath=True)
 def _sweep_directly(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
     loss, dual = 0.0, 0.0
     per_h = 1.0 / h
@@ -42,7 +42,7 @@ def _sweep_directly(score: Array, weight: Array, h: float, slope: Array, band: A
     return loss, dual
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _sweep_sorted(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
     loss, dual, size = 0.0, 0.0, len(score)
     own = min(1.0 / h + 0.5, 1.0)
@@ -75,14 +75,14 @@ def _sweep_sorted(score: Array, weight: Array, h: float, slope: Array, band: Arr
     return loss, dual
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _sweep(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
     if len(score) > SORT_ABOVE and np.count_nonzero(weight) > SORT_ABOVE:
         return _sweep_sorted(score, weight, h, slope, band)
     return _sweep_directly(score, weight, h, slope, band)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def sweep_lists(
     offsets: Array, stride: int, score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
@@ -95,7 +95,7 @@ def sweep_lists(
     return loss, dual
 
 
-@njit(cache=True, nogil=True, fastmath=FAST)
+@kernel(fastmath=FAST)
 def dense_pass(
     X: Array, rows: Array, offsets: Array, stride: int, weight: Array, w: Array, h: float, score: Array, band: Array
 ) -> tuple[float, float, Array]:
@@ -119,7 +119,7 @@ def dense_pass(
     return loss, dual, gradient
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def sample_band(
     offsets: Array, stride: int, score: Array, weight: Array, band: Array, h: float, wanted: int
 ) -> tuple[Array, Array, Array]:
@@ -155,7 +155,7 @@ def sample_band(
     return first[:taken], second[:taken], share[:taken] / h
 
 
-@njit(cache=True, nogil=True, fastmath=FAST)
+@kernel(fastmath=FAST)
 def pair_differences(X: Array, first: Array, second: Array, share: Array) -> Array:
     differences = np.empty((len(first), X.shape[1]))
     for pair in range(len(first)):
