@@ -20,11 +20,12 @@ from ulter.ops.data.ingest import ingest, trim_cache
 from ulter.ops.data.judgments import true_quality
 from ulter.ops.data.validation import ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
+from ulter.ops.files import write_atomically
 from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import Standing
 from ulter.ops.registry.registry import Registry
 from ulter.ops.retention import retain
-from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.training import SOLVED

@@ -130,10 +130,10 @@ def simulate(
 
         from ulter import simulation
         from ulter.export.spreadsheet import as_csv
-        from ulter.ops.workspace import write_atomically
+        from ulter.ops.files import write_atomically
         from ulter.sources.letor import read_letor
 
-        folder = out or session.workspace.root / "data"
+        folder = out or session.workspace.own_path("data")
         corpus = (
             read_letor([session.locate(file) for file in letor], encoding=session.settings.encoding)
             if letor

@@ -32,7 +32,7 @@ def labels(
     with command(context, as_json) as session:
         from ulter.bias.labels import labels as debiased
         from ulter.export.judgment_lists import label_files
-        from ulter.ops.workspace import write_atomically
+        from ulter.ops.files import write_atomically
         from ulter.studies import measure_bias
 
         settings = session.settings.overridden(format=log_format)
@@ -41,7 +41,7 @@ def labels(
         found = debiased(log, bias, train.label, conversion_weight=train.conversion_weight, features=True)
         kind = (to or ("csv" if out and out.suffix == ".csv" else "parquet")).lower()
         contents, pairs = label_files(found, kind, least_weight)
-        main = out or session.workspace.root / "exports" / "labels" / f"{kind}{next(iter(contents))}"
+        main = out or session.workspace.own_path("exports/labels") / f"{kind}{next(iter(contents))}"
         paths = [main, *(main.with_name(main.stem + ending) for ending in list(contents)[1:])]
         for path, content in zip(paths, contents.values(), strict=True):
             write_atomically(path, content)

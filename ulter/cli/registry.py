@@ -147,13 +147,13 @@ def export(
         import json
 
         from ulter.export.bundle import bundle
-        from ulter.ops.workspace import write_atomically
+        from ulter.ops.files import write_atomically
 
         chosen = registry.version(version)
         name = f"{registry.name}-v{chosen.number}"
         fields = dict(pair.partition("=")[::2] for pair in field or ())
         files = bundle(registry.ranker(chosen, "exported"), to, name=name, depth=chosen.depth, fields=fields)
-        folder = out or registry.workspace.root / "exports" / f"{name}-{to.lower()}"
+        folder = out or registry.workspace.own_path(f"exports/{name}-{to.lower()}")
         for file, content in files.items():
             if not isinstance(content, bytes):
                 content = json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n"

@@ -6,7 +6,8 @@ from pathlib import Path
 from ulter.bias.bias import Bias
 from ulter.errors import DataError
 from ulter.logs.read import read_log
-from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ops.files import write_atomically
+from ulter.ops.workspace import Workspace
 from ulter.ranking.training import train
 from ulter.simulation.demo import USERS, demo_files, true_quality
 from ulter.sources.tables.batches import sources_of

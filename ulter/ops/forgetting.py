@@ -14,8 +14,9 @@ from ulter.logs.screening import shared_spellings
 from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive, archive_of
 from ulter.ops.data.erasure import FORGOTTEN_FILE, Traces, has_records, mark_of, one_of, rewrite, sifted
+from ulter.ops.files import add_lines
 from ulter.ops.registry.registry import ERASED, Registry
-from ulter.ops.workspace import Workspace, add_lines
+from ulter.ops.workspace import Workspace
 from ulter.sources.schema import composed
 from ulter.sources.source import Source
 

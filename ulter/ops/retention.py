@@ -11,8 +11,9 @@ from ulter.ops.data import versioning
 from ulter.ops.data.archive import archive_of
 from ulter.ops.data.erasure import rewrite, sifted
 from ulter.ops.data.versioning import Snapshot
+from ulter.ops.files import write_atomically
 from ulter.ops.registry.registry import EXPIRED, Registry
-from ulter.ops.workspace import Workspace, role_of, write_atomically
+from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.schema import DAY, NO_TIME, ReadOptions
 from ulter.sources.sieve import Keys
 from ulter.sources.source import Source

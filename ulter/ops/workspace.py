@@ -1,7 +1,6 @@
 """A workspace: the folder that holds one ranker's settings, data and results."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -11,6 +10,7 @@ from filelock import FileLock
 
 from ulter.config import Settings, load_settings
 from ulter.errors import DataError, SettingsError
+from ulter.ops.files import add_lines, write_atomically
 from ulter.sources.source import KINDS, Source
 from ulter.sources.tables.batches import sources_of
 
@@ -57,21 +57,6 @@ def role_of(name: str) -> str | None:
     return role
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A crash or a full disk leaves the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
-    partial.replace(path)
-
-
-def add_lines(path: Path, lines: Sequence[str]) -> None:
-    """Those that the file lacks."""
-    known = path.read_text(encoding="utf-8") if path.exists() else ""
-    if absent := [line for line in lines if line not in known]:
-        write_atomically(path, "\n".join([*known.splitlines(), *absent, ""]))
-
-
 @dataclass(frozen=True)
 class Workspace:
     root: Path
@@ -110,9 +95,22 @@ class Workspace:
         named = [Source(path.relative_to(self.root).as_posix(), path) for path in paths]
         return [source for source in named if role_of(source.name) == role]
 
+    def own_path(self, name: str | Path) -> Path:
+        """A path in the workspace to write or delete at. It is refused if a link would lead somewhere else."""
+        path = self.root / name
+        for step in (path, *path.parents):
+            if step == self.root:
+                break
+            if step.is_symlink():
+                raise DataError(
+                    f"{step.relative_to(self.root)} is a link, and ulter changes nothing through a link. "
+                    "Put the real file or folder there, or mount it."
+                )
+        return path
+
     def private(self, name: str = "") -> Path:
         """A folder under .ulter/, which holds only what can be made again."""
-        folder = self.root / ".ulter" / name
+        folder = self.own_path(Path(".ulter", name))
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 

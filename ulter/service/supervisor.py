@@ -11,10 +11,11 @@ from pathlib import Path
 
 from ulter import progress
 from ulter.errors import SettingsError
+from ulter.ops.files import write_atomically
 from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
 from ulter.ops.registry import store
 from ulter.ops.registry.registry import Registry
-from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ops.workspace import Workspace
 from ulter.service.lineup import Lineup, Place
 from ulter.service.recorder import PARTIAL
 from ulter.service.reranker import SALT_VARIABLE

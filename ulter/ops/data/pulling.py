@@ -19,7 +19,8 @@ import pyarrow.parquet
 from ulter import progress
 from ulter.errors import SettingsError
 from ulter.ops.data.erasure import without_the_forgotten
-from ulter.ops.workspace import Workspace, write_atomically
+from ulter.ops.files import write_atomically
+from ulter.ops.workspace import Workspace
 from ulter.sources.remote import Bucket, is_object_store, write_query
 
 FOLDER = "data/clicks/pulled"

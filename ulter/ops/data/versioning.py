@@ -25,7 +25,8 @@ from dvc.utils.serialize import ParseError, load_yaml
 from dvc_data.hashfile.hash_info import HashInfo
 
 from ulter.errors import DataError, PassingError, SettingsError
-from ulter.ops.workspace import Workspace, role_of, write_atomically
+from ulter.ops.files import write_atomically
+from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.record import is_recorded
 from ulter.sources.tables.batches import Source, is_stray
 

@@ -23,9 +23,10 @@ from mlflow.exceptions import MlflowException
 from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
 from ulter.evaluation.outside import Outside, as_scorer, chances_behind
+from ulter.ops.files import add_lines
 from ulter.ops.registry import store
 from ulter.ops.registry.own_code import BundledCode, needed_by, unimport
-from ulter.ops.workspace import Workspace, add_lines
+from ulter.ops.workspace import Workspace
 from ulter.ranking.model.regressor import Regressor, RegressorRanker
 from ulter.ranking.model.scorer import Seen
 
