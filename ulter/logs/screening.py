@@ -8,7 +8,7 @@ from scipy import stats
 
 from ulter.arrays import Array, centred, hash_text
 from ulter.logs.log import ClickLog
-from ulter.sources.schema import DAY
+from ulter.sources.schema import DAY, SHARED_NAMES
 
 WRONG_CLOCK = "dated far from the rest of the log"
 CLICKS_EVERYTHING = "from users who click far more than people do"
@@ -26,12 +26,6 @@ BUSY_TIMES_MEDIAN = 10
 FEWEST_BUSY_IMPRESSIONS = 30
 UNLIKE_CHANCE = 1e-3
 COMPARED_CELLS = 4_000_000
-
-# What sites write where they know no user. These ids are missing values.
-SHARED_NAMES = (
-    *("anonymous", "anon", "guest", "unknown", "undefined", "nobody", "logged_out", "(not set)"),
-    *("-", "-1", "00000000-0000-0000-0000-000000000000"),
-)
 
 
 def screened(log: ClickLog) -> ClickLog:

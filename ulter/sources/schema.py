@@ -39,6 +39,12 @@ IDS = ("impression_id", "doc_id", "query_id", "user_id")
 # Why rows are left out. None says anything against a log's quality.
 PINNED, PADDING, FILTERED = "pinned", "padding", "left out by `where`"
 
+# What sites write where they know no user. These ids are missing values.
+SHARED_NAMES = (
+    *("anonymous", "anon", "guest", "unknown", "undefined", "nobody", "logged_out", "(not set)"),
+    *("-", "-1", "00000000-0000-0000-0000-000000000000"),
+)
+
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 

@@ -2,11 +2,13 @@
 
 Each step leaves a table for the next:
 
-    requests   one for each showing; repeats and requests with no id are counted and left out
-    actions    with `latest`, the latest earlier request with their id
-    shown      a row for each result of a request
+    requests   one for each showing, which `views` puts together from the views that share an id
+    actions    with `latest`, the showing that each is about
+    shown      a row for each result of a showing
     matches    every place at which an action's result was shown
     placed     the one of those at which the action counts
+    credited   the conversions that count at their person's latest click instead
+    fates      where the actions count, or why they do not
 """
 
 from collections import Counter
@@ -16,12 +18,16 @@ from typing import Any
 
 from ulter.errors import DataError
 from ulter.sources.events import reasons
+from ulter.sources.events.gather import TABLES, gather
+from ulter.sources.events.showings import Entry
+from ulter.sources.events.views import Client
 from ulter.sources.positions import declared_base, position_bases
-from ulter.sources.schema import NO_TIME, ReadOptions, normalise
+from ulter.sources.schema import DAY, NO_TIME, SHARED_NAMES, ReadOptions, normalise
 from ulter.sources.source import connect, literal_path
 
 # Lucene's numbers equal a numeric id only by chance, which is far rarer than this share of events.
 CHANCE_MATCHES = 0.05
+CREDIT_DAYS = 30  # the longest from a click to a conversion that it is credited with
 PART = 2**32  # a request's or an action's number is its part times this, plus its row there
 
 
@@ -30,6 +36,7 @@ class Join:
 
     def __init__(self, parts: Sequence[tuple[str, Path]], options: ReadOptions, scratch: Path) -> None:
         self.files, self.options = [name for name, _ in parts], options
+        self.scratch = scratch
         self.aside: Counter[str] = Counter()
         self.database = connect(scratch)
         for table in ("requests", "shown", "actions"):
@@ -58,80 +65,89 @@ class Join:
     def action_names(self) -> Counter[str]:
         return Counter(dict(self._run("SELECT name, count(*) FROM staged_actions GROUP BY name ORDER BY name")))
 
-    def settle_requests(self) -> None:
-        """Of requests with one id, time and page, the first stands. It is broken if another differs from it."""
-        self._set_by_part(
-            "base", self._bases("SELECT part, min(position) FROM staged_shown WHERE numbered GROUP BY 1"), 1
-        )
-        self._run(f"""
-            CREATE VIEW listed AS
-            SELECT part * {PART} + request AS request, row_in_part, doc,
-                   if(numbered, 1 - base(part), 0) AS shift, position + shift AS position
-            FROM staged_shown;
-            CREATE VIEW shown AS FROM listed;
-
-            CREATE TABLE reused AS SELECT id FROM staged_requests WHERE id NOT NULL GROUP BY id HAVING count(*) > 1;
-            CREATE VIEW identified AS
-            SELECT * REPLACE (skipped + if(numbered, 1 - base(part), 0) AS skipped)
-            FROM staged_requests WHERE id NOT NULL;
-            CREATE TABLE copies AS
-            SELECT *, number > first(number) OVER same AS is_copy, content <> first(content) OVER same AS differs
-            FROM identified SEMI JOIN reused USING (id)
-            WINDOW same AS (PARTITION BY id, time, skipped ORDER BY number);
-
-            -- `turn` counts an id's requests. The pages of one search are the turns since a page last came again.
-            CREATE TABLE turns AS
-            WITH originals AS (
-                SELECT * REPLACE (broken OR bool_or(differs) OVER (PARTITION BY id, time, skipped) AS broken)
-                FROM copies QUALIFY NOT is_copy),
-            counted AS (FROM originals SELECT *, row_number() OVER (PARTITION BY id ORDER BY time, skipped) AS turn),
-            again AS (FROM counted SELECT *, lag(turn, 1, 0) OVER (PARTITION BY id, skipped ORDER BY turn) AS previous)
-            FROM again SELECT *, 1 + max(previous) OVER (PARTITION BY id ORDER BY turn) AS first_page;
-
-            CREATE TABLE requests AS
-            SELECT number, id, time, skipped, broken, size, 1 AS turn FROM identified ANTI JOIN reused USING (id)
-            UNION ALL SELECT number, id, time, skipped, broken, size, turn FROM turns""")
-        # No click can find a request with no id, so as an impression it would only seem to have had none.
-        self.aside[reasons.NO_ID] += self._run("SELECT count(*) FROM staged_requests WHERE id IS NULL")[0][0]
-        for differs, count in self._run("SELECT differs, count(*) FROM copies WHERE is_copy GROUP BY 1"):
-            self.aside[reasons.CONTRADICTORY if differs else reasons.REPEATED] += count
-
-    def find_requests(self, sighting: str | None) -> None:
+    def label_actions(self, sighting: str | None) -> None:
         """`sighting` is the action that says that a result was on the page."""
         names = list(self.action_names())
         for label, wanted in (("click", self.options.click_actions), ("conversion", self.options.conversion_actions)):
             wanted = [name for name in map(normalise, wanted) if name != sighting]
             self._set(label, [name for name in names if normalise(name) in wanted])
         self._set("seen", [name for name in names if normalise(name) == sighting])
-        self._run(f"""
+        self._run("""
             CREATE VIEW labelled AS
             SELECT *, name IN getvariable('click')::VARCHAR[] AS click, name IN getvariable('seen')::VARCHAR[] AS seen,
                    name IN getvariable('conversion')::VARCHAR[] AS conversion
-            FROM staged_actions;
+            FROM staged_actions""")
+
+    def settle_requests(self, client: Client) -> None:
+        """A view that has its id to itself, and knows its positions, is a showing. The others are put together."""
+        self._set_by_part(
+            "base", self._bases("SELECT part, min(position) FROM staged_shown WHERE numbered GROUP BY 1"), 1
+        )
+        self._run("""
+            CREATE TABLE unsettled AS
+            SELECT id FROM staged_requests WHERE id NOT NULL GROUP BY id
+            HAVING count(*) > 1 OR bool_or(unplaced OR by_person);
+            CREATE VIEW identified AS
+            SELECT * REPLACE (
+                skipped + shift AS skipped, list_transform(positions, lambda own: own + shift) AS positions)
+            FROM (SELECT *, if(numbered, 1 - base(part), 0) AS shift FROM staged_requests WHERE id NOT NULL)""")
+        self._put_views_together(client)
+        self._run(f"""
+            CREATE TABLE requests AS
+            SELECT number, time, skipped, broken, size, 1 AS views, '' AS id_suffix
+            FROM identified ANTI JOIN unsettled USING (id)
+            UNION ALL SELECT * EXCLUDE (id) FROM gathered_showings;
+
+            CREATE VIEW listed AS
+            WITH own AS (
+                SELECT part * {PART} + request AS view, row_in_part, doc,
+                       if(numbered, 1 - base(part), 0) AS shift, position + shift AS position
+                FROM staged_shown)
+            SELECT coalesce(request, view) AS request, view, row_in_part, doc, shift,
+                   coalesce(page_start, 0) AS page_start, position + coalesce(moved, 0) AS position
+            FROM own ANTI JOIN gathered_overlaps USING (view, position) LEFT JOIN gathered_moves USING (view);
+            CREATE VIEW shown AS FROM listed;
 
             -- With one request there is no doubt, whatever the clocks say.
             CREATE TABLE actions AS
-            WITH latest AS (
-                SELECT id, number, if(count(*) OVER (PARTITION BY id) = 1, {NO_TIME}, time) AS since FROM turns
-                QUALIFY turn = max(turn) OVER (PARTITION BY id, time))
-            SELECT a.*, r.number AS latest
-            FROM (FROM labelled ANTI JOIN reused USING (id)) a LEFT JOIN requests r USING (id)
-            UNION ALL SELECT a.*, r.number
-            FROM (FROM labelled SEMI JOIN reused USING (id)) a
-            ASOF LEFT JOIN latest r ON a.id = r.id AND a.time >= r.since""")
+            WITH alone AS (SELECT id, number FROM identified ANTI JOIN unsettled USING (id))
+            SELECT a.* EXCLUDE (place, name), coalesce(alone.number, latest) AS latest
+            FROM labelled a LEFT JOIN alone USING (id) LEFT JOIN gathered_targets t ON t.number = a.number""")
+        # No click can find a request with no id, so as an impression it would only seem to have had none.
+        for by_person, count in self._run(
+            "SELECT by_person, count(*) FROM staged_requests WHERE id IS NULL GROUP BY 1"
+        ):
+            self.aside[reasons.NO_VISITOR if by_person else reasons.NO_ID] += count
+
+    def _put_views_together(self, client: Client) -> None:
+        """Makes a table gathered_NAME for each of `gather`'s."""
+        events = self.scratch / "unsettled"
+        self._run(
+            f"""
+            COPY (
+                WITH events AS (
+                    SELECT *, true AS is_view FROM identified SEMI JOIN unsettled USING (id)
+                    UNION ALL BY NAME SELECT *, false AS is_view FROM labelled SEMI JOIN unsettled USING (id))
+                SELECT {", ".join(Entry._fields[1:])} FROM events
+                -- A person's events that have no time can only be in the order of their files.
+                ORDER BY id, time, sequence, if(by_person AND time = {NO_TIME}, (part, place), NULL),
+                         is_view DESC, about, skipped, number
+            ) TO ? (FORMAT parquet)""",
+            str(events),
+        )
+        self.aside.update(gather(events, client, self.scratch))
+        for name in TABLES:
+            self._run(
+                f"CREATE TABLE gathered_{name} AS FROM read_parquet(?, hive_partitioning = false)",
+                literal_path(self.scratch / name),
+            )
 
     def match(self) -> None:
-        """Pages of one search share its id, and an earlier page can still be clicked once the next has loaded."""
         self._run("""
             CREATE OR REPLACE TABLE matches AS
-            WITH pages AS (
-                SELECT l.number AS latest, p.number AS request
-                FROM turns l
-                JOIN turns p ON l.id = p.id AND l.first_page < l.turn AND p.turn BETWEEN l.first_page AND l.turn),
-            asked AS (
-                SELECT a.number AS action, part, doc, ordinal, click, r.number AS request, turn, skipped
-                FROM actions a LEFT JOIN pages USING (latest)
-                JOIN requests r ON r.number = coalesce(pages.request, latest))
+            WITH asked AS (
+                SELECT a.number AS action, part, doc, ordinal, click, latest AS request, skipped
+                FROM actions a JOIN requests r ON r.number = latest)
             SELECT asked.* EXCLUDE (doc), position FROM shown JOIN asked USING (request, doc)""")
 
     def drop_lucene_numbers(self, has_features: bool, name: str) -> None:
@@ -152,7 +168,8 @@ class Join:
         self._run("""
             UPDATE requests SET size = 0;
             CREATE OR REPLACE VIEW listed AS
-            SELECT request, row_in_part, doc, 0 AS shift, position FROM staged_shown LIMIT 0""")
+            SELECT request, request AS view, row_in_part, doc, 0 AS shift, 0 AS page_start, position
+            FROM staged_shown LIMIT 0""")
 
     def rebuild_lists(self) -> None:
         """A request without a list showed what its sightings say. Their ordinals may count within the page."""
@@ -177,7 +194,7 @@ class Join:
             FROM (SELECT request, count(*) AS size, bool_or(clash) AS clash FROM rebuilt GROUP BY request) own
             WHERE number = own.request;
             CREATE OR REPLACE VIEW shown AS
-            FROM listed UNION ALL SELECT request, NULL, doc, 0, position FROM rebuilt""")
+            FROM listed UNION ALL SELECT request, request, NULL, doc, 0, 0, position FROM rebuilt""")
 
     def _find_ordinal_bases(self) -> None:
         """Whether each file's ordinals count from 0 or from 1, going by the results that were shown once."""
@@ -193,13 +210,13 @@ class Join:
         self._set_by_part("ordinal_base", bases, 1)
 
     def place_actions(self) -> None:
-        """An action counts once, on the latest page that fits, though its result may have been shown several times.
+        """An action counts once, though its result may have been shown several times.
 
         It counts at the position that its ordinal names; else where the result was clicked; else at the first.
         An ordinal counts across pages or within its own, and a file may hold some of either base.
         """
         self._find_ordinal_bases()
-        self._run(f"""
+        self._run("""
             CREATE TABLE named AS
             WITH readings AS (
                 SELECT *, ordinal + 1 - ordinal_base(part) AS usual, ordinal + ordinal_base(part) AS other,
@@ -207,28 +224,74 @@ class Join:
                                      WHEN usual + skipped THEN 3 WHEN other + skipped THEN 4 END AS doubt
                 FROM matches)
             SELECT action, request, position, click FROM readings WHERE doubt NOT NULL
-            QUALIFY row_number() OVER (PARTITION BY action ORDER BY turn DESC, doubt) = 1;
+            QUALIFY row_number() OVER (PARTITION BY action ORDER BY doubt) = 1;
 
             CREATE TABLE placed AS
             WITH clicked AS (SELECT DISTINCT request, position, true AS was_clicked FROM named WHERE click)
             SELECT action, request, position FROM named
             UNION ALL SELECT action, request, position
             FROM (FROM matches WHERE ordinal IS NULL) LEFT JOIN clicked USING (request, position)
-            QUALIFY row_number() OVER (PARTITION BY action ORDER BY turn DESC, was_clicked NULLS LAST, position) = 1;
+            QUALIFY row_number() OVER (PARTITION BY action ORDER BY was_clicked NULLS LAST, position) = 1""")
 
+    def credit_conversions(self) -> None:
+        """A conversion goes to its person's latest click on that result, unless it names a request that has one.
+
+        The person is known by their user id or by their browser's, so that signing in to pay loses nothing.
+        """
+        unmapped = [str(theirs).lower() for theirs, ours in self.options.values.get("user_id", {}).items() if not ours]
+        self._set("unknown_users", ["", *SHARED_NAMES, *unmapped])
+        self._run(f"""
+            CREATE TABLE credited AS
+            WITH located AS (
+                SELECT a.number, a.time, a.sequence, doc, click, conversion, a.by_person, request, position,
+                       unnest([a.user, a.visitor, r.user]) AS person
+                FROM actions a LEFT JOIN placed ON action = a.number LEFT JOIN staged_requests r ON r.number = latest
+                WHERE (click OR conversion) AND doc IN (SELECT doc FROM actions WHERE conversion)),
+            known AS (FROM located WHERE lower(person) NOT IN getvariable('unknown_users')),
+            clicks AS (
+                FROM known WHERE click AND position NOT NULL
+                QUALIFY row_number() OVER (PARTITION BY person, doc, time ORDER BY sequence DESC, number DESC) = 1),
+            settled AS (
+                SELECT number FROM (FROM located WHERE NOT by_person)
+                SEMI JOIN (FROM located WHERE click) USING (request, position)),
+            sought AS (FROM known ANTI JOIN settled USING (number) WHERE conversion AND NOT click)
+            SELECT s.number AS action, c.request, c.position
+            FROM sought s ASOF JOIN clicks c ON s.person = c.person AND s.doc = c.doc AND s.time >= c.time
+            WHERE s.time::HUGEINT - c.time <= {CREDIT_DAYS * DAY}
+            QUALIFY row_number() OVER (PARTITION BY s.number ORDER BY c.time DESC, c.number) = 1;
+
+            DELETE FROM placed WHERE action IN (SELECT action FROM credited);
+            INSERT INTO placed FROM credited""")
+
+    def account(self) -> None:
+        """Settle what becomes of each action. Only values in the commonest currency are kept: no rates are known."""
+        commonest = self._run("""
+            SELECT currency FROM actions SEMI JOIN placed ON action = number
+            WHERE conversion AND value NOT NULL AND currency NOT NULL
+            GROUP BY 1 ORDER BY count(*) DESC, 1 LIMIT 1""")
+        self._set("currency", commonest[0][0] if commonest else "")
+        self._run(f"""
             CREATE TABLE fates AS
-            SELECT request, position, click, conversion, seen, count(*) AS events, max(value) AS value,
+            WITH valued AS (
+                SELECT *, coalesce(value NOT NULL AND currency <> getvariable('currency'), false) AS is_foreign
+                FROM actions)
+            SELECT request, position, click, conversion, seen, count(*) AS events,
+                   max(value) FILTER (NOT is_foreign) AS value, bool_and(is_foreign) AS lost_value,
                    CASE WHEN NOT (click OR conversion OR seen) THEN '{reasons.OTHER}'
-                        WHEN conversion AND a.id IS NULL THEN '{reasons.OUTSIDE_SEARCH}'
+                        WHEN position NOT NULL THEN if(broken, '{reasons.CONTRADICTORY}', NULL)
+                        WHEN conversion AND (a.id IS NULL OR by_person) THEN '{reasons.OUTSIDE_SEARCH}'
+                        WHEN by_person AND a.id IS NULL THEN '{reasons.NO_VISITOR}'
                         WHEN latest IS NULL THEN '{reasons.NO_REQUEST}'
                         WHEN broken THEN '{reasons.CONTRADICTORY}'
-                        WHEN position IS NULL THEN '{reasons.NOT_SHOWN}' END AS reason
-            FROM actions a LEFT JOIN placed ON action = a.number
+                        ELSE '{reasons.NOT_SHOWN}' END AS reason
+            FROM valued a LEFT JOIN placed ON action = a.number
             LEFT JOIN requests r ON r.number = coalesce(request, latest)
             GROUP BY ALL""")
         for reason, events, distinct in self._run("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"):
             self.aside[reason or reasons.REPEATED] += events if reason else events - distinct
-        for broken, count in self._run("SELECT broken, count(*) FROM requests WHERE broken OR size = 0 GROUP BY 1"):
+        ((lost_values,),) = self._run("SELECT count(*) FROM fates WHERE conversion AND lost_value AND reason IS NULL")
+        self.aside[reasons.OTHER_CURRENCY] += lost_values
+        for broken, count in self._run("SELECT broken, sum(views) FROM requests WHERE broken OR size = 0 GROUP BY 1"):
             self.aside[reasons.CONTRADICTORY if broken else reasons.NO_RESULTS] += count
 
     def outcomes(self) -> list[str]:
@@ -247,11 +310,9 @@ class Join:
                     SELECT request, position, bool_or(click) AS click, bool_or(conversion) AS conversion,
                            max(value) FILTER (conversion) AS conversion_value
                     FROM fates WHERE reason IS NULL AND (click OR conversion) GROUP BY ALL),
-                kept AS (
-                    SELECT number AS request,
-                           if(turn = 1, NULL, '@' || time || if(skipped = 0, '', '+' || skipped)) AS id_suffix
-                    FROM requests WHERE NOT broken)
-                SELECT request // {PART} AS part, request % {PART} AS request, row_in_part, id_suffix, position, shift,
+                kept AS (SELECT number AS request, id_suffix, time FROM requests WHERE NOT broken)
+                SELECT view // {PART} AS part, view % {PART} AS request, row_in_part, id_suffix, time, position,
+                       shift, page_start,
                        if(row_in_part IS NULL, doc, NULL) AS rebuilt_doc,
                        coalesce(click, false) AS click, coalesce(conversion, false) AS conversion, conversion_value
                 FROM shown JOIN kept USING (request) LEFT JOIN marks USING (request, position)
@@ -260,6 +321,7 @@ class Join:
         )
         hashes = """
             SELECT part, sum(hash(
-                request, row_in_part, id_suffix, position, shift, rebuilt_doc, click, conversion, conversion_value))
+                request, row_in_part, id_suffix, time, position, shift, page_start, rebuilt_doc,
+                click, conversion, conversion_value))
             FROM read_parquet(?, hive_partitioning = false) GROUP BY part"""
         return dict(self._run(hashes, literal_path(path)))

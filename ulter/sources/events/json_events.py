@@ -92,13 +92,9 @@ def as_text(value: Any) -> str | None:
     return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def opaque(person: Any, place: Any) -> str | None:
-    """An id for one person's views of one list. Messages show impression ids, and must show no user's."""
-    return (
-        hashlib.sha256(f"{as_text(person)}\0{as_text(place)}".encode(errors="replace")).hexdigest()[:20]
-        if person
-        else None
-    )
+def opaque(person: str | None) -> str | None:
+    """An id for one person's views. Messages show impression ids, and must show no user's."""
+    return hashlib.sha256(person.encode(errors="replace")).hexdigest()[:20] if person else None
 
 
 def is_wanted(record: Record, options: ReadOptions, *, required: bool) -> bool:

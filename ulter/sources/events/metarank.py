@@ -7,7 +7,7 @@ ranking may hold `position` and `original_position`; its other numbers, such as 
 from collections.abc import Iterator
 
 from ulter.sources.events.json_events import Record, as_position, as_text, single_values
-from ulter.sources.events.staging import Action, Event, Request, Update
+from ulter.sources.events.staging import Action, Event, Origin, Request, Update
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.schema import RESERVED, ReadOptions, normalise
 
@@ -19,7 +19,9 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
         yield _ranking(record, options)
     elif kind == "interaction":
         name, item = as_text(record["type"]) or "", as_text(record["item"])
-        yield Action(as_text(record.get("ranking")), as_text(record["timestamp"]), name, item, _position(record))
+        request, time = as_text(record.get("ranking")), as_text(record["timestamp"])
+        origin = Origin(as_text(record.get("user")), as_text(record.get("session")))
+        yield Action(request, time, name, item, _position(record), origin=origin)
     elif kind in ("item", "metadata"):  # the second is its older name
         yield Update(
             as_text(record["item"]) or "", as_text(record["timestamp"]), single_values(_fields(record), options)
@@ -55,7 +57,8 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": user}
     positions = given or range(1, len(items) + 1)
     time, skipped = as_text(record["timestamp"]), min(given, default=1) - 1
-    return Request(as_text(record["id"]), time, columns, results, features, positions, skipped, numbered=bool(given))
+    identity = as_text(record["id"])
+    return Request(identity, time, columns, results, features, positions, skipped, bool(given), origin=Origin(user))
 
 
-METARANK = EventFormat("a Metarank event", _events, skips_words=True)
+METARANK = EventFormat("a Metarank event", _events, "a ranking", skips_words=True)

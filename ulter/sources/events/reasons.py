@@ -15,8 +15,14 @@ CONTRADICTORY = "in a request whose events contradict each other"
 NO_RESULTS = "requests with no results"
 NO_ID = "requests with no id"
 OUTSIDE_SEARCH = "conversions that name no request"
+NO_VISITOR = "events of visitors with no id"
+OTHER_CURRENCY = "conversions that count without their value, which is in another currency"
 # These say nothing against a log's quality.
-HARMLESS = (REPEATED, OTHER, NO_RESULTS, NO_ID, OUTSIDE_SEARCH)
+HARMLESS = (REPEATED, OTHER, NO_RESULTS, NO_ID, OUTSIDE_SEARCH, NO_VISITOR, OTHER_CURRENCY)
+
+
+def names_seen(counts: Counter[str]) -> str:
+    return ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
 
 
 def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> None:
@@ -25,7 +31,7 @@ def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> No
 
     def refuse(setting: str, absent: Sequence[str]) -> None:
         if absent:
-            names = ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
+            names = names_seen(counts)
             raise DataError(
                 f"{name}: 0 events are called {' or '.join(absent)}. The names seen: {names}. Set {setting}."
             )

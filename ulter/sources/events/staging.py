@@ -2,11 +2,11 @@
 
 A file is staged in parts of bounded size. Part 7 is the folder 000007, which holds:
 
-    requests   a row a request    id, time, skipped, numbered, broken, size, content (a hash), place
+    requests   a row a request    `Request`'s own values; broken, size, content (a hash), about, docs, positions
     columns    a row a request    its own fields, as text
     shown      a row a result     request (its row in `requests`), position, numbered, doc
     results    a row a result     its own fields, as numbers or text
-    actions    a row an action    id (of its request), name, doc, ordinal, value, time
+    actions    a row an action    id (of its request), and `Action`'s other values
     updates    a row an update    item, fields (JSON), time
 """
 
@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine, hash_text
 from ulter.sources.events.json_events import MISSHAPEN, Record, as_text, is_wanted, misshapen, records
-from ulter.sources.schema import ReadOptions
+from ulter.sources.schema import SEGMENTS, ReadOptions, normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch
@@ -36,18 +36,43 @@ PART_ROWS = 400_000  # events and results held as Python objects at once: about 
 NUMBER = r"^([-+]?[\d.]+([eE][-+]?\d+)?|true|false|nan|-?inf)$"
 # An event's line or number in its file, and its time, which is text until a whole part is at hand.
 WHEN = {"place": pa.int64(), "time": pa.string()}
+ORIGIN = {
+    **dict.fromkeys(("user", "visitor", "list_id", "list_name", "sequence"), pa.string()),
+    "by_person": pa.bool_(),
+}
 SCHEMAS = {
     "requests": WHEN
-    | {"id": pa.string(), "skipped": pa.int64(), "numbered": pa.bool_(), "broken": pa.bool_(), "size": pa.int64()},
+    | {"id": pa.string(), "skipped": pa.int64(), "size": pa.int64()}
+    | dict.fromkeys(("numbered", "unplaced", "broken"), pa.bool_())
+    | ORIGIN,
     "actions": WHEN
-    | {"id": pa.string(), "name": pa.string(), "doc": pa.string(), "ordinal": pa.int64(), "value": pa.float64()},
+    | {"id": pa.string(), "name": pa.string(), "doc": pa.string(), "ordinal": pa.int64()}
+    | {"value": pa.float64(), "currency": pa.string()}
+    | ORIGIN,
     "updates": WHEN | {"item": pa.string(), "fields": pa.string()},
 }
 Columns = dict[str, pa.Array]
+# Views that differ in one of these are never parts of one list. `about` holds their values, the query first.
+ABOUT = ("query_id", "user_id", *SEGMENTS, "intervention", "shuffle_depth", "candidate_count", "model_version")
+SEPARATOR = "\x1f"
+
+
+class Origin(NamedTuple):
+    """Whose an event is, and what else helps to find its list."""
+
+    user: str | None = None  # as the log's user_id
+    visitor: str | None = None  # the browser or the device, if the format tells that from the user
+    list_id: str | None = None
+    list_name: str | None = None
+    sequence: str = ""  # sorts the events that share a time; up to a SEPARATOR, it names the page load
+    by_person: bool = False  # the event has no id for its request, so it carries one that stands for the person
 
 
 class Request(NamedTuple):
-    """One showing of a list. `results` (with `doc_id`), `features` and `positions` have a value for each result."""
+    """A view of a list, or of a part of one.
+
+    `results` (with `doc_id`), `features` and `positions` have a value for each result.
+    """
 
     id: str | None
     timestamp: str | None
@@ -57,15 +82,21 @@ class Request(NamedTuple):
     positions: Sequence[int]
     skipped: int = 0  # how many results came on earlier pages
     numbered: bool = False  # the log gave the positions, so they may count from 0
+    unplaced: bool = False  # nothing says where its first result stood, so the positions count from 1 for now
+    origin: Origin = Origin()
 
 
 class Action(NamedTuple):
+    """Something that a person did with one result."""
+
     request: str | None
     timestamp: str | None
     name: str
     doc: str | None
     ordinal: int | None = None
     value: float | None = None
+    currency: str | None = None
+    origin: Origin = Origin()
 
 
 class Update(NamedTuple):
@@ -78,6 +109,7 @@ class Update(NamedTuple):
 
 Event = Request | Action | Update | None  # None is an event of no use, which is only counted
 Parser = Callable[[Record, ReadOptions], Iterable[Event]]
+Unpacker = Callable[[Record], Iterable[Record]]
 
 
 @dataclass
@@ -87,7 +119,9 @@ class Staged:
     parts: int = 0
     events: int = 0
     unused: int = 0
+    requests: int = 0
     filtered: int = 0
+    filtered_requests: int = 0
     fields: list[str] = field(default_factory=list)
     number_lead: dict[str, int] = field(default_factory=dict)  # by feature, its numbers minus its words
 
@@ -96,7 +130,7 @@ class Staged:
         return cls(**json.loads((folder / "staged.json").read_text()))
 
 
-def stage(source: Source, parse: Parser, kind: str, options: ReadOptions, folder: Path) -> None:
+def stage(source: Source, parse: Parser, unpack: Unpacker, kind: str, options: ReadOptions, folder: Path) -> None:
     """`kind` names a record in messages, as in "a Metarank event"."""
     staged, part = Staged(), _Part(source, kind, options)
     for place, record in records(source, options.encoding):
@@ -104,11 +138,14 @@ def stage(source: Source, parse: Parser, kind: str, options: ReadOptions, folder
             part.write(folder, staged)
             part = _Part(source, kind, options)
         try:
-            for event in parse(record, options):
-                if options.where and not is_wanted(record, options, required=isinstance(event, Request)):
-                    staged.events, staged.filtered = staged.events + 1, staged.filtered + 1
-                else:
-                    part.add(event, place)
+            for member in unpack(record):
+                for event in parse(member, options):
+                    is_request = isinstance(event, Request)
+                    if options.where and not is_wanted(member, options, required=is_request):
+                        staged.events, staged.filtered = staged.events + 1, staged.filtered + 1
+                        staged.filtered_requests += is_request
+                    else:
+                        part.add(event, place)
         except MISSHAPEN as error:
             raise misshapen(source, place, kind, error) from None
     part.write(folder, staged)
@@ -148,6 +185,8 @@ class _Part:
                 event.doc or None,
                 event.ordinal,
                 event.value,
+                event.currency,
+                *event.origin,
             )
             self.cells["actions"] += row
         elif isinstance(event, Request):
@@ -158,10 +197,11 @@ class _Part:
             self.unused += 1
 
     def _add_request(self, request: Request, place: int) -> None:
-        identity, time, columns, results, features, positions, skipped, numbered = request
+        identity, time, columns, results, features, positions, skipped, numbered, unplaced, origin = request
         number, start = len(self.cells["requests"]) // len(SCHEMAS["requests"]), len(self.positions)
         broken = numbered and len(set(positions)) < len(positions)
-        self.cells["requests"] += place, time, identity or None, skipped, numbered, broken, len(positions)
+        self.cells["requests"] += place, time, identity or None, skipped, len(positions), numbered, unplaced, broken
+        self.cells["requests"] += origin
         self.positions += positions
         self.size += len(positions)
         for name, value in columns.items():
@@ -204,6 +244,7 @@ class _Part:
 
     def _request_tables(self, requests: Columns, staged: Staged) -> dict[str, Columns]:
         count = len(requests["size"])
+        staged.requests += count
         owner, position = np.repeat(np.arange(count), requests["size"]), pa.array(self.positions, pa.int64())
         places = requests["place"].to_numpy()[owner]
         features, results = (
@@ -221,12 +262,24 @@ class _Part:
         of_results = _row_hashes(results, len(owner), numeric=set(results) - {"doc_id"})
         np.add.at(content, owner, combine(of_results, position))
         shown = {"request": owner, "position": position, "numbered": requests["numbered"].take(owner)}
+        docs = results.pop("doc_id")
+        bounds = pa.array(np.append(0, np.cumsum(requests["size"])), pa.int32())
+        lists = {
+            "docs": pa.ListArray.from_arrays(bounds, docs),
+            "positions": pa.ListArray.from_arrays(bounds, position),
+        }
         return {
-            "requests": requests | {"content": content},
+            "requests": requests | lists | {"content": content, "about": self._about(columns, count)},
             "columns": columns,
-            "shown": shown | {"doc": results.pop("doc_id")},
+            "shown": shown | {"doc": docs},
             "results": results,
         }
+
+    def _about(self, columns: Columns, count: int) -> pa.Array:
+        absent = pa.nulls(count, pa.string())
+        names = [*ABOUT, *map(normalise, self.options.segments or ())]
+        fields = [columns.get(self.options.their_name(name), columns.get(name, absent)) for name in names]
+        return pc.binary_join_element_wise(*fields, SEPARATOR, null_handling="replace")
 
     def _column(self, name: str, cells: list[Any], places: Array) -> pa.Array:
         """A field of the results: numbers if all its values are, and otherwise text. Ids are always text."""

@@ -11,10 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ulter.errors import SettingsError
+from ulter.errors import DataError, SettingsError
 from ulter.sources.events.join import Join
-from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, require_actions
-from ulter.sources.events.staging import Parser, Staged, number_lead, stage
+from ulter.sources.events.json_events import Record
+from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, names_seen, require_actions
+from ulter.sources.events.staging import Parser, Staged, Unpacker, number_lead, stage
+from ulter.sources.events.views import Client
 from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.positions import require_files
 from ulter.sources.schema import FILTERED, NO_TIME, RESERVED, ReadOptions, normalise
@@ -23,12 +25,19 @@ from ulter.sources.tables.batches import Batch, name_of
 from ulter.sources.tables.feature_columns import matches
 
 
+def _itself(record: Record) -> list[Record]:
+    return [record]
+
+
 @dataclass(frozen=True)
 class EventFormat:
     """A `LogFormat`, given a function from one JSON record to its events."""
 
     kind: str  # what messages call a record
     parse: Parser
+    view: str = "a request"  # what messages call the event that shows a list
+    client: Client = Client()
+    unpack: Unpacker = _itself  # the records within a record, each of one person and one time
     sighting: str | None = None  # the action from which a list is rebuilt, if its request has none
     skips_words: bool = False  # a feature that holds mostly words is passed over, not refused
 
@@ -37,29 +46,35 @@ class EventFormat:
         if not sources:
             return files
         require_files([source.name for source in sources], options.position_base)
-        folders = [shelf.keep(source, partial(stage, source, self.parse, self.kind, options)) for source in sources]
+        folders = [
+            shelf.keep(source, partial(stage, source, self.parse, self.unpack, self.kind, options))
+            for source in sources
+        ]
         staged = [Staged.load(folder) for folder in folders]
         parts = [(source, part) for source, at in zip(sources, folders, strict=True) for part in sorted(at.glob("*/"))]
         lead: Counter[str] = Counter()
         for file in staged:
             lead.update(file.number_lead)
 
-        if options.where and not any("user_id" in file.fields for file in staged):
-            raise SettingsError(f"where: no request of {name} has {dict(options.where)}.")
-
         rows = shelf.scratch() / "rows"
         join = Join([(source.name, part) for source, part in parts], options, rows.parent)
         with join.database:
+            self._require_requests(staged, join.action_names(), options, name)
             require_actions(join.action_names(), options, name)
-            join.settle_requests()
-            join.find_requests(self.sighting)
+            join.label_actions(self.sighting)
+            join.settle_requests(self.client)
             if self.sighting:
                 join.drop_lucene_numbers(bool(lead), name)
                 join.rebuild_lists()
             join.match()
             join.place_actions()
+            join.credit_conversions()
+            join.account()
             labels = join.outcomes()
             hashes = join.write_rows(rows)
+
+        if not hashes:
+            raise DataError(f"{name}: 0 lists are left to learn from. The events set aside: {names_seen(+join.aside)}.")
 
         fields = sorted({field for file in staged for field in file.fields})
         items, repeats = _item_table([part for _, part in parts], options)
@@ -88,6 +103,16 @@ class EventFormat:
         join.aside.update({OTHER: sum(file.unused for file in staged), REPEATED: repeats})
         return Tables(clicks, features, joined, accounting_of(sum(file.events for file in staged), join.aside, options))
 
+    def _require_requests(self, staged: list[Staged], actions: Counter[str], options: ReadOptions, name: str) -> None:
+        if any(file.requests for file in staged):
+            return
+        if any(file.filtered_requests for file in staged):
+            raise SettingsError(f"where: no request of {name} has {dict(options.where)}.")
+        raise DataError(
+            f"{name}: no event is {self.view}, so nothing says which results were shown. The names seen: "
+            f"{names_seen(actions)}. If one of those shows a list, rename it where you export the events."
+        )
+
 
 def _require_mapped(fields: list[str], features: list[Source], options: ReadOptions, name: str) -> None:
     for ours, theirs in options.columns.items():
@@ -107,9 +132,8 @@ def _click_rows(
     for number, folder in parts:
         rows = pq.read_table(joined, filters=pc.field("part") == number, partitioning=None)
         rows = rows.sort_by([("request", "ascending"), ("position", "ascending")])
-        requests, columns, results, shown = (
-            pq.ParquetFile(folder / table).read() for table in ("requests", "columns", "results", "shown")
-        )
+        requests = pq.ParquetFile(folder / "requests").read(["id", "place"])
+        columns, results, shown = (pq.ParquetFile(folder / table).read() for table in ("columns", "results", "shown"))
         request, result, table = rows["request"], rows["row_in_part"], {}
         for field in fields:
             found = [
@@ -118,14 +142,13 @@ def _click_rows(
             if len(found) > 1:
                 found = [pc.coalesce(found[0].cast(pa.string()), found[1])]
             table[field] = found[0] if found else pa.nulls(len(rows), pa.string())
+        are_moved = pc.max(rows["shift"]).as_py() or pc.max(rows["page_start"]).as_py()
         for rank in ("original_position", "first_stage_position"):
-            if rank in table and not matches(rank, options.feature_columns) and pc.max(rows["shift"]).as_py():
-                table[rank] = _shifted(table[rank].cast(pa.string()), rows["shift"])
-        time = requests["time"].take(request)
+            if rank in table and are_moved and not matches(rank, options.feature_columns):
+                table[rank] = _shifted(table[rank].cast(pa.string()), rows["shift"], rows["page_start"])
+        time = rows["time"]
         table |= {
-            "impression_id": pc.binary_join_element_wise(
-                requests["id"].take(request), rows["id_suffix"].fill_null(""), ""
-            ),
+            "impression_id": pc.binary_join_element_wise(requests["id"].take(request), rows["id_suffix"], ""),
             "doc_id": pc.coalesce(shown["doc"].take(result), rows["rebuilt_doc"]),
             "position": rows["position"],
             "timestamp": pc.if_else(pc.equal(time, NO_TIME), None, time).cast(pa.timestamp("us")),
@@ -137,10 +160,12 @@ def _click_rows(
         yield Batch(name, pa.table(list(table.values()), names=names), places, "record")
 
 
-def _shifted(ranks: pa.ChunkedArray, shift: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Ranks as text, counted from 1. What is no whole number stays, to be refused with its place."""
+def _shifted(ranks: pa.ChunkedArray, shift: pa.ChunkedArray, page_start: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Ranks as text, counted from 1 and across pages. What is no whole number stays, to be refused with its place."""
     whole = pc.if_else(pc.match_substring_regex(ranks, "^[0-9]{1,9}$"), ranks, None).cast(pa.int64())
-    return pc.coalesce(pc.add(whole, shift).cast(pa.string()), ranks)
+    from_one = pc.add(whole, shift)
+    across_pages = pc.if_else(pc.less_equal(from_one, page_start), pc.add(from_one, page_start), from_one)
+    return pc.coalesce(across_pages.cast(pa.string()), ranks)
 
 
 def _feature_names(lead: dict[str, int], options: ReadOptions) -> list[str]:

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from ulter.sources.events.json_events import Record, as_position, as_text, single_values
-from ulter.sources.events.staging import Action, Event, Request
+from ulter.sources.events.staging import Action, Event, Origin, Request
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.schema import MAX_COUNT, MAX_POSITION, ReadOptions, normalise
 
@@ -74,7 +74,8 @@ def _request(record: Record, options: ReadOptions) -> Request:
     columns["user_id"] = as_text(record.get("client_id") or record.get("user_id") or columns.get("user_id"))
     columns["query_id"] = as_text(record.get("user_query"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
-    return Request(request, time, columns, results, features, range(skipped + 1, skipped + 1 + len(hits)), skipped)
+    positions = range(skipped + 1, skipped + 1 + len(hits))
+    return Request(request, time, columns, results, features, positions, skipped, origin=Origin(columns["user_id"]))
 
 
 def _skipped(record: Record, attributes: Record) -> int:
@@ -98,7 +99,8 @@ def _action(record: Record) -> Action:
     doc = as_text(fields_of(attributes.get("object")).get("object_id"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
     place = max(-MAX_COUNT, min(int(ordinal), MAX_COUNT)) if ordinal else None
-    return Action(request, time, as_text(record["action_name"]) or "", doc, place)
+    origin = Origin(as_text(record.get("user_id") or record.get("client_id")), as_text(record.get("client_id")))
+    return Action(request, time, as_text(record["action_name"]) or "", doc, place, origin=origin)
 
 
-UBI = EventFormat("a UBI query or event", _events, sighting="impression")
+UBI = EventFormat("a UBI query or event", _events, "a query", sighting="impression")
