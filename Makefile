@@ -33,7 +33,7 @@ test-solr: $(READY) .solr/bin/solr
 test-opensearch: $(READY) .opensearch/bin/opensearch
 	$(BIN)/pytest -m opensearch tests/export
 
-test-sources: $(READY) .sources/bin/minio
+test-sources: $(READY) .sources/bin/mysqld
 	$(BIN)/pytest -m sources tests/ops
 
 # The demo, installed as a user would, with each dependency at the bound that pyproject.toml gives it.
@@ -66,5 +66,5 @@ $(UV):
 .solr/bin/solr:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.solr --override-channels --channel conda-forge apache-solr
 
-.sources/bin/minio:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.sources --override-channels --channel conda-forge postgresql minio-server
+.sources/bin/mysqld:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.sources --override-channels --channel conda-forge postgresql minio-server mysql-server

@@ -1,26 +1,24 @@
 """Logs that live elsewhere: in an SQL database, through SQLAlchemy, or in an object store, through Arrow."""
 
-import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from decimal import Decimal
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
-from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.fs
-import pyarrow.parquet
 
 from ulter.environment import redact
 from ulter.errors import DataError, PassingError, SettingsError
-from ulter.sources.source import Source, connect, literal_path
+from ulter.sources.database import fetch_parts, write_parts
+from ulter.sources.source import Source
 from ulter.sources.tables.batches import is_stray
 
-FETCHED_ROWS = 100_000
+UNFINISHED = (".tmp", ".inprogress", "._COPYING_")  # endings of objects that a writer will rename
+LARGEST_EMPTY_PART = 128  # bytes: gzip's own header and a name, with nothing after them
 REFUSED = re.compile(
     r"authentication|password|does not exist|access.?denied|forbidden|signature|no.?such.?bucket", re.I
 )
@@ -68,6 +66,7 @@ class Bucket:
             ) from None
 
     def objects(self) -> list[Stored]:
+        """Those that hold data, in the order of their names."""
         with self._reaching():
             own = self.files.get_file_info(self.root)
             found = (
@@ -77,8 +76,17 @@ class Bucket:
         named = sorted((PurePosixPath(info.path).relative_to(base).as_posix(), info) for info in found if info.is_file)
         # A name with `..` in it counts as a hidden one too, so nothing is written outside its folder.
         return [
-            Stored(name, info.path, f"{info.size} {info.mtime_ns}") for name, info in named if not is_stray(Path(name))
+            Stored(name, info.path, f"{info.size} {info.mtime_ns}")
+            for name, info in named
+            if not is_stray(Path(name)) and not name.endswith(UNFINISHED) and not self._is_empty(info)
         ]
+
+    def _is_empty(self, info: pyarrow.fs.FileInfo) -> bool:
+        """A writer with several workers leaves an empty part for each one that had no rows."""
+        if not 0 < info.size <= LARGEST_EMPTY_PART:
+            return not info.size
+        with self._reaching(), self.files.open_input_stream(info.path) as part:  # Arrow unpacks it by its ending
+            return part.read().strip() in (b"", b"[]")
 
     def download(self, stored: Stored, target: Path) -> None:
         with self._reaching():
@@ -90,53 +98,16 @@ class Bucket:
             )
 
 
-def write_query(address: str, query: str, parameters: Mapping[str, Any], target: Path) -> bool:
-    """Its rows as Parquet, sorted, so that the same rows make the same file. False if there are none."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        parts = []
-        for number, table in enumerate(_fetched(address, query, parameters)):
-            pyarrow.parquet.write_table(table, part := Path(folder, f"{number}.parquet"))
-            parts.append(literal_path(part))
-        if parts:
-            with connect(Path(folder)) as database:
-                database.execute("SET preserve_insertion_order = true; SET threads = 1")
-                database.execute("SET VARIABLE parts = ?", [parts])
-                rows = "FROM read_parquet(getvariable('parts'), union_by_name = true, hive_partitioning = false)"
-                database.execute(f"COPY ({rows} ORDER BY ALL) TO ? (FORMAT parquet, COMPRESSION zstd)", [str(target)])
-    return bool(parts)
-
-
-def _fetched(address: str, query: str, parameters: Mapping[str, Any]) -> Iterator[pa.Table]:
+def write_query(address: str, query: str, parameters: Mapping[str, datetime], target: Path) -> bool:
+    """Write a query's rows as Parquet. False if there are none."""
     import sqlalchemy  # slow to import, and most logs are files
 
     try:
-        engine = sqlalchemy.create_engine(address, poolclass=sqlalchemy.NullPool)
-        if (
-            engine.dialect.name == "sqlite"
-        ):  # it compares times as text, and only a bare date sorts before all of its day
-            parameters = {name: moment.date() for name, moment in parameters.items()}
-        statement = sqlalchemy.text(query).bindparams(*(sqlalchemy.bindparam(*pair) for pair in parameters.items()))
-        with engine.connect() as connection:
-            if engine.dialect.name == "postgresql":  # or a column with no zone would be read in the server's own
-                connection.exec_driver_sql("SET TIME ZONE 'UTC'")
-            result = connection.execution_options(stream_results=True).execute(statement)
-            names = list(result.keys())
-            for rows in result.partitions(FETCHED_ROWS):
-                yield pa.table([_column(cells) for cells in zip(*rows, strict=True)], names)
+        return write_parts(fetch_parts(address, query, parameters), target)
     except ImportError as error:
         raise SettingsError(f"That database needs its driver: pip install {error.name}") from None
     except sqlalchemy.exc.SQLAlchemyError as error:
         raise _failure(address, error, may_pass=isinstance(error, sqlalchemy.exc.OperationalError)) from None
-
-
-def _column(cells: tuple[Any, ...]) -> pa.Array:
-    plain: dict[type, Any] = {Decimal: float, UUID: str, dict: json.dumps}
-    if plain.keys() & set(map(type, cells)):
-        cells = tuple(plain[type(cell)](cell) if type(cell) in plain else cell for cell in cells)
-    try:
-        return pa.array(cells)
-    except (pa.ArrowException, OverflowError):  # SQLite lets a column mix types
-        return pa.array([None if cell is None else str(cell) for cell in cells])
 
 
 def fetch(address: str, query: str | None, folder: Path) -> list[Source]:
