@@ -17,6 +17,7 @@ from ulter.errors import DataError, count_of
 from ulter.logs import kernels
 from ulter.logs.absent_names import gathered, require_log_columns, require_other_names
 from ulter.logs.candidates import CandidateIndex, Candidates, page_keys
+from ulter.logs.categories import with_level_codes
 from ulter.logs.feature_tables import FeatureTable, stack
 from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
@@ -103,6 +104,7 @@ def assemble(
         require_other_names(pieces, feature_pieces, options)
     teams_own = [piece.facts for piece in pieces if not piece.facts["recorded"]]
     bases = position_bases([(facts["source"], facts["lowest_position"]) for facts in teams_own], options.position_base)
+    pieces, feature_pieces = with_level_codes(pieces, feature_pieces)
     impressions = Impressions(pieces)
     columns = _impression_columns(impressions, options)
     labels = _encode_segments(pieces, columns)

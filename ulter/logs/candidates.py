@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from ulter.arrays import Array, Scratch, blocks, combine, first_of, offsets_of
 from ulter.errors import DataError
+from ulter.logs.categories import coded_features, level_codes, levels_in
 from ulter.logs.feature_tables import FeatureTable
 from ulter.logs.kernels import encode_hashes
 from ulter.logs.pieces import Piece
 from ulter.sources.schema import MAX_FEATURES, normalise
-from ulter.sources.tables.feature_columns import level_codes
 
 FILLED_AT_ONCE = 64_000_000  # feature values, or 256 MB
 
@@ -93,10 +93,15 @@ class Candidates:
     def has_first_stage(self) -> bool:
         return any("candidate_first_stage" in piece for piece in self.pieces)
 
+    @cached_property
+    def codes(self) -> dict[str, pd.Series]:
+        """For each categorical feature, the number that stands for each of its values in `features`."""
+        return {name: pd.Series(level_codes(words), words) for name, words in self.levels.items()}
+
     def decode(self, matrix: Array) -> pd.DataFrame:
         frame = pd.DataFrame(matrix.astype(np.float64), columns=self.names)
-        for name, levels in self.levels.items():
-            frame[name] = frame[name].map(dict(zip(level_codes(levels).tolist(), levels, strict=True)))
+        for name, codes in self.codes.items():
+            frame[name] = frame[name].map(dict(zip(codes.tolist(), codes.index, strict=True)))
         return frame
 
     def pool(self, queries: Array) -> tuple[Array, Array, Array] | None:
@@ -229,14 +234,13 @@ class CandidateIndex:
         for table, rows in zip(self.varying, found, strict=True):
             table.fill(matrix, rows[chosen], columns)
         # Last, since what the service was sent is truer than a table.
-        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = piece["features"][local]
+        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = coded_features(piece, local)
         return matrix
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
         teams_own = [piece for piece in self.pieces if not piece.facts["recorded"]]
         inline = {normalise(name) for piece in teams_own for name in piece.facts["features"]}
         spelling: dict[str, str] = {}
-        levels: dict[str, set[str]] = {}
         from_tables = [piece for table in self.tables for piece in table.pieces]
         for piece in from_tables:
             if both := inline & set(map(normalise, piece.facts["features"])):
@@ -244,8 +248,7 @@ class CandidateIndex:
         for piece in [*self.pieces, *from_tables]:
             for name in piece.facts["features"]:
                 spelling.setdefault(normalise(name), name)
-            for name, seen in piece.facts["levels"].items():
-                levels.setdefault(spelling[normalise(name)], set()).update(seen)
         if len(spelling) > MAX_FEATURES:
             raise DataError(f"The log has {len(spelling):,} features, and the limit is {MAX_FEATURES:,}.")
-        return [spelling[name] for name in sorted(spelling)], {name: sorted(seen) for name, seen in levels.items()}
+        levels = {spelling[name]: words for name, words in levels_in([*self.pieces, *from_tables]).items()}
+        return [spelling[name] for name in sorted(spelling)], levels

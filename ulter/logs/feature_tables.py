@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
+from ulter.logs.categories import coded_features
 from ulter.logs.pieces import Facts, Piece
 from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOptions, normalise
 from ulter.sources.tables import values
@@ -67,7 +68,7 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
                 "columns under `categorical`, or remove the file."
             )
         parts["features"] = np.ascontiguousarray(block.matrix)
-        parts["content"] = content_hashes(block.names, block.matrix)
+        parts["content"] = content_hashes(block)
         if "time" in parts and scope != ["impression_id"]:
             parts |= _possible_keys(batch, spelling, block)
         facts: Facts = {
@@ -213,7 +214,7 @@ class FeatureTable:
         for number in np.unique(owner[rows >= 0]):
             piece, mine = self.pieces[number], np.flatnonzero(owner == number)
             where = np.array([columns[normalise(name)] for name in piece.facts["features"]])
-            target[np.ix_(mine, where)] = piece["features"][rows[mine] - self.offsets[number]]
+            target[np.ix_(mine, where)] = coded_features(piece, rows[mine] - self.offsets[number])
 
 
 def stack(pieces: Sequence[Piece]) -> list[FeatureTable]:

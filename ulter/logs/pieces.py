@@ -169,7 +169,7 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
 
     query = parts["query_id"][fragment] if "query_id" in parts else np.zeros(len(fragment), np.uint64)
     doc_hash = doc.hashes()[doc.codes]
-    content = content_hashes(rows.features.names, rows.features.matrix)
+    content = content_hashes(rows.features)
     key = identity = combine(query, doc_hash) + content
     if "first_stage_position" in rows.numbers:
         first_stage = np.nan_to_num(rows.numbers["first_stage_position"], nan=-1).astype(np.int32)

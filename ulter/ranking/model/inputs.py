@@ -11,7 +11,6 @@ from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import list_ranks
 from ulter.ranking.model.scoring import SEPARATOR, Input, levels_of, members
 from ulter.sources.schema import normalise
-from ulter.sources.tables.feature_columns import level_codes
 
 MOST_LEVELS = 32  # of one category that get an input each, which trees can split on; the rest get `effects`
 FEWEST_OF_A_LEVEL = 3
@@ -36,7 +35,7 @@ class Lists(NamedTuple):
 def words_of(candidates: Candidates, name: str, codes: Array) -> tuple[Array, list[str]]:
     """A category's stored codes as an index into its texts. The last text, "", is the missing value."""
     words = candidates.levels[name]
-    known = level_codes(words)
+    known = candidates.codes[name].to_numpy()
     order = np.argsort(known)
     return np.append(order, len(words))[np.searchsorted(known[order], codes)], [*words, ""]  # NaN sorts last
 
@@ -71,12 +70,14 @@ class InputReader:
         self.matching: dict[int, Array] = {}  # by input: the stored codes for which it is 1
         listed: dict[int, list[tuple[str, set[str]]]] = {}
         for index, (level, column) in enumerate(zip(levels_of(inputs), self.columns, strict=True)):
+            if level is None:
+                continue
+            name, words = candidates.names[column], [level]
             if views[index] == "member":
                 if column not in listed:
-                    listed[column] = [(word, members(word)) for word in candidates.levels[candidates.names[column]]]
-                self.matching[index] = level_codes([word for word, values in listed[column] if level in values])
-            elif level is not None:
-                self.matching[index] = level_codes([level])
+                    listed[column] = [(word, members(word)) for word in candidates.levels[name]]
+                words = [word for word, values in listed[column] if level in values]
+            self.matching[index] = candidates.codes[name].reindex(words).dropna().to_numpy()
 
     def of_features(self, features: Array) -> Array:
         """(rows, inputs), for a form that has no context."""

@@ -13,14 +13,15 @@ from ulter.sources.tables import values
 from ulter.sources.tables.batches import SAMPLE_ROWS, Batch
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-LEVEL_BITS, LOWEST_LEVEL = 30, 1 << 28  # every such pattern of bits is an ordinary float32: no NaN, none tiny
 MOST_FILLERS = 2  # distinct words among numbers, such as "-" and "?", that mean a missing value
 
 
 @dataclass(frozen=True)
 class FeatureBlock:
+    """The features of one batch."""
+
     names: list[str]
-    matrix: Array
+    matrix: Array  # a category is its place in `levels`
     levels: dict[str, list[str]]  # the values seen in each categorical feature
     text_columns: list[str]  # columns passed over because they hold text
 
@@ -32,18 +33,17 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     )
 
 
-def level_codes(levels: Sequence[str]) -> Array:
-    """A float32 that stands for each category, so that every file codes it alike unprompted."""
-    bits = (hash_text(levels) >> np.uint64(64 - LEVEL_BITS)).astype(np.uint32) + np.uint32(LOWEST_LEVEL)
-    return bits.view(np.float32)
-
-
-def content_hashes(names: Sequence[str], matrix: Array) -> Array:
+def content_hashes(block: FeatureBlock) -> Array:
     """A hash of each row. Features add, so neither their order nor their file matters."""
-    total = np.zeros(len(matrix), np.uint64)
-    for column, name_hash in zip(matrix.T, hash_text([normalise(name) for name in names]), strict=True):
+    total = np.zeros(len(block.matrix), np.uint64)
+    for name, column in zip(block.names, block.matrix.T, strict=True):
         column = column + np.float32(0)  # a contiguous copy in which -0 is 0
-        total += np.where(np.isnan(column), np.uint64(0), combine(column.view(np.uint32) + name_hash))
+        if name in block.levels:
+            of_level = hash_text([*block.levels[name], ""])
+            bits = of_level[np.nan_to_num(column, nan=-1).astype(np.int64)]
+        else:
+            bits = column.view(np.uint32)
+        total += np.where(np.isnan(column), np.uint64(0), combine(bits + hash_text([normalise(name)])))
     return total
 
 
@@ -59,7 +59,7 @@ def read_features(batch: Batch, columns: Sequence[str], categorical: Sequence[st
             words = values.categories(batch, column)
             seen = [values.level_name(word) for word in words.distinct.to_pylist()]
             levels[column.strip()] = [level for level in seen if level]
-            parsed = np.where(words.is_blank(), np.nan, level_codes(seen))[words.codes]
+            parsed = np.where(words.is_blank(), np.nan, np.cumsum(~words.is_blank()) - 1)[words.codes]
         else:
             parsed, unreadable = values.parse_numbers(batch, column)
             if skip_text and _holds_words(batch, column, unreadable, int((~np.isnan(parsed)).sum())):
