@@ -22,7 +22,7 @@ from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.svm.shards import Placement, on_threads
-from ulter.ranking.training import SOLVED, train
+from ulter.ranking.training import SOLVED, require_lists, train
 from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import matches
 
@@ -83,6 +83,7 @@ class Study:
         return is_ours and chosen.context and champion.label == Label.named(chosen.label, chosen.conversion_weight)
 
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
+        require_lists(self.log)
         step("calibrate", self.calibrate)
         step("leaks", self.guard)
         if self.outside:

@@ -42,6 +42,7 @@ MOST_EFFECTS = 500  # for each category: a search engine needs one feature for e
 WARM_START_ITEMS = 5000
 SPARSE_SAMPLE_CELLS = 10_000_000
 FEWEST_IMPRESSIONS = 10
+MOST_ALONE = 0.99  # the share of rows that may be the only one of their impression
 
 
 def train(
@@ -169,6 +170,18 @@ def _check(
         )
     if log.impressions < FEWEST_IMPRESSIONS:
         raise DataError(f"{log.name}: {log.impressions} impressions are too few to train on.")
+    require_lists(log)
+
+
+def require_lists(log: ClickLog) -> None:
+    """A ranker learns by comparing results that were shown together, so refuse a log that has next to none."""
+    alone = int((log["length"] == 1).sum())
+    if alone > MOST_ALONE * len(log):
+        raise DataError(
+            f"{log.name}: {alone:,} of {log.impressions:,} impressions have only one row, so there are no results to "
+            "compare. impression_id must be the same for all the results of one list; it may be made of several "
+            'columns. If each row holds a whole list, set format = "lists".'
+        )
 
 
 def _unused(log: ClickLog, features: Sequence[str] | None) -> list[str]:

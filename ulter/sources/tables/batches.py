@@ -33,6 +33,7 @@ from ulter.sources.source import (
     reading,
     wrong_encoding,
 )
+from ulter.sources.tables.misshapen import QUOTE_ADVICE, refuse_hidden_rows, refuse_missing_header
 
 RECORD_ROWS = 100_000  # asked of a reader at a time
 BATCH_ROWS = 2_000_000  # enough that validating a batch costs little beside reading it
@@ -40,6 +41,11 @@ BATCH_CELLS = 20_000_000  # fewer rows of a wide table, so that one reader stays
 HEADER_SEARCH_LINES = 30  # room for the title and notes that reporting tools put above a table
 SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
 LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
+# What Windows, Hadoop, Redshift, Athena and other writers put beside their data.
+SIDE_FILE = re.compile(
+    r"thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(metadata|crc|md5|sha256|checksum)"
+    r"|.*manifest|manifest(-summary|-files)?\.json|[0-9a-f-]{36}-manifest\.csv"
+)
 UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 
@@ -108,9 +114,8 @@ def name_of(sources: list[Source]) -> str:
 
 def is_stray(relative: Path) -> bool:
     """Markers and hidden files that writers leave beside data, such as _SUCCESS and .DS_Store."""
-    return relative.name.lower() in ("thumbs.db", "desktop.ini") or any(
-        part.startswith((".", "_", "~$")) and "=" not in part for part in relative.parts
-    )
+    is_hidden = any(part.startswith((".", "_", "~$")) and "=" not in part for part in relative.parts)
+    return is_hidden or bool(SIDE_FILE.fullmatch(relative.name.lower()))
 
 
 def sources_of(given: Any, label: str) -> list[Source]:
@@ -192,6 +197,7 @@ def _stored_batches(source: Source, expected: Collection[str], encoding: str) ->
             schema, records = _json_records(cleanup.enter_context(in_utf8(source, encoding)))
         else:
             header_line, delimiter, names = header_of(source, expected, encoding)
+            refuse_missing_header(source.name, names, expected)
             schema = pa.schema([(name, pa.string()) for name in names])
             records = _text_records(source, header_line, delimiter, names, encoding)
             place, unit = header_line + 1, "line"
@@ -289,7 +295,7 @@ def _text_records(
         return "skip"
 
     try:
-        yield from pyarrow.csv.open_csv(
+        reader = pyarrow.csv.open_csv(
             source.open(),
             pyarrow.csv.ReadOptions(
                 skip_rows=header_line,
@@ -303,20 +309,26 @@ def _text_records(
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
+        line = header_line + 1
+        for rows in reader:
+            refuse_hidden_rows(source.name, rows, line, delimiter)
+            yield rows
+            line += len(rows)
     except pa.ArrowInvalid as error:
         if re.search("Empty CSV file|Could not skip initial", str(error)):
             return
         if not ragged:
             raise
         row = ragged[0]
-        cause = (
-            "It may be cut off, or a totals row or a note"
-            if row.actual_columns < row.expected_columns
-            else f"A value may hold an unquoted {delimiter!r}"
-        )
+        if row.text.count('"') % 2 or "\n" in row.text.strip():
+            cause = f"A quote may open there and not be closed. {QUOTE_ADVICE}"
+        elif row.actual_columns < row.expected_columns:
+            cause = "It may be cut off, or a totals row or a note."
+        else:
+            cause = f"A value may hold an unquoted {delimiter!r}."
         raise DataError(
             f"{source.name}: line {row.number} has {count_of(row.actual_columns, 'value')} where "
-            f"the header has {row.expected_columns}. {cause}."
+            f"the header has {row.expected_columns}. {cause}"
         ) from error
 
 
