@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -40,6 +41,8 @@ def apply_defaults() -> None:
     """Must run before a tool is imported. What the user has set stays."""
     for name, value in QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Prefect's state is in the workspace, so it needs no home folder.
+    warnings.filterwarnings("ignore", "Failed to create the Prefect home directory")
 
 
 def sqlite_path(path: Path) -> str:
