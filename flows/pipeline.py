@@ -17,7 +17,7 @@ from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
 from ulter.ops.data import pulling, versioning
 from ulter.ops.data.ingest import ingest, trim_cache
-from ulter.ops.data.judgments import true_quality
+from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
@@ -110,8 +110,6 @@ class Challenge:
         result.verdict, result.label = study.verdict, study.model.label
         result.model = study.model if isinstance(study.model, Ranker) else None
         result.learner = outside.flavour_of(self.entry[0]) if self.entry else study.model.learner
-        models = {"challenger": study.model, "champion": study.judged_champion}
-        result.true_ndcg = true_quality(self.snapshot.sources("judgments"), models, study.log, workspace.settings)
         result.drift = drift(study.recent, standing.profile) if standing.profile else []
 
         self.step("push", lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]))
@@ -129,10 +127,16 @@ class Challenge:
             study = Study(log, settings, precedent, placement, self.regressor, self.entry and outside.load(*self.entry))
             result.periods = {"Calibrated on" if self.entry else "Trained on": study.past.period}
             result.periods["Judged on"], result.previous_bias = study.recent.period, precedent.bias
+            # Before training, so that a bad file of judgments costs no time.
+            graded = graded_results(self.snapshot.sources("judgments"), log, study.features, settings)
             try:
-                return study.run(self.step)
+                study.run(self.step)
             finally:
                 result.bias = study.bias  # the report of a run that stops later still shows the curve
+        if graded:
+            models = {"challenger": study.model, "champion": study.judged_champion}
+            result.true_ndcg, result.judgments_used = graded.true_quality(models, settings.gate.k), graded.coverage
+        return study
 
     def _register(self, study: Study) -> int:
         workspace = self.registry.workspace

@@ -13,7 +13,7 @@ import ulter
 from tests.helpers import answer, cli, corpus, make_workspace
 from ulter.config import Settings
 from ulter.export.judgment_lists import label_files
-from ulter.ops.data.judgments import true_quality
+from ulter.ops.data.judgments import graded_results
 from ulter.ranks import ndcg
 from ulter.simulation import Users, simulate
 from ulter.sources.tables.batches import sources_of
@@ -73,7 +73,8 @@ def test_each_file_is_read_by_a_real_reader_and_judgments_come_back(tmp_path):
     model = ulter.train(log, ulter.Bias.assume(eta=1), "linear")
     offsets = np.append(np.flatnonzero(np.diff(qid, prepend=0)), len(qid))
     scores = model.predict(graded[["query_id", "doc_id"]].merge(features))
-    found = true_quality(sources_of(tmp_path / "quepid.csv", ""), {"model": model}, log, Settings())
+    graded = graded_results(sources_of(tmp_path / "quepid.csv", ""), log, log.feature_names, Settings())
+    found = graded.true_quality({"model": model}, 10)
     assert found["model"] == pytest.approx(ndcg(scores, grades, offsets).mean())
 
 

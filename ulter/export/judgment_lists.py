@@ -11,6 +11,7 @@ import pandas as pd
 from ulter.arrays import Array
 from ulter.errors import DataError, SettingsError
 from ulter.export.spreadsheet import as_csv
+from ulter.sources.judgment_files import FEATURE_NAMES, QUERY_NAMES
 
 TOP_GRADE = 3
 TOP_SHARE = 0.95  # the quantile of relevance that earns the top grade
@@ -34,7 +35,7 @@ def _parquet(table: pd.DataFrame) -> Files:
 def _numbered(table: pd.DataFrame) -> tuple[Array, Files]:
     """These formats part their fields by spaces, so queries go by number, and a second file names them."""
     number, queries = pd.factorize(table["query_id"])
-    return number + 1, {".queries.csv": as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))}
+    return number + 1, {QUERY_NAMES: as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))}
 
 
 def _one_word(doc: str) -> str:
@@ -51,7 +52,7 @@ def _letor(table: pd.DataFrame) -> Files:
     parts = zip(table["grade"], number, values, map(_one_word, table["doc_id"]), strict=True)
     lines = (f"{grade} qid:{qid} {text} # docid = {doc}\n" for grade, qid, text, doc in parts)
     names = pd.DataFrame({"index": range(1, features.shape[1] + 1), "feature": features.columns})
-    return {".txt": "".join(lines), **files, ".features.csv": as_csv(names)}
+    return {".txt": "".join(lines), **files, FEATURE_NAMES: as_csv(names)}
 
 
 def _trec(table: pd.DataFrame) -> Files:
@@ -61,7 +62,9 @@ def _trec(table: pd.DataFrame) -> Files:
 
 
 def _quepid(table: pd.DataFrame) -> Files:
-    return {".csv": as_csv(table[["query_id", "doc_id", "grade"]].set_axis(["query", "docid", "rating"], axis=1))}
+    """Quepid guards a formula with a leading space, and takes that off again when it imports."""
+    ratings = table[["query_id", "doc_id", "grade"]].set_axis(["query", "docid", "rating"], axis=1)
+    return {".csv": as_csv(ratings, guard=" ")}
 
 
 def _workbench(table: pd.DataFrame) -> Files:

@@ -62,6 +62,7 @@ class RunResult:
     verdict: Verdict | None = None
     drift: list[Drift] = field(default_factory=list)
     true_ndcg: dict[str, float] = field(default_factory=dict)
+    judgments_used: str = ""  # how many of them `true_ndcg` rests on
 
     def describe(self, log: ClickLog) -> None:
         self.accounting = log.accounting
@@ -168,7 +169,7 @@ class RunResult:
             )
         details["Judged"] = ", ".join(
             f"{role} {value:.3f}" for role, value in self.true_ndcg.items()
-        ) + " (true NDCG)" * bool(self.true_ndcg)
+        ) + f" (true NDCG, on {self.judgments_used})" * bool(self.true_ndcg)
         details["Drift"] = ", ".join(change.name for change in self.drift[:8] if change.notable)
         details["Report"] = self.report
         return lines + [f"{name + ':':8}{text}" for name, text in details.items() if text]

@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,20 @@ from ulter.errors import DataError
 from ulter.sources.schema import MAX_FEATURES, MAX_LINE_BYTES, composed, require_encoding
 from ulter.sources.source import Source, reading
 from ulter.sources.tables.batches import sources_of
+
+NAMED_ID = re.compile(r"doc_?id\s*[=:]\s*(\S+)", re.IGNORECASE)
+# The heading of a RankLib judgment list, as in `# qid:1: red kettle`. Some tools add a weight, as in `*1`.
+QUERY_HEADING = re.compile(r"\s*qid:([^\s:]+):\s*(.*?)(?:\*\d+)?\s*")
+
+
+class Line(NamedTuple):
+    """One graded result."""
+
+    grade: float
+    query: str
+    doc: str | None
+    cost: float
+    values: dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Judgments:
     query_ids: Array  # one for each query
     doc_ids: Array
     costs: Array  # svm_proprank's 1 / propensity; 1 where a line gives none
+    query_texts: dict[str, str] = field(default_factory=dict)  # by qid, where the comments give them
 
     @property
     def query(self) -> Array:
@@ -50,15 +65,21 @@ class Judgments:
             self.query_ids[queries],
             self.doc_ids[keep],
             self.costs[keep],
+            self.query_texts,
         )
 
 
 def read_letor(paths: Any, *, encoding: str = "utf-8") -> Judgments:
     """Lines of `grade qid:ID index:value ... # comment`. An absent feature is 0, and NULL is missing."""
     require_encoding(encoding)
-    lines = [line for source in sources_of(paths, "judgments") for line in _lines(source, encoding)]
+    lines: list[Line] = []
+    query_texts: dict[str, str] = {}
+    for source in sources_of(paths, "judgments"):
+        own_lines, own_texts = _lines(source, encoding)
+        lines += own_lines
+        query_texts |= own_texts
     if not lines:
-        raise DataError(f"{paths}: there are 0 judgments to read.")
+        raise DataError(f"{paths.name if isinstance(paths, Source) else paths}: there are 0 judgments to read.")
     grades, queries, docs, costs, values = zip(*lines, strict=True)
     indices = {index for line in values for index in line}
     lowest = 0 if 0 in indices else 1
@@ -78,29 +99,47 @@ def read_letor(paths: Any, *, encoding: str = "utf-8") -> Judgments:
         query_ids,
         doc_ids["doc"].mask(unnamed, numbered).to_numpy(object)[order],
         np.array(costs)[order],
+        query_texts,
     )
 
 
-def _lines(source: Source, encoding: str) -> list[tuple[float, str, str | None, float, dict[int, float]]]:
-    parsed = []
+def _lines(source: Source, encoding: str) -> tuple[list[Line], dict[str, str]]:
+    """The graded lines, and the text of each qid that a heading or a comment gives."""
+    parsed, query_texts = [], {}
     with reading(source, encoding), source.open_text(encoding) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
             body, _, comment = composed(line).partition("#")
-            if not (words := body.split()):
+            words = body.split()
+            if not words:
+                heading = QUERY_HEADING.fullmatch(comment)
+                if heading:
+                    query_texts[heading[1]] = heading[2]
                 continue
+            doc, query_text = _comment_parts(comment)
             try:
                 if len(line) == MAX_LINE_BYTES:
                     raise ValueError(f"it is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
-                parsed.append(_parse(words, comment))
+                parsed.append(_parse(words, doc))
             except (ValueError, KeyError) as error:
                 cause = "it has no qid" if isinstance(error, KeyError) else str(error)[:100]
                 raise DataError(
                     f"{source.name}: line {number} is not `grade qid:ID index:value ...` ({cause})."
                 ) from error
-    return parsed
+            if query_text:
+                query_texts.setdefault(parsed[-1].query, query_text)
+    return parsed, query_texts
 
 
-def _parse(words: Sequence[str], comment: str) -> tuple[float, str, str | None, float, dict[int, float]]:
+def _comment_parts(comment: str) -> tuple[str | None, str]:
+    """The result's id and the query's text. LETOR writes `docid = ID`, and RankLib's users the id and then the text."""
+    named = NAMED_ID.search(comment)
+    if named:
+        return named[1], ""
+    words = comment.split()
+    return (words[0] if words else None), " ".join(words[1:])
+
+
+def _parse(words: Sequence[str], doc: str | None) -> Line:
     fields = dict(word.partition(":")[::2] for word in words[1:])
     if len(fields) < len(words) - 1:
         raise ValueError("an index is repeated")
@@ -110,8 +149,7 @@ def _parse(words: Sequence[str], comment: str) -> tuple[float, str, str | None, 
     values = {int(index): np.nan if value.upper() == "NULL" else float(value) for index, value in fields.items()}
     if values and not 0 <= min(values) <= max(values) <= MAX_FEATURES:
         raise ValueError(f"an index is outside the limit of 0 to {MAX_FEATURES:,}")
-    doc = re.search(r"docid\s*=\s*(\S+)", comment)
-    return grade, query, doc[1] if doc else None, cost, values
+    return Line(grade, query, doc, cost, values)
 
 
 def read_proprank(paths: Any, *, encoding: str = "utf-8") -> tuple[Array, Array, Array, Array]:

@@ -1,7 +1,7 @@
 """True quality, where a team has graded judgments."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,81 +9,97 @@ import pandas as pd
 
 from ulter.arrays import hash_text, offsets_of
 from ulter.config import Settings
-from ulter.errors import DataError, SettingsError
+from ulter.errors import DataError
+from ulter.export.spreadsheet import without_apostrophe
 from ulter.logs.log import ClickLog
 from ulter.ranks import ndcg
-from ulter.sources.letor import read_letor
-from ulter.sources.source import KINDS
-from ulter.sources.tables import values
-from ulter.sources.tables.batches import Source
-from ulter.sources.tables.mapped import mapped_batches
+from ulter.sources.judgment_files import GRADE, read_judgments
+from ulter.sources.schema import normalise
+from ulter.sources.source import Source
+from ulter.sources.tables.batches import name_of
 
-# Our names, and those of Quepid and other judging tools.
-NAMES = {
-    "query_id": ("query_id", "query", "query_text"),
-    "doc_id": ("doc_id", "docid"),
-    "grade": ("grade", "rating", "judgment", "judgement", "relevance"),
-}
-HIGHEST_GRADE = 30  # a gain is 2^grade - 1
-GRADE = "(grade)"  # the column beside the features, one of which may be called grade
+LEAST_SHARE = 0.3  # of the judgments; with fewer in use, the NDCG would describe other lists than were judged
+IDS = ["query_id", "doc_id"]
 
 
-def true_quality(
-    sources: list[Source], models: Mapping[str, Any], log: ClickLog, settings: Settings
-) -> dict[str, float]:
-    """NDCG@k of each model's features-only form on a team's graded judgments."""
+@dataclass(frozen=True)
+class GradedResults:
+    """The judgments that a model can be scored on, query by query, with their features."""
+
+    source: str
+    rows: pd.DataFrame
+    given: int  # how many the files hold
+
+    @property
+    def coverage(self) -> str:
+        return f"{len(self.rows):,} of {self.given:,} judgments ({len(self.rows) / self.given:.0%})"
+
+    def true_quality(self, models: Mapping[str, Any], k: int) -> dict[str, float]:
+        """NDCG@k of each model's features-only form."""
+        grades, results = self.rows[GRADE].to_numpy(float), self.rows.drop(columns=GRADE)
+        offsets = offsets_of(np.bincount(pd.factorize(results["query_id"])[0]))
+        usable = {role: model for role, model in models.items() if model and not getattr(model, "refused", None)}
+        try:
+            scores = {role: model.predict(results) for role, model in usable.items()}
+        except DataError as error:
+            raise DataError(f"{self.source}: {error}") from None
+        return {role: float(ndcg(score, grades, offsets, k).mean()) for role, score in scores.items()}
+
+
+def graded_results(
+    sources: list[Source], log: ClickLog, needed: Sequence[str], settings: Settings
+) -> GradedResults | None:
+    """Read the judgments and join them to the log's features, or refuse them. A model may use the `needed` ones.
+
+    None if there are no judgments, or no features to score them by.
+    """
     if not sources:
-        return {}
-    tables = [source for source in sources if source.ending in KINDS and source.ending != ".txt"]
-    letor = [source for source in sources if source not in tables]
-    parts = [
-        *([_from_tables(tables, log, settings)] if tables else []),
-        *([_from_letor(letor, settings)] if letor else []),
-    ]
-    rows = pd.concat(parts, ignore_index=True).sort_values("query_id", kind="stable")
-    grades, offsets = rows.pop(GRADE).to_numpy(float), offsets_of(np.bincount(pd.factorize(rows["query_id"])[0]))
-    if not (grades > 0).any():
-        raise DataError(f"{sources[0].name}: no result has a grade above 0.")
-    usable = {role: model for role, model in models.items() if model and not getattr(model, "refused", None)}
-    try:
-        scores = {role: model.predict(rows) for role, model in usable.items()}
-    except DataError as error:
-        advice = " Name the file's features, in order, in judgment_features." * bool(letor)
-        raise DataError(f"{sources[0].name}: {error}{advice}") from None
-    return {role: float(ndcg(score, grades, offsets, settings.gate.k).mean()) for role, score in scores.items()}
+        return None
+    source = name_of(sources)
+    judged = read_judgments(sources, settings.read_options(), settings.judgment_features, without_apostrophe)
+    if not (judged[GRADE] > 0).any():
+        raise DataError(f"{source}: no result has a grade above 0.")
+    if not needed:
+        return None
 
-
-def _from_letor(sources: list[Source], settings: Settings) -> pd.DataFrame:
-    judgments = read_letor(sources, encoding=settings.encoding)
-    if names := settings.judgment_features:
-        if len(names) != len(judgments.names):
-            raise SettingsError(
-                f"judgment_features names {len(names)} features, and the judgments have {len(judgments.names)}."
-            )
-        judgments = replace(judgments, names=names)
-    return judgments.frame().assign(**{GRADE: judgments.grades})
-
-
-def _from_tables(sources: list[Source], log: ClickLog, settings: Settings) -> pd.DataFrame:
-    """Several judges' grades for one pair are averaged. A pair with no features cannot be scored, and is left out."""
-    options, parts = settings.read_options(), []
-    spellings = {ours: (options.their_name(ours), *names) for ours, names in NAMES.items()}
-    for source in sources:
-        for batch in mapped_batches(source, options, sum(spellings.values(), ())):
-            own = {ours: next(filter(None, map(batch.spelling, names)), "") for ours, names in spellings.items()}
-            if absent := [ours for ours, name in own.items() if not name]:
-                raise DataError(
-                    f"{source.name}: no column {' or '.join(NAMES[absent[0]])}. A judgment needs all three."
-                )
-            grade = values.numbers(batch, own["grade"])
-            outside = (grade < 0) | (grade > HIGHEST_GRADE)
-            batch.refuse(outside, own["grade"], f"is not from 0 to {HIGHEST_GRADE}", "Grade from 0, such as 0 to 3.")
-            ids = {name: values.text(batch, own[name], is_id=True).column() for name in ("query_id", "doc_id")}
-            parts.append(pd.DataFrame(ids | {GRADE: grade}).dropna())
-    pairs = pd.concat(parts).groupby(["query_id", "doc_id"], as_index=False).mean()
-    features = log.candidates.lookup(hash_text(pairs["query_id"]), hash_text(pairs["doc_id"]))
-    if not (known := ~np.isnan(features).all(axis=1)).any():
+    no_query = int(judged["query_id"].isna().sum())
+    pairs = judged.groupby(IDS, as_index=False).mean()  # several judges' grades for one pair are averaged
+    rows = _with_features(source, pairs, log, needed)
+    # A result that is alone in its query is first in any order.
+    results = GradedResults(source, rows[rows.duplicated("query_id", keep=False)], len(pairs) + no_query)
+    if len(results.rows) < LEAST_SHARE * results.given:
+        causes = {
+            "have an empty query; write it on every row": no_query,
+            "have no features in the log; spell the ids as the log does": len(pairs) - len(rows),
+            "are alone in their query; judge several results for each": len(rows) - len(results.rows),
+        }
         raise DataError(
-            f"{sources[0].name}: none of its {len(pairs):,} pairs has features. Spell the ids as the log does."
+            f"{source}: only {results.coverage} can be used, and at least {LEAST_SHARE:.0%} must be."
+            + "".join(f" {count:,} {cause}." for cause, count in causes.items() if count)
         )
-    return pairs.join(log.candidates.decode(features))[known]
+    if results.rows.groupby("query_id")[GRADE].nunique().max() == 1:
+        raise DataError(
+            f"{source}: no query has results with different grades, so every order is ideal. Judge poor results too."
+        )
+    return results
+
+
+def _with_features(source: str, pairs: pd.DataFrame, log: ClickLog, needed: Sequence[str]) -> pd.DataFrame:
+    """The pairs that have features: those that their own file gives, or else the log's."""
+    query = np.where(pairs["query_id"] == "", np.uint64(0), hash_text(pairs["query_id"]))
+    features = log.candidates.decode(log.candidates.lookup(query, hash_text(pairs["doc_id"])))
+    own = pairs.drop(columns=[*IDS, GRADE])
+    brings_features = own.notna().any(axis=1)
+    is_in_log = features.notna().any(axis=1)
+
+    absent = [name for name in needed if normalise(name) not in own]
+    if absent and brings_features.any() and not is_in_log.any():
+        raise DataError(
+            f"{source}: it lacks the features {', '.join(absent[:10])}, and its ids are not the log's. "
+            "Name the file's features, in order, in judgment_features."
+        )
+    for name in features:
+        if normalise(name) in own:
+            features[name] = features[name].mask(brings_features, own[normalise(name)])
+    has_features = is_in_log if absent else is_in_log | brings_features
+    return pairs[[*IDS, GRADE]].join(features)[has_features]
