@@ -18,8 +18,9 @@ START_SECONDS = 300
 
 
 def free_port(wanted: int = 0, host: str = LOOPBACK) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        with socket.create_server((host, wanted)) as probe:
+        with socket.create_server((host, wanted), family=family) as probe:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
         raise SettingsError(f"Cannot listen on {host}:{wanted} ({error}). Choose another with --port.") from None

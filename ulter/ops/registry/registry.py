@@ -142,7 +142,7 @@ class Catalogue:
 
 def registered(address: str) -> tuple[Ranker, Version]:
     """The model at models:/NAME@ALIAS or models:/NAME/NUMBER, in the store that MLflow is set to."""
-    if not (found := re.fullmatch(r"models:/([\w.\-]+)(?:@(\w+)|/(\d+))", address)):
+    if not (found := re.fullmatch(r"models:/([\w.\-]+)(?:@([\w\-]+)|/(\d+))", address)):
         raise SettingsError(f"{address} is not an address such as models:/ulter-ranker@champion.")
     name, alias, number = found.groups()
     with store.reaching():
