@@ -18,6 +18,7 @@ from ulter.evaluation.verdict import Verdict
 from ulter.features.changes import lost_features
 from ulter.features.first_stage import with_first_stage
 from ulter.features.leaks import find_leaks, refuse
+from ulter.features.served import trial_features, unsent_features
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
@@ -68,6 +69,7 @@ class Study:
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
+        self.unsent = unsent_features(log) if gate.serving_features is None else []
         self.bias: Bias | None = None
         self.carried: list[str] = []  # the forms of `model` that are the champion's
 
@@ -113,13 +115,15 @@ class Study:
     @property
     def features(self) -> list[str]:
         """What the challenger may use: nothing that the log has lost, or that serving does not send."""
-        sent = self.settings.gate.serving_features
-        if sent is None and self.log.recorded_features:
-            sent = sorted(self.log.recorded_features)
-        usable = [name for name in self.log.feature_names if name not in self.lost]
-        if sent is not None and usable and not any(matches(name, sent) for name in usable):
+        passed_over = [*self.lost, *trial_features(self.log)]
+        usable = [name for name in self.log.feature_names if name not in passed_over]
+        named = self.settings.gate.serving_features
+        if named is None:
+            # If the service is sent none, a model is still trained, and waits for a person.
+            return [name for name in usable if name not in self.unsent] or usable
+        if usable and not any(matches(name, named) for name in usable):
             raise SettingsError(f"serving_features matches none of the log's features: {', '.join(usable[:20])}.")
-        return [name for name in usable if sent is None or matches(name, sent)]
+        return [name for name in usable if matches(name, named)]
 
     @property
     def warm_start(self) -> Ranker | None:
@@ -168,6 +172,11 @@ class Study:
             )
         if self.lost and not self.outside:
             notes.append(f"The newest impressions lack {_listed(self.lost)}, so the challenger does without.")
+        if self.unsent and not self.outside:
+            notes.append(
+                f"The service is not sent {_listed(self.unsent)}, and reads no feature table, so a model that it "
+                "serves must do without. Send each feature with its result, or set serving_features in [gate]."
+            )
         holds = self._holds(missing) if verdict.promote or missing else []
         holds += self._rematches(trained, [name for name in verdicts if name not in failed])
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
@@ -208,6 +217,8 @@ class Study:
                 "Only the context form passed, and an outside champion cannot stand in for the other, so callers that "
                 "send features alone would be refused. If all send context, promote it by hand."
             )
+        if unsent := [name for name, _ in _needs(self.model) if name in self.unsent]:
+            holds.append(f"The challenger needs {_listed(unsent)}, so the service would refuse its callers' requests.")
         if gate.manual:
             holds.append("The settings leave promotion to a person.")
         return holds

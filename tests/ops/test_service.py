@@ -1,7 +1,9 @@
 """`ulter serve`, as real processes on loopback. All clicks are simulated."""
 
 import os
+import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import Event
@@ -16,6 +18,8 @@ import ulter
 from tests.helpers import answer, cli, corpus, wait_for
 from tests.ops.test_servers import running
 from ulter.ops.processes.processes import free_port
+from ulter.ops.registry.registry import Registry
+from ulter.ops.workspace import Workspace
 from ulter.simulation import Users, weak_ranker
 
 OF = corpus(100)
@@ -81,6 +85,8 @@ def test_the_whole_loop_from_an_empty_workspace(tmp_path, prefect_url, monkeypat
     monkeypatch.chdir(folder)
     reranker = ulter.Reranker.load("models:/ulter-ranker@champion")
     assert (reranker.version, reranker.rerank_depth) == (1, 10)
+    Registry(Workspace.open(folder)).client.set_registered_model_alias("ulter-ranker", "prod-eu", 1)
+    assert ulter.Reranker.load("models:/ulter-ranker@prod-eu").version == 1
     assert answer(folder, "run")["version"] == 2
     answer(folder, "promote", 2)
     (folder / "ulter.toml").write_text("[serving]\nchallenger = 1\ntest_share = 0.5\n")
@@ -135,6 +141,34 @@ def test_promotions_under_load_lose_nothing_and_a_lost_registry_changes_nothing(
     with serving(workspace, env=away) as announced:
         assert announced()["version"] == champion
     assert not list(workspace.glob("data/clicks/served"))
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6 loopback")
+def test_it_serves_on_the_ipv6_loopback(tmp_path):
+    cli(tmp_path, "init", "shop")
+    with serving(tmp_path / "shop", "--host", "::1") as announced, client_of(announced()) as client:
+        assert client.base_url.host == "::1"
+        assert client.post("/rerank", json=request(0)).status_code == 200
+
+
+@pytest.mark.parametrize("link", ["data/clicks", "data/clicks/served", ".ulter/serving"])
+def test_it_refuses_to_write_through_a_link(tmp_path, link):
+    cli(tmp_path, "init", "shop")
+    outside, path = tmp_path / "outside", tmp_path / "shop" / link
+    outside.mkdir()
+    shutil.rmtree(path, ignore_errors=True)
+    path.parent.mkdir(exist_ok=True)
+    path.symlink_to(outside)
+    assert f"{link} is a link" in cli(tmp_path / "shop", "serve", "--record", "--port", free_port()).stderr
+    assert not list(outside.iterdir())
 
 
 def test_bad_requests_a_token_and_kill_9(tmp_path):

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import time
 
 import numpy as np
 import pytest
@@ -13,40 +12,14 @@ from hypothesis import strategies as st
 
 import ulter
 from tests.helpers import corpus
+from tests.service.traffic import serve, table, tell
 from ulter.ranking.model.scoring import category_text
 from ulter.service import recorder as recording
 from ulter.service.entrant import Search
-from ulter.service.recorder import Event, Recorder
-from ulter.service.results import Results
 from ulter.service.web.decoding import RerankDecoder
 from ulter.simulation import simulate
 
 CELLS = st.sampled_from([1, 2.5, None, "007", True, ["a"]])
-
-
-@pytest.fixture
-def recorder(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "FLUSH_SECONDS", 3600)  # the tests flush and merge when they choose
-    made = Recorder(tmp_path / "served", FileLock(tmp_path / "lock"), lambda *counts: made.counts.append(counts))
-    made.counts = []
-    yield made
-    made.close()
-
-
-def serve(recorder, impression, results=None, reranker=None):
-    results = results or [{"doc_id": doc, "bm25": 3.5 - rank} for rank, doc in enumerate("abc")]
-    page = (reranker or ulter.Reranker()).serve(Results.of(results), Search(impression, "lamp"))
-    recorder.add_page(page)
-    return page
-
-
-def tell(recorder, impression, doc, kind="click", value=None):
-    recorder.add_event(Event(impression, time.time_ns() // 1000, doc, kind, value))
-
-
-def table(log):
-    rows = log.rows()
-    return log.frame_of(rows.candidate).assign(click=rows.click, conversion=rows.conversion, position=rows.position)
 
 
 def test_late_repeated_and_stray_feedback_and_a_retried_page(recorder):

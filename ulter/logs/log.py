@@ -217,6 +217,13 @@ class ClickLog:
         return {normalise(name) for piece in pieces for name in piece.facts["features"]}
 
     @property
+    def own_features(self) -> set[str]:
+        """The normalised names of those in the team's own files and feature tables."""
+        pieces = [piece for piece in self.candidates.pieces if not piece.facts["recorded"]]
+        pieces += [piece for table in self.candidates.tables for piece in table.pieces]
+        return {normalise(name) for piece in pieces for name in piece.facts["features"]}
+
+    @property
     def features_are_fixed(self) -> bool:
         """Whether a result has the same features whenever its query shows it."""
         changing = any(table.dated or table.scope == "impression_id" for table in self.candidates.tables)

@@ -20,9 +20,12 @@ from ulter.ranking.model.scoring import (
     numbers_in,
     text_hashes,
 )
-from ulter.service.results import Results
+from ulter.service.results import Results, as_floats
 from ulter.sources.schema import composed, normalise
 from ulter.sources.tables.values import level_name, list_category
+
+# What pandas, NumPy and a team's own model raise on values that they cannot take.
+UNSCORABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
 class Search(NamedTuple):
@@ -60,15 +63,17 @@ class Entrant:
         try:
             score = self._by_forms if isinstance(self.model, Ranker) else self._by_frame
             scores = score(results, search, top)
-        except ValueError as error:
+        except DataError:
+            raise
+        except UNSCORABLE as error:
             raise DataError(f"results: {error}") from error
         best_first = np.argsort(-scores, kind="stable")
         return np.concatenate([top[best_first], free[len(top) :]]), scores[best_first]
 
     def _by_frame(self, results: Results, search: Search, top: Array) -> Array:
         others = {name: list(map(_as_logged, cells)) for name, cells in results.others.items()}
-        frame = pd.DataFrame(results.numbers, columns=list(results.numeric))
-        frame = frame.assign(**others | {"doc_id": results.doc_ids}).iloc[top]
+        numbers = dict(zip(results.numeric, results.numbers.T, strict=True))
+        frame = pd.DataFrame(numbers | others | {"doc_id": results.doc_ids}).iloc[top]
         frame = frame.assign(
             **{name: text or None for name, text in search._asdict().items()}, **{FIRST_STAGE: top + 1}
         )
@@ -139,5 +144,5 @@ def _as_logged(cell: Any) -> Any:
 
 def _as_numbers(name: str, cells: Sequence[Any]) -> Array:
     if set(map(type, cells)) <= {bool, int, float, type(None)}:
-        return np.array(cells, float)
+        return as_floats(name, cells)
     return np.asarray(numbers_in(name, pd.Series(cells, dtype=object)))  # text, read by the log's rules

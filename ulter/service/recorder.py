@@ -20,7 +20,7 @@ import pyarrow.parquet
 from filelock import FileLock, Timeout
 
 from ulter.service.reranker import Served
-from ulter.service.tables import FieldNames, pages_table, stacked
+from ulter.service.tables import pages_tables, stacked
 from ulter.sources.record import FEEDBACK, OF_FEEDBACK, PAGES
 
 FLUSH_SECONDS = 0.5
@@ -51,7 +51,8 @@ class Recorder:
         self._pages: deque[Served] = deque()
         self._events: deque[Event] = deque()
         self._cells_in = self._cells_out = 0  # each has one thread that changes it
-        self._names, self._stopping = FieldNames(), threading.Event()
+        self._real_folder = folder.resolve()
+        self._stopping = threading.Event()
         self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(list)  # by kind, and how often merged
         self._threads = [
             threading.Thread(target=work, daemon=True) for work in (self._keep_writing, self._keep_merging)
@@ -89,7 +90,8 @@ class Recorder:
                 self.on_change("feedback", len(events), 0)
             written, events = bool(events or pages), []
             if pages:
-                self._tiers[PAGES, 0].append(self._write(PAGES, pages_table(pages, self._names)))
+                for table in pages_tables(pages):
+                    self._tiers[PAGES, 0].append(self._write(PAGES, table))
                 self.on_change("page", len(pages), 0)
         except Exception as error:  # whatever it is, this thread must live, and say so
             self._events.extendleft(reversed(events))
@@ -110,6 +112,8 @@ class Recorder:
         path = self.folder / f"{kind}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
         partial = path.with_name(f".{path.name}{PARTIAL}")
         repetitive = [column.name for column in table.schema if not pa.types.is_floating(column.type)]
+        if self.folder.resolve() != self._real_folder:
+            raise OSError(f"{self.folder} has become a link to another folder")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             pyarrow.parquet.write_table(
@@ -132,16 +136,17 @@ class Recorder:
                 self.merge()
 
     def merge(self) -> None:
-        """If this is killed between writing and deleting, the reader counts the repeated pages once."""
+        """Only files that this recorder wrote. If it is killed before it deletes them, their pages count once."""
         for (kind, tier), files in list(self._tiers.items()):
             if len(files) < MERGED_AT_ONCE:
                 continue
             with self.data_lock.acquire(blocking=False):
-                parts = [file for file in files[:MERGED_AT_ONCE] if file.exists()]
+                parts = [file for file in files[:MERGED_AT_ONCE] if file.exists() and not file.is_symlink()]
                 del files[:MERGED_AT_ONCE]
                 for group in _small_groups(parts):
                     tables = [pyarrow.parquet.ParquetFile(file).read(use_threads=False) for file in group]
-                    self._tiers[kind, tier + 1].append(self._write(kind, stacked(tables), "zstd"))
+                    for table in stacked(tables):
+                        self._tiers[kind, tier + 1].append(self._write(kind, table, "zstd"))
                     for file in group:
                         file.unlink()
 

@@ -18,6 +18,7 @@ from ulter.sources.schema import MAX_FEATURES, MAX_POSITION, normalise
 MOST_RESULTS = MAX_POSITION
 MOST_CELLS = 2_000_000  # results x distinct fields
 LONGEST_ID = 2000  # characters, which is more than any search box takes
+NESTED = frozenset([list, dict])
 
 
 class Results(NamedTuple):
@@ -38,7 +39,15 @@ class Results(NamedTuple):
         return cls(checked_doc_ids(others.get("doc_id", [None] * len(results))), numeric, numbers, others)
 
     def cells(self, name: str) -> Sequence[Any]:
-        return self.others[name] if name in self.others else self.numbers[:, self.numeric.index(name)].tolist()
+        """Those of a field that decides the page. Any other field may hold whatever JSON can."""
+        if name not in self.others:
+            return list(self.numbers[:, self.numeric.index(name)].tolist())
+        cells = self.others[name]
+        if not NESTED.isdisjoint(map(type, cells)):
+            for index, cell in enumerate(cells):
+                if type(cell) is dict or (type(cell) is list and not NESTED.isdisjoint(map(type, cell))):
+                    raise DataError(f"results[{index}].{name} must be one value, or a list of values.")
+        return cells
 
 
 Columns = tuple[tuple[str, ...], Array, dict[str, Sequence[Any]]]
@@ -71,8 +80,15 @@ def _irregular(results: Sequence[Any]) -> Columns:
         raise DataError(f"results: {len(results):,} with {len(names):,} fields pass the limit of {MOST_CELLS:,} cells.")
     cells: dict[str, Sequence[Any]] = {name: [result.get(name) for result in results] for name in names}
     numeric = tuple(name for name in names if name != "doc_id" and all(map(_is_number, set(map(type, cells[name])))))
-    numbers = np.array([cells.pop(name) for name in numeric], float).reshape(len(numeric), len(results))
+    numbers = np.array([as_floats(name, cells.pop(name)) for name in numeric]).reshape(len(numeric), len(results))
     return numeric, numbers.T, cells
+
+
+def as_floats(name: str, cells: Sequence[Real | None]) -> Array:
+    try:
+        return np.array(cells, float)
+    except OverflowError:
+        raise DataError(f"results: {name} holds a number that is too large.") from None
 
 
 @lru_cache(maxsize=64)

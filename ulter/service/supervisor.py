@@ -19,9 +19,10 @@ from ulter.ops.workspace import Workspace
 from ulter.service.lineup import Lineup, Place
 from ulter.service.recorder import PARTIAL
 from ulter.service.reranker import SALT_VARIABLE
-from ulter.service.web.worker import PLAN_VARIABLE, TOKEN_VARIABLE, Plan
+from ulter.service.web.worker import PLAN_VARIABLE, RECORD_FOLDER, TOKEN_VARIABLE, Plan
 
 Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
+OWN_ADDRESSES = {"0.0.0.0": LOOPBACK, "::": "::1"}  # where a service that listens on every address finds itself
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 4  # for requests under way at a stop; the tether's grace must leave time to write the record after
 
@@ -98,8 +99,10 @@ def run_service(
     port, scout = free_port(port, host), Scout(workspace, _salt(workspace))
     scout.start()
     if record:
+        workspace.own_path(RECORD_FOLDER)  # a link is refused here, before any worker starts
         workspace.hide_from_dvc(f".*{PARTIAL}")
-    own_address = LOOPBACK if host == "0.0.0.0" else host
+    own_address = OWN_ADDRESSES.get(host, host)
+    url = f"http://[{own_address}]:{port}" if ":" in own_address else f"http://{own_address}:{port}"
     with tempfile.TemporaryDirectory(dir=workspace.private("serving")) as folder:
         lineup_file = Path(folder, "lineup.json")
         plan = Plan(str(workspace.root), str(lineup_file), record, scout.settings.model_dump())
@@ -107,6 +110,7 @@ def run_service(
         arguments = ["-m", "uvicorn", "--factory", "ulter.service.web.worker:application", "--host", host]
         arguments += ["--port", str(port), "--workers", str(workers), "--no-access-log", "--log-level", "warning"]
         arguments += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS), "--no-proxy-headers"]
+        arguments += ["--http", "ulter.service.web.protocol:TimedProtocol", "--ws", "none"]
         env = {PLAN_VARIABLE: json.dumps(plan), SALT_VARIABLE: scout.salt, "PROMETHEUS_MULTIPROC_DIR": folder}
         with tethered(arguments, env=env) as server:
             announced, next_look = None, time.monotonic() + watch_seconds
@@ -116,7 +120,7 @@ def run_service(
                 ):
                     champion, announced = published.champion, published
                     version, depth = (champion["version"], champion["depth"]) if champion else (None, None)
-                    announce(f"http://{own_address}:{port}", version, depth)
+                    announce(url, version, depth)
                 time.sleep(TICK_SECONDS)
                 if watch_seconds and time.monotonic() >= next_look:
                     scout.look()
@@ -148,6 +152,7 @@ def _salt(workspace: Workspace) -> str:
         return given
     with workspace.lock("serving"):
         if not (path := workspace.private("serving") / "salt").exists() or not path.stat().st_size:
+            path.unlink(missing_ok=True)  # it may be a link, which must not be written through
             path.touch(mode=0o600)
             path.write_text(secrets.token_hex(32))
         return path.read_text()

@@ -1,7 +1,7 @@
-"""Served pages as one Arrow table, with a row for each result shown."""
+"""Served pages as Arrow tables, with a row for each result shown."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,38 +12,63 @@ from ulter.arrays import offsets_of
 from ulter.ranking.model.scoring import category_text
 from ulter.service.reranker import Served
 from ulter.sources.record import CHALLENGER, OF_A_PAGE, OF_A_RESULT, TEAM
-from ulter.sources.schema import COLUMNS, MAX_FEATURES, normalise
+from ulter.sources.schema import COLUMNS, normalise
+from ulter.sources.tables.batches import UNNAMED_INDEX
 
 LONGEST_TEXT = 1000  # characters; anything longer is a description, and no category
+SPARE_CELLS = 1_000_000  # empty cells that any table may have
 
 
-class FieldNames:
-    """One spelling for each field, and never more fields than a log may have."""
-
-    def __init__(self) -> None:
-        self._spelling: dict[str, str] = {}
-
-    def column_for(self, name: str) -> str | None:
-        plain = normalise(name)
-        is_ours = plain in COLUMNS or plain in (TEAM, CHALLENGER)
-        if is_ours or not plain or (plain not in self._spelling and len(self._spelling) >= MAX_FEATURES):
-            return None
-        return self._spelling.setdefault(plain, name.strip())
-
-
-def pages_table(pages: Sequence[Served], names: FieldNames) -> pa.Table:
+def pages_tables(pages: Sequence[Served]) -> list[pa.Table]:
+    """Usually one table; see `stacked`."""
     alike = defaultdict(list)
     for page in pages:
         alike[page.results.numeric, tuple(page.results.others)].append(page)
-    return stacked([pa.table(_ours(group) | _fields(group, names)) for group in alike.values()])
+    return stacked([pa.table(_ours(group) | _fields(group)) for group in alike.values()])
 
 
-def stacked(tables: Sequence[pa.Table]) -> pa.Table:
+def stacked(tables: Sequence[pa.Table]) -> list[pa.Table]:
+    """As few tables as can be had without giving many rows the empty columns of a few very wide ones."""
+    if len(tables) == 1:
+        return list(tables)
+    tables = list(_spelt_alike(tables))
+    groups: list[list[int]] = []  # places among the tables
+    names: set[str] = set()
+    rows = cells = 0
+    for place, table in sorted(enumerate(tables), key=lambda pair: pair[1].num_columns):
+        padded_cells = (rows + len(table)) * len(names.union(table.column_names))
+        own_cells = len(table) * table.num_columns
+        if not groups or padded_cells > 2 * (cells + own_cells) + SPARE_CELLS:
+            groups.append([])
+            names, rows, cells = set(), 0, 0
+        groups[-1].append(place)
+        names.update(table.column_names)
+        rows += len(table)
+        cells += own_cells
+    return [_concatenated([tables[place] for place in sorted(group)]) for group in groups]
+
+
+def _spelt_alike(tables: Sequence[pa.Table]) -> Iterator[pa.Table]:
+    """`Price` and `price` are one field, under its first spelling."""
+    spelling: dict[str, str] = {}
+    for table in tables:
+        yield table.rename_columns([spelling.setdefault(normalise(name), name) for name in table.column_names])
+
+
+def _concatenated(tables: Sequence[pa.Table]) -> pa.Table:
     """A field that is a number here and text there becomes text."""
     texts = {column.name for table in tables for column in table.schema if column.type == pa.string()}
     schemas = ([(own.name, pa.string() if own.name in texts else own.type) for own in table.schema] for table in tables)
     alike = [table.cast(pa.schema(schema)) for table, schema in zip(tables, schemas, strict=True)]
     return pa.concat_tables(alike, promote_options="default")
+
+
+def _column_for(name: str) -> str | None:
+    """None for a field that the record cannot hold, such as a caller's own `click`."""
+    plain = normalise(name)
+    is_ours = plain in COLUMNS or plain in (TEAM, CHALLENGER)
+    is_storable = "\0" not in plain and not UNNAMED_INDEX.fullmatch(plain)
+    return name.strip() if is_storable and not is_ours else None
 
 
 def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
@@ -70,25 +95,25 @@ def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
     return columns | {name: pa.array(by_result[name], kind) for name, kind in OF_A_RESULT.items()}
 
 
-def _fields(pages: Sequence[Served], names: FieldNames) -> dict[str, pa.Array]:
+def _fields(pages: Sequence[Served]) -> dict[str, pa.Array]:
     """For pages whose results have the same fields."""
     first = pages[0].results
     by_field = np.empty((len(first.numeric), sum(len(page.shown) for page in pages)))
     np.concatenate([page.results.numbers.take(page.shown, axis=0).T for page in pages], axis=1, out=by_field)
     columns = {}
     for name, numbers in zip(first.numeric, by_field, strict=True):
-        if column := names.column_for(name):
+        if column := _column_for(name):
             columns[column] = pa.array(numbers)
     for name in first.others:
-        if column := names.column_for(name):
+        if column := _column_for(name):
             cells = (page.results.others[name][place] for page in pages for place in page.shown.tolist())
             columns[column] = pa.array(map(_text, cells), pa.string())
     return columns
 
 
-def _text(cell: Any) -> str | None:
-    """Objects, vectors and long texts are no features, and are left out."""
+def _text(cell: Any) -> str:
+    """Objects, vectors and long texts are no features, and are blank. Null is kept for a field that was not sent."""
     if isinstance(cell, dict) or (isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)):
-        return None
+        return ""
     text = cell if type(cell) is str else category_text(cell)
-    return text if 0 < len(text) <= LONGEST_TEXT else None
+    return text if len(text) <= LONGEST_TEXT else ""

@@ -32,5 +32,5 @@ def as_tables(files: Tables, shelf: Shelf) -> Tables:
         return log_format(files, shelf)
     own = replace(files, clicks=[source for source in files.clicks if not is_recorded(source.name)])
     tables = log_format(own, shelf) if own.clicks else own
-    pages, accounting = read_record(recorded, files.options)
+    pages, accounting = read_record(recorded, files.options, is_whole_log=not own.clicks)
     return replace(tables, clicks=[*tables.clicks, *pages], record=accounting)

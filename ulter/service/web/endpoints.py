@@ -15,6 +15,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
+from ulter.service.entrant import UNSCORABLE
 from ulter.service.recorder import Event, Recorder
 from ulter.service.reranker import Reranker, placings, search_of
 from ulter.service.results import checked_id
@@ -82,8 +83,9 @@ class Service:
             except (Refused, DataError, ClientDisconnect) as error:
                 status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
                 self.metrics.requests.labels(path, str(status.value)).inc()
-                as_mlflow = {"error_code": status.name, "message": str(error)} if path == "/invocations" else {}
-                return answer({"error": str(error)} | as_mlflow, status)
+                message = str(error).encode(errors="backslashreplace").decode()  # it may quote half a character
+                as_mlflow = {"error_code": status.name, "message": message} if path == "/invocations" else {}
+                return answer({"error": message} | as_mlflow, status)
             except Exception:
                 self.metrics.requests.labels(path, "500").inc()
                 raise
@@ -127,7 +129,10 @@ class Service:
 
         def score() -> list[float]:
             frame = invocations.frame_of(body, kind, getattr(model, "categorical", ()))
-            return list(np.asarray(model.predict(frame), float).ravel().tolist())
+            try:
+                return list(np.asarray(model.predict(frame), float).ravel().tolist())
+            except UNSCORABLE as error:
+                raise DataError(str(error)) from error
 
         return answer({"predictions": await asyncio.to_thread(score)})  # it may be large, and pages must not wait
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.errors import DataError
+from ulter.service.entrant import UNSCORABLE
 from ulter.sources.schema import normalise
 
 KEYS = ("dataframe_records", "dataframe_split", "instances", "inputs")
@@ -24,7 +25,7 @@ def frame_of(body: bytes, content_type: str, categorical: Sequence[str]) -> pd.D
             header = pd.read_csv(io.BytesIO(body), nrows=0).columns
             return pd.read_csv(io.BytesIO(body), dtype={name: str for name in header if normalise(name) in texts})
         return pd.read_parquet(io.BytesIO(body))
-    except (ValueError, TypeError, KeyError, RecursionError, pa.ArrowException) as error:
+    except (*UNSCORABLE, OSError, pa.ArrowException) as error:
         raise DataError(f"The body cannot be read as {content_type}: {str(error)[:300]}") from None
 
 

@@ -1,5 +1,6 @@
 """One batch of a click table: its columns under our names, typed, and checked row by row."""
 
+import glob
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -135,7 +136,7 @@ class ClickRows:
 
 def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     if batch.recorded_features is not None:  # the team's mappings are for the team's own files
-        named = options.feature_columns or batch.recorded_features
+        named = options.feature_columns or list(map(glob.escape, batch.recorded_features))
         options = ReadOptions(feature_columns=named, categorical=options.categorical, segments=options.segments or ())
     spelling = {name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)))}
     require_columns(batch, [name for name in REQUIRED if name not in spelling], options)

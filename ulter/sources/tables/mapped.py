@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array
@@ -46,17 +47,19 @@ def without(batch: Batch, dropped: Array, reason: str) -> Batch:
     return replace(batch, table=batch.table.filter(~dropped), places=batch.places[~dropped], set_aside=dict(set_aside))
 
 
-def _holds(batch: Batch, column: str, wanted: Collection[object]) -> Array:
-    words = values.text(batch, column, is_id=True)
+def holds(batch: Batch, column: str, wanted: Collection[object], *, exact: bool = True) -> Array:
+    """Which rows have a `wanted` value. With `exact`, a float that is too large to be exact is refused."""
+    is_float = pa.types.is_floating(batch.table[column].type)
+    words = values.text(batch, column, is_id=exact or not is_float)
     allowed = {values.level_name(str(value).strip()) for value in wanted}
     return np.array([values.level_name(word) in allowed for word in words.distinct.to_pylist()], bool)[words.codes]
 
 
-def filtered(batch: Batch, options: ReadOptions, *, required: bool = True) -> Batch:
+def filtered(batch: Batch, options: ReadOptions, *, required: bool = True, exact: bool = True) -> Batch:
     """Only the rows that `where` asks for."""
     for name, wanted in options.where.items():
         if own := batch.spelling(normalise(name)):
-            batch = without(batch, ~_holds(batch, own, wanted), FILTERED)
+            batch = without(batch, ~holds(batch, own, wanted, exact=exact), FILTERED)
         elif required:
             raise SettingsError(f"where: {batch.source} has no column {name!r}.")
     return batch
@@ -73,5 +76,5 @@ def organic(batch: Batch, options: ReadOptions) -> Batch:
         batch.refuse((flag != 0) & (flag != 1) & ~np.isnan(flag), own, "is not 0 or 1", "Map it under [values.pinned].")
         batch = without(batch, flag == 1, PINNED)
     if options.padding and (own := batch.spelling(options.their_name("doc_id"))):
-        batch = without(batch, _holds(batch, own, options.padding), PADDING)
+        batch = without(batch, holds(batch, own, options.padding), PADDING)
     return batch
