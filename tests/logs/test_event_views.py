@@ -153,7 +153,7 @@ def test_a_list_event_under_the_shops_own_name_is_named_as_the_cause(tmp_path, w
         read(tmp_path, events, kind="ga4", where=where)
 
 
-@pytest.mark.parametrize("times", [(0, 0, 0), (0, 1, 2), (40, 90, 0), (90, 40, 0), (None, None, None)])
+@pytest.mark.parametrize("times", [(0, 0, 0), (0, 1, 2), (0, 1, 1500), (40, 90, 0), (90, 40, 0), (None, None, None)])
 def test_an_algolia_page_in_parts_is_one_list(tmp_path, times):
     parts = [hits(ms, docs) for ms, docs in zip(times, (SKUS[:20], SKUS[20:40], SKUS[40:48]), strict=True)]
     click = hit_click(None if times[0] is None else 9000, "s24", 25)
@@ -284,3 +284,40 @@ def test_metarank_rankings_sent_in_parts_are_one_list(tmp_path):
     items = [{"id": doc, "fields": fields(position=position)} for position, doc in enumerate("abcd", 1)]
     log = read(tmp_path, [ranking(items[2:]), interaction("d")], [ranking(items[:2])], kind="metarank")
     assert lists(log) == [(1, list("abcd"))]
+
+
+def test_a_metarank_session_is_not_the_user_with_its_number(tmp_path):
+    events = [ranking("ab"), interaction("b") | {"session": 7}, interaction("b", "purchase", None) | {"user": 7}]
+    assert read(tmp_path, events, kind="metarank").accounting.set_aside == {"conversions that name no request": 1}
+
+
+def sent_in_parts(kind, rng, ms, docs, person):
+    """One list as that format's sites send it: in parts, and each of those once or twice."""
+    if kind == "ga4":
+        row, items = rng.choice([1, 4, len(docs)]), tiles(docs)
+        parts = [view(ms + start, items[start : start + row], person=person) for start in range(0, len(docs), row)]
+    else:
+        parts = [hits(ms + start, docs[start : start + 20], userToken=person) for start in range(0, len(docs), 20)]
+    return [part for part in parts for _ in range(rng.integers(1, 3))]
+
+
+@pytest.mark.parametrize("kind", ["ga4", "algolia"])
+@pytest.mark.parametrize("seed", range(3))
+def test_many_searches_of_a_few_people_read_back_as_they_were_shown(tmp_path, kind, seed):
+    rng, events, shown, clicked = np.random.default_rng(seed), [], [], []
+    for search in range(200):
+        ms, person = search * 10_000, f"p{rng.integers(3)}"
+        docs = rng.permutation(SKUS)[: rng.choice([3, 12, 20, 24, 48])].tolist()
+        events += sent_in_parts(kind, rng, ms, docs, person)
+        shown.append((1, docs))
+        for at in rng.permutation(len(docs))[: rng.integers(3)].tolist():
+            clicks = {
+                "ga4": select(ms + 5000, docs[at], at + 1, person=person),
+                "algolia": hit_click(ms + 5000, docs[at], at + 1, userToken=person),
+            }
+            events.append(clicks[kind])
+            clicked.append((docs[at], at + 1))
+    events = rng.permutation(events).tolist()
+    log = read(tmp_path, events[:300], events[300:], kind=kind)
+    assert lists(log) == sorted(shown)
+    assert outcomes(log) == sorted(clicked)

@@ -244,7 +244,7 @@ class Join:
             CREATE TABLE credited AS
             WITH located AS (
                 SELECT a.number, a.time, a.sequence, doc, click, conversion, a.by_person, request, position,
-                       unnest([a.user, a.visitor, r.user]) AS person
+                       unnest([a.user, a.visitor, r.user, r.visitor]) AS person
                 FROM actions a LEFT JOIN placed ON action = a.number LEFT JOIN staged_requests r ON r.number = latest
                 WHERE (click OR conversion) AND doc IN (SELECT doc FROM actions WHERE conversion)),
             known AS (FROM located WHERE lower(person) NOT IN getvariable('unknown_users')),

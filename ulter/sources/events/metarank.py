@@ -20,14 +20,19 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     elif kind == "interaction":
         name, item = as_text(record["type"]) or "", as_text(record["item"])
         request, time = as_text(record.get("ranking")), as_text(record["timestamp"])
-        origin = Origin(as_text(record.get("user")), as_text(record.get("session")))
-        yield Action(request, time, name, item, _position(record), origin=origin)
+        yield Action(request, time, name, item, _position(record), origin=_origin(record))
     elif kind in ("item", "metadata"):  # the second is its older name
         yield Update(
             as_text(record["item"]) or "", as_text(record["timestamp"]), single_values(_fields(record), options)
         )
     else:
         raise ValueError(f"there is no kind of event called {kind!r}")
+
+
+def _origin(record: Record) -> Origin:
+    session = as_text(record.get("session"))
+    # Sessions and users may both be numbered, and session 7 is not user 7.
+    return Origin(as_text(record.get("user")), f"session {session}" if session else None)
 
 
 def _fields(owner: Record) -> Record:
@@ -58,7 +63,17 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     positions = given or range(1, len(items) + 1)
     time, skipped = as_text(record["timestamp"]), min(given, default=1) - 1
     identity = as_text(record["id"])
-    return Request(identity, time, columns, results, features, positions, skipped, bool(given), origin=Origin(user))
+    return Request(
+        identity,
+        time,
+        columns,
+        results,
+        features,
+        positions,
+        skipped,
+        bool(given),
+        origin=_origin(record)._replace(user=user),
+    )
 
 
 METARANK = EventFormat("a Metarank event", _events, "a ranking", skips_words=True)

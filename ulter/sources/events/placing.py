@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 
-from ulter.sources.events.showings import AT_ONCE, LOOK_BACK, MINUTE, Entry, Part, Showing, agree
+from ulter.sources.events.showings import AT_ONCE, LOOK_BACK, MINUTE, SECOND, Entry, Part, Showing, agree
 
 NEXT_PAGE = 5 * MINUTE  # the longest that a person is taken to stay on a page before the next
+LATE_END = 2 * SECOND  # so soon after a full part, a short one is more likely its end than a new search
 MOST_ORDERS = 120  # every order of a page in five parts
 
 Starts = dict[tuple[str, ...], int]  # by a view's results, how many results came before them
@@ -48,7 +49,7 @@ def _sent_together(entries: Sequence[Entry], part_size: int | None) -> tuple[lis
         if not entry.is_view:
             latest = []
             continue
-        is_near = bool(latest) and entry.unplaced and _at_once(latest[-1], entry)
+        is_near = bool(latest) and entry.unplaced and _follows(latest[-1], entry, part_size)
         if is_near and any(view.docs == entry.docs for view in latest):
             repeats += 1
         elif is_near and _could_be_one_page([*latest, entry], part_size):
@@ -59,8 +60,11 @@ def _sent_together(entries: Sequence[Entry], part_size: int | None) -> tuple[lis
     return groups, repeats
 
 
-def _at_once(earlier: Entry, view: Entry) -> bool:
-    return earlier.unplaced and view.time - earlier.time <= AT_ONCE and agree(earlier.about, view.about)
+def _follows(earlier: Entry, view: Entry, part_size: int | None) -> bool:
+    """Whether the view came so soon after the earlier one, and from the same search, that it may be its next part."""
+    is_end = len(earlier.docs) == part_size and len(view.docs) < len(earlier.docs)
+    is_soon = view.time - earlier.time <= (LATE_END if is_end else AT_ONCE)
+    return earlier.unplaced and is_soon and agree(earlier.about, view.about)
 
 
 def _could_be_one_page(views: list[Entry], part_size: int | None) -> bool:

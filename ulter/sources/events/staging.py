@@ -60,7 +60,7 @@ SEPARATOR = "\x1f"
 class Origin(NamedTuple):
     """Whose an event is, and what else helps to find its list."""
 
-    user: str | None = None  # as the log's user_id
+    user: str | None = None  # the account's id, or else the visitor's
     visitor: str | None = None  # the browser or the device, if the format tells that from the user
     list_id: str | None = None
     list_name: str | None = None

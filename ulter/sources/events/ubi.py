@@ -74,8 +74,14 @@ def _request(record: Record, options: ReadOptions) -> Request:
     columns["user_id"] = as_text(record.get("client_id") or record.get("user_id") or columns.get("user_id"))
     columns["query_id"] = as_text(record.get("user_query"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
+    origin = _origin(record) if record.get("user_id") else Origin(columns["user_id"])
     positions = range(skipped + 1, skipped + 1 + len(hits))
-    return Request(request, time, columns, results, features, positions, skipped, origin=Origin(columns["user_id"]))
+    return Request(request, time, columns, results, features, positions, skipped, origin=origin)
+
+
+def _origin(record: Record) -> Origin:
+    visitor = as_text(record.get("client_id"))
+    return Origin(as_text(record.get("user_id")) or visitor, visitor)
 
 
 def _skipped(record: Record, attributes: Record) -> int:
@@ -99,8 +105,7 @@ def _action(record: Record) -> Action:
     doc = as_text(fields_of(attributes.get("object")).get("object_id"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
     place = max(-MAX_COUNT, min(int(ordinal), MAX_COUNT)) if ordinal else None
-    origin = Origin(as_text(record.get("user_id") or record.get("client_id")), as_text(record.get("client_id")))
-    return Action(request, time, as_text(record["action_name"]) or "", doc, place, origin=origin)
+    return Action(request, time, as_text(record["action_name"]) or "", doc, place, origin=_origin(record))
 
 
 UBI = EventFormat("a UBI query or event", _events, "a query", sighting="impression")

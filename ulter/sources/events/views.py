@@ -27,13 +27,18 @@ class Client:
 
 def put_together(entries: Sequence[Entry], client: Client, aside: Counter[str]) -> list[Showing]:
     """The showings, in order. Views that are in none are counted in `aside`."""
-    by_list = defaultdict(list)
+    views_by_list, clicks_by_doc = defaultdict(list), defaultdict(list)
     for entry in entries:
         if entry.is_view:
-            by_list[entry.list_id, entry.list_name].append(entry)
+            views_by_list[entry.list_id, entry.list_name].append(entry)
+        elif entry.click:
+            clicks_by_doc[entry.doc].append(entry)
     showings = []
-    for views in by_list.values():
-        clicks = [entry for entry in entries if entry.click and entry.may_share_a_list(views[0])]
+    for views in views_by_list.values():
+        docs = {doc for view in views for doc in view.docs}
+        clicks = sorted(
+            click for doc in docs for click in clicks_by_doc.get(doc, ()) if click.may_share_a_list(views[0])
+        )
         pages, repeats = place(sorted(views + clicks), client.part_size)
         aside[reasons.REPEATED] += repeats
         gathered = _OneList(clicks, client, aside)
