@@ -124,3 +124,11 @@ def test_a_letor_file_with_other_features_is_refused(tmp_path):
 def test_letor_ids_come_from_the_comment(tmp_path, comments, ids):
     (tmp_path / "train.txt").write_text("".join(f"1 qid:1 1:2.5 # {comment}\n" for comment in comments))
     assert ulter.read_letor(tmp_path / "train.txt").doc_ids.tolist() == ids
+
+
+def test_letor_files_share_their_queries_and_their_features(tmp_path):
+    (tmp_path / "a.txt").write_text("2 qid:1 1:0.5 2:0.25\n")
+    (tmp_path / "b.txt").write_text("0 qid:1 1:0.125\n")
+    settings = Settings(judgment_features=["f3", "f4"])
+    rows = graded_results(sources_of(tmp_path, ""), log_of(), ["f3", "f4"], settings).rows
+    assert rows[[GRADE, "f3", "f4"]].to_numpy().tolist() == [[2, 0.5, 0.25], [0, 0.125, 0]]

@@ -3,11 +3,10 @@
 from tests.helpers import cli
 
 
-def test_it_stops_before_training(workspace, caplog):
+def test_it_stops_before_training(workspace):
     (workspace / "data/judgments.csv").write_text("query,docid,stars\nlamp,d1,3\n")
-    with caplog.at_level("INFO", "ulter.progress"):
-        result = cli(workspace, "run")
-    steps = [record.getMessage().split()[0] for record in caplog.records if record.name == "ulter.progress"]
+    result = cli(workspace, "run")
+    steps = [line.partition(" ")[0] for line in result.stderr.splitlines()]
     assert result.exit_code == 2
     assert "no column grade" in result.stderr
     assert "validate" in steps

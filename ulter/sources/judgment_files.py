@@ -16,7 +16,7 @@ from ulter.sources.letor import read_letor
 from ulter.sources.schema import MAX_LINE_BYTES, ReadOptions, composed, normalise
 from ulter.sources.source import KINDS, Source, reading
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, read_batches
+from ulter.sources.tables.batches import Batch, name_of, read_batches
 from ulter.sources.tables.mapped import mapped_batches
 
 # Our names, and those of Quepid and other judging tools. The first that a table has is used.
@@ -41,18 +41,31 @@ def read_judgments(
     a text in a CSV file.
     """
     by_name = {source.name: source for source in sources}
-    parts, companions = [], set()
+    of_lines = [source for source in sources if source.ending not in KINDS or source.ending == ".txt"]
+    parts, plain_letor, companions = [], [], set()
+    for source in of_lines:
+        stem = str(Path(source.name.removesuffix(".gz")).with_suffix(""))
+        companions |= {stem + QUERY_NAMES, stem + FEATURE_NAMES}
+        queries = _names(by_name.get(stem + QUERY_NAMES), "qid", "query_id", unguarded)
+        features = _names(by_name.get(stem + FEATURE_NAMES), "index", "feature", unguarded)
+        encoding = "utf-8" if queries else options.encoding  # the setting is for the team's own files
+        if _is_qrels(source, encoding):
+            parts.append(_with_names(_qrels(source, encoding), queries))
+        elif queries or features:
+            parts.append(_with_names(_letor([source], encoding, list(features.values()) or feature_names), queries))
+        else:
+            plain_letor.append(source)
+    if plain_letor:  # together, as they share their qids and their features
+        parts.append(_letor(plain_letor, options.encoding, feature_names))
     for source in sources:
-        if source.ending not in KINDS or source.ending == ".txt":
-            stem = str(Path(source.name.removesuffix(".gz")).with_suffix(""))
-            queries = _names(by_name.get(stem + QUERY_NAMES), "qid", "query_id", unguarded)
-            features = _names(by_name.get(stem + FEATURE_NAMES), "index", "feature", unguarded)
-            parts.append(_from_lines(source, options.encoding, queries, list(features.values()) or feature_names))
-            companions |= {source.name, stem + QUERY_NAMES, stem + FEATURE_NAMES}
-    for source in sources:
-        if source.name not in companions:
+        if source not in of_lines and source.name not in companions:
             parts += [_from_table(batch, options, unguarded) for batch in _batches(source, options)]
-    return pd.concat(parts, ignore_index=True)
+
+    rows = pd.concat(parts, ignore_index=True)
+    rows[GRADE] = rows[GRADE].clip(lower=0)  # TREC marks spam with a negative grade
+    if rows[GRADE].max() > HIGHEST_GRADE:
+        raise DataError(f"{name_of(of_lines)}: a grade is above {HIGHEST_GRADE}. Grade from 0, such as 0 to 3.")
+    return rows
 
 
 def _names(source: Source | None, number: str, name: str, unguarded: Callable[[str], str]) -> dict[str, str]:
@@ -66,19 +79,18 @@ def _names(source: Source | None, number: str, name: str, unguarded: Callable[[s
     return found
 
 
-def _from_lines(
-    source: Source, encoding: str, queries: Mapping[str, str], feature_names: Sequence[str]
-) -> pd.DataFrame:
+def _with_names(rows: pd.DataFrame, queries: Mapping[str, str]) -> pd.DataFrame:
+    """Undo what `ulter labels` does to ids in a format that has no room for spaces."""
+    if not queries:
+        return rows
+    named = [queries.get(number, number) for number in rows["query_id"]]
+    return rows.assign(query_id=named, doc_id=rows["doc_id"].map(unquote))
+
+
+def _is_qrels(source: Source, encoding: str) -> bool:
     with reading(source, encoding), source.open_text(encoding) as text:
         first_line = next((line for line in text if line.strip()), "")
-    rows = _qrels(source, encoding) if QRELS_LINE.fullmatch(first_line) else _letor(source, encoding, feature_names)
-    if rows[GRADE].max() > HIGHEST_GRADE:
-        raise DataError(f"{source.name}: a grade is above {HIGHEST_GRADE}. Grade from 0, such as 0 to 3.")
-    rows[GRADE] = rows[GRADE].clip(lower=0)  # TREC marks spam with a negative grade
-    if queries:
-        rows["query_id"] = [queries.get(number, number) for number in rows["query_id"]]
-        rows["doc_id"] = rows["doc_id"].map(unquote)
-    return rows
+    return bool(QRELS_LINE.fullmatch(first_line))
 
 
 def _qrels(source: Source, encoding: str) -> pd.DataFrame:
@@ -93,12 +105,12 @@ def _qrels(source: Source, encoding: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["query_id", "doc_id", GRADE])
 
 
-def _letor(source: Source, encoding: str, feature_names: Sequence[str]) -> pd.DataFrame:
-    judgments = read_letor(source, encoding=encoding)
+def _letor(sources: list[Source], encoding: str, feature_names: Sequence[str]) -> pd.DataFrame:
+    judgments = read_letor(sources, encoding=encoding)
     if feature_names and judgments.names:
         if len(feature_names) != len(judgments.names):
             raise SettingsError(
-                f"judgment_features names {len(feature_names)} features, and {source.name} has {len(judgments.names)}."
+                f"judgment_features names {len(feature_names)} features, and the judgments have {len(judgments.names)}."
             )
         judgments = replace(judgments, names=list(map(normalise, feature_names)))
     rows = judgments.frame().assign(**{GRADE: judgments.grades})

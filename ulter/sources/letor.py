@@ -13,7 +13,7 @@ from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError
 from ulter.sources.schema import MAX_FEATURES, MAX_LINE_BYTES, composed, require_encoding
 from ulter.sources.source import Source, reading
-from ulter.sources.tables.batches import sources_of
+from ulter.sources.tables.batches import name_of, sources_of
 
 NAMED_ID = re.compile(r"doc_?id\s*[=:]\s*(\S+)", re.IGNORECASE)
 # The heading of a RankLib judgment list, as in `# qid:1: red kettle`. Some tools add a weight, as in `*1`.
@@ -74,12 +74,13 @@ def read_letor(paths: Any, *, encoding: str = "utf-8") -> Judgments:
     require_encoding(encoding)
     lines: list[Line] = []
     query_texts: dict[str, str] = {}
-    for source in sources_of(paths, "judgments"):
+    sources = sources_of(paths, "judgments")
+    for source in sources:
         own_lines, own_texts = _lines(source, encoding)
         lines += own_lines
         query_texts |= own_texts
     if not lines:
-        raise DataError(f"{paths.name if isinstance(paths, Source) else paths}: there are 0 judgments to read.")
+        raise DataError(f"{name_of(sources) if sources else paths}: there are 0 judgments to read.")
     grades, queries, docs, costs, values = zip(*lines, strict=True)
     indices = {index for line in values for index in line}
     lowest = 0 if 0 in indices else 1
