@@ -16,6 +16,8 @@ from ulter.environment import redact
 from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
 from ulter.ops.data import pulling, versioning
+from ulter.ops.data.archive import claim_data
+from ulter.ops.data.forgotten import protect_bare_hashes
 from ulter.ops.data.ingest import ingest, trim_cache
 from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import ValidationError, load_suites
@@ -24,7 +26,7 @@ from ulter.ops.files import write_atomically
 from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import Standing
 from ulter.ops.registry.registry import Registry
-from ulter.ops.retention import retain
+from ulter.ops.retention import retain_unattended
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
@@ -54,19 +56,22 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
     code = outside.code_digest(workspace) if is_teams_own(settings.train.learner) and not entry else None
     regressor = None if code is None else outside.teams_learner(workspace)
+    protect_bare_hashes(workspace)
     if settings.source.is_set:
         step("pull", lambda: pulling.pull(workspace))
     snapshot = step("version", lambda: versioning.record(workspace))
+    retention: list[str] = []
     if settings.retention.days:
-        snapshot = step("retention", partial(retain, workspace, snapshot))
+        snapshot, retention = step("retention", partial(retain_unattended, workspace, snapshot, suites))
     registry, standing = step("connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found)))
-    result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights)
+    result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights, retention=retention)
     result.champion = result.previous_champion = standing.champion
     identity = [entry[0].name, entry[1]] if entry else code
     fingerprint = lifecycle.fingerprint(snapshot, settings, suites, identity)
 
     if same := standing.made_from(fingerprint):
         step("push", lambda: versioning.push(workspace, standing.data_versions))
+        step("claim", lambda: claim_data(registry))
         reports = sorted((workspace.root / "reports").glob(f"*-{same.run_id[:8]}.html"))
         result.status, result.version, result.run_id = "unchanged", same.number, same.run_id
         result.report = str(reports[-1]) if reports else None
@@ -114,6 +119,7 @@ class Challenge:
 
         self.step("push", lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]))
         result.version = self.step("register", lambda: self._register(study))
+        self.step("claim", lambda: claim_data(self.registry))
         self.step("promote", lambda: lifecycle.decide(self.registry, result, standing))
 
     def _study(self) -> Study:

@@ -52,3 +52,29 @@ def test_it_opens_scores_the_same_exports_and_trains_on(tmp_path, prefect_url):
     newest = answer(folder, "score", folder / "rows.csv", "--version", 3)["scores"]
     assert np.corrcoef(newest, then["scores"]["2"])[0, 1] > 0.7
     assert answer(folder, "rollback")["champion"] == (2 if result["status"] == "promoted" else 1)
+
+
+def test_a_workspace_with_a_served_record_and_erased_users_opens_and_trains_on(tmp_path, prefect_url):
+    """Release 0.2.0 served its 1,500 pages, erased user 7, and promoted version 1."""
+    with tarfile.open(ROOT / "tests/stored/workspace-0.2.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "shop"
+    then = json.loads((folder / "expected.json").read_text())
+    assert answer(folder, "status")["history"] == then["status"]["history"]
+    assert answer(folder, "score", folder / "rows.csv")["scores"] == pytest.approx(then["scores"], abs=1e-12)
+
+    rows = "".join(f"old-{user},q0,{user},d0-0,1,0,2020-01-01\n" for user in (7, 8))
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/old.csv").write_text("impression_id,query_id,user_id,doc_id,position,click,timestamp\n" + rows)
+    settings = (folder / "ulter.toml").read_text()
+    (folder / "ulter.toml").write_text(settings + f'[source]\naddress = "{(tmp_path / "bucket").as_uri()}"\n')
+    answer(folder, "pull")
+    pulled = folder / "data/clicks/pulled/old.csv"
+    assert pulled.read_text().splitlines()[1:] == rows.splitlines()[1:]
+    pulled.unlink()
+
+    (folder / "ulter.toml").write_text(settings.replace("[train]", "[train]\nseed = 1"))
+    result = answer(folder, "run")
+    assert result["version"] == 2
+    assert result["counts"] == then["counts"]
+    assert answer(folder, "forget", 8, "--yes")["model_versions"] == [2, 1]

@@ -31,3 +31,12 @@ def test_a_pipeline_that_is_in_the_way_is_named_and_nothing_is_recorded(tmp_path
     with pytest.raises(SettingsError, match=message):
         versioning.record(with_pipeline(tmp_path, stages))
     assert not (tmp_path / "data.dvc").exists()
+
+
+def test_a_data_dvc_of_the_teams_own_is_not_overwritten(tmp_path):
+    workspace = with_pipeline(tmp_path, "{}")
+    theirs = "outs:\n- md5: 0cc175b9c0f1b6a831c399e269772661\n  path: weights\n"
+    (tmp_path / "data.dvc").write_text(theirs)
+    with pytest.raises(SettingsError, match="data.dvc tracks weights"):
+        versioning.record(workspace)
+    assert (tmp_path / "data.dvc").read_text() == theirs

@@ -1,10 +1,12 @@
-"""`ulter forget` and retention, on the real tools. All clicks are simulated."""
+"""`ulter forget`, on the real tools. All clicks are simulated."""
 
 import gzip
+import hashlib
 import io
 import itertools
 import json
 import shutil
+import subprocess
 
 import pandas as pd
 import pytest
@@ -12,7 +14,7 @@ import pytest
 import ulter
 from tests.helpers import add_days, answer, cli, contents, corpus
 from tests.logs import shapes
-from tests.ops.test_life_cycle import configure, registry
+from tests.ops.test_life_cycle import registry
 from ulter.ops import forgetting
 from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive
@@ -137,23 +139,112 @@ def test_forget_in_every_format(kind, tmp_path):
     assert (len(log), log.clicks, log.accounting.lost_share) == (len(others), others["click"].sum(), 0)
 
 
-def test_retention_drops_old_days_and_their_versions_and_keeps_the_champion(workspace):
-    with_remote(workspace)
-    first = add_days(workspace, 1)
-    with_ann(first).to_csv(workspace / "data/clicks/01.csv", index=False)
-    assert answer(workspace, "run")["status"] == "promoted"
-    second = add_days(workspace, 2)
-    answer(workspace, "run")
-    assert traces(workspace.parent)  # with no setting, nothing is deleted
-    configure(workspace, "[retention]\ndays = 8\n")
-    result = answer(workspace, "run")
-    assert result["counts"]["rows"] == (second["timestamp"] >= "2026-02-03").sum() and traces(workspace.parent) == []
-    assert not [
-        name for name, data in contents(workspace.parent).items() if b"2026-02-02 " in data and name.suffix != ".db"
-    ]
-    corpus().frame()[:3].to_csv(workspace / "rows.csv")
-    assert len(answer(workspace, "score", "rows.csv", "--version", 1)["scores"]) == 3
-    assert (
-        "retention limit" in cli(workspace, "reproduce", 1).stderr and answer(workspace, "reproduce", 3)["reproduced"]
-    )
-    assert json.loads(cli(workspace, "run", "--json").stdout)["status"] == "unchanged"
+def user_table(impressions=60):
+    """Whole-number ids, ten users."""
+    table = shapes.rows(impressions)
+    return table.assign(user_id=pd.factorize(table["impression_id"])[0] % 10)
+
+
+def shop_with(folder, table, settings=""):
+    root = Workspace.create(folder / "shop", settings).root
+    table.to_csv(root / "data/clicks/log.csv", index=False)
+    return root
+
+
+def log_of(root):
+    return pd.read_csv(root / "data/clicks/log.csv")
+
+
+def test_only_a_whole_id_matches(tmp_path):
+    table = user_table().rename(columns={"user_id": "customer"})
+    table["shop"] = 6 + pd.factorize(table["impression_id"])[0] % 3
+    root = shop_with(tmp_path, table, '[columns]\nuser_id = ["shop", "customer"]')
+    assert "shop|customer" in cli(root, "forget", "7", "--yes").stderr
+    assert len(log_of(root)) == len(table)
+    theirs = (table["shop"] == 7) & (table["customer"] == 7)
+    plan = answer(root, "forget", "7|7", "--yes")
+    assert (plan["people"], plan["records"]) == (1, {"data/clicks/log.csv": theirs.sum()})
+    assert len(log_of(root)) == (~theirs).sum()
+
+
+def test_only_the_mapped_column_says_whose_a_row_is(tmp_path):
+    table = user_table().rename(columns={"user_id": "visitor"}).assign(user_id=7)
+    root = shop_with(tmp_path, table, '[columns]\nuser_id = "visitor"\n[values.user_id]\n3 = "7"')
+    answer(root, "forget", "7", "--yes")
+    assert set(log_of(root)["visitor"]) == set(range(10)) - {3, 7}
+
+
+@pytest.mark.parametrize("asked", ["7", "7.0"])
+def test_an_id_saved_as_a_float_is_found(tmp_path, asked):
+    table = user_table()
+    root = shop_with(tmp_path, table.assign(user_id=table["user_id"].mask(table["user_id"] == 0)))
+    answer(root, "forget", asked, "--yes")
+    assert len(log_of(root)) == (table["user_id"] != 7).sum()
+
+
+def test_a_log_with_no_user_ids_is_a_failure(tmp_path):
+    refused = cli(shop_with(tmp_path, user_table().rename(columns={"user_id": "who"})), "forget", "7", "--yes")
+    assert refused.exit_code == 2
+    assert "No record in data/ has a user id" in refused.stderr
+
+
+def test_empty_rows_and_quoted_lines_do_not_shift_what_is_erased(tmp_path):
+    root = Workspace.create(tmp_path).root
+    header = "impression_id,doc_id,position,click,user_id,title\n"
+    stays = 'a,x,1,0,1,"two\nlines"\n\n,,,,,\n'
+    (root / "data/clicks/log.csv").write_text(header + stays + ",,\nb,x,1,1,7,t\nc,x,1,1,2,t\n\n")
+    answer(root, "forget", "7", "--yes")
+    assert (root / "data/clicks/log.csv").read_text() == header + stays + "c,x,1,1,2,t\n\n"
+
+
+def test_one_body_of_events_may_hold_several_people(tmp_path):
+    root, table = Workspace.create(tmp_path, 'format = "algolia"').root, with_ann(shapes.rows(40))
+    shapes.write_events(root / "data/clicks/log.json", [{"events": list(shapes.algolia(table))}])
+    answer(root, "forget", USER, "--yes")
+    assert traces(root) == []
+    assert len(ulter.read_log(root / "data/clicks", format="algolia")) == (table["user_id"] != USER).sum()
+
+
+def test_a_seller_with_the_same_id_is_someone_else(tmp_path):
+    root = Workspace.create(tmp_path, 'format = "metarank"').root
+    events = [{"event": "item", "id": "i", "item": "x", "timestamp": 0, "fields": [{"name": "user", "value": "bob"}]}]
+    for user in ("ann", "bob"):
+        items = [{"id": "x", "fields": [{"name": "user", "value": "bob"}]}]
+        events.append({"event": "ranking", "id": f"by-{user}", "timestamp": 1, "user": user, "items": items})
+        events.append({"event": "interaction", "ranking": f"by-{user}", "timestamp": 2, "type": "click", "item": "x"})
+    shapes.write_events(root / "data/clicks/log.json", events)
+    answer(root, "forget", "bob", "--yes")
+    assert list(map(json.loads, (root / "data/clicks/log.json").read_text().splitlines())) == events[:3]
+
+
+def test_modes_are_kept_and_no_id_can_be_guessed_from_the_list(tmp_path):
+    root = shop_with(tmp_path, user_table())
+    (root / "data/clicks/log.csv").chmod(0o600)
+    answer(root, "forget", "7", "--yes")
+    assert (root / "data/clicks/log.csv").stat().st_mode & 0o777 == 0o600
+    assert (root / "forgotten.key").stat().st_mode & 0o777 == 0o600
+    assert hashlib.sha256(b"7").hexdigest() not in (root / "forgotten.txt").read_text()
+    subprocess.run(["git", "init", "-q"], cwd=root, check=True)
+    assert subprocess.run(["git", "check-ignore", "-q", "forgotten.key"], cwd=root).returncode == 0
+
+
+@pytest.mark.parametrize("link", ["data/clicks/more.csv", "data/clicks/more"])
+def test_nothing_behind_a_link_is_changed_and_it_is_not_done(tmp_path, link):
+    root, outside = shop_with(tmp_path, user_table()), tmp_path / "outside"
+    outside.mkdir()
+    user_table().assign(impression_id=lambda rows: "x" + rows["impression_id"].astype(str)).to_csv(outside / "more.csv")
+    (root / link).symlink_to(outside / "more.csv" if link.endswith(".csv") else outside)
+    before = contents(outside)
+    result = cli(root, "forget", "7", "--yes")
+    assert result.exit_code == 2
+    assert f"not complete. {link} " in result.stderr
+    assert contents(outside) == before
+    assert (root / link).is_symlink()
+    assert 7 not in set(log_of(root)["user_id"])
+
+
+def test_it_is_not_done_if_the_reader_still_finds_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(forgetting, "rewrite", lambda *given: 0)
+    result = cli(shop_with(tmp_path, user_table()), "forget", "7", "--yes")
+    assert result.exit_code == 2
+    assert "data/clicks/log.csv still names them" in result.stderr

@@ -27,6 +27,7 @@ STEPS = [
     "judge",
     "push",
     "register",
+    "claim",
     "promote",
 ]
 EMBEDDED = {"PREFECT_API_URL": None}

@@ -1,12 +1,14 @@
-"""`ulter pull` from SQLite, which keeps times as text."""
+"""`ulter pull` from SQLite, which keeps times as text, and from a folder that stands where a bucket would."""
 
+import hashlib
+import shutil
 import sqlite3
 from contextlib import closing
 
 import pandas as pd
 import pytest
 
-from tests.helpers import answer, cli
+from tests.helpers import ROOT, answer, cli
 from ulter.ops.workspace import Workspace
 
 FIRST = pd.Timestamp.now("UTC").normalize().tz_localize(None) - pd.Timedelta(days=3)
@@ -41,3 +43,99 @@ def test_a_day_that_the_source_has_begun_to_purge_is_kept_unless_asked_for(tmp_p
 
 def test_a_query_that_finds_nothing_says_so(tmp_path):
     assert "gave no rows" in cli(shop(tmp_path, TIMES.astype("int64")), "pull").stderr
+
+
+def bucket_and_shop(folder, settings=""):
+    (folder / "bucket").mkdir()
+    source = f'[source]\naddress = "{(folder / "bucket").as_uri()}"\n'
+    return folder / "bucket", Workspace.create(folder / "shop", settings + source).root
+
+
+def upload(bucket, name, table):
+    (bucket / name).parent.mkdir(parents=True, exist_ok=True)
+    table.to_csv(bucket / name, index=False)
+
+
+def pages(first, count=4):
+    return pd.DataFrame({"impression_id": range(first, first + count), "doc_id": "a", "position": 1, "click": 0})
+
+
+def copies(workspace):
+    folder = workspace / "data/clicks/pulled"
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*.csv")}
+
+
+@pytest.mark.parametrize("expired", [2, 3])
+def test_copies_of_expired_objects_stay_even_when_a_late_one_arrives(tmp_path, expired):
+    bucket, workspace = bucket_and_shop(tmp_path)
+    names = [f"dt=2026-03-01/h{hour}.csv" for hour in range(4)]
+    for hour in range(3):
+        upload(bucket, names[hour], pages(10 * hour))
+    answer(workspace, "pull")
+    for name in names[:expired]:
+        (bucket / name).unlink()
+    upload(bucket, names[3], pages(30))
+    answer(workspace, "pull")
+    assert copies(workspace) == set(names)
+
+
+@pytest.mark.parametrize("day", ["dt=2026-03-01/", "2026/03/01/", "year=2026/month=3/day=1/", "clicks-20260301-"])
+@pytest.mark.parametrize("pulled_between", [False, True])
+def test_a_day_that_is_written_again_is_read_once(tmp_path, day, pulled_between):
+    bucket, workspace = bucket_and_shop(tmp_path)
+    old, new = [f"{day}hour=05/a.csv", f"{day}hour=06/a.csv"], f"{day}compacted/b.csv"
+    upload(bucket, old[0], pages(0))
+    upload(bucket, old[1], pages(4))
+    answer(workspace, "pull")
+    upload(bucket, new, pages(1, 7))
+    if pulled_between:
+        answer(workspace, "pull")
+    for name in old:
+        (bucket / name).unlink()
+    assert "Deleted the copies of 2 objects" in cli(workspace, "pull").stderr
+    assert copies(workspace) == {new}
+
+
+def test_pull_writes_nothing_through_a_link(tmp_path):
+    bucket, workspace = bucket_and_shop(tmp_path)
+    upload(bucket, "day/a.csv", pages(0))
+    (workspace / "data/clicks/pulled").mkdir()
+    (tmp_path / "outside").mkdir()
+    (workspace / "data/clicks/pulled/day").symlink_to(tmp_path / "outside")
+    assert "data/clicks/pulled/day is a link" in cli(workspace, "pull").stderr
+    assert list((tmp_path / "outside").iterdir()) == []
+
+
+def test_the_clicks_of_a_forgotten_user_stay_out_of_a_joined_log(tmp_path):
+    bucket, workspace = bucket_and_shop(tmp_path, 'format = "joined"\n')
+    shown = pages(0, 8).drop(columns="click").assign(user_id=["ann", "bob"] * 4)
+    upload(bucket, "impressions/1.csv", shown[:4])
+    upload(bucket, "clicks/1.csv", shown[["impression_id", "doc_id"]][:2])
+    answer(workspace, "pull")
+    answer(workspace, "forget", "ann", "--yes")
+    upload(bucket, "clicks/1.csv", shown[["impression_id", "doc_id"]][:6])
+    upload(bucket, "impressions/2.csv", shown[4:])
+    answer(workspace, "pull")
+    upload(bucket, "clicks/2.csv", shown[["impression_id", "doc_id"]][6:])
+    answer(workspace, "pull")
+    clicks = pd.concat(map(pd.read_csv, sorted(workspace.glob("data/clicks/pulled/clicks/*"))))
+    assert clicks["impression_id"].tolist() == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize("stored", ["forgotten-1.txt", "forgotten-2.txt"])
+def test_every_stored_list_keeps_its_user_out_and_a_lost_key_stops_the_pull(tmp_path, monkeypatch, stored):
+    bucket, workspace = bucket_and_shop(tmp_path)
+    upload(bucket, "a.csv", pages(0).assign(user_id=["7.0", "8", "7", "9"]))
+    shutil.copy(ROOT / "tests/stored" / stored, workspace / "forgotten.txt")
+    if stored == "forgotten-2.txt":
+        monkeypatch.setenv("ULTER_FORGOTTEN_KEY", "a sample key")
+    answer(workspace, "pull")
+    assert pd.read_csv(workspace / "data/clicks/pulled/a.csv")["user_id"].tolist() == [8, 9]
+    assert hashlib.sha256(b"7").hexdigest() not in (workspace / "forgotten.txt").read_text()
+
+    upload(bucket, "b.csv", pages(10).assign(user_id=7))
+    (workspace / "forgotten.key").unlink(missing_ok=True)
+    for key in ("", "another key"):
+        monkeypatch.setenv("ULTER_FORGOTTEN_KEY", key)
+        assert "needs the key" in cli(workspace, "pull").stderr
+    assert copies(workspace) == {"a.csv"}

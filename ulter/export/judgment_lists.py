@@ -88,6 +88,13 @@ GRADED: dict[str, Callable[[pd.DataFrame], Files]] = {
 }
 
 
+def is_label_file(name: str) -> bool:
+    """Whether `ulter labels` gives a file this name by default."""
+    kind, _, ending = name.partition(".")
+    endings = ("parquet", "csv", "txt", "qrels", "json", "queries.csv", "features.csv")
+    return kind in TO_TRAIN_ON | GRADED and ending in endings
+
+
 def label_files(table: pd.DataFrame, kind: str, least_weight: float | None = None) -> tuple[Files, int]:
     """The files, the main one first, and how many pairs they hold. `table` is from `labels`."""
     if kind not in TO_TRAIN_ON | GRADED:

@@ -1,130 +1,209 @@
-"""`ulter forget`: erase users from data/, from every data version within reach, and from what was made of them.
+"""`ulter forget`: erase users from data/, from this workspace's data versions, and from what was made of them.
 
 Nothing is deleted until its replacement is in place, and the files that name the users go last. So after a kill, the
 same command finds all that is left to do.
 """
 
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ulter.errors import SettingsError
+from ulter.errors import DataError, SettingsError, count_of
+from ulter.export.judgment_lists import is_label_file
 from ulter.logs.screening import shared_spellings
 from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive, archive_of
-from ulter.ops.data.erasure import FORGOTTEN_FILE, Traces, has_records, mark_of, one_of, rewrite, sifted
-from ulter.ops.files import add_lines
+from ulter.ops.data.erasure import Traces, has_records, hide_drafts, is_linked, rewrite, sifted
+from ulter.ops.data.forgotten import Forgotten
+from ulter.ops.data.pulling import DRAFTS
+from ulter.ops.files import DRAFT_ENDING
 from ulter.ops.registry.registry import ERASED, Registry
 from ulter.ops.workspace import Workspace
+from ulter.sources.owners import id_parts, plain_id, users_in_log
 from ulter.sources.schema import composed
 from ulter.sources.source import Source
 
-DERIVED = (".ulter/cache", ".ulter/scratch", "exports/labels")  # made from the data, and made again at need
+ABANDONED_AFTER_SECONDS = 60  # a running service renames its draft within a second
 
 
 @dataclass(frozen=True)
 class Plan:
     """It holds no user's id and no query, so it may be shown and logged."""
 
+    people: int  # how many of the ids were found
     records: dict[str, int]  # by file in data/, how many go
     queries: int  # that only they made
     data_versions: list[str]
     model_versions: list[int]
     remote: bool
+    out_of_reach: list[str]  # sentences that say where they stay
 
 
 def forget(workspace: Workspace, users: Sequence[str], approve: Callable[[Plan], bool]) -> tuple[Plan, bool]:
-    """The plan, and whether it was approved and carried out."""
-    users = [composed(user).strip() for user in users]
-    if shared := set(users) & {"", *shared_spellings()}:
+    """The plan, and whether it was approved and carried out. It is an error if the users are still there afterwards."""
+    users = [plain_id(composed(user).strip()) for user in users]
+    shared = set(users) & {"", *shared_spellings()}
+    if shared:
         raise SettingsError(f"{min(shared)!r} stands for everyone whose id is unknown, and not for one user.")
     with workspace.lock("run"), workspace.lock("data"):
-        with archive_of(workspace) as archive:
-            erasure = Erasure(workspace, Registry(workspace), archive, users)
+        with archive_of(Registry(workspace)) as archive:
+            erasure = Erasure(archive, users)
             if not approve(erasure.plan):
                 return erasure.plan, False
             erasure.carry_out()
-        if (workspace.root / "data.dvc").exists() and any((workspace.root / "data").rglob("*.*")):
+        erasure.check()
+        if (workspace.root / "data.dvc").exists() and workspace.sources("clicks"):
             versioning.record(workspace)
     return erasure.plan, True
 
 
 class Erasure:
-    def __init__(self, workspace: Workspace, registry: Registry, archive: Archive, users: Sequence[str]) -> None:
-        self.workspace, self.registry, self.archive, self.users = workspace, registry, archive, users
-        self.options = workspace.settings.read_options()
-        self.models = [version for version in registry.versions() if version.is_ours]
-        archive.fetch(version.tags["data_version"] for version in self.models)
-        current = [source for role in ("clicks", "features", "judgments") for source in workspace.sources(role)]
-        sources = [source for source in (*current, *archive.files()) if has_records(source)]
-        self.traces = Traces.found_in(sources, self.options, one_of(users))
+    """Finds what there is to erase when it is made, and changes nothing until `carry_out`."""
 
-        counts = {source: sifted(source, self.options, self.traces.stays)[1] for source in sources}
-        touched = sorted(
-            (source for source in sources if counts[source]), key=lambda own: own.path in self.traces.named_in
-        )
-        self.current, self.stored = ([own for own in touched if bool(own.digest) == kind] for kind in (False, True))
-        gone = {source.digest for source in self.stored}
+    def __init__(self, archive: Archive, users: Sequence[str]) -> None:
+        self.archive = archive
+        self.workspace = archive.workspace
+        self.users = set(users)
+        self.options = self.workspace.settings.read_options()
         self.listings = archive.versions()
-        changed = [version for version, listing in self.listings.items() if gone & set(listing.values())]
+        self.models = [version for version in archive.registry.versions() if version.is_ours]
+
+        current, stored = self._current_files(), self._stored_files()
+        self.traces = Traces(self._is_theirs)
+        self.traces.gather([*current, *stored], self.options)
+        if not self.traces.people:
+            self._require_findable(any_files=bool(current))
+
+        records = {source: self._count_records(source) for source in (*current, *stored)}
+        touched = [source for source in current if records[source]]
+        self.linked = [source for source in touched if is_linked(self.workspace, source.name)]
+        self.current = [source for source in touched if source not in self.linked]
+        self.stored = [source for source in stored if records[source]]
+
+        digests = {source.digest for source in self.stored}
+        changed = [version for version, listing in self.listings.items() if digests & set(listing.values())]
         self.plan = Plan(
-            {source.name: counts[source] for source in self.current},
-            len(self.traces.queries),
-            changed,
-            [version.number for version in self.models if version.tags["data_version"] in changed],
-            archive.has_remote,
+            people=len({plain_id(user) for user in self.traces.people}),
+            records={source.name: records[source] for source in self.current},
+            queries=len(self.traces.queries),
+            data_versions=changed,
+            model_versions=[version.number for version in self.models if version.tags["data_version"] in changed],
+            remote=archive.has_remote,
+            out_of_reach=self._out_of_reach(),
         )
 
     def carry_out(self) -> None:
-        workspace = self.workspace
-        add_lines(
-            workspace.root / FORGOTTEN_FILE,
-            ["# Hashes of erased users, whom `ulter pull` leaves out.", *map(mark_of, self.users)],
-        )
-        workspace.hide_from_dvc(".*.partial")
+        archive = self.archive
+        Forgotten.open(self.workspace).add(self.users, self.traces.impressions)
+        hide_drafts(self.workspace)
         replacements = self._rewritten_versions()
-        self.archive.share(replacements)
+        archive.share(replacements)
         for version in self.models:
-            if new := replacements.get(version.tags["data_version"]):
-                self.registry.tag(version.number, {"data_changed": ERASED, "data_version": new})
-        for name in DERIVED:
-            shutil.rmtree(workspace.root / name, ignore_errors=True)
-        self._remove_leftovers()
-        for named in (False, True):
-            for source in self.current:
-                if (source.path in self.traces.named_in) == named:
-                    rewrite(source, self.options, self.traces.stays)
-            self.archive.delete(
-                [own.digest or "" for own in self.stored if (own.path in self.traces.named_in) == named]
+            new = replacements.get(version.tags["data_version"])
+            if new:
+                archive.registry.tag(version.number, {"data_changed": ERASED, "data_version": new})
+        archive.claim()
+        self._remove_derived_files()
+        for names_them in (False, True):
+            current = [source for source in self.current if (source.path in self.traces.named_in) == names_them]
+            stored = [source for source in self.stored if (source.path in self.traces.named_in) == names_them]
+            for source in current:
+                assert source.path
+                archive.delete_cached_copy(source.path)
+                rewrite(source, self.options, self.traces.stays)
+            archive.delete([source.digest for source in stored if source.digest])
+        archive.delete(replacements)
+
+    def check(self) -> None:
+        """Look again, also with the reader that training uses, and fail if they are still anywhere."""
+        places = self.plan.out_of_reach
+        if not places:
+            try:
+                users = users_in_log(self.workspace.sources("clicks"), self.options)
+                places = [f"{name} still names them." for name, ids in users if any(map(self._is_theirs, ids))]
+            except (DataError, SettingsError) as error:
+                places = [f"The log cannot be read again to check. {error}"]
+        if places:
+            raise DataError(" ".join(["Everything within reach was erased, but the work is not complete.", *places]))
+
+    def _is_theirs(self, user: str) -> bool:
+        return plain_id(user) in self.users
+
+    def _count_records(self, source: Source) -> int:
+        return sifted(source, self.options, self.traces.stays).dropped
+
+    def _current_files(self) -> list[Source]:
+        """A link to another file of data/ is left out, as that file is rewritten under its own name."""
+        sources = [source for role in ("clicks", "features", "judgments") for source in self.workspace.sources(role)]
+        real = {source.path for source in sources if not is_linked(self.workspace, source.name)}
+        distinct = [own for own in sources if own.path and (own.path in real or own.path.resolve() not in real)]
+        return [source for source in distinct if has_records(source)]
+
+    def _stored_files(self) -> list[Source]:
+        sources = [source for source in self.archive.files(self.listings.values()) if has_records(source)]
+        self.archive.fetch(source.digest for source in sources if source.digest)
+        return [source for source in sources if source.path and source.path.exists()]
+
+    def _require_findable(self, *, any_files: bool) -> None:
+        """Finding nobody is a fine answer only if they could have been found."""
+        if any_files and not self.traces.any_user_named:
+            raise SettingsError(
+                "No record in data/ has a user id, so nobody can be found. If a column holds one, map it:\n"
+                '  [columns]\n  user_id = "your_name"'
             )
-        self.archive.delete(replacements)
+        columns = self.options.id_parts.get("user_id", ())
+        if len(columns) > 1 and any(len(id_parts(user)) != len(columns) for user in self.users):
+            raise SettingsError(f"A user's id has {len(columns)} parts here. Give it whole, as '{'|'.join(columns)}'.")
+
+    def _out_of_reach(self) -> list[str]:
+        places = [
+            f"{source.name} holds their records behind a link, and ulter changes nothing through a link."
+            for source in self.linked
+        ]
+        for folder in versioning.linked_folders(self.workspace):
+            places.append(f"{folder} is a link to a folder, which was not searched.")
+        shared = [source for source in self.stored if source.digest in self.archive.needed_by_others]
+        if shared:
+            places.append(
+                f"Their records stay in {count_of(len(shared), 'DVC object')} that another folder or workspace "
+                f"also refers to, such as {shared[0].digest} ({shared[0].name}). Erase them there too."
+            )
+        return places
 
     def _rewritten_versions(self) -> dict[str, str]:
         """For each version that holds such a record, one that is the same without it."""
-        scratch, replaced = self.workspace.private("scratch"), {}
+        scratch = self.workspace.private("scratch")
+        draft = scratch / "sifted"
+        new_digests = {}
         for source in self.stored:
-            kept, _ = sifted(source, self.options, self.traces.stays, draft := scratch / "sifted")
-            replaced[source.digest] = self.archive.add_file(draft) if kept else ""
+            counts = sifted(source, self.options, self.traces.stays, draft)
+            new_digests[source.digest] = self.archive.add_file(draft) if counts.kept else ""
         versions = {}
         for version in self.plan.data_versions:
-            listing = {name: replaced.get(digest, digest) for name, digest in self.listings[version].items()}
-            versions[version] = self.archive.add_version({name: own for name, own in listing.items() if own}, scratch)
+            listing = {name: new_digests.get(digest, digest) for name, digest in self.listings[version].items()}
+            not_empty = {name: digest for name, digest in listing.items() if digest}
+            versions[version] = self.archive.add_version(not_empty, scratch)
         return versions
 
-    def _remove_leftovers(self) -> None:
-        """What a killed writer left: drafts in data/, and objects in the cache that no version lists."""
-        data = self.workspace.root / "data"
-        for draft in [*data.rglob(".drafts/*"), *data.rglob(".*.partial")]:
-            if not draft.name.startswith(".ulter-"):  # the service may be writing that one now
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        listed = {digest for listing in self.archive.folders().values() for digest in listing.values()}
-        for digest in self.archive.digests():
-            if digest not in listed and not digest.endswith(".dir") and self._names_them(self.archive.path(digest)):
-                self.archive.path(digest).unlink()  # only here: on the remote it may be someone else's
+    def _remove_derived_files(self) -> None:
+        """What ulter made from the data and can make again, and the drafts that a killed ulter left."""
+        workspace = self.workspace
+        for folder in (".ulter/cache", ".ulter/scratch", DRAFTS):
+            if not is_linked(workspace, folder):
+                shutil.rmtree(workspace.root / folder, ignore_errors=True)
+        data = workspace.root / "data"
+        files = [path for path in workspace.root.glob("exports/labels/*") if is_label_file(path.name)]
+        files += data.rglob(f".*{DRAFT_ENDING}")
+        files += filter(_is_abandoned, data.rglob(".ulter-*.parquet.partial"))
+        for path in files:
+            if not is_linked(workspace, path.relative_to(workspace.root).as_posix()):
+                path.unlink(missing_ok=True)
 
-    def _names_them(self, path: Path) -> bool:
-        try:
-            return bool(sifted(Source("data/clicks/unlisted", path), self.options, self.traces.stays)[1])
-        except (ValueError, TypeError, AttributeError):
-            return False  # it is no log, but some other file that the team keeps in DVC
+
+def _is_abandoned(draft: Path) -> bool:
+    try:
+        return time.time() - draft.stat().st_mtime > ABANDONED_AFTER_SECONDS
+    except FileNotFoundError:
+        return False

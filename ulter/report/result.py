@@ -63,6 +63,7 @@ class RunResult:
     drift: list[Drift] = field(default_factory=list)
     true_ndcg: dict[str, float] = field(default_factory=dict)
     judgments_used: str = ""  # how many of them `true_ndcg` rests on
+    retention: list[str] = field(default_factory=list)  # sentences on what was deleted, or waits to be
 
     def describe(self, log: ClickLog) -> None:
         self.accounting = log.accounting
@@ -153,7 +154,7 @@ class RunResult:
         return metrics | {f"true_ndcg/{role}": value for role, value in self.true_ndcg.items()}
 
     def summary(self) -> list[str]:
-        lines = [f"{self.headline}.", *opening(self), *self.reasons]
+        lines = [f"{self.headline}.", *opening(self), *self.reasons, *self.retention]
         details = {"Data": self.accounting and f"{self.accounting}; {self.counts['clicks']:,} clicks"}
         if self.text_columns:
             details["Unused"] = f"{', '.join(self.text_columns[:8])}: text is a feature only if `categorical` names it"
@@ -180,7 +181,7 @@ class RunResult:
         return f"**{self.headline}.**\n\n{block}"
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("status", "version", "champion", "data_version", "run_id", "report", "reasons")
+        names = ("status", "version", "champion", "data_version", "run_id", "report", "reasons", "retention")
         verdict = {name: getattr(self.verdict, name, None) for name in ("outcome", "lift", "low", "high", "depth")}
         logged = self.verdict and self.verdict.over_logged
         verdict["lift_over_logged"] = logged and logged.lift

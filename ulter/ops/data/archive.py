@@ -1,99 +1,195 @@
-"""Every data version that a workspace can reach, in DVC's cache and on its remote, to read, add to and delete from."""
+"""A workspace's own data versions, in DVC's cache and on its remote, to read, add to and delete from.
+
+`Archive.delete` is the only code that deletes a sound DVC object. It leaves whatever someone else refers to.
+"""
 
 import json
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ulter.errors import DataError
-from ulter.ops.data import versioning
-from ulter.ops.workspace import Workspace, role_of
+from ulter.ops.data import ownership, versioning
+from ulter.ops.data.ownership import Store
+from ulter.ops.data.versioning import Listing, Repo
+from ulter.ops.registry import tracking
+from ulter.ops.registry.registry import Registry
+from ulter.ops.workspace import role_of
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import is_stray
 
-Listing = dict[str, str]  # by a file's name in the workspace, its hash
-
 
 def is_data(name: str) -> bool:
-    """DVC's cache may also hold folders of the team's own."""
+    """Whether ulter reads this file. A version also holds whatever else lay in data/."""
     try:
-        return role_of(name) is not None and not is_stray(Path(name))
+        return not is_stray(Path(name)) and role_of(name) is not None
     except DataError:
         return False
 
 
+def _is_listing(digest: str) -> bool:
+    return digest.endswith(".dir")
+
+
 class Archive:
-    def __init__(self, repo: Any) -> None:
-        self.repo, self.has_remote = repo, bool(repo.config["core"].get("remote"))
+    """The versions that this workspace recorded, and the files in them."""
 
-    def fetch(self, versions: Iterable[str]) -> None:
-        """Bring back what only the remote still has of these."""
-        for version in self._on_remote(versions):
-            versioning.transfer(self.repo, "pull", [version])
-            listed = versioning.listing(self.repo, version).values()
-            versioning.transfer(
-                self.repo, "pull", self._on_remote(own for own in listed if not self.path(own).exists())
-            )
+    def __init__(self, repo: Repo, registry: Registry) -> None:
+        self.repo = repo
+        self.registry = registry
+        self.workspace = registry.workspace
+        self.has_remote = bool(repo.config["core"].get("remote"))
+        self.cache: Store = repo.cache.local
 
-    def _on_remote(self, digests: Iterable[str]) -> list[str]:
+    @cached_property
+    def _remote(self) -> Store:
+        remote: Store = self.repo.cloud.get_remote_odb()
+        return remote
+
+    @cached_property
+    def _on_remote(self) -> set[str]:
         if not self.has_remote:
-            return []
+            return set()
         with versioning.reaching_remote(self.repo, "list"):
-            remote = self.repo.cloud.get_remote_odb()
-            return [digest for digest in set(digests) if remote.exists(digest)]
+            return set(self._remote.all())
+
+    @cached_property
+    def _own(self) -> set[str]:
+        """MLflow knows of versions from before the list was kept, and of those that another machine recorded."""
+        registered = {
+            version.tags["data_version"]
+            for version in self.registry.versions()
+            if version.is_ours and not version.copy_of
+        }
+        tracked = tracking.data_versions_of_runs(self.registry.client, self.workspace)
+        current = versioning.current_version(self.workspace)
+        return ownership.recorded(self.workspace) | registered | tracked | ({current} if current else set())
 
     def path(self, digest: str) -> Path:
         return versioning.object_path(self.repo, digest)
 
-    def digests(self) -> list[str]:
-        return sorted(self.repo.cache.local.all())
-
-    def folders(self) -> dict[str, Listing]:
-        """Every folder in the cache, the team's own too."""
-        named = (digest for digest in self.digests() if digest.endswith(".dir"))
-        return {own: versioning.listing(self.repo, own) for own in named if versioning.is_intact(self.repo, own)}
+    def fetch(self, digests: Iterable[str]) -> None:
+        """Bring back those of these objects that only the remote still has."""
+        absent = {digest for digest in digests if not self.path(digest).exists()}
+        wanted = absent & self._on_remote if absent else set()
+        if wanted:
+            versioning.transfer(self.repo, "pull", wanted)
 
     def versions(self) -> dict[str, Listing]:
-        return {digest: own for digest, own in self.folders().items() if any(map(is_data, own))}
+        """Each of this workspace's versions that still exists, with its files."""
+        self.fetch(self._own)
+        intact = [version for version in sorted(self._own) if versioning.is_intact(self.repo, version)]
+        return {version: versioning.listing(self.repo, version) for version in intact}
 
-    def files(self) -> list[Source]:
-        """Each stored file once, under a name that it had."""
-        names = {digest: name for own in self.versions().values() for name, digest in own.items() if is_data(name)}
-        return [
-            Source(name, path, digest=digest) for digest, name in names.items() if (path := self.path(digest)).exists()
-        ]
+    def files(self, listings: Iterable[Listing]) -> list[Source]:
+        """Each file that ulter reads in these versions, once, under a name that it had. It may need fetching."""
+        names = {digest: name for listing in listings for name, digest in listing.items() if is_data(name)}
+        return [Source(name, self.path(digest), digest=digest) for digest, name in names.items()]
 
-    def add_file(self, path: Path, ending: str = "") -> str:
-        target = self.path(digest := versioning.hash_of(path) + ending)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, partial := target.with_suffix(".tmp"))
-        partial.replace(target)
+    @cached_property
+    def needed_by_others(self) -> set[str]:
+        """Every object that is named by another folder in the cache or remote, a claim, or another DVC file here."""
+        owner = self.registry.identity()
+        in_cache = set(self.cache.all())
+        needed = {digest for digest in in_cache | self._on_remote if _is_listing(digest)} - self._own
+        needed |= versioning.other_outputs(self.repo)
+        needed |= ownership.claimed_by_others(self.cache, owner)
+        with versioning.reaching_remote(self.repo, "read"):
+            if self.has_remote:
+                needed |= ownership.claimed_by_others(self._remote, owner)
+            for listing in [digest for digest in needed if _is_listing(digest)]:
+                if listing in in_cache:
+                    needed |= _members(self.cache, listing)
+                if listing in self._on_remote:
+                    needed |= _members(self._remote, listing)
+        return needed
+
+    def claim(self) -> None:
+        """Tell whoever shares the cache or the remote which versions this workspace's models need."""
+        owner = self.registry.identity()
+        if owner is None:
+            return
+        versions = self.registry.data_versions_in_use()
+        if not Path(self.cache.path).resolve().is_relative_to(self.workspace.root):
+            ownership.write_claim(self.cache, owner, versions)
+        if self.has_remote:
+            with versioning.reaching_remote(self.repo, "push"):
+                ownership.write_claim(self._remote, owner, versions)
+
+    def add_file(self, path: Path) -> str:
+        digest = versioning.hash_of(path)
+        self._store(path, digest)
         return digest
 
     def add_version(self, listing: Listing, scratch: Path) -> str:
-        """Under the hash that DVC itself would give it."""
+        """Store a listing under the hash that DVC itself would give it."""
         entries = [{"md5": listing[name], "relpath": name.removeprefix("data/")} for name in sorted(listing)]
-        (path := scratch / "listing").write_text(json.dumps(entries, sort_keys=True))
-        return self.add_file(path, ".dir")
+        path = scratch / "listing"
+        path.write_text(json.dumps(entries, sort_keys=True))
+        version = versioning.hash_of(path) + ".dir"
+        ownership.note_recorded(self.workspace, [version])
+        self._own.add(version)
+        self._store(path, version)
+        return version
+
+    def _store(self, path: Path, digest: str) -> None:
+        target = self.path(digest)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_suffix(".tmp")
+            shutil.copyfile(path, draft)
+            draft.replace(target)
 
     def share(self, replacements: dict[str, str]) -> None:
         """Send the remote a new version for each old one that it has."""
-        for old in self._on_remote(replacements):
-            listed = versioning.listing(self.repo, new := replacements[old]).values()
-            versioning.transfer(self.repo, "push", [new, *(digest for digest in listed if self.path(digest).exists())])
+        for old in self._on_remote.intersection(replacements):
+            new = replacements[old]
+            files = [digest for digest in versioning.listing(self.repo, new).values() if self.path(digest).exists()]
+            versioning.transfer(self.repo, "push", [new, *files])
 
-    def delete(self, digests: Collection[str]) -> None:
-        """In this order, and from the remote first: what is still here tells a second try what is left to do."""
+    def delete_cached_copy(self, path: Path) -> None:
+        """A killed run may have copied this file of data/ into the cache, before any version listed it."""
+        digest = versioning.hash_of(path)
+        if digest not in self._on_remote:
+            self.delete([digest])
+
+    def delete(self, digests: Collection[str]) -> int:
+        """Delete these objects in this order, unless others need them. Returns the bytes freed in the cache.
+
+        The remote's copy goes first, so that what is still here tells a second try what is left to do.
+        """
+        freed = 0
         for digest in digests:
-            if self._on_remote([digest]):
+            if digest in self.needed_by_others:
+                continue
+            if digest in self._on_remote:
                 with versioning.reaching_remote(self.repo, "delete"):
-                    self.repo.cloud.get_remote_odb().delete(digest)
-            self.path(digest).unlink(missing_ok=True)
+                    self._remote.delete(digest)
+                self._on_remote.remove(digest)
+            path = self.path(digest)
+            if path.exists():
+                freed += path.stat().st_size
+                path.unlink()
+        return freed
+
+
+def _members(store: Store, listing: str) -> set[str]:
+    """The files of someone else's folder. A listing that is cut short names none that DVC could find."""
+    try:
+        entries = json.loads(store.fs.cat_file(store.oid_to_path(listing)))
+    except ValueError:
+        return set()
+    return {entry["md5"] for entry in entries if "md5" in entry}
 
 
 @contextmanager
-def archive_of(workspace: Workspace) -> Iterator[Archive]:
-    with versioning.repository(workspace) as repo:
-        yield Archive(repo)
+def archive_of(registry: Registry) -> Iterator[Archive]:
+    with versioning.repository(registry.workspace) as repo:
+        yield Archive(repo, registry)
+
+
+def claim_data(registry: Registry) -> None:
+    with archive_of(registry) as archive:
+        archive.claim()

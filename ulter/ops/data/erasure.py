@@ -1,8 +1,6 @@
-"""Which records of a workspace's files are certain users', and taking them out."""
+"""Which records of a workspace's files are certain users', and taking records out of a file."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,16 +8,14 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
+from ulter.ops.files import DRAFT_ENDING, draft_for, move_into_place
 from ulter.ops.workspace import Workspace, role_of
+from ulter.sources.owners import Keys, among
 from ulter.sources.schema import ReadOptions
-from ulter.sources.sieve import Choice, Keys, among, sift
+from ulter.sources.sieve import Choice, Counts, sift
 from ulter.sources.source import KINDS, Source
 
-FORGOTTEN_FILE = "forgotten.txt"
-
-
-def mark_of(user: str) -> str:
-    return hashlib.sha256(user.encode(errors="replace")).hexdigest()
+IdTest = Callable[[str], bool]
 
 
 def has_records(source: Source) -> bool:
@@ -29,87 +25,98 @@ def has_records(source: Source) -> bool:
 
 def sifted(
     source: Source, options: ReadOptions, stays: Choice, target: Path | None = None, *, timed: bool = False
-) -> tuple[int, int]:
+) -> Counts:
     return sift(source, options, role_of(source.name) == "clicks", stays, target, timed=timed)
 
 
-def rewrite(source: Source, options: ReadOptions, stays: Choice, *, timed: bool = False) -> None:
-    """In place, in one step. A file with nothing left is removed."""
+def scan(source: Source, options: ReadOptions, visit: Callable[[Keys], None], *, timed: bool = False) -> None:
+    """Show `visit` the keys of every record, some at a time."""
+
+    def keep_all(keys: Keys) -> Array:
+        visit(keys)
+        return np.ones(len(keys.impression), bool)
+
+    sifted(source, options, keep_all, timed=timed)
+
+
+def rewrite(source: Source, options: ReadOptions, stays: Choice, *, timed: bool = False) -> int:
+    """Take records out of a file in one step, and return how many. A file with nothing left is removed."""
     assert source.path
-    partial = source.path.with_name(f".{source.path.name}.partial")
-    try:
-        kept, dropped = sifted(source, options, stays, partial, timed=timed)
-        if dropped and kept:
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(source.path.resolve())  # if it is a link, the rows are in the file behind it
-        elif dropped:
+    with draft_for(source.path) as draft:
+        counts = sifted(source, options, stays, draft, timed=timed)
+        if counts.dropped and counts.kept:
+            move_into_place(draft, source.path)
+        elif counts.dropped:
             source.path.unlink()
-    finally:
-        partial.unlink(missing_ok=True)
+    return counts.dropped
+
+
+def hide_drafts(workspace: Workspace) -> None:
+    """So that DVC never records what a killed `rewrite` left."""
+    workspace.hide_from_dvc(f".*{DRAFT_ENDING}")
+
+
+def is_linked(workspace: Workspace, name: str) -> bool:
+    """Whether this file is a link, or lies behind one. ulter may read it, and never changes it."""
+    path = workspace.root / name
+    return path.resolve() != path
+
+
+def matching(ids: Array, test: IdTest) -> Array:
+    """`test` for each id, asked once for each distinct one."""
+    codes, distinct = pd.factorize(ids)
+    answers = [bool(text) and test(text) for text in distinct]
+    return np.array(answers, bool)[codes]
 
 
 @dataclass
 class Traces:
     """What some users left: their own records, those of their impressions, and those of queries that only they made."""
 
-    is_theirs: Callable[[Array], Array]  # for user ids
+    is_theirs: IdTest  # for a user's id
+    was_their_page: IdTest | None = None  # for the id of an impression that these files may no longer hold
+    people: set[str] = field(default_factory=set)  # the ids that matched
     impressions: set[str] = field(default_factory=set)
     queries: set[str] = field(default_factory=set)
     named_in: set[Path] = field(default_factory=set)  # the files that name one of them
+    any_user_named: bool = False  # whether any record has a user's id at all
 
-    @classmethod
-    def found_in(cls, sources: Sequence[Source], options: ReadOptions, is_theirs: Callable[[Array], Array]) -> "Traces":
-        traces = cls(is_theirs)
+    def gather(self, sources: Sequence[Source], options: ReadOptions) -> None:
         for source in sources:
-            if sifted(source, options, traces._gather)[1] and source.path:
-                traces.named_in.add(source.path)
+            if sifted(source, options, self._note_own).dropped and source.path:
+                self.named_in.add(source.path)
         for source in sources:
-            if traces.queries and role_of(source.name) == "clicks":
-                sifted(source, options, traces._spare_shared_queries)
-        return traces
-
-    def _own(self, keys: Keys) -> tuple[Array, Array]:
-        """Which records name one of them, and which name nobody."""
-        own, nameless = np.zeros(len(keys.query), bool), np.ones(len(keys.query), bool)
-        for ids in keys.users:
-            own, nameless = own | self.is_theirs(ids), nameless & (ids == "")
-        return own, nameless
-
-    def _gather(self, keys: Keys) -> Array:
-        own = self._own(keys)[0]
-        self.impressions |= set(keys.impression[own]) - {""}
-        self.queries |= set(keys.query[own]) - {""}
-        return ~own
-
-    def _by_person(self, keys: Keys) -> Array:
-        own, nameless = self._own(keys)
-        return own | (nameless & among(keys.impression, self.impressions))
-
-    def _spare_shared_queries(self, keys: Keys) -> Array:
-        others = ~self._by_person(keys)
-        self.queries -= set(keys.query[others])
-        return others
+            if self.people and role_of(source.name) == "clicks":
+                scan(source, options, self._spare_what_others_share)
 
     def stays(self, keys: Keys) -> Array:
-        return ~(self._by_person(keys) | among(keys.query, self.queries))
+        return ~(self._by_them(keys) | among(keys.query, self.queries))
 
+    def _names_them(self, keys: Keys) -> Array:
+        names_them = np.zeros(len(keys.impression), bool)
+        for ids in keys.users:
+            names_them |= matching(ids, self.is_theirs)
+        return names_them
 
-def one_of(users: Iterable[str]) -> Callable[[Array], Array]:
-    wanted = set(users)
-    return lambda ids: among(ids, wanted)
+    def _by_them(self, keys: Keys) -> Array:
+        """The records that name them, and those of their impressions that name nobody."""
+        nameless_impression = np.where(keys.names_a_user, "", keys.impression)
+        of_their_page = among(nameless_impression, self.impressions)
+        if self.was_their_page:
+            of_their_page = of_their_page | matching(nameless_impression, self.was_their_page)
+        return self._names_them(keys) | of_their_page
 
+    def _note_own(self, keys: Keys) -> Array:
+        own = self._names_them(keys)
+        for ids in keys.users:
+            self.people |= {user for user in set(ids[own]) if user and self.is_theirs(user)}
+        self.impressions |= set(keys.impression[own]) - {""}
+        self.queries |= set(keys.query[own]) - {""}
+        self.any_user_named |= bool(keys.names_a_user.any())
+        return ~own
 
-def without_the_forgotten(workspace: Workspace, draft: Path, target: Path) -> None:
-    """The source may still hold users who have been erased here. Their ids are kept only as hashes."""
-    if not (listed := workspace.root / FORGOTTEN_FILE).exists():
-        return
-    marks = set(listed.read_text(encoding="utf-8").split())
-
-    def is_theirs(ids: Array) -> Array:
-        codes, distinct = pd.factorize(ids)
-        return np.array([mark_of(user) in marks for user in distinct], bool)[codes]
-
-    source, options = Source(target.relative_to(workspace.root).as_posix(), draft), workspace.settings.read_options()
-    if (traces := Traces.found_in([source], options, is_theirs)).named_in:
-        rewrite(source, options, traces.stays)
+    def _spare_what_others_share(self, keys: Keys) -> None:
+        """Someone else may have made the same query, or been given the same impression id."""
+        others = ~self._by_them(keys)
+        self.queries -= set(keys.query[others])
+        self.impressions -= set(keys.impression[others & keys.is_page])

@@ -7,26 +7,31 @@ nothing twice.
 import filecmp
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from pathlib import Path
 
 import pyarrow.parquet
 
 from ulter import progress
-from ulter.errors import SettingsError
-from ulter.ops.data.erasure import without_the_forgotten
-from ulter.ops.files import write_atomically
+from ulter.errors import SettingsError, count_of
+from ulter.ops.data.erasure import Traces, hide_drafts, rewrite
+from ulter.ops.data.forgotten import Forgotten
+from ulter.ops.data.rewritten_days import replaced_copies
+from ulter.ops.files import move_into_place, write_atomically
 from ulter.ops.workspace import Workspace
+from ulter.sources.events.two_tables import holds_impressions
+from ulter.sources.owners import plain_id
 from ulter.sources.remote import Bucket, is_object_store, write_query
+from ulter.sources.source import Source
 
 FOLDER = "data/clicks/pulled"
+DRAFTS = f"{FOLDER}/.drafts"
 MANIFEST = ".objects.json"  # which objects have been fetched, whatever has been erased from their copies since
 DAY_FILE = "????-??-??.parquet"
-NAMES_A_DAY = re.compile(r"\d{4}-?\d\d-?\d\d|day=")
 
 
 def pull(workspace: Workspace, since: date | None = None) -> list[str]:
@@ -35,20 +40,19 @@ def pull(workspace: Workspace, since: date | None = None) -> list[str]:
     if not (address := source.address or os.environ.get(source.address_variable or "", "")):
         absent = f"the variable {source.address_variable} is not set" if source.is_set else "[source] names none"
         raise SettingsError(f"There is no source to pull from: {absent}.")
+    forgotten = Forgotten.open_if_any(workspace)
     with _drafts(workspace) as drafts:
-        changed = (
-            _objects(workspace, address, drafts)
-            if is_object_store(address)
-            else _days(workspace, address, drafts, since)
-        )
+        copies = Copies(workspace, drafts, forgotten)
+        changed = _objects(copies, address) if is_object_store(address) else _days(copies, address, since)
         return [path.relative_to(workspace.root).as_posix() for path in changed]
 
 
 @contextmanager
 def _drafts(workspace: Workspace) -> Iterator[Path]:
     """On the same disk as the files, so that one can be renamed into place. Readers skip a name with a dot."""
-    drafts = workspace.root / FOLDER / ".drafts"
+    drafts = workspace.own_path(DRAFTS)
     workspace.hide_from_dvc(drafts.name)
+    hide_drafts(workspace)
     shutil.rmtree(drafts, ignore_errors=True)
     drafts.mkdir(parents=True)
     try:
@@ -57,60 +61,99 @@ def _drafts(workspace: Workspace) -> Iterator[Path]:
         shutil.rmtree(drafts)
 
 
-def _put(workspace: Workspace, draft: Path, target: Path, *, may_shrink: bool = True) -> bool:
-    """Whether that changed anything."""
-    without_the_forgotten(workspace, draft, target)
-    if not draft.exists() or (target.exists() and filecmp.cmp(draft, target, shallow=False)):
-        return False
-    if not may_shrink and target.exists() and _rows(draft) < _rows(target):
-        progress.warn(
-            f"The source has lost rows of {target.stem}, so the earlier copy stays. `pull --since` replaces it."
-        )
-        return False
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
-    draft.replace(target)
-    return True
+@dataclass(frozen=True)
+class Copies:
+    """The workspace's copies of the source's files."""
+
+    workspace: Workspace
+    drafts: Path
+    forgotten: Forgotten | None
+
+    def path(self, name: str) -> Path:
+        return self.workspace.own_path(f"{FOLDER}/{name}")
+
+    def put(self, draft: Path, name: str, *, may_shrink: bool = True) -> bool:
+        """Make the draft the copy of this name, and say whether that changed anything."""
+        target = self.path(name)
+        if self.forgotten:
+            self._leave_out(self.forgotten, Source(f"{FOLDER}/{name}", draft))
+        if not draft.exists() or (target.exists() and filecmp.cmp(draft, target, shallow=False)):
+            return False
+        if not may_shrink and target.exists() and _rows(draft) < _rows(target):
+            progress.warn(
+                f"The source has lost rows of {target.stem}, so the earlier copy stays. `pull --since` replaces it."
+            )
+            return False
+        target.parent.mkdir(parents=True, exist_ok=True)
+        move_into_place(draft, target)
+        return True
+
+    def _leave_out(self, forgotten: Forgotten, draft: Source) -> None:
+        """The source may still hold users who have been erased here. Their clicks may come in another file."""
+        options = self.workspace.settings.read_options()
+        clicks_come_apart = options.format not in ("table", "lists")
+
+        def is_theirs(user: str) -> bool:
+            return forgotten.holds_user(user) or forgotten.holds_user(plain_id(user))
+
+        traces = Traces(is_theirs, forgotten.holds_page if clicks_come_apart else None)
+        traces.gather([draft], options)
+        if clicks_come_apart:
+            forgotten.add([], traces.impressions)
+        if traces.people or clicks_come_apart:
+            rewrite(draft, options, traces.stays)
 
 
 def _rows(path: Path) -> int:
     return int(pyarrow.parquet.read_metadata(path).num_rows)
 
 
-def _days(workspace: Workspace, address: str, drafts: Path, since: date | None) -> Iterator[Path]:
+def _days(copies: Copies, address: str, since: date | None) -> Iterator[Path]:
     """Whole days in UTC, oldest first. The latest are fetched again, for rows that came late."""
-    source, folder, today = workspace.settings.source, workspace.root / FOLDER, datetime.now(UTC).date()
+    source = copies.workspace.settings.source
+    folder = copies.workspace.root / FOLDER
+    today = datetime.now(UTC).date()
     if not source.query or not (source.since or since):
         raise SettingsError("A database needs `query` and `since` under [source].")
     newest = max((date.fromisoformat(path.stem) for path in folder.glob(DAY_FILE)), default=None)
     first = since or max(source.since or date.min, newest - timedelta(source.late_days) if newest else date.min)
     for day in (first + timedelta(count) for count in range((today - first).days)):
         progress.say(f"fetching {day}")
-        start, draft = datetime.combine(day, time(), UTC), drafts / f"{day}.parquet"
+        start, draft = datetime.combine(day, time(), UTC), copies.drafts / f"{day}.parquet"
         has_rows = write_query(address, source.query, {"start": start, "end": start + timedelta(1)}, draft)
-        if has_rows and _put(workspace, draft, target := folder / draft.name, may_shrink=since is not None):
-            yield target
+        if has_rows and copies.put(draft, draft.name, may_shrink=since is not None):
+            yield copies.path(draft.name)
     if not any(folder.glob(DAY_FILE)):
         progress.warn(
             f"The query gave no rows from {first} to yesterday. :start and :end are times in UTC, not epochs."
         )
 
 
-def _objects(workspace: Workspace, address: str, drafts: Path) -> Iterator[Path]:
-    bucket, folder = Bucket(address), workspace.root / FOLDER
-    manifest = folder / MANIFEST
+def _objects(copies: Copies, address: str) -> Iterator[Path]:
+    bucket = Bucket(address)
+    manifest = copies.path(MANIFEST)
     fetched: dict[str, str] = json.loads(manifest.read_bytes()) if manifest.exists() else {}
     objects = bucket.objects()
-    names, parents = {stored.name for stored in objects}, {Path(stored.name).parent for stored in objects}
-    for stored in objects:
-        if fetched.get(stored.name) != stored.stamp:
-            progress.say(f"fetching {stored.name}")
-            bucket.download(stored, draft := drafts / "object")
-            if _put(workspace, draft, folder / stored.name):
-                yield folder / stored.name
-            write_atomically(manifest, json.dumps(fetched := fetched | {stored.name: stored.stamp}))
-    # A day's folder that has been written again under other names would otherwise be there twice.
-    for name in set(fetched) - names:
-        if Path(name).parent in parents and NAMES_A_DAY.search(Path(name).parent.name):
-            (folder / name).unlink(missing_ok=True)
+    # Pages come first, as only they say whose the clicks are.
+    for stored in sorted(objects, key=lambda stored: not holds_impressions(Source(stored.name))):
+        if fetched.get(stored.name) == stored.stamp:
+            continue
+        progress.say(f"fetching {stored.name}")
+        draft = copies.drafts / "object"
+        bucket.download(stored, draft)
+        if copies.put(draft, stored.name):
+            yield copies.path(stored.name)
+        fetched[stored.name] = stored.stamp
+        write_atomically(manifest, json.dumps(fetched))
+
+    replaced = replaced_copies(copies.workspace, FOLDER, list(fetched), {stored.name for stored in objects})
+    if replaced:
+        size = sum(copies.path(name).stat().st_size for name in replaced)
+        for name in replaced:
+            copies.path(name).unlink()
+            del fetched[name]
+        write_atomically(manifest, json.dumps(fetched))
+        progress.warn(
+            f"Deleted the copies of {count_of(len(replaced), 'object')} ({size / 1e6:,.1f} MB), such as "
+            f"{replaced[0]}: the bucket now has their records under other names."
+        )

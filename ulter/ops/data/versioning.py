@@ -25,6 +25,7 @@ from dvc.utils.serialize import ParseError, load_yaml
 from dvc_data.hashfile.hash_info import HashInfo
 
 from ulter.errors import DataError, PassingError, SettingsError
+from ulter.ops.data import ownership
 from ulter.ops.files import write_atomically
 from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.record import is_recorded
@@ -33,6 +34,8 @@ from ulter.sources.tables.batches import Source, is_stray
 QUIET_SECONDS = 1.0  # a file that changed more recently than this may still be growing
 PATIENCE_SECONDS = 15.0  # after this the step fails, and the flow's own retries wait longer
 ATTEMPTS = 3  # one may find a crash's lock, and the next a damaged object in the cache
+
+Listing = dict[str, str]  # by a file's name in the workspace, its hash
 
 
 @dataclass(frozen=True)
@@ -108,35 +111,59 @@ def record(workspace: Workspace) -> Snapshot:
 
 def _record(workspace: Workspace) -> Snapshot:
     data, pointer = workspace.root / "data", workspace.root / "data.dvc"
-    if linked := [path for path in data.rglob("*") if path.is_symlink() and path.is_dir()]:
-        raise DataError(
-            f"{linked[0].relative_to(workspace.root)} is a link to a folder, which DVC does not follow. Copy its files."
-        )
+    linked = linked_folders(workspace)
+    if linked:
+        raise DataError(f"{linked[0]} is a link to a folder, which DVC does not follow. Copy its files.")
     for _ in range(ATTEMPTS):
         before = _settled(data)
         if not before:
             raise DataError(
                 "data/ holds 0 files. Put the click log in data/clicks/, and feature tables in data/features/."
             )
-        if pointer.exists() and not _is_whole(pointer):
-            pointer.unlink()  # cut short by a crash; everything in it is about to be computed again
+        previous = current_version(workspace)
+        if previous:
+            ownership.note_recorded(workspace, [previous])
+        else:
+            pointer.unlink(missing_ok=True)  # cut short by a crash; everything in it is about to be computed again
         with repository(workspace) as repo:
             try:
                 (stage,) = repo.add(str(data), relink=False)
             except RWLockFileCorruptedError:
                 Path(repo.tmp_dir, "rwlock").unlink()
                 continue
-            snapshot = _verified(repo, stage.outs[0].hash_info.value)
+            version = stage.outs[0].hash_info.value
+            ownership.note_recorded(workspace, [version])
+            snapshot = _verified(repo, version)
         if snapshot and _stamps(data, before) == before:
             return snapshot
     raise PassingError("data/ could not be recorded: its files keep changing, or the disk is full.")
 
 
-def _is_whole(pointer: Path) -> bool:
+def linked_folders(workspace: Workspace) -> list[Path]:
+    """The links to folders in data/, by their names in the workspace."""
+    data = workspace.root / "data"
+    links = [path for path in (data, *data.rglob("*")) if path.is_symlink() and path.is_dir()]
+    return [path.relative_to(workspace.root) for path in links]
+
+
+def current_version(workspace: Workspace) -> str | None:
+    """The version that data.dvc names. None if there is no such file, or a crash has cut it short."""
     try:
-        return bool(load_yaml(pointer)["outs"][0]["path"] == "data")
-    except (ParseError, LookupError, TypeError):
-        return False
+        output = load_yaml(workspace.root / "data.dvc")["outs"][0]
+        version, path = str(output["md5"]), str(output["path"] or "")
+    except (FileNotFoundError, ParseError, LookupError, TypeError):
+        return None
+    if path == "data":
+        return version
+    if "data".startswith(path):
+        return None
+    raise SettingsError(f"data.dvc tracks {path}, and ulter needs that name for data/. Rename the file.")
+
+
+def other_outputs(repo: Repo) -> set[str]:
+    """The objects that the team's own DVC files and pipelines in this workspace name."""
+    outputs = [output for output in repo.index.outs if Path(output.fs_path) != Path(repo.root_dir, "data")]
+    return {output.hash_info.value for output in outputs if output.hash_info}
 
 
 def _stamps(data: Path, paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
@@ -190,7 +217,7 @@ def is_intact(repo: Repo, digest: str) -> bool:
     return False
 
 
-def listing(repo: Repo, version: str) -> dict[str, str]:
+def listing(repo: Repo, version: str) -> Listing:
     return {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(object_path(repo, version).read_bytes())}
 
 

@@ -86,6 +86,15 @@ class Catalogue:
                 return None
             raise
 
+    def identity(self) -> str | None:
+        """The same on every machine that uses this registered model, and for no other model. None until it exists."""
+        model = self._model()
+        return f"{self.name}-{model.creation_timestamp}" if model else None
+
+    def data_versions_in_use(self) -> set[str]:
+        ours = [version for version in self.versions() if version.is_ours]
+        return {version.tags["data_version"] for version in ours if version.tags.get("data_changed") != EXPIRED}
+
     def champion(self) -> int | None:
         return self.aliased("champion")
 

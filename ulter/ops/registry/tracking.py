@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
 
 from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
@@ -37,7 +37,7 @@ def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> 
         experiment = client.get_experiment(client.create_experiment(name, location, kind))
     elif experiment.lifecycle_stage != "active":
         client.restore_experiment(experiment.experiment_id)
-    owner = hashlib.sha256(f"{socket.gethostname()}:{workspace.root}".encode()).hexdigest()[:12]
+    owner = _workspace_tag(workspace)
     # One run at a time holds this workspace, so any other that is still open was killed.
     for run in client.search_runs(
         [experiment.experiment_id], f"tags.workspace = '{owner}' and attributes.status = 'RUNNING'"
@@ -54,6 +54,26 @@ def start_run(client: MlflowClient, workspace: Workspace, data_version: str) -> 
             experiment.experiment_id, tags=tags, run_name=f"running on data {data_version[:8]}"
         ).info.run_id
     )
+
+
+def _workspace_tag(workspace: Workspace) -> str:
+    return hashlib.sha256(f"{socket.gethostname()}:{workspace.root}".encode()).hexdigest()[:12]
+
+
+def data_versions_of_runs(client: MlflowClient, workspace: Workspace) -> set[str]:
+    """The data of this workspace's runs, the failed ones too. A shared server also has other workspaces' runs."""
+    experiment = client.get_experiment_by_name(workspace.settings.registry.experiment)
+    if experiment is None:
+        return set()
+    mine = f"tags.workspace = '{_workspace_tag(workspace)}'" if store.shared_uri() else ""
+    versions: set[str] = set()
+    token = None
+    while True:
+        page = client.search_runs([experiment.experiment_id], mine, ViewType.ALL, page_token=token)
+        versions |= {run.data.tags["data_version"] for run in page if "data_version" in run.data.tags}
+        token = page.token
+        if not token:
+            return versions
 
 
 def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult) -> None:

@@ -93,14 +93,14 @@ def _events(batch: Batch, options: ReadOptions) -> pd.DataFrame:
     return events.assign(can_convert=converted is not None)
 
 
-def _holds_impressions(source: Source) -> bool:
+def holds_impressions(source: Source) -> bool:
     """The last part of its path that speaks of impressions or clicks decides."""
     parts = [part for part in Path(source.name.lower()).parts if "impression" in part or "click" in part]
     return bool(parts) and "impression" in parts[-1]
 
 
 def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
-    shown, clicked = ([file for file in files.clicks if _holds_impressions(file) == wanted] for wanted in (True, False))
+    shown, clicked = ([file for file in files.clicks if holds_impressions(file) == wanted] for wanted in (True, False))
     if not shown or not clicked:
         raise DataError(
             f'{name_of(files.clicks)}: format "joined" needs files with "impression" in their name or '
