@@ -14,13 +14,57 @@ ALWAYS = {
     *("log_dict", "log_text", "log_artifacts", "restore_experiment", "edit", "update_model_version"),
 }
 
-TEMPORARY = "a folder that ulter has just made, for as long as it works"
-PRIVATE = ".ulter/, which holds only what ulter can make again, and is never reached through a link"
-NAMED = "a path that the user names"
-OWN_RUN = "the MLflow run that this pass of the pipeline made"
-OWN_MODEL = "the registered model that the settings name"
-
-WHOSE = {}
+PLACES = {
+    "whatever its caller names, which is listed here too": (
+        "files.add_lines files.draft_for files.move_into_place files.write_atomically erasure.rewrite "
+        "sieve._sift_parquet sieve._sift_text"
+    ),
+    "memory, or a folder that ulter has just made for its work": (
+        "cluster.on_cluster database.write_parts gather._flush gather.gather judgment_lists._parquet "
+        "packaging.package pieces.save remote.download source.in_utf8 staging.stage staging.write two_tables._stage"
+    ),
+    ".ulter/, which holds only ulter's own files, and is never reached through a link": (
+        "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
+        "server.prefect_server supervisor._follow supervisor._publish supervisor._salt supervisor.run_service "
+        "workspace.fresh_scratch"
+    ),
+    "a path that the user names, or by default a file of ulter's own naming in exports/": (
+        "letor.write_proprank models.labels ranker.save registry.export"
+    ),
+    "only files that do not exist yet, or that hold exactly what ulter would write": (
+        "analysis.simulate demo.prepare pipeline._publish pipeline.init versioning.repository archive._store"
+    ),
+    "lines added to a list in the workspace; the others stay": (
+        "forgotten._new_key forgotten.add outside.name_it ownership.note_recorded workspace.create "
+        "workspace.hide_from_dvc"
+    ),
+    "forgotten.txt, whose entries are all kept in a safer form": "forgotten.open",
+    "the workspace's DVC files: data.dvc if it tracks data/, a damaged lock, and the no_scm setting": (
+        "versioning._follow_git versioning._record"
+    ),
+    "a DVC object whose content does not match its hash": "versioning.is_intact",
+    "this registered model's own claim in the cache and the remote": "ownership.write_claim",
+    "DVC objects of this workspace's data versions, unless anything else refers to them": (
+        "archive.add_version archive.delete archive.delete_cached_copy retention.drop_old_versions"
+    ),
+    "the records of the users who were named, and ulter's own drafts and derived files; nothing behind a link": (
+        "forgetting._remove_derived_files forgetting.carry_out"
+    ),
+    "expired records of a validated log; nothing behind a link": "retention.drop_old_records",
+    "copies in data/clicks/pulled/ that the source has replaced, and drafts of them; nothing behind a link": (
+        "pulling._drafts pulling._leave_out pulling._objects pulling.put"
+    ),
+    "files of the record that this process wrote": "recorder._write recorder.merge",
+    "mlruns/: a draft of its database, and models that are moved there from .ulter/": (
+        "store._draft store._rescue_models"
+    ),
+    "this workspace's MLflow runs, in the experiment that the settings name": (
+        "lifecycle.register tracking.finish_run tracking.note_unchanged tracking.start_run"
+    ),
+    "aliases, tags and files of the registered model that the settings name": (
+        "registry._move registry._record registry.add registry.attach_live_test registry.promote registry.tag"
+    ),
+}
 
 
 def is_destructive(call):
@@ -53,4 +97,4 @@ def places():
 
 
 def test_each_place_says_whose_data_it_may_touch():
-    assert sorted(places()) == sorted(WHOSE)
+    assert sorted(places()) == sorted(" ".join(PLACES.values()).split())
