@@ -321,3 +321,9 @@ def test_many_searches_of_a_few_people_read_back_as_they_were_shown(tmp_path, ki
     log = read(tmp_path, events[:300], events[300:], kind=kind)
     assert lists(log) == sorted(shown)
     assert outcomes(log) == sorted(clicked)
+
+
+@pytest.mark.parametrize(("searched", "bought"), [(None, 0), (0, None), (None, None)])
+def test_a_purchase_finds_its_click_though_either_has_no_time(tmp_path, searched, bought):
+    events = [hits(searched, "abc"), hit_click(searched, "b", 2), hit_bought(bought, "b", 5, index="orders")]
+    assert outcomes(read(tmp_path, events, kind="algolia"), "conversion") == [("b", 2)]

@@ -28,6 +28,7 @@ from ulter.sources.source import connect, literal_path
 # Lucene's numbers equal a numeric id only by chance, which is far rarer than this share of events.
 CHANCE_MATCHES = 0.05
 CREDIT_DAYS = 30  # the longest from a click to a conversion that it is credited with
+END_OF_TIME = 2**63 - 1
 PART = 2**32  # a request's or an action's number is its part times this, plus its row there
 
 
@@ -254,10 +255,13 @@ class Join:
             settled AS (
                 SELECT number FROM (FROM located WHERE NOT by_person)
                 SEMI JOIN (FROM located WHERE click) USING (request, position)),
-            sought AS (FROM known ANTI JOIN settled USING (number) WHERE conversion AND NOT click)
+            -- A conversion with no time is taken to come after every click.
+            sought AS (
+                SELECT *, if(time = {NO_TIME}, {END_OF_TIME}, time) AS until
+                FROM known ANTI JOIN settled USING (number) WHERE conversion AND NOT click)
             SELECT s.number AS action, c.request, c.position
-            FROM sought s ASOF JOIN clicks c ON s.person = c.person AND s.doc = c.doc AND s.time >= c.time
-            WHERE s.time::HUGEINT - c.time <= {CREDIT_DAYS * DAY}
+            FROM sought s ASOF JOIN clicks c ON s.person = c.person AND s.doc = c.doc AND s.until >= c.time
+            WHERE c.time = {NO_TIME} OR s.time::HUGEINT - c.time <= {CREDIT_DAYS * DAY}
             QUALIFY row_number() OVER (PARTITION BY s.number ORDER BY c.time DESC, c.number) = 1;
 
             DELETE FROM placed WHERE action IN (SELECT action FROM credited);
