@@ -213,9 +213,9 @@ def test_one_trial_request_beside_a_teams_own_log_changes_no_decision(recorder, 
 
 @pytest.fixture
 def port(monkeypatch):
-    async def slow(_):
+    async def slow(asked):
         await asyncio.sleep(3 * protocol.REQUEST_SECONDS)
-        return await service.health(_)
+        return await service.health(asked)
 
     monkeypatch.setattr(protocol, "REQUEST_SECONDS", 0.2)
     service = Service("")
