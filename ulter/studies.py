@@ -15,6 +15,7 @@ from ulter.evaluation.gate import Hearing
 from ulter.evaluation.holdout import days_against
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
+from ulter.features import FEATURES_ONLY
 from ulter.features.changes import lost_features
 from ulter.features.first_stage import with_first_stage
 from ulter.features.leaks import find_leaks, refuse
@@ -156,6 +157,8 @@ class Study:
         verdicts = self._hearing(trained, champion).verdicts()
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
+        if getattr(trained, "refused", None) and isinstance(champion, Ranker) and not champion.refused:
+            failed[FEATURES_ONLY] = trained.refused  # its callers must not lose the champion's
         notes = []
         if isinstance(trained, Ranker) and verdict.depth:
             self.model = replace(trained, rerank_depth=verdict.depth)

@@ -139,3 +139,17 @@ def test_original_positions_from_another_base_are_still_refused():
     table = simulate(OF, 500, designs={"shuffle": 0.5})
     with pytest.raises(ulter.DataError, match="not a permutation"):
         ulter.read_log(table.assign(original_position=table["original_position"] + 1))
+
+
+@pytest.mark.parametrize("design", ["swap", "shuffle"])
+def test_explore_traffic_beside_randomised_traffic_is_no_advert(design):
+    rng, rows = np.random.default_rng(0), []
+    for number in range(5000):
+        ranked = [number % 50 * 40 + rank for rank in range(40)]
+        used = design if number < 3000 else "explore"
+        rows += intervene(ranked, number, used, 0.5, salt="s", cutoff=24, depth=10).rows
+    table = pd.DataFrame(rows)
+    table["click"] = (rng.random(len(table)) < 0.4 / table["position"]).astype(int)
+    bias = ulter.calibrate(ulter.read_log(table))
+    assert [finding.name for finding in bias.findings if finding.blocking] == []
+    assert curve_error(bias, range(1, 11)) < 0.2

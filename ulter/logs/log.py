@@ -37,6 +37,7 @@ from ulter.sources.accounting import Accounting
 from ulter.sources.schema import DAY, Intervention, normalise
 from ulter.tally import Tally
 
+PAGES_AT_A_TIME = 50_000
 USUAL_LISTS = 0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
 
 
@@ -369,13 +370,14 @@ class ClickLog:
 
     @cached_property
     def deepest_moved(self) -> int:
-        """The last position, in all that was read, that ever held another result than the ranker's own."""
-        rows = self.pages.rows
-        moved = (
-            part["position"][part["position"] != part["logged_rank"]]
-            for part in map(rows.__getitem__, blocks(len(rows)))
-        )
-        return max(int(positions.max(initial=1)) for positions in moved)
+        """The last position, in all that was read, whose result a swap or a shuffle ever changed."""
+        whole, deepest = self.whole, 1
+        pages = np.unique(whole["page"][whole.randomised])
+        for part in blocks(len(pages), PAGES_AT_A_TIME):
+            rows = self.pages.rows.take(ranges(self.pages.start[pages[part]], self.pages.length[pages[part]]))
+            moved = rows["position"][rows["position"] != rows["logged_rank"]]
+            deepest = max(deepest, int(moved.max(initial=1)))
+        return deepest
 
     @property
     def order_is_logged(self) -> Array:

@@ -1,6 +1,6 @@
 """The demo in a workspace: write its data safely, and compare what was learnt with the truth."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ulter.bias.bias import Bias
@@ -53,7 +53,7 @@ def lesson(workspace: Workspace, version: int | None) -> Lesson:
     registered = registry.version(version)
     bias, model = (
         Bias.from_dict(registry.stored(registered, "bias")),
-        replace(registry.ranker(registered), refused=None),
+        registry.ranker(registered).with_every_form_allowed(),
     )
     past, _ = read_log(workspace.root / "data/clicks", workspace.root / "data/features").split()
     models = {

@@ -42,6 +42,7 @@ MOST_EFFECTS = 500  # for each category: a search engine needs one feature for e
 WARM_START_ITEMS = 5000
 SPARSE_SAMPLE_CELLS = 10_000_000
 FEWEST_IMPRESSIONS = 10
+NO_FEATURES = "This model was trained on ids and clicks alone, so it has no features-only form."
 MOST_ALONE = 0.99  # the share of rows that may be the only one of their impression
 
 
@@ -64,6 +65,8 @@ def train(
     placement: Placement = on_threads,
 ) -> Any:
     """Tune on validation clicks, then fit the chosen learner to the whole of `log`. Returns a Ranker.
+
+    A log with no feature that varies gives a ranker with the context form alone.
 
     Args:
         bias: needed by every learner but "naive" and "position".
@@ -100,20 +103,27 @@ def train(
         return click_model.feedback(part, counted, weight=part.recency(half_life_days), clips=clips)
 
     data, names = _dataset(log, corrected(log), preparation, unused)
+    has_features = data.preparation.width > 0
+    wants_context = context and isinstance(learner, str) and learner not in UNCORRECTED
+    if not has_features and not wants_context:
+        raise DataError(_nothing_to_learn_from(log))
     if not isinstance(learner, str):
         return RegressorRanker.fit(learner, data, counted, Seen.of(log))
-    if learner == "position":
+    if not has_features:
+        plain = Form("linear", inputs=[], terms=[])
+    elif learner == "position":
         inputs, no_terms = data.preparation.inputs, data.preparation.terms(np.zeros(data.preparation.width))
         plain = Form(learner, inputs, no_terms, position_trees(log, inputs, counted, half_life_days, seed))
     else:
         name, setting, trials = _tuned(data, log, corrected, learner, options)
         plain = _fitted(data, name, setting, replace(options, start=_projected(warm_start, data)))
         plain = _with_effects(replace(plain, trials=trials), data, names)
-    plain = with_importance(plain, data)
+    if has_features:
+        plain = with_importance(plain, data)
     del data  # its matrix may be large, and the context form makes its own
 
     with_context = None
-    if context and learner not in UNCORRECTED:
+    if wants_context:
         with one_blas_thread():
             training = ContextTraining(log, click_model, counted, plain, names, preparation, half_life_days, options)
             with_context = training.form()
@@ -124,8 +134,17 @@ def train(
         for_value=bool(counted.value),
         seen=Seen.of(log),
         context=with_context,
+        refused=None if has_features else NO_FEATURES,
         rerank_depth=log.usual_depth,
         sparse=_sparse(log, names),
+    )
+
+
+def _nothing_to_learn_from(log: ClickLog) -> str:
+    cause = "every feature is constant or missing" if log.feature_names else "there are 0 features"
+    return (
+        f"{log.name}: {cause}, and only the context form can learn from ids and clicks alone. Leave learner and "
+        "context at their defaults, or give a feature table, or name the log's own columns in feature_columns."
     )
 
 
@@ -145,7 +164,7 @@ def _with_tamed_values(log: ClickLog) -> ClickLog:
 
 
 def _sparse(log: ClickLog, names: list[str]) -> list[str]:
-    shown = log.sample(SPARSE_SAMPLE_CELLS // len(log.feature_names)).items.candidate
+    shown = log.sample(SPARSE_SAMPLE_CELLS // max(len(log.feature_names), 1)).items.candidate
     gaps = np.flatnonzero(np.isnan(log.features_of(shown)).any(axis=0))
     return [name for column in gaps if (name := log.feature_names[column]) in names]
 
@@ -164,10 +183,6 @@ def _check(
         raise SettingsError("C must be positive, and clip between 0 and 1.")
     if bias is None and learner not in UNCORRECTED:
         raise SettingsError(f'learner="{learner}" needs a bias: from ulter.calibrate, or ulter.Bias.assume.')
-    if not log.feature_names:
-        raise DataError(
-            f"{log.name} has 0 features. Give a feature table, or name the log's own columns in feature_columns."
-        )
     if log.impressions < FEWEST_IMPRESSIONS:
         raise DataError(f"{log.name}: {log.impressions} impressions are too few to train on.")
     require_lists(log)
@@ -200,10 +215,7 @@ def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]
     # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
     with_values = np.flatnonzero(~np.isnan(log.features_of(sample)).all(axis=0))
     names = [name for column in with_values if (name := log.feature_names[column]) not in unused]
-    data = Dataset.of(log, feedback, choose_inputs(log.candidates, sample, names), kind)
-    if not data.preparation.width:
-        raise DataError(f"{log.name}: every feature is constant or missing, so there is nothing to learn from.")
-    return data, names
+    return Dataset.of(log, feedback, choose_inputs(log.candidates, sample, names), kind), names
 
 
 def _tuned(

@@ -176,7 +176,7 @@ def inspect_log(suite: Suite, assembly: Assembly, by_batch: Sequence[list[dict[s
         "clicks": log.clicks,
         "click_rate": log.clicks / len(log),
         "features": len(log.feature_names),
-        "feature_coverage": log.feature_coverage,
+        "feature_coverage": log.feature_coverage if log.feature_names else 1.0,  # features are optional
         "randomised_share": float(log.randomised.mean()),
         "set_aside_share": accounting.lost_share,
     } | {name: assembly.faults.get(name, (0, ""))[0] for name, _, _ in FAULTS.values()}

@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -252,9 +252,11 @@ class Registry(Catalogue):
         if version.is_outside:
             outside.name_it(self.workspace, self._outside_folder(version))
         ranker = self.model(version)  # never point the alias at something that does not load
-        if isinstance(ranker, Ranker) and ranker.refused:
+        if isinstance(ranker, Ranker) and ranker.refused and ranker.inputs:
             # Plain MLflow reads only the model's own files, so the person's word must go there.
-            self.client.log_dict(version.run_id, replace(ranker, refused=None).to_dict(), "model/artifacts/ranker.json")
+            self.client.log_dict(
+                version.run_id, ranker.with_every_form_allowed().to_dict(), "model/artifacts/ranker.json"
+            )
             self.tag(number, {"features_only": f"allowed by {getpass.getuser()}"})
         with self.workspace.lock("champion"):
             moves = self.history()

@@ -1,6 +1,6 @@
 """Rebuild a registered version from its recorded data and settings, and compare the scores."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -49,7 +49,7 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
         study.calibrate()
         study.train()
         compared = study.recent.sample(MOST_COMPARED).by_logged_order()
-        own = replace(original, refused=None).forms.items()
+        own = original.with_every_form_allowed().forms.items()
         pairs = [(form, study.model.forms[name]) for name, form in own if name not in recipe.get("carried", ())]
         then, now = (np.concatenate([pair[side].score_items(compared) for pair in pairs]) for side in (0, 1))
     difference = float(np.abs(then - now).max())

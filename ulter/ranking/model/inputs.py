@@ -88,7 +88,10 @@ class InputReader:
 
     def of_lists(self, lists: Lists) -> Array:
         """(items, inputs)."""
-        matrix = self.of_features(self.candidates.features[lists.candidate])
+        if len(self.first_stage) == self.width:  # the form reads no feature, and the log may have none
+            matrix = np.empty((len(lists.candidate), self.width), np.float32)
+        else:
+            matrix = self.of_features(self.candidates.features[lists.candidate])
         if len(self.ranked):
             matrix[:, self.ranked] = list_ranks(matrix.take(self.ranked, axis=1), lists.offsets)
         matrix[:, self.first_stage] = np.log(lists.rank.astype(float))[:, None]

@@ -82,6 +82,10 @@ class Ranker(Form):
         forms = {CONTEXT: self} if self.context else {}
         return forms if self.refused else forms | {FEATURES_ONLY: replace(self, context=None) if forms else self}
 
+    def with_every_form_allowed(self) -> "Ranker":
+        """Without the gate's refusal. A model that learnt from no feature still has only its context form."""
+        return replace(self, refused=None) if self.inputs else self
+
     @cached_property
     def by_context(self) -> ModelScorer:
         return ModelScorer(self.scorer, self.context.scorer if self.context else None, self.refused)
@@ -135,7 +139,9 @@ class Ranker(Form):
         if FEATURES_ONLY not in failed:
             return self
         if champion and not champion.refused:
-            return replace(self, **{part.name: getattr(champion, part.name) for part in fields(Form)})
+            return replace(self, refused=None, **{part.name: getattr(champion, part.name) for part in fields(Form)})
+        if self.refused:
+            return self
         refused = f"This model's features-only form has never passed the gate. {failed[FEATURES_ONLY]}"
         return replace(self, refused=f"{refused} `ulter promote` allows it all the same.")
 
