@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import brentq
 from scipy.special import expit
 
 import ulter
@@ -163,6 +164,17 @@ class Shop:
         """Each query's order, as the service would give it."""
         rows = self.feature_table().assign(first_stage_position=self.first_stage.ravel() + 1)
         return np.argsort(-model.predict(rows).reshape(self.shape), axis=1, kind="stable")
+
+    def scores_of_an_equal_ranker(self) -> Array:
+        """By doc_id: appeal, with as much noise as makes its true DCG@10 that of the first stage."""
+        noise = self.rng.standard_normal(self.shape)
+        discount = 1 / np.log2(2 + np.arange(self.shape[1]))
+
+        def lead(size: float) -> float:
+            order = np.argsort(-self.appeal - size * noise, axis=1)
+            return float(self.traffic @ (np.take_along_axis(self.appeal, order, axis=1) - self.appeal) @ discount)
+
+        return (self.appeal + brentq(lead, 0, 10) * noise).ravel()
 
     def gain_by_query(self, order: Array) -> Array:
         """True clicks a page under this order, minus those under the first stage's."""

@@ -11,7 +11,7 @@ from ulter.config import Settings, study_settings
 from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import forms_of, if_any_passes
-from ulter.evaluation.gate import Hearing
+from ulter.evaluation.gate import Comparison
 from ulter.evaluation.holdout import days_against
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
@@ -63,8 +63,7 @@ class Study:
         """With an `outside` model, that is the challenger, and nothing is trained."""
         self.log, self.settings, self.precedent, self.placement = log, settings, precedent or Precedent(), placement
         self.regressor, self.outside = regressor, outside
-        if settings.train.context:
-            log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
+        log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
         gate, renewed = settings.gate, self.precedent.champion if self._renews_champion else None
         self.holdout_days = gate.holdout_days or days_against(renewed, log, gate.holdout, gate.min_effective_clicks)
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
@@ -154,7 +153,7 @@ class Study:
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
         champion, trained = self.judged_champion, self.model
-        verdicts = self._hearing(trained, champion).verdicts()
+        verdicts = self._comparison(trained, champion).verdicts()
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
         if getattr(trained, "refused", None) and isinstance(champion, Ranker) and not champion.refused:
@@ -184,10 +183,19 @@ class Study:
         holds += self._rematches(trained, [name for name in verdicts if name not in failed])
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
 
-    def _hearing(self, challenger: Any, rival: Any) -> Hearing:
+    def _comparison(self, challenger: Any, rival: Any) -> Comparison:
         options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments", "protect"})
         attempt = attempt_number(self.recent, self.precedent.windows)
-        return Hearing(challenger, rival, self.recent, self.bias, **options, attempt=attempt, not_leaks=ALREADY_GUARDED)
+        return Comparison(
+            challenger,
+            rival,
+            self.recent,
+            self.bias,
+            **options,
+            attempt=attempt,
+            not_leaks=ALREADY_GUARDED,
+            earlier=self.past,
+        )
 
     def _missing_for(self, model: Any) -> list[str]:
         """The features of `model` that the log no longer gives, or gives as another kind."""
@@ -232,7 +240,7 @@ class Study:
             f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
             for number, refused in self.precedent.rejected.items()
             if not self._missing_for(refused)
-            and not all(self._hearing(challenger, refused).verdict(form).promote for form in passed)
+            and not all(self._comparison(challenger, refused).verdict(form).promote for form in passed)
         ]
 
 

@@ -155,6 +155,10 @@ class Bias:
         """The mean attention at these positions, in the traffic that this was measured on."""
         return np.ones(len(positions))
 
+    def worth_of_a_click(self, positions: Array) -> Array:
+        """The clicks that a page gains for each one that the result at these positions would gain on its own."""
+        return np.ones(len(positions))
+
     def tally(self, log: ClickLog, weight: Array) -> Tally:
         """The log's sums, in cells that this model tells apart."""
         return log.tally(self.layout_of(log), weight, self.attention(log.rows()) if self.varies_in(log) else None)

@@ -60,6 +60,11 @@ class Cascade(Bias):
     def reach(self, positions: Array) -> Array:
         return self.present.take(positions, mode="clip")
 
+    def worth_of_a_click(self, positions: Array) -> Array:
+        """One more click is a gain only if no other result would have ended the visit, above it or below."""
+        stays = 1 - self.leaving * self.chance.take(positions, mode="clip")
+        return np.asarray(stays.prod() / stays)
+
     @property
     def habit(self) -> str:
         return f"People are taken to leave after {self.leaving:.0%} of clicks (the cascade model)."

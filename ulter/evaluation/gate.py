@@ -1,4 +1,4 @@
-"""`compare`: is the challenger better than the champion and the logged order, beyond reasonable doubt?"""
+"""`compare`: is the challenger better than the champion, the logged order and the first stage, beyond doubt?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,14 +11,16 @@ from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
-from ulter.evaluation.lift.contest import FEWEST_IMPRESSIONS, TAIL, Arena, unjudged_share
+from ulter.evaluation.history import History
+from ulter.evaluation.lift.discounts import ON_EARLIER_DAYS
+from ulter.evaluation.lift.estimator import FEWEST_IMPRESSIONS, TAIL, LiftEstimator, Lifts, unjudged_share
 from ulter.evaluation.lift.queries import moved_most
-from ulter.evaluation.outside import as_scorer, item_scores
-from ulter.evaluation.rules import Ruling, interval, lift_in_words, rule, weakest
+from ulter.evaluation.orders import CHAMPION, FIRST_STAGE, LOGGED, FirstStage, Order
+from ulter.evaluation.outside import as_scorer
+from ulter.evaluation.rules import Decision, decide, interval, lift_in_words, weakest
 from ulter.evaluation.verdict import Verdict
 from ulter.logs.log import ClickLog
 
-LOGGED = "the logged order"
 PROTECTED = ("conversion", "value")
 
 
@@ -42,7 +44,7 @@ def compare(
 ) -> Verdict:
     """Judge a challenger on the part of `log` that is later than anything either ranker has seen.
 
-    To be promoted it must beat both the champion and the order that users were shown.
+    To be promoted it must beat the champion, the order that users were shown, and the first stage's order.
 
     Args:
         challenger, champion: a Ranker; a LightGBM, XGBoost, CatBoost, scikit-learn or MLflow model; a function of a
@@ -65,7 +67,7 @@ def compare(
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
     if form is not None and form not in forms_of(challenger):
         raise SettingsError(f"form: the challenger has only {' and '.join(map(repr, forms_of(challenger)))}.")
-    hearing = Hearing(
+    comparison = Comparison(
         challenger,
         champion,
         log,
@@ -80,12 +82,21 @@ def compare(
         not_leaks=not_leaks,
         protect=protect,
     )
-    return hearing.verdict(form) if form else if_all_pass(hearing.verdicts())
+    return comparison.verdict(form) if form else if_all_pass(comparison.verdicts())
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """One challenger against one champion. Its forms share the window, its sums and its checks. See `compare`."""
+class Rival:
+    """An order to beat, the impressions that can judge that, and what they show."""
+
+    order: Order
+    estimator: LiftEstimator
+    lifts: Lifts
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One challenger against its rivals. Its forms share the holdout, its sums and its checks. See `compare`."""
 
     challenger: Any
     champion: Any
@@ -100,7 +111,10 @@ class Hearing:
     protect: Sequence[str]
     label: Label | None = None
     trained_until: Any = None
-    _arenas: dict[ClickLog, Arena] = field(default_factory=dict)
+    earlier: ClickLog | None = None  # what the checks may look back on; by default, all that was read with `log`
+    _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
+    _logged: Order = field(default_factory=lambda: Order(LOGGED))
+    _first_stage: Order = field(default_factory=lambda: FirstStage(FIRST_STAGE))
 
     def verdicts(self) -> dict[str, Verdict]:
         return {form: self.verdict(form) for form in forms_of(self.challenger)}
@@ -122,94 +136,175 @@ class Hearing:
         return ordered_part(self._unseen[0])
 
     @cached_property
-    def _doubts(self) -> list[str]:
-        unseen = self._unseen[0]
-        about_features = feature_doubts(unseen, self._models, self.bias, self.not_leaks)
-        return about_features + _failed_checks(unseen, self.bias, self._counted)
+    def _feature_doubts(self) -> list[str]:
+        return feature_doubts(self._unseen[0], self._models, self.bias, self.not_leaks)
 
-    def _arena(self, part: ClickLog) -> Arena:
-        if part not in self._arenas:
-            tail = TAIL / max(self.attempt * (self.attempt - 1), 1)
-            self._arenas[part] = Arena(part, self._counted, self.bias, self.k, tail, self.segments, self.protect)
-        return self._arenas[part]
+    @cached_property
+    def _failed_checks(self) -> list[str]:
+        return _failed_checks(self._unseen[0], self.bias, self._counted)
+
+    @cached_property
+    def _history(self) -> History | None:
+        if self.bias is None:
+            return None
+        return History.before(self._unseen[0], self.bias, self.earlier)
+
+    def _estimator(self, part: ClickLog) -> LiftEstimator:
+        if part not in self._estimators:
+            self._estimators[part] = LiftEstimator(
+                judged=part,
+                label=self._counted,
+                bias=self.bias,
+                k=self.k,
+                tail=TAIL / max(self.attempt * (self.attempt - 1), 1),
+                segment_columns=self.segments,
+                protect=self.protect,
+                history=self._history,
+                first_stage=self._first_stage,
+            )
+        return self._estimators[part]
+
+    def _rivals(self, challenger: Order, champion: Order | None) -> dict[str, Rival]:
+        """By name, the main one first. The first stage is left out while it is the logged order."""
+        unseen, ordered = self._unseen[0], self._ordered[0]
+        pairs = []
+        if champion:
+            pairs.append((champion, self._estimator(ordered if challenger.model is None else unseen)))
+        if ordered.impressions >= FEWEST_IMPRESSIONS and not (champion and challenger.model is None):
+            estimator = self._estimator(ordered)
+            pairs.append((self._logged, estimator))
+            if not estimator.is_first_stage(self._logged):
+                pairs.append((self._first_stage, estimator))
+        return {order.name: Rival(order, own, own.lifts(challenger, order)) for order, own in pairs}
 
     def verdict(self, form: str) -> Verdict:
-        """This form of the challenger, against what its callers get from the champion, and the logged order."""
-        k, bias = self.k, self.bias
-        models = {"champion": rival_of(form, self.champion), "challenger": forms_of(self.challenger)[form]}
-        (unseen, kind, notes), (ordered, order_notes) = self._unseen, self._ordered
-        three_way = all(model is not None for model in models.values())
-        judged = unseen if three_way else ordered
-        if (count := judged.impressions) < FEWEST_IMPRESSIONS:
+        """This form of the challenger, against what its callers get from the champion, and the other rivals."""
+        challenger = Order("the challenger", forms_of(self.challenger)[form])
+        champions_form = rival_of(form, self.champion)
+        champion = None if champions_form is None else Order(CHAMPION, champions_form)
+        unseen, kind, notes = self._unseen
+        ordered, order_notes = self._ordered
+        both_are_models = champion is not None and challenger.model is not None
+        count = (unseen if both_are_models else ordered).impressions
+        if count < FEWEST_IMPRESSIONS:
             reason = f"Only {count} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
             reasons = [reason, *notes, *order_notes]
-            return Verdict("not enough evidence", False, reasons, form=form, k=k, impressions=count)
-        doubts = self._doubts
+            return Verdict("not enough evidence", False, reasons, form=form, k=self.k, impressions=count)
+        doubts = self._feature_doubts + self._failed_checks
 
-        def scored(arena: Arena) -> list[Any]:
-            return [item_scores(role, model, arena.log) for role, model in models.items()]
+        rivals = self._rivals(challenger, champion)
+        decision = self._decision(rivals, doubts, lacks_logged_order=both_are_models and LOGGED not in rivals)
+        verdict = self._figures(challenger, rivals)
+        if champion and LOGGED in rivals:
+            verdict = self._with_champions_lifts(verdict, champion, rivals[LOGGED].estimator)
 
-        arena, rival = self._arena(judged), LOGGED if models["champion"] is None else "the champion"
-        theirs, ours = scored(arena)
-        contest = arena.contest(ours, theirs)
-        rulings = [rule(arena, contest, rival, self.margin, self.min_effective_clicks)]
-        lifts = [lift_in_words(contest.headline, arena, rival, kind)]
-        over_logged, champion_over_logged = (contest.headline if rival == LOGGED else None), None
-        changes_over_logged = contest.changes if rival == LOGGED else []
-
-        if three_way and ordered.impressions < FEWEST_IMPRESSIONS:
-            rulings.append(Ruling("not enough evidence", f"Too few impressions record {LOGGED} to judge against it."))
-        elif three_way:
-            live = self._arena(ordered)
-            theirs_live, ours_live = (theirs, ours) if live is arena else scored(live)
-            second = live.contest(ours_live, None)
-            over_logged, changes_over_logged = second.headline, second.changes
-            champion_over_logged = live.lift_of(f"DCG@{k}, the champion over {LOGGED}", theirs_live, None)
-            rulings.append(rule(live, second, LOGGED, self.margin, self.min_effective_clicks))
-            lifts.append(lift_in_words(over_logged, live, LOGGED, kind))
-            if champion_over_logged.high < 0:
-                lifts.append(
-                    f"The champion has fallen behind what users are shown ({interval(champion_over_logged)}): it "
-                    "is not deployed, or the live ranker has improved."
-                )
-
-        ruling = weakest(rulings)
-        if ruling.outcome == "better" and doubts:
-            why = "The challenger looks better, but a problem below must be put right first."
-            ruling = Ruling("not enough evidence", why)
-        elif ruling.outcome == "better":
-            rivals = rival if len(rulings) == 1 else f"{rival} and {LOGGED}"
-            why = f"The challenger is better than {rivals}, when it reranks the top {arena.window.depth}."
-            ruling = Ruling("better", why)
-        winners, losers = moved_most(arena, ours, theirs)
-        assumption = [bias.reason] if bias and bias.assumed else []
-        return Verdict(
-            ruling.outcome,
-            ruling.outcome == "better",
-            [ruling.why, *lifts, *doubts, *assumption, *notes, *order_notes],
-            contest.headline.lift,
-            contest.headline.low,
-            contest.headline.high,
+        reasons = [decision.why]
+        reasons += [lift_in_words(rival.lifts.headline, rival.estimator, name, kind) for name, rival in rivals.items()]
+        reasons += _about_the_champion(verdict, is_live=FIRST_STAGE in rivals)
+        reasons += doubts
+        if self.bias and self.bias.assumed:
+            reasons.append(self.bias.reason)
+        verdict = replace(
+            verdict,
+            outcome=decision.outcome,
+            promote=decision.outcome == "better",
+            reasons=[*reasons, *notes, *order_notes],
             form=form,
-            rival=rival,
-            over_logged=over_logged and replace(over_logged, name=f"DCG@{k}, over {LOGGED}", binding=True),
-            champion_over_logged=champion_over_logged,
-            k=k,
-            confidence=1 - 2 * arena.tail,
-            impressions=judged.impressions,
-            effective_clicks=arena.effective_clicks,
-            depth=arena.window.depth,
-            unjudged={role: unjudged_share(model, arena.window, k) for role, model in models.items()},
-            more_traffic=ruling.more_traffic,
-            metrics=[contest.headline, *arena.other_metrics(ours, theirs, contest)],
-            segments=contest.segments,
-            frequencies=arena.by_frequency(ours, theirs),
-            curves=contest.curves,
-            changes=contest.changes,
-            changes_over_logged=changes_over_logged,
+            more_traffic=decision.more_traffic,
+        )
+        why_no_size = self._why_no_size(rivals)
+        return verdict.without_sizes(why_no_size) if why_no_size else verdict
+
+    def _decision(self, rivals: dict[str, Rival], doubts: list[str], *, lacks_logged_order: bool) -> Decision:
+        decisions = [
+            decide(rival.estimator, rival.lifts, name, self.margin, self.min_effective_clicks)
+            for name, rival in rivals.items()
+        ]
+        if lacks_logged_order:
+            decisions.append(
+                Decision("not enough evidence", f"Too few impressions record {LOGGED} to judge against it.")
+            )
+        decision = weakest(decisions)
+        if decision.outcome != "better":
+            return decision
+        if doubts:
+            why = "The challenger looks better, but a problem below must be put right first."
+            return Decision("not enough evidence", why)
+        depth = next(iter(rivals.values())).estimator.window.depth
+        return Decision(
+            "better", f"The challenger is better than {' and '.join(rivals)}, when it reranks the top {depth}."
+        )
+
+    def _figures(self, challenger: Order, rivals: dict[str, Rival]) -> Verdict:
+        """A verdict with its numbers, and no outcome yet."""
+        main = next(iter(rivals.values()))
+        estimator, lifts = main.estimator, main.lifts
+        winners, losers = moved_most(estimator, challenger, main.order)
+        models = {"champion": main.order.model, "challenger": challenger.model}
+        verdict = Verdict(
+            outcome="not enough evidence",
+            promote=False,
+            reasons=[],
+            lift=lifts.headline.lift,
+            low=lifts.headline.low,
+            high=lifts.headline.high,
+            rival=main.order.name,
+            k=self.k,
+            confidence=1 - 2 * estimator.tail,
+            impressions=estimator.judged.impressions,
+            effective_clicks=estimator.effective_clicks,
+            depth=estimator.window.depth,
+            unjudged={role: unjudged_share(model, estimator.window, self.k) for role, model in models.items()},
+            metrics=[lifts.headline, *estimator.other_metrics(challenger, main.order, lifts)],
+            segments=lifts.segments,
+            frequencies=estimator.by_frequency(challenger, main.order),
+            curves=lifts.stress_tests,
+            changes=lifts.changes,
             winners=winners,
             losers=losers,
         )
+        if LOGGED not in rivals:
+            return verdict
+        logged = rivals[LOGGED].lifts
+        first_stage = rivals.get(FIRST_STAGE, rivals[LOGGED]).lifts
+        return replace(
+            verdict,
+            over_logged=replace(logged.headline, name=f"DCG@{self.k}, over {LOGGED}", binding=True),
+            over_first_stage=replace(first_stage.headline, name=f"DCG@{self.k}, over {FIRST_STAGE}", binding=True),
+            changes_over_logged=logged.changes,
+            changes_over_first_stage=first_stage.changes,
+        )
+
+    def _with_champions_lifts(self, verdict: Verdict, champion: Order, estimator: LiftEstimator) -> Verdict:
+        name = f"DCG@{self.k}, the champion over"
+        return replace(
+            verdict,
+            champion_over_logged=estimator.lift_of(f"{name} {LOGGED}", champion, self._logged),
+            champion_over_first_stage=estimator.lift_of(f"{name} {FIRST_STAGE}", champion, self._first_stage),
+            champion_changes_over_first_stage=estimator.changes(champion, self._first_stage),
+        )
+
+    def _why_no_size(self, rivals: dict[str, Rival]) -> str | None:
+        """Why no range for the change in clicks would be honest, if that is so."""
+        if self.bias is None:
+            return "There is no position curve to measure a change with."
+        if self._failed_checks:
+            return "A check on the log has failed, so its clicks cannot be trusted to measure a change."
+        if any(discount.name == ON_EARLIER_DAYS for rival in rivals.values() for discount in rival.lifts.discounts):
+            return "What people click has changed in the last few days, and nobody can tell whether that will last."
+        return None
+
+
+def _about_the_champion(verdict: Verdict, *, is_live: bool) -> list[str]:
+    """`is_live` says that something other than the first stage orders the pages."""
+    if is_live and verdict.champion_is_losing and verdict.champion_over_first_stage:
+        return [f"The champion is worse than {FIRST_STAGE} ({interval(verdict.champion_over_first_stage)})."]
+    if verdict.champion_is_behind and verdict.champion_over_logged:
+        return [
+            f"The champion has fallen behind what users are shown ({interval(verdict.champion_over_logged)}): it "
+            "is not deployed, or the live ranker has improved."
+        ]
+    return []
 
 
 def _label_of(model: Any) -> Label:

@@ -1,65 +1,80 @@
 """Which queries gain and lose most. Nothing here decides.
 
-A query's lift d is measured with a variance v, and true lifts vary around their mean m with a variance t. The best
-guess is then m + t / (t + v) x (d - m), so that a rare query with a lucky click does not top the list.
+Among hundreds of queries some always seem to lose by chance. So a query is named only if it passes the procedure of
+Benjamini and Hochberg (1995), which bounds the share of those named that are there by chance.
 """
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from ulter.arrays import TINY, Array
+from ulter.bias.bias import Z95
 from ulter.bias.evidence import common_queries
-from ulter.evaluation.lift.contest import Arena
+from ulter.evaluation.lift.estimator import LiftEstimator
+from ulter.evaluation.orders import Order
 from ulter.evaluation.verdict import QueryChange
 from ulter.logs.log import ClickLog
 from ulter.ranks import discounts
 
 LISTED, PAGE_TOP = 10, 5
 FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
+FEWEST_SEARCHES = 10  # in the holdout; fewer can show nothing, and would only raise the bar for the others
+FALSE_SHARE = 0.1
 MOST_CONSIDERED = 1000  # of the queries that moved most; counting the people behind every query takes seconds
 
 
 def moved_most(
-    arena: Arena, challenger: Array | None, rival: Array | None
+    estimator: LiftEstimator, challenger: Order, rival: Order
 ) -> tuple[list[QueryChange], list[QueryChange]]:
-    """The winners and the losers, each from the largest change down."""
-    window, log = arena.window, arena.log
+    """The winners and the losers, each from the largest sure change down."""
+    window, log = estimator.window, estimator.log
     if not log.queries.any():
         return [], []
-    by_rank = discounts(window.longest, arena.k)
-    before, after = window.placed(rival, by_rank), window.placed(challenger, by_rank)
-    relevance, moved = window.relevance(arena.curve), window.traffic * (after - before)
-    first_item = log.items.offsets[:-1]
-    of_list, queries = pd.factorize(log.candidates.query[log.items.candidate[first_item]])
-    of_item, searches = of_list[window.list_of], np.bincount(of_list, window.list_traffic)
-    lift = np.bincount(of_item, moved * relevance) / searches
-    noise = np.bincount(of_item, moved**2 * window.noise(arena.curve)) / searches**2
+    by_rank = discounts(window.longest, estimator.k)
+    before = window.placed(rival.scores(window), by_rank)
+    after = window.placed(challenger.scores(window), by_rank)
+    moved = window.traffic * (after - before)
 
-    mean = np.average(lift, weights=searches)
-    spread = np.average((lift - mean) ** 2 - noise, weights=searches**2)
-    if spread <= 0:  # queries differ by no more than noise, so every one would tie at the mean
+    first_item = log.items.offsets[:-1]
+    query_of_list, queries = pd.factorize(log.candidates.query[log.items.candidate[first_item]])
+    query_of_item = query_of_list[window.list_of]
+    searches = np.bincount(query_of_list, window.list_traffic)
+    usual = max(window.worth(before, estimator.curve) / searches.sum(), TINY)
+    change = np.bincount(query_of_item, moved * window.relevance(estimator.curve)) / searches / usual
+    error = np.sqrt(np.bincount(query_of_item, moved**2 * window.noise(estimator.curve))) / searches / usual
+    tested = np.flatnonzero((queries > 0) & (error > 0) & (searches >= FEWEST_SEARCHES))
+    if not len(tested):
         return [], []
-    shrunk = mean + spread / (spread + noise + TINY) * (lift - mean)
-    doubt = np.sqrt(spread * noise / (spread + noise + TINY))  # of `shrunk`
-    usual = max((window.traffic * before) @ relevance / searches.sum(), TINY)
+
+    def top_of_page(items: Array, order: Order) -> list[str]:
+        best_first = items[np.argsort(-order.scores(window)[items], kind="stable")]
+        return list(log.candidates.ids(log.items.candidate[best_first[:PAGE_TOP]], "doc_id"))
 
     def described(query: int) -> QueryChange:
-        lists = np.flatnonzero(of_list == query)
+        lists = np.flatnonzero(query_of_list == query)
         busiest = lists[window.list_traffic[lists].argmax()]
-        items = np.arange(*log.items.offsets[busiest : busiest + 2])
+        items = np.arange(log.items.offsets[busiest], log.items.offsets[busiest + 1])
         items = items[window.judged[items]]
-        docs = log.candidates.ids(log.items.candidate[items], "doc_id").to_numpy()
-        orders = (window.logged_order if scores is None else scores for scores in (rival, challenger))
-        pages = (docs[np.argsort(-order[items], kind="stable")][:PAGE_TOP].tolist() for order in orders)
-        text = log.candidates.ids(log.items.candidate[items[:1]], "query_id").iloc[0]
-        return QueryChange(text, round(searches[query]), float(shrunk[query] / usual), *pages)
+        return QueryChange(
+            query=log.candidates.ids(log.items.candidate[items[:1]], "query_id").iloc[0],
+            searches=round(searches[query]),
+            change=float(change[query]),
+            low=float(change[query] - Z95 * error[query]),
+            high=float(change[query] + Z95 * error[query]),
+            before=top_of_page(items, rival),
+            after=top_of_page(items, challenger),
+        )
 
-    def top(sign: int) -> list[QueryChange]:
-        chosen = np.flatnonzero((queries > 0) & (noise > 0) & (sign * shrunk > doubt) & (sign * lift > 0))
-        chosen = chosen[np.argsort(-sign * shrunk[chosen], kind="stable")][:MOST_CONSIDERED]
-        return [described(query) for query in chosen[_may_be_named(queries[chosen], arena.judged)][:LISTED]]
+    def named(sign: int) -> list[QueryChange]:
+        size, doubt = sign * change[tested], error[tested]
+        is_found = stats.false_discovery_control(stats.norm.sf(size / doubt)) < FALSE_SHARE
+        sure_size = size - Z95 * doubt
+        ranked = np.argsort(-sure_size, kind="stable")
+        chosen = tested[ranked[(is_found & (sure_size > 0))[ranked]]][:MOST_CONSIDERED]
+        return [described(query) for query in chosen[_may_be_named(queries[chosen], estimator.judged)][:LISTED]]
 
-    return top(1), top(-1)
+    return named(1), named(-1)
 
 
 def _may_be_named(queries: Array, log: ClickLog) -> Array:

@@ -93,9 +93,14 @@ class Window:
             depth += 1
         return depth
 
-    def placed(self, scores: Array | None, by_rank: Array) -> Array:
-        """What each item gets from its rank under `scores`, or in the logged order given None."""
-        scores = self.logged_order if scores is None else scores
+    @cached_property
+    def slots(self) -> Array:
+        """The position on the page of each rank, from the top. A pinned result leaves a gap."""
+        known = self.log.positions[: self.longest]
+        return np.concatenate([known, known[-1] + np.arange(1, self.longest - len(known) + 1)])
+
+    def placed(self, scores: Array, by_rank: Array) -> Array:
+        """What each item gets from its rank under `scores`."""
         values = np.zeros(len(scores))
         values[self.judged] = value_of_rank(scores[self.judged], self.offsets, by_rank)
         return values
@@ -139,17 +144,27 @@ class Window:
         other.label, other._by_curve = label, {}
         return other
 
+    def part(self, members: Array, bias: Bias) -> "Window":
+        """Some of its impressions, judged to the same depth."""
+        return Window(self.log.select(members), self.label, bias, self.depth)
+
+    def worth(self, gains: Array, bias: Bias) -> float:
+        """An order's worth over all the impressions, given what each item's rank is worth in it."""
+        return float((self.traffic * gains) @ self.relevance(bias))
+
     def relevance(self, bias: Bias) -> Array:
         return np.sum([part.response.worth * part.relevance for part in self._corrected(bias)], axis=0)
 
     def noise(self, bias: Bias) -> Array:
-        """The variance of each item's relevance, were it an average result: a rare hit cannot tell its own."""
+        """The variance of each item's relevance. It is at least an average result's: no hits are no proof of none."""
         sizes = self.tally.values_of_conversions()
         variance = np.zeros(len(self.list_of))
         for part in self._corrected(bias):
             rate = getattr(self.tally, part.response.outcome).sum() / part.exposure[np.isfinite(part.exposure)].sum()
             size = sizes @ sizes / max(sizes.sum(), TINY) if part.response.outcome == "value" else 1.0
-            variance += part.response.worth**2 * rate * size * self.weight.mean() / part.exposure
+            variance += (
+                part.response.worth**2 * np.maximum(rate, part.relevance) * size * self.weight.mean() / part.exposure
+            )
         return variance
 
     def effective_clicks(self, bias: Bias) -> float:

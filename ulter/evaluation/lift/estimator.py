@@ -1,0 +1,275 @@
+"""The numbers behind a verdict: one order against another, on one holdout. Nothing here decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ulter.arrays import Array, offsets_of
+from ulter.bias.bias import GUESS, Bias, Curves
+from ulter.bias.calibration import JOINT, top_rates
+from ulter.bias.estimators.guess import POSITION_SHARE
+from ulter.bias.label import CLICKS, CONVERSIONS, VALUE, Label
+from ulter.evaluation.history import History
+from ulter.evaluation.lift import changes
+from ulter.evaluation.lift.discounts import Discount, RaiseTest, RecentChangeTest
+from ulter.evaluation.lift.window import Weighed, Window
+from ulter.evaluation.orders import Order
+from ulter.evaluation.verdict import Estimate
+from ulter.logs.log import ClickLog
+from ulter.logs.screening import busy_users
+from ulter.ranks import discounts, value_of_rank
+
+TAIL = 0.025  # the chance that a first challenger passes by luck
+FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
+MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
+FREQUENT = 20  # earlier impressions of a query; from about there its own clicks outweigh the features
+POOL_QUERIES = 2000  # give the unjudged share to about 1%
+# Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
+BENDS = {"flatter": 0.8, "steeper": 1.25}
+ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
+WHOLE_RANGE = {"flatter": 0.0, "steeper": 1 / POSITION_SHARE}  # position explains none of the fall in clicks, or all
+LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
+LEAST_RELEVANCE = 1e-12  # a divisor in place of 0
+WITHOUT_BUSY_USERS = "loss of the busiest user ids"
+MOST_TRUSTING = "strongest trust bias that the log leaves open"
+
+
+@dataclass(frozen=True)
+class Lifts:
+    """One order against one rival.
+
+    Attributes:
+        headline: the lift in DCG@k under the click model, and `weighed` the same before it became an interval.
+        segments: the same for each segment.
+        stress_tests: the same under other curves, without the busiest users, and with each discount that was shown.
+        changes: in clicks, conversions and value.
+        discounts: those that a test has shown to be needed.
+    """
+
+    headline: Estimate
+    weighed: Weighed
+    segments: list[Estimate]
+    stress_tests: list[Estimate]
+    changes: list[Estimate]
+    discounts: list[Discount]
+
+
+@dataclass(frozen=True, eq=False)
+class LiftEstimator:
+    """A holdout, and how to measure lifts on it."""
+
+    judged: ClickLog
+    label: Label
+    bias: Bias | None
+    k: int
+    tail: float
+    segment_columns: Sequence[str] | None
+    protect: Sequence[str]  # the outcomes that a gain in clicks may not cost
+    history: History | None  # None if there is no curve
+    first_stage: Order
+
+    @cached_property
+    def log(self) -> ClickLog:
+        return self.judged.by_logged_order()
+
+    @cached_property
+    def curve(self) -> Bias:
+        return self.bias or Bias.assume(eta=0)
+
+    @cached_property
+    def window(self) -> Window:
+        return Window(self.log, self.label, self.curve)
+
+    @cached_property
+    def effective_clicks(self) -> float:
+        return self.window.effective_clicks(self.curve)
+
+    def is_first_stage(self, order: Order) -> bool:
+        """Whether this order is the first stage's on every list, as the logged one is until a model is live."""
+        ranks = np.arange(self.window.longest, dtype=float)
+        own, first_stage = (self.window.placed(one.scores(self.window), ranks) for one in (order, self.first_stage))
+        return np.array_equal(own, first_stage)
+
+    def lift_of(self, name: str, order: Order, rival: Order) -> Estimate:
+        """In DCG@k, less what the test on raised results shows to be too much."""
+        weighed = self._dcg(self.window, order, rival, self.curve)
+        test = self._raise_test(order, rival)
+        if test and test.is_shown:
+            weighed = changes.discounted_by(test.discount(self._dcg_by_rank(test.window)), weighed)
+        return Estimate.of(name, weighed, self.tail)
+
+    def lifts(self, challenger: Order, rival: Order) -> Lifts:
+        main = self._dcg(self.window, challenger, rival, self.curve)
+        segments = [
+            Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL / len(self._segments), binding=True)
+            for name, part in self._segments
+        ]
+        stress_tests = [
+            Estimate.of(name, self._dcg(self.window, challenger, rival, curve), self.tail, binding=binding)
+            for name, curve, binding in self._other_curves
+        ]
+        if self._without_busy_users:
+            weighed = self._dcg(self._without_busy_users, challenger, rival, self.curve)
+            stress_tests.append(Estimate.of(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
+        shown = [discount for discount in self._dcg_discounts(challenger, rival) if discount.is_shown]
+        for discount in shown:
+            stress_tests.append(
+                Estimate.of(discount.name, changes.discounted_by(discount, main), self.tail, binding=True)
+            )
+        headline = Estimate.of(f"DCG@{self.k}", main, self.tail)
+        return Lifts(headline, main, segments, stress_tests, self.changes(challenger, rival), shown)
+
+    def changes(self, order: Order, rival: Order) -> list[Estimate]:
+        """In each outcome that the log has."""
+        curves = [self.curve, *(curve for _, curve, binding in self._other_curves if binding)]
+        test, discount = self._raise_test(order, rival), None
+        if test:
+            by_rank = self.curve.at(test.window.slots).alpha[0] * changes.is_shown(test.window)
+            by_rank *= self.curve.worth_of_a_click(test.window.slots)
+            discount = test.discount(by_rank, total=test.window.tally.click.sum())
+        ours, theirs = order.scores(self.window), rival.scores(self.window)
+        found = []
+        for window in self._outcomes:
+            is_protected = bool(self.label.click and window.label.parts.keys() & self.protect)
+            found.append(changes.change(window, curves, ours, theirs, discount, binding=is_protected))
+        return found
+
+    def by_frequency(self, challenger: Order, rival: Order) -> list[Estimate]:
+        return [
+            Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL) for name, part in self._frequencies
+        ]
+
+    def other_metrics(self, challenger: Order, rival: Order, lifts: Lifts) -> list[Estimate]:
+        """The same two orders by other measures, which inform and never decide."""
+        window, bias, tail = self.window, self.curve, self.tail
+        ours, theirs = challenger.scores(window), rival.scores(window)
+        ranks = np.arange(1.0, window.longest + 1)
+        mean_rank = window.weigh(window.placed(theirs, ranks), window.placed(ours, ranks), bias)
+        ips = lifts.weighed
+        if bias.trust == "measured":  # plain inverse weights know nothing of trust
+            plain = replace(
+                bias, alpha=bias.rate, beta=0 * bias.beta, draws=Curves(bias.rate[None], 0 * bias.beta[None])
+            )
+            ips = self._dcg(window, challenger, rival, plain)
+        return [
+            Estimate.of(f"DCG@{self.k}, IPS", ips, tail),
+            Estimate.of(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, LEAST_RELEVANCE)),
+            Estimate.of("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, LEAST_RELEVANCE)),
+            Estimate.of(f"Expected {self.label.noun}", changes.expected(window, bias, ours, theirs), tail),
+        ]
+
+    @cached_property
+    def _outcomes(self) -> list[Window]:
+        shown = [label for label in (CLICKS, CONVERSIONS, VALUE) if label.is_in(self.log)]
+        return [self.window.counting(label) for label in shown if label.of(self.window.tally).any()]
+
+    def _dcg_by_rank(self, window: Window) -> Array:
+        return discounts(window.longest, self.k)
+
+    def _dcg(self, window: Window, challenger: Order, rival: Order, curve: Bias) -> Weighed:
+        """`window` is the whole holdout's, or a part of it."""
+        items = slice(None) if window is self.window else self.log.items_of(window.log)
+        by_rank = self._dcg_by_rank(window)
+        before = window.placed(rival.scores(self.window)[items], by_rank)
+        after = window.placed(challenger.scores(self.window)[items], by_rank)
+        return window.weigh(before, after, curve)
+
+    @cached_property
+    def _raise_tests(self) -> dict[tuple[Order, Order], RaiseTest | None]:
+        return {}
+
+    def _raise_test(self, order: Order, rival: Order) -> RaiseTest | None:
+        if self.history and (order, rival) not in self._raise_tests:
+            self._raise_tests[order, rival] = RaiseTest.of(self.history, order, rival)
+        return self._raise_tests.get((order, rival))
+
+    def _dcg_discounts(self, challenger: Order, rival: Order) -> list[Discount]:
+        if self.history is None:
+            return []
+        found = []
+        by_rank = self._dcg_by_rank(self.history.window)
+        raise_test = self._raise_test(challenger, rival)
+        if raise_test:
+            found.append(raise_test.discount(by_rank))
+        recent_change = RecentChangeTest.of(self.history, challenger, self.first_stage)
+        if recent_change:
+            found.append(recent_change.discount(by_rank, allow_for_trend=not self.is_first_stage(rival)))
+        return found
+
+    @cached_property
+    def _segments(self) -> list[tuple[str, Window]]:
+        log, parts, columns = self.window.log, [], self.segment_columns
+        for column in [name for name in ["device"] if name in log.labels] if columns is None else columns:
+            codes, names = log.segment(column)
+            sizes = np.bincount(codes)
+            parts += [
+                (f"{column} = {names[code] or '(missing)'}", self.window.part(codes == code, self.curve))
+                for code in np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
+                if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
+            ]
+        return parts
+
+    @cached_property
+    def _frequencies(self) -> list[tuple[str, Window]]:
+        """By how often the query was asked in the rest of the log, if that was read with the window."""
+        queries, others = self.log.queries, self.judged.rest()
+        if not queries.any() or not others.impressions:
+            return []
+        asked = pd.Series(others.queries).value_counts(sort=False).reindex(queries, fill_value=0).to_numpy()
+        groups = {"Frequent": asked >= FREQUENT, "Rare": (asked > 0) & (asked < FREQUENT), "New": asked == 0}
+        return [
+            (f"{name} queries ({mine.mean():.0%} of searches)", self.window.part(mine, self.curve))
+            for name, group in groups.items()
+            if (mine := group & (queries > 0)).sum() >= FEWEST_IMPRESSIONS
+        ]
+
+    @cached_property
+    def _without_busy_users(self) -> Window | None:
+        log = self.window.log
+        if not len(busy := busy_users(log)):
+            return None
+        rest = ~np.isin(log["user_id"], busy)
+        return (
+            self.window.part(rest, self.curve)
+            if rest.sum() >= max(LEAST_REST * len(rest), FEWEST_IMPRESSIONS)
+            else None
+        )
+
+    @cached_property
+    def _other_curves(self) -> list[tuple[str, Bias, bool]]:
+        """Each curve that could be the true one, and whether promotion depends on it."""
+        log, bias = self.window.log, self.bias
+        if bias is None:
+            return []
+        bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(bias.method, BENDS)
+        unsure = bias.trust == "unmeasured"
+        curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
+        if bias.trust != "measured":
+            curves.append((MOST_TRUSTING, bias.most_trusting(top_rates(log, bias)), True))
+        return curves
+
+
+def unjudged_share(model: Any, window: Window, k: int) -> float | None:
+    """The share of the model's top k, among all known results of a query, that the window never judged."""
+    log = window.log
+    judged = np.diff(window.offsets)[window.impression_list]
+    everything_shown = log["candidate_count"].any() and (log["candidate_count"] <= judged).all()
+    if everything_shown or (model is None and window.depth >= k):
+        return 0.0
+    if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
+        return None
+    traffic = pd.Series(window.weight).groupby(log.queries).sum().iloc[:POOL_QUERIES]
+    if (pool := log.candidates.pool(traffic.index.to_numpy())) is None or not len(pool[0]):
+        return None
+    query, result, features = pool
+    queries, sizes = np.unique(query, return_counts=True)
+    known = pd.Index(result).isin(log.candidates.result_keys(window.items.candidate[window.judged]))
+    scores = known.astype(float) if model is None else model.score_features(log.candidates, features)
+    in_top = value_of_rank(scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)) * np.repeat(
+        traffic[queries].to_numpy(), sizes
+    )
+    return float(in_top[~known].sum() / in_top.sum())

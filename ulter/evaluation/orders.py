@@ -1,0 +1,42 @@
+"""The orders that the gate compares: a model's, the logged one, and the first stage's."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.evaluation.lift.window import Window
+from ulter.evaluation.outside import item_scores
+from ulter.features.first_stage import first_stage_ranks
+
+LOGGED = "the logged order"
+FIRST_STAGE = "the first stage"
+CHAMPION = "the champion"
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """A way to order the results of any window. With no `model` it is the logged order."""
+
+    name: str  # as messages call it
+    model: Any = None
+    _scores: dict[Window, Array] = field(default_factory=dict)
+
+    def scores(self, window: Window) -> Array:
+        """One for each of the window's items; higher ranks first."""
+        if window not in self._scores:
+            self._scores[window] = self._score(window)
+        return self._scores[window]
+
+    def _score(self, window: Window) -> Array:
+        scores = item_scores(self.name.removeprefix("the "), self.model, window.log)
+        return window.logged_order if scores is None else scores
+
+
+class FirstStage(Order):
+    """The order that the reranker was given. A result whose place there is unknown keeps its logged one."""
+
+    def _score(self, window: Window) -> Array:
+        ranks = first_stage_ranks(window.log)
+        return np.where(np.isnan(ranks), window.logged_order, -ranks)
