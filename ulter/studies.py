@@ -13,6 +13,7 @@ from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import forms_of, if_any_passes
 from ulter.evaluation.gate import Comparison
 from ulter.evaluation.holdout import days_against
+from ulter.evaluation.outages import find_outages
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
 from ulter.features import FEATURES_ONLY
@@ -69,6 +70,7 @@ class Study:
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
+        self.outages = find_outages(log)
         self.unsent = unsent_features(log) if gate.serving_features is None else []
         self.bias: Bias | None = None
         self.carried: list[str] = []  # the forms of `model` that are the champion's
@@ -179,7 +181,8 @@ class Study:
                 f"The service is not sent {_listed(self.unsent)}, and reads no feature table, so a model that it "
                 "serves must do without. Send each feature with its result, or set serving_features in [gate]."
             )
-        holds = self._holds(missing) if verdict.promote or missing else []
+        holds = [str(outage) for outage in self.outages]
+        holds += self._holds(missing) if verdict.promote or missing else []
         holds += self._rematches(trained, [name for name in verdicts if name not in failed])
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
 
@@ -225,8 +228,8 @@ class Study:
             )
         if champion is not None and not isinstance(champion, Ranker) and getattr(self.model, "refused", None):
             holds.append(
-                "Only the context form passed, and an outside champion cannot stand in for the other, so callers that "
-                "send features alone would be refused. If all send context, promote it by hand."
+                "It passed only where it knows the query and the page, and an outside champion cannot stand in, so "
+                "callers that send features alone would be refused. If all send context, promote it by hand."
             )
         if unsent := [name for name, _ in _needs(self.model) if name in self.unsent]:
             holds.append(f"The challenger needs {_listed(unsent)}, so the service would refuse its callers' requests.")

@@ -207,3 +207,15 @@ def test_bad_requests_a_token_and_kill_9(tmp_path):
             os.kill(process.pid, signal.SIGKILL)
     log = ulter.read_log(folder / "data/clicks")
     assert len(ours) == 3 and (log.impressions, log.clicks) == (50, clicks)
+
+
+def test_the_history_has_every_version_that_served(workspace):
+    answer(workspace, "run")
+    client = Registry(Workspace.open(workspace)).client
+    client.copy_model_version("models:/ulter-ranker/1", "ulter-ranker")
+    with serving(workspace) as announced:
+        assert announced()["version"] == 1
+        for version in (2, 1):
+            client.set_registered_model_alias("ulter-ranker", "champion", version)
+            assert announced()["version"] == version
+    assert [move["after"] for move in answer(workspace, "status")["history"]] == [1, 2, 1]

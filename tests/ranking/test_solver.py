@@ -3,8 +3,10 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
@@ -122,3 +124,23 @@ def test_bad_input_is_refused(part, value):
     parts[part][0] = value
     with pytest.raises(DataError):
         PropensitySVMRank().fit(*parts)
+
+
+def test_score_is_minus_the_mean_rank_of_clicks_corrected_for_position():
+    X, qid = np.array([[3.0], [1.0], [2.0], [5.0], [1.0]]), list("abaab")
+    model = PropensitySVMRank(clip=1).fit(X, [0, 0, 0, 1, 0], qid)
+    score = model.score(X, [0, 1, 1, 0, 0], qid, propensity=[1, 0.5, 0.25, 1, 1])
+    assert score == pytest.approx(-(2 * 1.5 + 4 * 3) / (2 + 4))
+
+
+def test_a_grid_search_prefers_the_correction_that_is_true():
+    rng = np.random.default_rng(0)
+    X, qid = rng.standard_normal((20_000, 2)), np.arange(20_000) // 10
+    propensity = np.where(X[:, 1] > 0, 1.0, 0.2)  # the second feature only gets a result seen
+    clicks = (X[:, 0] > 0.5) & (rng.random(len(X)) < propensity)
+    search = GridSearchCV(PropensitySVMRank(), {"clip": [1.0, 0.0]}, cv=GroupKFold(3), error_score="raise")
+    with pytest.raises(DataError, match="enable_metadata_routing"):
+        search.fit(X, clicks, groups=qid, qid=qid, propensity=propensity)
+    with config_context(enable_metadata_routing=True):
+        search.fit(X, clicks, groups=qid, qid=qid, propensity=propensity)
+    assert search.best_params_ == {"clip": 0.0}

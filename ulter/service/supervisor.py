@@ -35,6 +35,8 @@ class Scout:
         self.last = workspace.private("serving") / "last.json"  # for a start while the registry is away
         self.lineup, self.complaint = Lineup(), ""
         self._registry: Registry | None = None
+        self._in_history: int | None = None  # the latest champion that the history is known to hold
+        self._history_complaint = ""
 
     def start(self) -> None:
         try:
@@ -60,7 +62,7 @@ class Scout:
     def _follow(self) -> None:
         with store.reaching():
             registry = self._registry = self._registry or Registry(self.workspace)
-            champion, wanted = registry.champion(), self.settings.challenger
+            champion, wanted = self._champion(registry), self.settings.challenger
             challenger = registry.aliased(wanted) if isinstance(wanted, str) else wanted
             places = [
                 self._place(registry, number) for number in (champion, challenger if challenger != champion else None)
@@ -73,6 +75,21 @@ class Scout:
         with self.workspace.lock("serving"):
             write_atomically(self.last, json.dumps(lineup))
         self.lineup = lineup
+
+    def _champion(self, registry: Registry) -> int | None:
+        """A move made in MLflow enters the history before it is served, as the alias may move again unseen."""
+        champion = registry.champion()
+        if champion == self._in_history:
+            return champion
+        try:
+            moves = registry.history()
+        except Exception as error:  # a service that may only read the registry must still follow it
+            if str(error) != self._history_complaint:
+                progress.LOGGER.warning("The move to version %s cannot be put in the history: %s", champion, error)
+            self._history_complaint = str(error)
+            return champion
+        self._in_history = moves[-1].after if moves else None
+        return self._in_history
 
     def _place(self, registry: Registry, number: int | None) -> Place | None:
         if number is None:

@@ -1,10 +1,11 @@
 """Propensity SVM-Rank as a scikit-learn estimator."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -12,6 +13,7 @@ from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError, SettingsError
 from ulter.ranking.svm.shards import make_shards, on_threads
 from ulter.ranking.svm.solver import solve
+from ulter.ranks import value_of_rank
 
 
 class PropensitySVMRank(BaseEstimator):
@@ -34,6 +36,10 @@ class PropensitySVMRank(BaseEstimator):
     Attributes:
         coef_, objective_, duality_gap_, and n_iter_ (passes over X).
     """
+
+    # With metadata routing on, scikit-learn's searches pass these on without being asked.
+    __metadata_request__fit: ClassVar = {"qid": True, "propensity": True}
+    __metadata_request__score: ClassVar = {"qid": True, "propensity": True}
 
     def __init__(
         self,
@@ -62,17 +68,8 @@ class PropensitySVMRank(BaseEstimator):
         if qid is None:
             raise DataError("fit needs qid, which says which rows were shown together.")
         X = self._checked(X, reset=True)
-        clicks = _column(y, "clicks", X.shape[0], float)
-        if not (clicks.min() >= 0 and 0 < (total := clicks.sum()) < np.inf):
-            raise DataError("clicks must be counts, none negative or missing, and at least one above 0.")
-        clicked = np.flatnonzero(clicks > 0)
-        examined = np.ones(len(clicked))
-        if propensity is not None:
-            examined = np.maximum(_column(propensity, "propensity", len(clicks), float)[clicked], self.clip)
-        if bad := np.count_nonzero(~((examined > 0) & np.isfinite(examined))):
-            raise DataError(f"propensity must be positive on every clicked row, and is not on {bad:,}.")
-        weight = np.zeros(len(clicks))
-        weight[clicked] = self.C / total * clicks[clicked] / examined
+        clicks, examined = _feedback(y, propensity, X.shape[0], self.clip)
+        weight = self.C / clicks.sum() * clicks / examined
 
         rows, offsets = _lists(_column(qid, "qid", len(clicks), None))
         previous = getattr(self, "coef_", None) if self.warm_start else None
@@ -100,6 +97,27 @@ class PropensitySVMRank(BaseEstimator):
 
     decision_function = predict
 
+    def score(
+        self, X: ArrayLike, y: ArrayLike, qid: ArrayLike | None = None, propensity: ArrayLike | None = None
+    ) -> float:
+        """Minus the mean rank of the clicked rows, each weighted by 1 / propensity. The best possible is -1.
+
+        That is the paper's risk, divided by the sum of the weights. `clip` plays no part, so it can be tuned by this.
+        """
+        if qid is None:
+            raise DataError(
+                "score needs qid, which says which rows were shown together. For a scikit-learn search to pass it on, "
+                "call sklearn.set_config(enable_metadata_routing=True)."
+            )
+        scores = self.predict(X)
+        clicks, examined = _feedback(y, propensity, len(scores), clip=0.0)
+        weight = clicks / examined
+        rows, offsets = _lists(_column(qid, "qid", len(scores), None))
+        if rows is not None:
+            scores, weight = scores[rows], weight[rows]
+        ranks = value_of_rank(scores, offsets, np.arange(1.0, np.diff(offsets).max() + 1))
+        return -float(np.average(ranks, weights=weight))
+
     def _checked(self, X: Any, *, reset: bool) -> Any:
         try:
             # NaN shows in the solver's first sums, which saves a pass over X.
@@ -119,6 +137,20 @@ class PropensitySVMRank(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = True
         return tags
+
+
+def _feedback(y: ArrayLike, propensity: ArrayLike | None, rows: int, clip: float) -> tuple[Array, Array]:
+    """Each row's clicks and its propensity, checked. A row with no click gets a propensity of 1."""
+    clicks = _column(y, "clicks", rows, float)
+    if not (clicks.min() >= 0 and 0 < clicks.sum() < np.inf):
+        raise DataError("clicks must be counts, none negative or missing, and at least one above 0.")
+    if propensity is None:
+        return clicks, np.ones(rows)
+    examined = np.where(clicks > 0, np.maximum(_column(propensity, "propensity", rows, float), clip), 1.0)
+    unusable = np.count_nonzero(~((examined > 0) & np.isfinite(examined)))
+    if unusable:
+        raise DataError(f"propensity must be positive on every clicked row, and is not on {unusable:,}.")
+    return clicks, examined
 
 
 def _column(values: Any, name: str, size: int, dtype: Any) -> Array:

@@ -62,14 +62,13 @@ class Service:
 
     def routes(self) -> list[Route]:
         posts = {"/rerank": self.rerank, "/feedback": self.feedback, "/invocations": self.invocations}
-        description, page = answer(openapi()), HTMLResponse(openapi_page())
         return [
             *(Route(path, self._guarded(path, endpoint), methods=["POST"]) for path, endpoint in posts.items()),
             Route("/metrics", self._guarded("/metrics", self.prometheus)),
             *(Route(path, self.health) for path in ("/health", "/ping")),
             Route("/ready", self.ready),
-            Route("/openapi.json", lambda _: description),
-            Route("/docs", lambda _: page),
+            Route("/openapi.json", lambda _: answer(openapi(self.reranker.model))),
+            Route("/docs", lambda _: HTMLResponse(openapi_page(self.reranker.model))),
         ]
 
     def _guarded(self, path: str, endpoint: Endpoint) -> Endpoint:

@@ -7,7 +7,9 @@ import jinja2
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
 import ulter
+from ulter.ranking.model.scoring import FIRST_STAGE
 from ulter.service.results import MOST_RESULTS
+from ulter.sources.schema import normalise
 
 MOST_BYTES = {"/rerank": 8 * 2**20, "/feedback": 2**16, "/invocations": 64 * 2**20}
 Id = SkipValidation[str | int]  # `checked_id` looks at it, as it does for Python's callers
@@ -28,7 +30,6 @@ class RerankRequest(Body):
         max_length=MOST_RESULTS,
         description=f"Up to {MOST_RESULTS:,}, in the first stage's order. Each has a doc_id and its features, with "
         "null for a missing value. One with pinned: true keeps its slot.",
-        examples=[[{"doc_id": "a", "bm25": 7.1}, {"doc_id": "b", "bm25": 6.4}]],
     )
 
 
@@ -69,7 +70,21 @@ def _json(model: type[Body], description: str) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
-def openapi() -> dict[str, Any]:
+def example_request(model: object) -> dict[str, object]:
+    """A whole /rerank request that this model can score. Its values are made up, as the page needs no token."""
+    categories = getattr(model, "categorical", None) or ()
+    sent_elsewhere = (FIRST_STAGE, "doc_id", *RerankRequest.model_fields)
+    features = [name for name in getattr(model, "features", None) or () if normalise(name) not in sent_elsewhere]
+    results = [
+        {"doc_id": doc_id} | {name: "example" if name in categories else number for name in features}
+        for doc_id, number in (("a", 1.0), ("b", 0.0))
+    ]
+    return {"impression_id": "r1", "query_id": "lamp", "results": results}
+
+
+def openapi(champion: object = None) -> dict[str, Any]:
+    """The service's description, with an example that suits the champion."""
+
     def post(path: str, summary: str, request: type[Body], answer: type[Body]) -> dict[str, Any]:
         body = _json(request, f"Up to {MOST_BYTES[path]:,} bytes.") | {"required": True}
         responses = {"200": _json(answer, "Done."), "4XX": _json(Refusal, "Refused.")}
@@ -79,6 +94,7 @@ def openapi() -> dict[str, Any]:
         return {method: {"summary": summary, "responses": {"200": {"description": "Done."}}}}
 
     paths = post("/rerank", "Order a page", RerankRequest, RerankAnswer)
+    paths["/rerank"]["post"]["requestBody"]["content"]["application/json"]["example"] = example_request(champion)
     paths |= post("/feedback", "Report a click or a conversion, however late", FeedbackRequest, FeedbackAnswer)
     paths |= {
         "/invocations": plain("post", "Score rows, as MLflow's scoring server does. Nothing is recorded"),
@@ -99,7 +115,7 @@ def openapi() -> dict[str, Any]:
     }
 
 
-def openapi_page() -> str:
+def openapi_page(champion: object = None) -> str:
     """Made here, since the usual viewers fetch their scripts from the internet."""
     template = (resources.files("ulter.service.web") / "openapi.html").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True).from_string(template).render(api=openapi())
+    return jinja2.Environment(autoescape=True).from_string(template).render(api=openapi(champion))

@@ -1,0 +1,103 @@
+"""Clicks that have stopped or collapsed in a log's latest days. The usual cause is broken tracking."""
+
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ulter.arrays import TINY, Array
+from ulter.logs.log import ClickLog
+from ulter.sources.schema import DAY
+
+COLLAPSED = 1 / 3  # of the usual click rate; a new ranker, a holiday or a sale moves it far less
+ORDINARY_DIP = 2 / 3  # of the usual click rate; a collapse must be clearly below this too
+CHANCE = 1e-4  # of calling one such dip a collapse; it is small because every first day is tried
+USUAL_DAYS = 28
+
+
+class Outage(NamedTuple):
+    """The rates are shares of pages with a click. `device` is None if the whole site is affected."""
+
+    device: str | None
+    since: datetime
+    rate: float
+    usual_rate: float
+
+    def __str__(self) -> str:
+        pages = "pages" if self.device is None else f'pages on the device "{self.device}"'
+        share = f"only {self.rate:.1%} of" if self.rate else "none of the"
+        return (
+            f"Click tracking looks broken: since {self.since:%Y-%m-%d}, {share} {pages} got a click, "
+            f"against {self.usual_rate:.0%} before."
+        )
+
+
+class _Traffic(NamedTuple):
+    """For each of several periods. A sampled log counts as the unweighted pages that it is worth."""
+
+    pages: Array
+    clicked: Array
+
+    @property
+    def rate(self) -> Array:
+        return self.clicked / self.pages
+
+
+def find_outages(log: ClickLog) -> list[Outage]:
+    """The whole site's outage, or else one for each device that has one. An undated log has no latest days."""
+    if log.times is None:
+        return []
+    whole_site = _outage(log, None)
+    if whole_site and not whole_site.rate:
+        return [whole_site]
+    codes, devices = log.segment("device" if "device" in log.labels else None)
+    present = np.unique(codes)
+    by_device = [_outage(log.select(codes == code), devices[code] or "unknown") for code in present]
+    broken = [outage for outage in by_device if outage]
+    if len(broken) in (0, len(present)) and whole_site:
+        return [whole_site]
+    return broken
+
+
+def _outage(log: ClickLog, device: str | None) -> Outage | None:
+    """Try each day as the first broken one, and keep the day that parts the click rates most clearly."""
+    times, weights = log["time"], log.weights.astype(float)
+    age = (times.max() - times) // DAY
+    day = np.searchsorted(np.unique(age), age)  # 0 is the latest, and days with no traffic are skipped
+    by_day = [np.bincount(day, values) for values in (weights, weights**2, weights * (log["clicks"] > 0))]
+    running = np.pad(np.cumsum(by_day, axis=1), ((0, 0), (1, 0)))
+    days = day.max() + 1
+    lengths = np.arange(1, days)
+    latest = _traffic(running[:, lengths])
+    usual = _traffic(running[:, np.minimum(lengths + USUAL_DAYS, days)] - running[:, lengths])
+
+    collapsed = (latest.rate < COLLAPSED * usual.rate) & (_chance_of_so_few(latest, usual, ORDINARY_DIP) < CHANCE)
+    if not collapsed.any():
+        return None
+    clearest = np.where(collapsed, _contrast(latest, usual), -np.inf).argmax()
+    before = _Traffic(usual.pages[clearest], usual.clicked[clearest])
+    last_day = _Traffic(latest.pages[0], latest.clicked[0])
+    is_mended = _chance_of_so_few(last_day, before, COLLAPSED) > 1 - CHANCE
+    if is_mended:
+        return None
+    since = datetime.fromtimestamp(times[day < lengths[clearest]].min() / 1e6, UTC)
+    return Outage(device, since, float(latest.rate[clearest]), float(before.rate))
+
+
+def _traffic(sums: Array) -> _Traffic:
+    weight, squared_weight, clicked_weight = sums
+    pages = weight**2 / squared_weight
+    return _Traffic(pages, pages * clicked_weight / weight)
+
+
+def _chance_of_so_few(latest: _Traffic, usual: _Traffic, ratio: float) -> Array:
+    """That the latest days get so few of both periods' clicks, if their true rate is `ratio` times the usual."""
+    expected_share = ratio * latest.pages / (ratio * latest.pages + usual.pages)
+    return special.betainc(usual.clicked + TINY, latest.clicked + 0.5, 1 - expected_share)
+
+
+def _contrast(latest: _Traffic, usual: _Traffic) -> Array:
+    """The log-likelihood ratio of a rate for each period against one rate for both."""
+    pooled = (latest.clicked + usual.clicked) / (latest.pages + usual.pages)
+    return special.kl_div(latest.clicked, pooled * latest.pages) + special.kl_div(usual.clicked, pooled * usual.pages)
