@@ -33,6 +33,7 @@ from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.training import SOLVED
 from ulter.report.page import render
 from ulter.report.result import RunResult
+from ulter.report.summary import as_markdown
 from ulter.studies import Study
 
 
@@ -112,7 +113,7 @@ class Challenge:
     def run(self) -> None:
         workspace, result, standing = self.registry.workspace, self.result, self.standing
         study = self._study()
-        result.verdict, result.label = study.verdict, study.model.label
+        result.verdict, result.label, result.carried = study.verdict, study.model.label, study.carried
         result.model = study.model if isinstance(study.model, Ranker) else None
         result.learner = outside.flavour_of(self.entry[0]) if self.entry else study.model.learner
         result.drift = drift(study.recent, standing.profile) if standing.profile else []
@@ -131,6 +132,7 @@ class Challenge:
             )
             result.describe(log)
             study = Study(log, settings, precedent, placement, self.regressor, self.entry and outside.load(*self.entry))
+            result.outages = study.outages
             result.periods = {"Calibrated on" if self.entry else "Trained on": study.past.period}
             result.periods["Judged on"], result.previous_bias = study.recent.period, precedent.bias
             # Before training, so that a bad file of judgments costs no time.
@@ -155,9 +157,9 @@ class Challenge:
             "carried": study.carried,
             "champions": self.standing.champions,
         }
-        tags = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
+        notes = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
         entry = self.entry if self.code is None else outside.package(workspace, study.model, self.code)
-        return lifecycle.register(self.registry, self.result, recipe, profile(study.past), tags, entry)
+        return lifecycle.register(self.registry, self.result, recipe, profile(study.past), notes, entry)
 
 
 def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> None:
@@ -170,4 +172,4 @@ def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> Non
 
 
 def _leave_summary(result: RunResult) -> None:
-    create_markdown_artifact(result.as_markdown(), key="ulter-summary", description=result.title)
+    create_markdown_artifact(as_markdown(result, details=True), key="ulter-summary", description=result.title)

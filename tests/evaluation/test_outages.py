@@ -30,7 +30,7 @@ def outages(clicks):
 def test_clicks_that_stop_or_collapse_are_found_with_their_first_day(first_day, share):
     (outage,) = outages(losing(traffic(), first_day, share=share))
     assert outage.device is None
-    assert abs(outage.since - START - pd.Timedelta(days=first_day)) < pd.Timedelta(hours=3)
+    assert outage.since.date() == (START + pd.Timedelta(days=first_day)).date()
 
 
 @pytest.mark.parametrize("device", ["phone", "desktop"])
@@ -51,7 +51,7 @@ def test_mended_tracking_is_no_outage():
 def test_a_log_that_starts_to_keep_every_clickless_page_has_no_outage():
     clicks = losing(traffic(pages=8000), 0, share=0.9)
     is_sampled = (clicks.groupby("impression_id")["click"].transform("sum") == 0) & (clicks["impression_id"] < 6000)
-    kept = clicks.assign(sample_weight=np.where(is_sampled, 20, 1))[~is_sampled | (clicks["impression_id"] % 20 == 0)]
+    kept = clicks.assign(sample_weight=np.where(is_sampled, 19, 1))[~is_sampled | (clicks["impression_id"] % 19 == 0)]
     assert outages(kept) == []
 
 

@@ -70,13 +70,18 @@ def test_promote_unchanged_keep_and_refuse(workspace):
     kept = answer(workspace, "run")
     assert (kept["status"], kept["version"], kept["champion"]) == ("kept", 2, 1)
     assert "Drift since the champion" in (report := Path(kept["report"]).read_text())
-    assert "more clicks than today" in report and "No clear change in clicks against the champion" in report
+    assert "<h1>Version 2 is not promoted; version 1 stays</h1>" in report
+    assert "No clear change in clicks against version 1" in report
+    assert "more clicks than your first stage" in report
     client = registry(workspace).client
     assert {alias: int(number) for alias, number in client.get_registered_model("ulter-ranker").aliases.items()} == {
         "champion": 1,
         "challenger": 2,
     }
     run = client.get_run(kept["run_id"])
+    assert {"lift_over_first_stage", "percent_over_first_stage/clicks", "percent_over_logged/clicks"} <= set(
+        run.data.metrics
+    )
     assert {"lift", "validation_dcg/svm", "validation_dcg/naive", "propensity", "tuning/svm"} <= set(run.data.metrics)
     assert run.inputs.dataset_inputs[0].dataset.digest in kept["data_version"] and run.info.run_name.startswith(
         "v2 svm not promoted, v1 stays"
@@ -328,7 +333,8 @@ def test_text_from_the_log_stays_text(workspace):
     ]
     with get_client(sync_client=True) as client:
         summary = next(artifact.data for artifact in client.read_artifacts() if result["report"] in artifact.data)
-    assert all(line.startswith("    ") for line in summary.splitlines()[2:])
+    assert all(re.fullmatch("<p>.*</p>", paragraph) for paragraph in summary.split("\n\n"))
+    assert "<b>" not in summary
 
 
 def test_judgments_exports_and_live_tests_reach_the_version(workspace):

@@ -82,7 +82,19 @@ def test_the_nightly_flow_trains_a_teams_learner_and_mlflow_reads_plainly(worksp
     assert names == ["v2 Ours not promoted, v1 stays", "unchanged since v1, v1 stays", "v1 Ours promoted"]
     assert "not yet clear" in runs[0].data.tags["mlflow.note.content"]
     assert "Run by run" in Path(sorted((workspace / "reports").iterdir())[-1]).read_text()
-    assert not {"fingerprint", "window"} & set(client.get_model_version("ulter-ranker", "2").tags)
+    assert f"{runs[0].info.run_id}/artifacts/report.html)" in runs[0].data.tags["mlflow.note.content"]
+    for_people = {
+        "decision",
+        "reasons",
+        "lift",
+        "data_version",
+        "bias",
+        "rerank_depth",
+        "learner",
+        "outcome",
+        "outside",
+    }
+    assert set(client.get_model_version("ulter-ranker", "2").tags) == for_people
     answer(workspace, "promote", 2)
     client.copy_model_version("models:/ulter-ranker/1", "ulter-ranker")
     decisions = [row["decision"] for row in answer(workspace, "status")["decisions"]]

@@ -48,9 +48,10 @@ def run(context: typer.Context, as_json: JsonFlag = False) -> None:
         workspace = session.workspace
         _ = workspace.settings  # a mistake there should not wait for a server to start
         from ulter.flows import launch
+        from ulter.report.summary import as_lines
 
         result = launch.run(workspace)
-        session.show(result.to_dict(), ["", *result.summary()])
+        session.show(result.to_dict(), ["", *as_lines(result)])
 
 
 @app.command()
@@ -67,10 +68,11 @@ def judge(
         workspace = session.workspace
         _ = workspace.settings, as_moment(trained_until)
         from ulter.flows import launch
+        from ulter.report.summary import as_lines
 
         folder = session.locate(Path(model))
         result = launch.run(workspace, str(folder.resolve()) if folder.exists() else model, trained_until)
-        session.show(result.to_dict(), ["", *result.summary()])
+        session.show(result.to_dict(), ["", *as_lines(result)])
 
 
 @app.command()
@@ -79,6 +81,7 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
     with command(context, as_json) as session:
         from ulter.flows import launch
         from ulter.ops.demo import lesson, prepare
+        from ulter.report.summary import as_lines
 
         workspace = prepare(session.folder)
         result = launch.run(workspace)
@@ -87,7 +90,7 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
             result.to_dict() | asdict(learnt),
             [
                 "",
-                *result.summary(),
+                *as_lines(result),
                 "\nThe demo's clicks are simulated, so the truth is known. How often each position is seen:",
                 *table([asdict(point) for point in learnt.curve]),
                 "\nTrue NDCG@10 on unseen queries:",

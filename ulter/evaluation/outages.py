@@ -48,16 +48,17 @@ def find_outages(log: ClickLog) -> list[Outage]:
     """The whole site's outage, or else one for each device that has one. An undated log has no latest days."""
     if log.times is None:
         return []
-    whole_site = _outage(log, None)
-    if whole_site and not whole_site.rate:
-        return [whole_site]
     codes, devices = log.segment("device" if "device" in log.labels else None)
-    present = np.unique(codes)
-    by_device = [_outage(log.select(codes == code), devices[code] or "unknown") for code in present]
-    broken = [outage for outage in by_device if outage]
-    if len(broken) in (0, len(present)) and whole_site:
-        return [whole_site]
-    return broken
+    by_device = {code: _outage(log.select(codes == code), devices[code] or "unknown") for code in np.unique(codes)}
+    broken = {code: outage for code, outage in by_device.items() if outage}
+    whole_site = _outage(log, None)
+    if whole_site is None:
+        return list(broken.values())
+    # A quiet device may be broken too, with too few pages to show it alone.
+    elsewhere = ~np.isin(codes, list(broken)) & (log.times >= whole_site.since.timestamp() * 1e6)
+    clicked_elsewhere = log.weights[elsewhere & (log["clicks"] > 0)].sum()
+    others_work = clicked_elsewhere > COLLAPSED * whole_site.usual_rate * log.weights[elsewhere].sum()
+    return list(broken.values()) if broken and others_work else [whole_site]
 
 
 def _outage(log: ClickLog, device: str | None) -> Outage | None:
@@ -72,17 +73,16 @@ def _outage(log: ClickLog, device: str | None) -> Outage | None:
     latest = _traffic(running[:, lengths])
     usual = _traffic(running[:, np.minimum(lengths + USUAL_DAYS, days)] - running[:, lengths])
 
-    collapsed = (latest.rate < COLLAPSED * usual.rate) & (_chance_of_so_few(latest, usual, ORDINARY_DIP) < CHANCE)
+    collapsed = (latest.rate < COLLAPSED * usual.rate) & (_chance_of_so_few(latest, usual) < CHANCE)
     if not collapsed.any():
         return None
     clearest = np.where(collapsed, _contrast(latest, usual), -np.inf).argmax()
-    before = _Traffic(usual.pages[clearest], usual.clicked[clearest])
-    last_day = _Traffic(latest.pages[0], latest.clicked[0])
-    is_mended = _chance_of_so_few(last_day, before, COLLAPSED) > 1 - CHANCE
+    is_mended = latest.rate[0] > ORDINARY_DIP * usual.rate[clearest]
     if is_mended:
         return None
-    since = datetime.fromtimestamp(times[day < lengths[clearest]].min() / 1e6, UTC)
-    return Outage(device, since, float(latest.rate[clearest]), float(before.rate))
+    first_broken_day = times[day == lengths[clearest] - 1]
+    since = datetime.fromtimestamp(np.median(first_broken_day) / 1e6, UTC)
+    return Outage(device, since, float(latest.rate[clearest]), float(usual.rate[clearest]))
 
 
 def _traffic(sums: Array) -> _Traffic:
@@ -91,9 +91,10 @@ def _traffic(sums: Array) -> _Traffic:
     return _Traffic(pages, pages * clicked_weight / weight)
 
 
-def _chance_of_so_few(latest: _Traffic, usual: _Traffic, ratio: float) -> Array:
-    """That the latest days get so few of both periods' clicks, if their true rate is `ratio` times the usual."""
-    expected_share = ratio * latest.pages / (ratio * latest.pages + usual.pages)
+def _chance_of_so_few(latest: _Traffic, usual: _Traffic) -> Array:
+    """That the latest days get so few of both periods' clicks, if their true rate has only an ordinary dip."""
+    dipped = ORDINARY_DIP * latest.pages
+    expected_share = dipped / (dipped + usual.pages)
     return special.betainc(usual.clicked + TINY, latest.clicked + 0.5, 1 - expected_share)
 
 

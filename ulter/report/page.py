@@ -1,30 +1,32 @@
 """A run's result as one HTML file with no outside resources."""
 
+from functools import partial
 from importlib import resources
 
 import jinja2
 
 from ulter.report import charts, plain
 from ulter.report.result import RunResult
+from ulter.report.top import top_of
 
 
 def render(result: RunResult) -> str:
+    """The whole page. All text from the log is escaped."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["percent"] = plain.percent
+    environment.filters |= {"percent": plain.percent, "figure": plain.figure, "with_commands": plain.with_commands}
     template = environment.from_string((resources.files("ulter.report") / "report.html").read_text(encoding="utf-8"))
-    verdict, bias = result.verdict, result.bias
-    by_form = list(verdict.forms.values()) or [verdict] if verdict else []
+    bias = result.bias
     return template.render(
         run=result,
-        opening=plain.opening(result),
-        next_step=plain.next_step(result),
-        leading=result.leading,
-        judged=[own for own in by_form if own.metrics],
-        lift_chart=charts.lift_chart,
-        nights=charts.nights_chart(result.nights + result.tonight),
+        top=top_of(result),
+        leading=None if result.outages else result.leading,
+        judged=[own for own in result.forms.values() if own.metrics],
+        lift_chart=partial(charts.lift_chart, in_percent=result.has_size),
+        weights_chart=charts.weights_chart,
+        nights=charts.nights_chart(result.nights, result.tonight[0]) if result.tonight else [],
         bias=bias,
         curves=charts.curve_charts(bias, result.previous_bias) if bias else {},
-        models=[form for form in (result.model, result.model and result.model.context) if form],
+        models=[form for form in (result.model, result.model and result.model.context) if form and form.inputs],
     )

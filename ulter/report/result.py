@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from ulter.bias.bias import Bias
 from ulter.bias.label import CLICKS, Label
 from ulter.evaluation.drift import Drift
+from ulter.evaluation.outages import Outage
 from ulter.evaluation.verdict import Estimate, Verdict
+from ulter.features import CONTEXT
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
-from ulter.report.plain import opening
 from ulter.sources.accounting import Accounting
 
 
@@ -26,10 +27,12 @@ class Check:
 
 
 class Night(NamedTuple):
-    """One version's relative change against the logged order."""
+    """One version's relative change against the first stage, in one of its forms."""
 
     version: int
     day: str
+    promoted: bool
+    form: str
     noun: str
     share: float
     low: float
@@ -38,6 +41,8 @@ class Night(NamedTuple):
 
 @dataclass
 class RunResult:
+    """`model` is what was registered, and `carried` names those of its forms that are still the champion's."""
+
     data_version: str
     files: list[str]
     status: str = "failed"  # or promoted, kept, unchanged
@@ -56,6 +61,8 @@ class RunResult:
     bias: Bias | None = None
     previous_bias: Bias | None = None
     model: Ranker | None = None  # None too for a team's own
+    carried: list[str] = field(default_factory=list)
+    outages: list[Outage] = field(default_factory=list)
     learner: str = ""
     label: Label = CLICKS
     nights: list[Night] = field(default_factory=list)
@@ -77,11 +84,12 @@ class RunResult:
         self.text_columns = log.candidates.text_columns
 
     @property
-    def headline(self) -> str:
-        champion = f"version {self.champion}" if self.champion else "the logged order"
+    def decision(self) -> str:
+        champion = f"version {self.champion}" if self.champion else "today's order"
+        for_whom = ", for exports only" if self.served_pages_stay else " to champion"
         return {
-            "promoted": f"Version {self.version} is promoted to champion",
-            "kept": f"Version {self.version} is registered, and not promoted; {champion} stays",
+            "promoted": f"Version {self.version} is promoted{for_whom}",
+            "kept": f"Version {self.version} is not promoted; {champion} stays",
             "unchanged": f"Nothing has changed since version {self.version}; {champion} stays",
             "failed": "The run stopped, and promoted nothing",
         }[self.status]
@@ -95,26 +103,56 @@ class RunResult:
             "unchanged": f"unchanged since v{self.version}{stays}",
             "failed": "failed",
         }[self.status]
+        if self.outages:
+            what = f"tracking broken: {what}"
         return f"{what} {self.started:%Y-%m-%d %H:%M}"
 
     @property
-    def leading(self) -> Verdict | None:
-        """The verdict that is put into words: that on the context form, unless only the other passed."""
-        if self.verdict is None or not self.verdict.metrics:
-            return None
-        return max(self.verdict.forms.values(), key=lambda own: own.promote, default=self.verdict)
+    def forms(self) -> dict[str, Verdict]:
+        """The gate's own verdict on each form, without the run's holds."""
+        if self.verdict is None:
+            return {}
+        return self.verdict.forms or {self.verdict.form: self.verdict}
 
     @property
-    def change(self) -> Estimate | None:
-        """In the label, or in clicks if it is a mixed one, against the logged order."""
-        changes = self.leading.changes_over_logged if self.leading else []
+    def served(self) -> Verdict | None:
+        """The verdict on the form that `ulter serve` uses. Figures that chart across runs come from it."""
+        return self.forms.get(CONTEXT, self.verdict)
+
+    @property
+    def served_pages_stay(self) -> bool:
+        """Whether the version keeps the champion's context form, so that only exports gain."""
+        return CONTEXT in self.carried
+
+    @property
+    def leading(self) -> Verdict | None:
+        """The verdict that is put into words: that on the served form, unless only the other passed."""
+        return max(self.forms.values(), key=lambda own: (own.promote, own is self.served), default=None)
+
+    @property
+    def has_size(self) -> bool:
+        """Whether a change may be given in percent."""
+        return not self.outages and not any(own.no_size_because for own in self.forms.values())
+
+    def trusted(self, changes: list[Estimate]) -> list[Estimate]:
+        """These changes, or none if no percentage may be given."""
+        return changes if self.has_size else []
+
+    def in_label(self, changes: list[Estimate]) -> Estimate | None:
+        """The change in what the model was trained for, or in clicks if that is a mix."""
         return max(changes, key=lambda change: change.name == self.label.noun, default=None)
 
     @property
     def tonight(self) -> list[Night]:
-        if not (self.change and self.version):
-            return []
-        return [Night(self.version, f"{self.started:%Y-%m-%d}", self.change.name, *self.change.relative)]
+        """This run's figures for the chart across runs, with the form that `ulter serve` would use first."""
+        nights, version, day = [], self.version or 0, f"{self.started:%Y-%m-%d}"
+        for form, own in self.forms.items():
+            change = self.in_label(self.trusted(own.changes_over_first_stage))
+            promoted = self.status == "promoted" and own.promote
+            if change:
+                nights.append(Night(version, day, promoted, form, change.name, *change.relative))
+        has_context = self.model is None or self.model.context is not None
+        return sorted(nights, key=lambda night: (night.form == CONTEXT) != has_context)
 
     @property
     def bias_label(self) -> str:
@@ -126,6 +164,7 @@ class RunResult:
         """Under names that stay the same from run to run, so that they chart across retrains."""
         metrics: dict[str, float] = {**self.counts, "promoted": self.status == "promoted"}
         if self.counts:
+            metrics["tracking_broken"] = bool(self.outages)
             metrics["clicks_per_impression"] = self.counts["clicks"] / self.counts["impressions"]
         if verdict := self.verdict:
             metrics |= {
@@ -134,14 +173,22 @@ class RunResult:
                 "lift_high": verdict.high,
                 "effective_clicks": verdict.effective_clicks,
             }
-            lifts = {"lift_over_logged": verdict.over_logged, "champion_over_logged": verdict.champion_over_logged}
+            served = self.served or verdict
+            lifts = {
+                "lift_over_logged": verdict.over_logged,
+                "champion_over_logged": verdict.champion_over_logged,
+                "lift_over_first_stage": served.over_first_stage,
+                "champion_over_first_stage": served.champion_over_first_stage,
+            }
             for name, lift in lifts.items():
                 metrics |= {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high} if lift else {}
-            for form, own in (verdict.forms or {verdict.form: verdict}).items():
+            for form, own in self.forms.items():
                 metrics[f"lift/{form}"] = own.lift
                 metrics |= {f"lift/{form}/{part.name.split()[0].lower()}": part.lift for part in own.frequencies}
-            for change in self.leading.changes_over_logged if self.leading else ():
-                metrics[f"percent_over_logged/{change.name}"] = 100 * change.relative[0]
+            changes = {"logged": served.changes_over_logged, "first_stage": served.changes_over_first_stage}
+            for rival, own_changes in changes.items():
+                for change in self.trusted(own_changes):
+                    metrics[f"percent_over_{rival}/{change.name}"] = 100 * change.relative[0]
             for estimate in verdict.metrics[:1]:
                 metrics |= {"dcg_champion": estimate.champion, "dcg_challenger": estimate.challenger}
         for trial in self.model.trials if self.model else ():
@@ -153,44 +200,21 @@ class RunResult:
         metrics |= {f"check/{finding.name}": finding.size for finding in (self.bias.findings if self.bias else ())}
         return metrics | {f"true_ndcg/{role}": value for role, value in self.true_ndcg.items()}
 
-    def summary(self) -> list[str]:
-        lines = [f"{self.headline}.", *opening(self), *self.reasons, *self.retention]
-        details = {"Data": self.accounting and f"{self.accounting}; {self.counts['clicks']:,} clicks"}
-        if self.text_columns:
-            details["Unused"] = f"{', '.join(self.text_columns[:8])}: text is a feature only if `categorical` names it"
-        if self.bias:
-            details["Bias"] = self.bias.reason + (
-                " Trust bias was found, and corrected." if self.bias.trust == "measured" else ""
-            )
-            details["Noted"] = " ".join(str(finding) for finding in self.bias.findings if finding.level == "noted")
-        if self.model:
-            table = ", ".join(f"{trial['learner']} {trial['fit']:.3f}" for trial in self.model.trials if trial["best"])
-            details["Model"] = f"{self.model.learner}" + (
-                f" (correlation with validation {self.label.noun}: {table})" if table else ""
-            )
-        details["Judged"] = ", ".join(
-            f"{role} {value:.3f}" for role, value in self.true_ndcg.items()
-        ) + f" (true NDCG, on {self.judgments_used})" * bool(self.true_ndcg)
-        details["Drift"] = ", ".join(change.name for change in self.drift[:8] if change.notable)
-        details["Report"] = self.report
-        return lines + [f"{name + ':':8}{text}" for name, text in details.items() if text]
-
-    def as_markdown(self) -> str:
-        """An indented block is literal in Markdown, whatever the log's text holds."""
-        block = "".join(f"    {line}\n" for text in self.summary()[1:] for line in text.splitlines())
-        return f"**{self.headline}.**\n\n{block}"
-
     def to_dict(self) -> dict[str, Any]:
         names = ("status", "version", "champion", "data_version", "run_id", "report", "reasons", "retention")
         verdict = {name: getattr(self.verdict, name, None) for name in ("outcome", "lift", "low", "high", "depth")}
         logged = self.verdict and self.verdict.over_logged
         verdict["lift_over_logged"] = logged and logged.lift
         verdict["forms"] = self.verdict and {name: own.outcome for name, own in self.verdict.forms.items()}
-        changes = self.leading.changes_over_logged if self.leading else []
+        changes = self.trusted(self.leading.changes_over_logged) if self.leading else []
         verdict["changes"] = {
             own.name: dict(zip(("share", "low", "high"), own.relative, strict=True)) for own in changes
         }
         verdict["champion_is_behind"] = self.verdict and self.verdict.champion_is_behind
+        over_first_stage = self.served and self.served.over_first_stage
+        verdict["lift_over_first_stage"] = over_first_stage and over_first_stage.lift
+        verdict["champion_is_losing"] = self.served and self.served.champion_is_losing
+        verdict["tracking_broken"] = bool(self.outages)
         return (
             {name: getattr(self, name) for name in names}
             | verdict

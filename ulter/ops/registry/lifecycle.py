@@ -4,7 +4,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,21 @@ from ulter.bias.bias import Bias
 from ulter.config import Settings
 from ulter.evaluation.drift import Profile
 from ulter.ops.data.versioning import Snapshot
+from ulter.ops.registry import tracking
 from ulter.ops.registry.history import rejected
 from ulter.ops.registry.outside import About
 from ulter.ops.registry.packaging import package
 from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version
-from ulter.report.plain import in_percent
 from ulter.report.result import Night, RunResult
+from ulter.report.top import top_of
 from ulter.studies import Precedent
+
+NIGHT_TAG = "over_first_stage"
 
 
 @dataclass(frozen=True)
 class Standing:
-    """The registry as a run found it. `versions` leaves out copies."""
+    """The registry as a run found it. `versions` leaves out copies, and has their runs' notes among the tags."""
 
     versions: list[Version]
     moves: int
@@ -44,13 +47,20 @@ class Standing:
     @property
     def nights(self) -> list[Night]:
         """Oldest first."""
-        known = [version for version in reversed(self.versions) if "night" in version.tags]
-        return [Night(version.number, version.created[:10], *json.loads(version.tags["night"])) for version in known]
+        nights = []
+        for version in reversed(self.versions):
+            by_hand = version.decision.startswith("promoted by hand")
+            for passed, *figures in json.loads(version.tags.get(NIGHT_TAG, "[]")):
+                promoted = by_hand or (passed and version.number in self.champions)
+                nights.append(Night(version.number, version.created[:10], promoted, *figures))
+        return nights
 
 
 def read_standing(registry: Registry) -> Standing:
     moves, every_version = registry.history(), registry.versions()
-    versions = [version for version in every_version if not version.copy_of]
+    notes = tracking.notes_by_run(registry.client, registry.workspace)
+    originals = [version for version in every_version if not version.copy_of]
+    versions = [replace(version, tags=version.tags | notes.get(version.run_id, {})) for version in originals]
     refused = {v.number: registry.model(v) for v in every_version if v.number in rejected(moves) and v.is_ours}
     windows = [version.tags["window"] for version in versions if version.settled and "window" in version.tags]
     former = partial(registry.rankers, {move.before for move in moves if move.before})
@@ -74,10 +84,13 @@ def register(
     result: RunResult,
     recipe: dict[str, Any],
     profile: Profile,
-    tags: dict[str, str],
+    notes: dict[str, str],
     outside: tuple[Path, About] | None = None,
 ) -> int:
-    """`recipe` is what `reproduce` needs beside the data: the settings, the suites and the warm start."""
+    """`recipe` is what `reproduce` needs beside the data: the settings, the suites and the warm start.
+
+    `notes` are what later runs need to know about this one.
+    """
     assert result.verdict
     companions = {"bias": result.bias and result.bias.to_dict(), "profile": profile, "recipe": recipe}
     if outside:
@@ -89,7 +102,12 @@ def register(
         with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as folder:
             registry.client.log_artifacts(result.run_id, str(package(result.model, companions, Path(folder))), "model")
     verdict = result.verdict
-    tags = tags | {
+    figures = [
+        [result.forms[night.form].promote, night.form, night.noun, night.share, night.low, night.high]
+        for night in result.tonight
+    ]
+    tracking.keep_notes(registry.client, result.run_id, notes | {NIGHT_TAG: json.dumps(figures)})
+    tags = {
         "data_version": result.data_version,
         "learner": result.learner,
         "bias": result.bias_label,
@@ -99,16 +117,7 @@ def register(
     }
     if outside:
         tags["outside"] = "true"
-    if verdict.forms:
-        tags["forms"] = "; ".join(f"{name}: {own.outcome}" for name, own in verdict.forms.items())
-    if logged := verdict.over_logged:
-        tags["lift_over_logged"] = f"{logged.lift:+.4f} ({logged.low:+.4f} to {logged.high:+.4f})"
-    description = f"{verdict.outcome.capitalize()}."
-    if change := result.change:
-        tags["night"] = json.dumps([change.name, *change.relative])
-        description += f" {in_percent(change, 'the logged order')}"
-    # MLflow shows a description as Markdown, so it holds no text from the log.
-    return registry.add(result.run_id, tags, f"{description} The reasons are in the tags.")
+    return registry.add(result.run_id, tags, "Its run has not reached a decision.")
 
 
 def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
@@ -116,10 +125,13 @@ def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
     assert result.verdict and result.version
     result.status, result.reasons = "kept", list(result.verdict.reasons)
     if result.verdict.promote:
-        if registry.promote_if_unchanged(result.version, " ".join(result.reasons[:2]), standing.moves):
+        why = " ".join(top_of(result).reasons[:2])
+        if registry.promote_if_unchanged(result.version, why, standing.moves):
             result.status = "promoted"
         else:
             result.reasons.insert(0, "The champion changed while this run was under way, so it promotes nothing.")
     result.champion = registry.champion()
     decision = "promoted" if result.status == "promoted" else NOT_PROMOTED
-    registry.settle(result.version, decision, " ".join(result.reasons))
+    description = tracking.description(registry.client, result)
+    registry.client.update_model_version(registry.name, str(result.version), description)
+    registry.settle(result.version, decision, " ".join(top_of(result).reasons))

@@ -22,7 +22,6 @@ from ulter.ranking.model.ranker import Ranker
 
 HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year of moves would bury the versions
 HIDDEN = "mlflow.ulter."
-INTERNAL_TAGS = ("fingerprint", "window", "night", "outside")  # of a version; they are stored with that prefix
 NOT_PROMOTED = "not promoted"
 ERASED, EXPIRED = "users were erased from it", "it passed the retention limit"  # as the tag `data_changed`
 
@@ -193,7 +192,6 @@ class Registry(Catalogue):
             )
         number = next((version.number for version in self.versions() if version.run_id == run_id), None)
         if number is None:
-            tags = {HIDDEN * (name in INTERNAL_TAGS) + name: value for name, value in tags.items()}
             source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
             number = int(
                 self.client.create_model_version(self.name, source, run_id, tags, description=description).version

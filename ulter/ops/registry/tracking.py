@@ -5,17 +5,21 @@ import hashlib
 import json
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 
 from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
 from ulter.report.result import RunResult
+from ulter.report.summary import as_markdown
+from ulter.report.top import top_of
+
+NOTES_TAG = "mlflow.ulter.notes"
 
 # Each is within what MLflow accepts.
 LONGEST_TAG = 4000
@@ -60,26 +64,51 @@ def _workspace_tag(workspace: Workspace) -> str:
     return hashlib.sha256(f"{socket.gethostname()}:{workspace.root}".encode()).hexdigest()[:12]
 
 
-def data_versions_of_runs(client: MlflowClient, workspace: Workspace) -> set[str]:
-    """The data of this workspace's runs, the failed ones too. A shared server also has other workspaces' runs."""
+def _runs(client: MlflowClient, workspace: Workspace, condition: str) -> Iterator[Run]:
+    """Those of the workspace's experiment that meet the condition, the deleted ones too."""
     experiment = client.get_experiment_by_name(workspace.settings.registry.experiment)
     if experiment is None:
-        return set()
-    mine = f"tags.workspace = '{_workspace_tag(workspace)}'" if store.shared_uri() else ""
-    versions: set[str] = set()
+        return
     token = None
     while True:
-        page = client.search_runs([experiment.experiment_id], mine, ViewType.ALL, page_token=token)
-        versions |= {run.data.tags["data_version"] for run in page if "data_version" in run.data.tags}
+        page = client.search_runs([experiment.experiment_id], condition, ViewType.ALL, page_token=token)
+        yield from page
         token = page.token
         if not token:
-            return versions
+            return
+
+
+def data_versions_of_runs(client: MlflowClient, workspace: Workspace) -> set[str]:
+    """The data of this workspace's runs, the failed ones too. A shared server also has other workspaces' runs."""
+    mine = f"tags.workspace = '{_workspace_tag(workspace)}'" if store.shared_uri() else ""
+    return {run.data.tags["data_version"] for run in _runs(client, workspace, mine) if "data_version" in run.data.tags}
+
+
+def keep_notes(client: MlflowClient, run_id: str, notes: Mapping[str, str]) -> None:
+    """They go on the run, where MLflow hides them. Its table of versions shows every tag, whatever the prefix."""
+    client.set_tag(run_id, NOTES_TAG, json.dumps(notes))
+
+
+def notes_by_run(client: MlflowClient, workspace: Workspace) -> dict[str, dict[str, str]]:
+    """What `keep_notes` was given, by run id."""
+    runs = _runs(client, workspace, f"tags.`{NOTES_TAG}` LIKE '%'")
+    return {run.info.run_id: json.loads(run.data.tags[NOTES_TAG]) for run in runs}
+
+
+def description(client: MlflowClient, result: RunResult) -> str:
+    """The report's top, and a link to the rest within MLflow's own pages."""
+    experiment_id = client.get_run(result.run_id).info.experiment_id
+    link = f"[Open the report](#/experiments/{experiment_id}/runs/{result.run_id}/artifacts/report.html)"
+    top = as_markdown(result, details=False)
+    if len(top) > LONGEST_TAG:  # whole paragraphs go, since one that is cut open would be read as Markdown
+        top = top[:LONGEST_TAG].rpartition("\n\n")[0]
+    return f"{top}\n\n{link}"
 
 
 def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult) -> None:
     """So that a night with nothing new can be told from one when nothing ran."""
     run_id = start_run(client, workspace, result.data_version)
-    tags = {"status": result.status, "mlflow.runName": result.title, "mlflow.note.content": result.as_markdown()}
+    tags = {"status": result.status, "mlflow.runName": result.title, "mlflow.note.content": description(client, result)}
     client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
     client.set_terminated(run_id)
 
@@ -87,8 +116,9 @@ def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult
 def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, object], report: Path) -> None:
     run_id, now = result.run_id, int(time.time() * 1000)
     parameters = {"data_version": result.data_version, **_flattened(settings)}
-    tags = {"status": result.status, "mlflow.runName": result.title, "reasons": " ".join(result.reasons)[:LONGEST_TAG]}
-    tags["mlflow.note.content"] = result.as_markdown()[:LONGEST_TAG]
+    reasons = " ".join(top_of(result).reasons)
+    tags = {"status": result.status, "mlflow.runName": result.title, "reasons": reasons[:LONGEST_TAG]}
+    tags["mlflow.note.content"] = description(client, result)
     metrics = [Metric(name, float(value), now, 0) for name, value in result.metrics().items()]
     if result.checks:
         tags["validation"] = "failed" if any(check.blocking for check in result.checks) else "passed"
