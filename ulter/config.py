@@ -105,7 +105,7 @@ class SourceSettings(Section):
     address_variable: str | None = Field(None, pattern=r"^\w+$")
     query: str | None = None
     since: date | None = None
-    late_days: int = Field(3, ge=0)
+    late_days: int | None = Field(None, ge=0)
 
     @property
     def is_set(self) -> bool:

@@ -41,6 +41,34 @@ def test_a_day_that_the_source_has_begun_to_purge_is_kept_unless_asked_for(tmp_p
     assert days(workspace)[0] == [2]
 
 
+def shop_with_orders(folder, column, settings=""):
+    """Twenty days are pulled, and then an order arrives for each of them."""
+    first = FIRST - pd.Timedelta(days=17)
+    query = "SELECT * FROM clicks WHERE at >= :start AND at < :end"
+    source = f'[source]\naddress = "sqlite:///{folder}/shop.db"\nquery = "{query}"\nsince = {first:%Y-%m-%d}\n'
+    workspace = Workspace.create(folder / "shop", source + settings).root
+    for ordered in (0, 1):
+        rows = pd.DataFrame({"at": pd.date_range(first, periods=20).astype(str), column: ordered})
+        with closing(sqlite3.connect(folder / "shop.db")) as database:
+            rows.to_sql("clicks", database, if_exists="replace", index=False)
+        answer(workspace, "pull")
+    return pd.read_parquet(workspace / "data/clicks/pulled")[column].sum()
+
+
+@pytest.mark.parametrize(
+    ("column", "settings", "fetched_again"),
+    [
+        ("conversion", "", 20),
+        ("Paid", '[columns]\nconversion_value = "Paid"', 20),
+        ("click", "", 4),
+        ("conversion", "late_days = 1", 2),
+        ("conversion", "[retention]\ndays = 10", 10),
+    ],
+)
+def test_days_are_fetched_again_while_orders_may_come(tmp_path, column, settings, fetched_again):
+    assert shop_with_orders(tmp_path, column, settings) == fetched_again
+
+
 def test_a_query_that_finds_nothing_says_so(tmp_path):
     assert "gave no rows" in cli(shop(tmp_path, TIMES.astype("int64")), "pull").stderr
 

@@ -26,12 +26,16 @@ from ulter.ops.workspace import Workspace
 from ulter.sources.events.two_tables import holds_impressions
 from ulter.sources.owners import plain_id
 from ulter.sources.remote import Bucket, is_object_store, write_query
+from ulter.sources.schema import normalise
 from ulter.sources.source import Source
 
 FOLDER = "data/clicks/pulled"
 DRAFTS = f"{FOLDER}/.drafts"
 MANIFEST = ".objects.json"  # which objects have been fetched, whatever has been erased from their copies since
 DAY_FILE = "????-??-??.parquet"
+LATE_DAYS = 3  # how late a row may come
+ORDER_DAYS = 30  # how long after its click an order may come
+ORDER_COLUMNS = ("conversion", "conversion_value", "converted", "conversions")
 
 
 def pull(workspace: Workspace, since: date | None = None) -> list[str]:
@@ -115,9 +119,13 @@ def _days(copies: Copies, address: str, since: date | None) -> Iterator[Path]:
     today = datetime.now(UTC).date()
     if not source.query or not (source.since or since):
         raise SettingsError("A database needs `query` and `since` under [source].")
-    newest = max((date.fromisoformat(path.stem) for path in folder.glob(DAY_FILE)), default=None)
-    first = since or max(source.since or date.min, newest - timedelta(source.late_days) if newest else date.min)
-    for day in (first + timedelta(count) for count in range((today - first).days)):
+    held = {date.fromisoformat(path.stem): path for path in sorted(folder.glob(DAY_FILE))}
+    late_days = LATE_DAYS if source.late_days is None else source.late_days
+    first = since or max(source.since or date.min, max(held) - timedelta(late_days) if held else date.min)
+    days = [first + timedelta(count) for count in range((today - first).days)]
+    if since is None and source.late_days is None:
+        days = [day for day in _awaiting_orders(copies.workspace, held) if day < first] + days
+    for day in days:
         progress.say(f"fetching {day}")
         start, draft = datetime.combine(day, time(), UTC), copies.drafts / f"{day}.parquet"
         has_rows = write_query(address, source.query, {"start": start, "end": start + timedelta(1)}, draft)
@@ -127,6 +135,21 @@ def _days(copies: Copies, address: str, since: date | None) -> Iterator[Path]:
         progress.warn(
             f"The query gave no rows from {first} to yesterday. :start and :end are times in UTC, not epochs."
         )
+
+
+def _awaiting_orders(workspace: Workspace, held: dict[date, Path]) -> list[date]:
+    """The days whose pages may still be credited with an order. What retention has deleted does not come back."""
+    if not held:
+        return []
+    newest, settings = max(held), workspace.settings
+    options = settings.read_options()
+    columns = {normalise(name) for name in pyarrow.parquet.read_schema(held[newest]).names}
+    if columns.isdisjoint(map(options.their_name, ORDER_COLUMNS)):
+        return []
+    oldest = newest - timedelta(ORDER_DAYS)
+    if settings.retention.days:
+        oldest = max(oldest, newest - timedelta(settings.retention.days - 1))
+    return [day for day in held if day >= max(oldest, settings.source.since or date.min)]
 
 
 def _objects(copies: Copies, address: str) -> Iterator[Path]:
