@@ -48,6 +48,12 @@ class Tally:
         values = self._outcomes["value"].data
         return values[values > 0]
 
+    def each_conversion(self) -> tuple[Array, Array, Array]:
+        """The impression, the cell and the value of each. In a log with no values, each is worth 1."""
+        values = self._outcomes["value"]
+        impression = np.repeat(np.arange(values.shape[0]), np.diff(values.indptr))
+        return impression, values.indices, values.data
+
     def reweighted(self, weight: Array) -> "Tally":
         return replace(self, weight=weight)
 

@@ -53,9 +53,17 @@ class Label:
         if self.value and log.sales is None:
             raise DataError(f"{log.name}: the label is value, so every file needs conversion_value, and some above 0.")
         if self.conversion and not log.has_conversions:
-            raise DataError(f"{log.name} has no conversion column in one of its files or more, and the label needs it.")
+            raise DataError(f"{log.name} has no conversion column, and the label needs it.")
 
-    def warn_of_gaps(self, log: ClickLog) -> None:
+    def require_to_learn(self, log: ClickLog) -> None:
+        """A file without the outcome would teach that its results never sell."""
+        self.require_in(log)
+        if self.value and "value" in log.lacking:
+            raise DataError(
+                f"The label is value, so every file needs conversion_value. {log.lacking['value']} has none."
+            )
+        if self.conversion and "conversion" in log.lacking:
+            raise DataError(f"{log.lacking['conversion']} has no conversion column, and the label needs it.")
         if self.value and log.sales and (blank := log.sales.unvalued):
             progress.warn(f"conversion_value is blank, and counts as 0, on {count_of(blank, 'conversion')}.")
 

@@ -35,7 +35,7 @@ def labels(
         features: add the features that each result had when it was most shown.
     """
     counted, tally = Label.named(label, conversion_weight), bias.tally(log, evidence_weights(log))
-    counted.warn_of_gaps(log)
+    counted.require_to_learn(log)
     candidate = log.items.candidate[tally.item]
     pair = pd.factorize(log.candidates.result_keys(candidate))[0]
     estimates, expected_hits = np.zeros((3, pair.max() + 1)), np.zeros(pair.max() + 1)

@@ -38,6 +38,7 @@ PER_IMPRESSION = (
     "model_version",
     "recorded",
 )
+OUTCOME_COLUMNS = {"conversion": {"conversion", "conversion_value"}, "value": {"conversion_value"}}
 FAULTS = {
     kernels.SHARED_POSITION: (
         "shared_positions",
@@ -141,8 +142,9 @@ def assemble(
         candidates=candidates,
         positions=np.flatnonzero(shown),
         labels=labels,
-        has_conversions=all({"conversion", "conversion_value"} & {*piece.facts["columns"]} for piece in pieces),
+        has_conversions=any(_records(piece, "conversion") for piece in pieces),
         sales=sales,
+        lacking=_lacking(pieces),
         has_unseen=bool(outcomes.max() >= UNSEEN),
         cut_short=cut_short,
         feature_coverage=int(covered.take(page).sum()) / used,
@@ -164,9 +166,21 @@ def _settle_short_pages(fault: Array, kinds: Array) -> bool:
     return bool(is_short.any())
 
 
+def _records(piece: Piece, outcome: str) -> bool:
+    return not OUTCOME_COLUMNS[outcome].isdisjoint(piece.facts["columns"])
+
+
+def _lacking(pieces: Sequence[Piece]) -> dict[str, str]:
+    """For each outcome that some file does not record, one such file."""
+    return {
+        outcome: piece.facts["source"]
+        for piece in pieces
+        for outcome in OUTCOME_COLUMNS
+        if not _records(piece, outcome)
+    }
+
+
 def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
-    if not all("conversion_value" in piece.facts["columns"] for piece in pieces):
-        return None
     keys = [
         combine(piece["key"][piece["sale_fragment"]], piece["sale_position"] + shift)
         for piece, shift in zip(pieces, shifts, strict=True)

@@ -99,8 +99,9 @@ class ClickLog:
     candidates: Candidates
     positions: Array  # every position that occurs
     labels: dict[str, list[str]]  # the names behind each segment column's codes
-    has_conversions: bool
-    sales: Sales | None  # None unless every file gives conversion_value, and some conversion has one
+    has_conversions: bool  # whether any file records them
+    sales: Sales | None  # None unless some conversion has a value
+    lacking: dict[str, str]  # for "conversion" and "value": a file that does not record it, if there is one
     has_unseen: bool  # whether in_view is 0 anywhere
     cut_short: bool  # whether some pages end before their shuffle does, as the rest never loaded
     feature_coverage: float

@@ -89,9 +89,8 @@ def train(
     allowed = [*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]
     refuse(find_leaks(log, bias=bias if isinstance(bias, Bias) else None, allowed=allowed))
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
+    counted.require_to_learn(log)
     if counted.value:
-        counted.require_in(log)
-        counted.warn_of_gaps(log)
         if learner == "position":
             raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
         log = _with_tamed_values(log)
