@@ -1,6 +1,6 @@
 """Money, under log-normal prices. Features are synthetic, and clicks and conversions simulated.
 
-python -m benchmarks.revenue [LOGS]
+python -m benchmarks.revenue [LOGS [FIRST_SEED]]
 """
 
 import sys
@@ -14,13 +14,15 @@ from threadpoolctl import threadpool_limits
 
 import ulter
 from benchmarks.common import show
+from benchmarks.orders import PricedShop, age_in_days, with_blank_values
 from ulter.arrays import Array
 from ulter.ranks import value_of_rank
 from ulter.simulation import Users, simulate, synthetic_corpus, weak_ranker
 
 USERS = Users(conversion=0.2)
-CALIBRATION_IMPRESSIONS, TRAINING_LOGS = 10_000, 5
-JUDGED = {1.0: (5000, 100_000), 1.5: (5000,)}  # impressions, by the deviation of the logarithm of prices
+TRAINING_LOGS = 5
+BUSY, SMALL = 0.4, 0.045  # about 5,000 orders, and 600
+THRIFTY = 0.9
 
 
 class Shop:
@@ -49,27 +51,48 @@ class Shop:
         return simulate(self.corpus, impressions, **usual | options)
 
 
-def gate(logs: int) -> None:
-    found: dict[tuple[int, float], list[list[float]]] = defaultdict(list)
-    for deviation, sizes in JUDGED.items():
-        shop = Shop(30_000, deviation)
-        features = shop.corpus.frame()[["query_id", "doc_id"]].assign(score=(scores := shop.cheapener()))
-        truth = shop.revenue(scores) - shop.revenue(shop.logger)
-        for seed in range(logs):
-            shuffled = shop.table(CALIBRATION_IMPRESSIONS, seed + logs, designs={"shuffle": 1})
-            bias = ulter.calibrate(ulter.read_log(shuffled, segments=[]))
-            for size in sizes:
-                log = ulter.read_log(shop.table(size, seed), features, segments=[])
-                verdict = ulter.compare("score", None, log, bias, not_leaks="score")
-                value = verdict.changes[-1]
-                found[size, deviation].append([verdict.low > 0, verdict.promote, value.low <= truth <= value.high])
-    names = ("Clearly wins clicks", "Promoted", "Value interval covers")
-    rows = [
-        {"Impressions judged": f"{size:,}", "Deviation of log price": deviation}
-        | {name: f"{share:.1%}" for name, share in zip(names, np.mean(own, axis=0), strict=True)}
-        for (size, deviation), own in found.items()
-    ]
-    show(f"A model that wins clicks and loses 5% of value, {logs} logs a row", rows)
+def _complete(shop: PricedShop, table: pd.DataFrame) -> Any:
+    return table
+
+
+def _late(shop: PricedShop, table: pd.DataFrame) -> Any:
+    return shop.with_late_orders(table)
+
+
+def _blank_lately(shop: PricedShop, table: pd.DataFrame) -> Any:
+    return with_blank_values(table, age_in_days(table) < 5)
+
+
+def _old_file_without_values(shop: PricedShop, table: pd.DataFrame) -> Any:
+    is_old = age_in_days(table) > 19
+    return [table[is_old].drop(columns="conversion_value"), table[~is_old]]
+
+
+# The share of clicks that buy, how far people prefer cheap things, and what becomes of the log.
+SITES = {
+    "Dear orders come five days late": (BUSY, THRIFTY, _late),
+    "Values are blank for the last five days": (BUSY, THRIFTY, _blank_lately),
+    "One old file has no values": (BUSY, THRIFTY, _old_file_without_values),
+    "A small shop": (SMALL, THRIFTY, _complete),
+    "Price does not sway clicks": (BUSY, 0.0, _complete),
+    "The same, with late orders": (BUSY, 0.0, _late),
+    "The same, in a small shop": (SMALL, 0.0, _complete),
+}
+
+
+def gate(logs: int = 100, first_seed: int = 1000) -> None:
+    rows = []
+    for name, (buying, thrift, logged) in SITES.items():
+        found = []
+        for seed in range(first_seed, first_seed + logs):
+            shop = PricedShop(seed, buying=buying, thrift=thrift)
+            study = ulter.study(shop.read(logged(shop, shop.sell())))
+            found.append((shop.true_revenue_gain(shop.order_of(study.model)), study.verdict.promote))
+        gain, is_promoted = map(np.array, zip(*found, strict=True))
+        groups = {"Promoted, of those that lose 10% or more": gain <= -0.1, "Of those that gain": gain > 0}
+        counts = {title: f"{is_promoted[group].sum()} of {group.sum()}" for title, group in groups.items()}
+        rows.append({"Site": name, "Mean true change in revenue": f"{gain.mean():+.0%}", **counts})
+    show(f"`ulter.study` at default settings, {logs} logs a row", rows)
 
 
 def training() -> None:
@@ -87,5 +110,5 @@ def training() -> None:
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        gate(int(sys.argv[1]) if sys.argv[1:] else 200)
+        gate(*map(int, sys.argv[1:]))
         training()
