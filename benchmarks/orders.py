@@ -25,9 +25,9 @@ class PricedShop(Shop):
         self.appeal = expit(logit(self.appeal) - thrift * dearness)
         self.buying = buying
 
-    def sell(self, pages: int = 15_000) -> pd.DataFrame:
+    def sell(self, pages: int = 15_000, *, swapped: float = 0.1) -> pd.DataFrame:
         """A click table with every order that its clicks will ever bring."""
-        table = self.browse(pages)
+        table = self.browse(pages, swapped=swapped)
         is_bought = (table["click"] == 1) & (self.rng.random(len(table)) < self.buying)
         price = self.price.ravel()[table["doc_id"]]
         return table.assign(conversion=is_bought.astype(int), conversion_value=is_bought * price)

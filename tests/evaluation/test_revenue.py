@@ -1,4 +1,4 @@
-"""The revenue guard, in a simulated shop whose true revenue is known."""
+"""The revenue guard, in a simulated shop whose true revenue is known. The curve is given, so no page is swapped."""
 
 from dataclasses import replace
 
@@ -59,7 +59,7 @@ def losing_shop(seed, buying=BUSY):
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_a_model_that_wins_clicks_and_loses_revenue_is_held(mishap):
     shop = losing_shop(0)
-    verdict = judged(shop, MISHAPS[mishap](shop, shop.sell()))
+    verdict = judged(shop, MISHAPS[mishap](shop, shop.sell(swapped=0)))
     assert verdict.low > 0
     assert not verdict.promote
     assert "value" in verdict.reasons[0]
@@ -70,33 +70,33 @@ def test_a_model_that_wins_clicks_and_loses_revenue_is_held(mishap):
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_an_honest_winner_passes(mishap):
     shop = PricedShop(1, buying=BUSY, thrift=0)
-    assert judged(shop, MISHAPS[mishap](shop, shop.sell())).promote
+    assert judged(shop, MISHAPS[mishap](shop, shop.sell(swapped=0))).promote
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_small_shop_holds_a_loser_and_passes_a_winner(seed):
     losing, honest = losing_shop(seed, SMALL), PricedShop(seed, buying=SMALL, thrift=0)
-    assert not judged(losing, losing.sell()).promote
-    assert judged(honest, honest.sell()).promote
+    assert not judged(losing, losing.sell(swapped=0)).promote
+    assert judged(honest, honest.sell(swapped=0)).promote
 
 
 def test_revenue_is_guarded_against_a_champion_unless_the_loss_is_accepted():
     shop = losing_shop(2)
-    table = shop.with_late_orders(shop.sell())
+    table = shop.with_late_orders(shop.sell(swapped=0))
     assert "against the champion" in judged(shop, table, champion="first").reasons[0]
     assert judged(shop, table, champion="first", protect=["conversion"]).promote
 
 
 def test_values_that_are_blank_for_dear_orders_alone_are_no_good_news():
     shop = losing_shop(3)
-    table = shop.sell()
+    table = shop.sell(swapped=0)
     verdict = judged(shop, with_blank_values(table, table["conversion_value"] > 50))
     assert not verdict.promote
 
 
 def test_conversions_are_guarded_in_a_log_with_no_values():
     shop = losing_shop(4)
-    table = shop.sell()
+    table = shop.sell(swapped=0)
     only_dear_sell = without_orders(table, table["conversion_value"] < 60)
     verdict = judged(shop, without_orders(only_dear_sell, is_recent(table)).drop(columns="conversion_value"))
     assert not verdict.promote
@@ -105,21 +105,29 @@ def test_conversions_are_guarded_in_a_log_with_no_values():
 
 def test_a_handful_of_orders_leaves_it_to_a_person():
     shop = PricedShop(5, buying=0.0005, thrift=0)
-    verdict = judged(shop, shop.sell())
+    verdict = judged(shop, shop.sell(swapped=0))
     assert not verdict.promote
     assert "too few complete orders" in verdict.reasons[0]
 
 
 def test_late_orders_are_allowed_for_when_value_is_the_label():
     shop = PricedShop(6, buying=BUSY, thrift=THRIFTY)
-    table = shop.with_late_orders(shop.sell(40_000))
+    table = shop.with_late_orders(shop.sell(40_000, swapped=0))
     is_cheap = shop.price < np.quantile(shop.price, 2 / 3)
-    only_cheap, best = shop.appeal * shop.price * is_cheap, shop.appeal * shop.price
+    only_cheap = shop.appeal * shop.price * is_cheap
     assert truth(shop, only_cheap) < 0
     verdict = judged(shop, table, only_cheap, label="value")
     assert verdict.low > 0
     assert not verdict.promote
-    assert judged(shop, table, best, label="value").promote
+
+
+def test_a_true_gain_in_value_passes_with_late_orders():
+    shop = PricedShop(6, buying=BUSY, thrift=0)
+    table = shop.with_late_orders(shop.sell(40_000, swapped=0))
+    best = shop.appeal * shop.price
+    verdict = judged(shop, table, best, label="value")
+    assert verdict.promote
+    assert verdict.changes[-1].relative[0] == pytest.approx(truth(shop, best), abs=0.2)
 
 
 @pytest.mark.parametrize("label", ["conversion", "value"])

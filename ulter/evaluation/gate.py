@@ -58,7 +58,7 @@ def compare(
         trained_until: the last moment that a model made outside ulter learnt from. UTC unless it has a zone.
         not_leaks: names or globs of features that the leak guard should accept.
         form: "context" or "features-only", to judge only the form that you will serve. By default both must pass.
-        protect: for a challenger that is judged on clicks, the outcomes in which a clear loss blocks.
+        protect: for a challenger that is judged on clicks, the outcomes that it may not be expected to lose.
     """
     if set(protect := [protect] if isinstance(protect, str) else protect) - set(PROTECTED):
         raise SettingsError("protect takes conversion, value, both or neither.")

@@ -81,6 +81,8 @@ def decide(estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, le
         return undecided(
             f"The gain over {rival} may come from {cause}. {remedy}. Allowing for that, the lift is {interval(worst)}."
         )
+    if lifts.revenue_objection:
+        return undecided(lifts.revenue_objection)
     return Decision("better", "")
 
 

@@ -18,6 +18,8 @@ from ulter.evaluation.lift import changes
 from ulter.evaluation.lift.discounts import Discount, RaiseTest, RecentChangeTest
 from ulter.evaluation.lift.window import Weighed, Window
 from ulter.evaluation.orders import Order
+from ulter.evaluation.revenue.forecast import Forecaster
+from ulter.evaluation.revenue.guard import RevenueGuard
 from ulter.evaluation.verdict import Estimate
 from ulter.logs.log import ClickLog
 from ulter.logs.screening import busy_users
@@ -48,6 +50,7 @@ class Lifts:
         stress_tests: the same under other curves, without the busiest users, and with each discount that was shown.
         changes: in clicks, conversions and value.
         discounts: those that a test has shown to be needed.
+        revenue_objection: why conversions or their value leave the decision to a person, if they do.
     """
 
     headline: Estimate
@@ -56,6 +59,7 @@ class Lifts:
     stress_tests: list[Estimate]
     changes: list[Estimate]
     discounts: list[Discount]
+    revenue_objection: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,10 +125,23 @@ class LiftEstimator:
                 Estimate.of(discount.name, changes.discounted_by(discount, main), self.tail, binding=True)
             )
         headline = Estimate.of(f"DCG@{self.k}", main, self.tail)
-        return Lifts(headline, main, segments, stress_tests, self.changes(challenger, rival), shown)
+        found, objection = self._guarded_changes(challenger, rival)
+        return Lifts(headline, main, segments, stress_tests, found, shown, objection)
 
     def changes(self, order: Order, rival: Order) -> list[Estimate]:
         """In each outcome that the log has."""
+        return self._guarded_changes(order, rival)[0]
+
+    def _guarded_changes(self, order: Order, rival: Order) -> tuple[list[Estimate], str | None]:
+        """The changes once missing orders are allowed for, and the revenue guard's objection."""
+        found = self._holdouts_changes(order, rival)
+        if self.history is None or not found:
+            return found, None
+        forecaster = Forecaster(self.history, self.label, order, rival, click_change=found[0].relative[0])
+        guard = RevenueGuard(forecaster, found, self.protect if self.label.click else ())
+        return guard.corrected_changes(), guard.objection()
+
+    def _holdouts_changes(self, order: Order, rival: Order) -> list[Estimate]:
         curves = [self.curve, *(curve for _, curve, binding in self._other_curves if binding)]
         test, discount = self._raise_test(order, rival), None
         if test:

@@ -22,8 +22,8 @@ LEAST_PERIODS = 14  # a log of fewer days is cut into this many periods
 
 
 @dataclass(frozen=True, eq=False)
-class Orders:
-    """A window's conversions. Arrays have an entry for each."""
+class Conversions:
+    """The orders that were placed in a window. Arrays have an entry for each."""
 
     window: Window
     impression: Array
@@ -31,7 +31,7 @@ class Orders:
     value: Array  # 0 where it is blank
 
     @classmethod
-    def of(cls, window: Window) -> "Orders":
+    def of(cls, window: Window) -> "Conversions":
         return cls(window, *window.tally.each_conversion())
 
     @cached_property

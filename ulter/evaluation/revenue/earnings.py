@@ -1,4 +1,4 @@
-"""What two orders of the same lists would have earned, on some of a window's impressions."""
+"""What two rankings of the same lists would have earned, on some of a window's impressions."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +10,9 @@ from ulter.arrays import TINY, Array
 from ulter.bias.bias import Bias
 from ulter.bias.feedback import Response, responses
 from ulter.bias.label import CLICKS, CONVERSIONS
+from ulter.evaluation.lift.changes import is_shown
 from ulter.evaluation.lift.window import Window
-from ulter.evaluation.revenue.arrivals import Orders
+from ulter.evaluation.revenue.arrivals import Conversions
 
 
 class Ratio(NamedTuple):
@@ -30,12 +31,12 @@ class Ratio(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Earnings:
-    """Scores have an entry for each of the window's items, and None is the logged order."""
+    """Scores have an entry for each of the window's items."""
 
-    orders: Orders
+    orders: Conversions
     bias: Bias
-    challenger: Array | None
-    rival: Array | None
+    challenger: Array
+    rival: Array
     part: Array  # (impressions,): which ones count
 
     def clicks(self) -> Ratio:
@@ -74,8 +75,8 @@ class Earnings:
         exposure = tally.by_item(tally.shown * tally.at(response.alpha))
         exposure[exposure == 0] = np.inf
         traffic = np.bincount(window.impression_list, self._weight)[window.list_of]
-        slots = window.log.positions[: int(window.log["length"].max())]
-        by_rank = np.pad(response.alpha[0, slots] * self.bias.reach(slots), (0, window.longest - len(slots)))
+        slots = np.minimum(window.slots, response.alpha.shape[1] - 1)
+        by_rank = response.alpha[0, slots] * self.bias.reach(slots) * is_shown(window)
         return [
             (traffic * window.placed(scores, by_rank) / exposure)[tally.item]
             for scores in (self.challenger, self.rival)
