@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import Ridge
 
 import ulter
+from benchmarks.shop import Shop
 from tests.helpers import corpus, simulated, true_ndcg
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.ranks import ndcg, value_of_rank
@@ -231,3 +233,15 @@ def test_contributions_sum_to_the_score_in_both_forms(learner):
     if learner == "linear":  # with no trees, changing a feature changes its own part alone
         change = model.explain(PAGES[OF.names].assign(f1=0.0)) - model.explain(PAGES[OF.names])
         assert change.columns[change.any()].tolist() == ["f1"]
+
+
+def test_strong_features_and_a_weak_first_stage_leave_the_context_form_level():
+    behind = []
+    for seed in range(20, 26):
+        shop = Shop(seed, error=30)
+        shop.appeal = expit(0.7 * shop.features["match"] + 0.5 * shop.features["rating"] - 1.4)
+        log = shop.read(shop.browse(4000))
+        forms = ulter.train(log, ulter.calibrate(log), "linear").forms
+        gains = {name: shop.true_gain(shop.order_of(form)) for name, form in forms.items()}
+        behind.append(gains["features-only"] - gains["context"])
+    assert np.mean(behind) < 0.01

@@ -34,8 +34,8 @@ class Prior(NamedTuple):
     ridge: float
 
 
-def fit_prior(data: Dataset, curve_doubt: float) -> Prior:
-    """`curve_doubt` is the standard deviation of the curve's slope in log-log."""
+def fit_prior(data: Dataset, curve_doubt: float, trust: float = 1.0) -> Prior:
+    """`curve_doubt` is the standard deviation of the curve's slope in log-log. The slope starts at `trust` x FALL."""
     products, width, mean = _products(data), data.preparation.width, max(data.mean_relevance, 1e-12)
     gram, with_target, total = products[:-1, :-1], products[:-1, -1], products[-1, -1]
     variance = max(total / max(len(data.feedback) - len(data.feedback.unit), 1), 1e-300)
@@ -46,7 +46,7 @@ def fit_prior(data: Dataset, curve_doubt: float) -> Prior:
     for column, index in enumerate(data.preparation.varying):
         if data.preparation.inputs[index].get("view") == "log":
             per_log_rank = mean / data.preparation.shapes[index]["slope"]
-            start[column], doubt[column] = -FALL * per_log_rank, FALL_DOUBT * per_log_rank
+            start[column], doubt[column] = -trust * FALL * per_log_rank, FALL_DOUBT * per_log_rank
     own, free = ~np.isnan(doubt), np.isnan(doubt)
     surprise = with_target - gram @ start
 

@@ -16,7 +16,15 @@ from ulter.bias.label import Label
 from ulter.errors import DataError
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.logs.log import ClickLog
-from ulter.ranking.context.memory import FEWEST_PEOPLE, HALF_LIFE_DAYS, remember
+from ulter.ranking.context.memory import (
+    FEWEST_PEOPLE,
+    HALF_LIFE_DAYS,
+    MOST_STRENGTH,
+    USUAL_STRENGTH,
+    likely_strength,
+    position_errors,
+    remember,
+)
 from ulter.ranking.context.prior import fit_prior
 from ulter.ranking.dataset import Dataset, lists_of, of_sampled_queries, sample_lists, sample_queries
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
@@ -33,8 +41,8 @@ MOST_LIST_RANKS = 50  # for the features that matter most
 PRIOR_CELLS, FEWEST_PRIOR_ITEMS = 20_000_000, 100_000
 TREE_CELLS, TUNING_CELLS = 10_000_000, 4_000_000
 LATER_SHARE = 0.2
-# Memory's k in expected clicks, from the usual one outward. Validation must show a lead to leave it.
-STRENGTHS = (2.0, 0.7, 6.0, 0.25, 18.0, 100.0)
+# Memory's k in expected clicks, of which validation must show a lead to leave the likeliest.
+STRENGTHS = (0.25, 0.7, USUAL_STRENGTH, 6.0, 18.0, MOST_STRENGTH)
 MOST_EFFECTS = 50_000  # for each category
 ASSUMED_CURVE_DOUBT = 0.3  # in its slope, in log-log
 
@@ -59,7 +67,10 @@ class ContextTraining:
         strength, rounds, trials = self._tuned(data)
 
         most = max(PRIOR_CELLS // data.reader.width, FEWEST_PRIOR_ITEMS)
-        fit, curve_error, setting = next(self._priors(data.with_feedback(sample_lists(everything, most)), [rounds]))
+        # The first stage can only add what the features miss, and a high k says that they miss little.
+        trust = min(np.sqrt(USUAL_STRENGTH / strength), 1.0)
+        sample = data.with_feedback(sample_lists(everything, most))
+        fit, curve_error, setting = next(self._priors(sample, [rounds], trust))
         learner = "trees" if rounds else "svm" if self.plain.learner == "svm" else "linear"
         stored = stored_trees(fit.booster) if fit.booster else []
         prior = Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), stored)
@@ -99,7 +110,7 @@ class ContextTraining:
             inputs.append({"feature": FIRST_STAGE, "view": "log"})
         return inputs
 
-    def _priors(self, data: Dataset, rounds: list[int]) -> Iterator[tuple[Fit, float, Setting]]:
+    def _priors(self, data: Dataset, rounds: list[int], trust: float = 1.0) -> Iterator[tuple[Fit, float, Setting]]:
         """For each rising number of trees: a fit in units of relevance, its `curve_error`, and its setting."""
         if self.plain.learner == "svm":
             setting = {name: self.plain.parameters[name] for name in ("C", "clip")}
@@ -107,7 +118,7 @@ class ContextTraining:
             unit = relevance_unit(data, fit.scores(data))
             yield Fit(unit * fit.coef), 0.0, setting | {"duality_gap": fit.gap or 0.0}
             return
-        prior = fit_prior(data, self._curve_doubt)
+        prior = fit_prior(data, self._curve_doubt, trust)
         if 0 in rounds:
             yield Fit(prior.coef), prior.curve_error, {"ridge": prior.ridge}
         # The trees must not learn back what the prior put down to the curve.
@@ -126,6 +137,7 @@ class ContextTraining:
         return float(slopes.std())
 
     def _remembered(self, data: Dataset, scores: Array, strength: float) -> tuple[dict[str, dict[str, float]], Memory]:
+        scores = scores + position_errors(data, scores, data)
         pairs = Pairs.of(data, scores, strength / max(data.mean_relevance, 1e-12))
         effects, pairs = category_effects(data, pairs, open_categories(data, self.names), MOST_EFFECTS)
         return effects, remember(pairs, data.candidates, self._queries)
@@ -135,9 +147,19 @@ class ContextTraining:
         most_rounds = int(self.plain.parameters.get("rounds", 0)) if self.plain.learner == "trees" else 0
         parts = self._earlier_and_later(data)
         if parts is None:
-            return STRENGTHS[0], most_rounds, []
+            return USUAL_STRENGTH, most_rounds, []
         earlier, later = parts
         shown, unit = later.feedback.candidate, np.unique(later.feedback.unit, return_inverse=True)[1]
+
+        priors = self._priors(earlier, [0, *(count for count in trees.ROUNDS if count <= most_rounds)])
+        linear = next(priors)
+        linear_fit, slope_error, _ = linear
+        on_later = linear_fit.scores(later)
+        expected_earlier = linear_fit.scores(earlier) + slope_error * earlier.feedback.depth
+        later_errors = position_errors(earlier, expected_earlier, later)
+        expected_later = on_later + slope_error * later.feedback.depth + later_errors
+        expected_earlier += position_errors(earlier, expected_earlier, earlier)
+        likely = likely_strength(earlier, expected_earlier, later, expected_later)
 
         def trial(fit: Fit, curve_error: float, setting: Setting, strength: float, on_later: Array) -> Trial:
             effects, memory = self._remembered(
@@ -146,15 +168,13 @@ class ContextTraining:
             added = ContextForm("", [], [], effects=effects, needs=["query_id"], memory=memory)
             scores = sum(added.effects_on(data.candidates, data.candidates.features, shown).values(), on_later)
             scores = scores + added.remembered(data.candidates, shown) + curve_error * later.feedback.depth
-            parts = np.bincount(unit, later.explained(scores))
+            parts = np.bincount(unit, later.explained(scores + later_errors))
             return Trial(
                 "trees" if "rounds" in setting else "memory", setting | {"memory": strength}, parts, later.dcg(scores)
             )
 
-        priors = self._priors(earlier, [0, *(count for count in trees.ROUNDS if count <= most_rounds)])
-        linear = next(priors)
-        on_later = linear[0].scores(later)
-        by_strength = [trial(*linear, strength, on_later) for strength in STRENGTHS]
+        likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
+        by_strength = [trial(*linear, strength, on_later) for strength in likeliest_first]
         chosen = first_close_to_best(by_strength, errors=1.0)
         by_rounds: list[Trial] = []
         for prior in priors:
