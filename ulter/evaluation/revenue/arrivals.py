@@ -38,14 +38,14 @@ class Conversions:
     def band(self) -> Array:
         """0 for an order with no value, and then from the cheapest up."""
         is_valued = self.value > 0
-        edges = np.quantile(self.value[is_valued], BAND_EDGES) if is_valued.any() else []
+        edges = np.quantile(self.value[is_valued], BAND_EDGES) if is_valued.any() else np.zeros(0)
         return is_valued * (1 + np.searchsorted(edges, self.value))
 
     @cached_property
     def weight(self) -> Array:
         """Sample weights, scaled so that their sum varies as a count would."""
         weight = self.window.weight[self.impression]
-        return weight * weight.sum() / max(weight @ weight, TINY)
+        return weight * weight.sum() / max(float(weight @ weight), TINY)
 
     @cached_property
     def clicks(self) -> Array:
@@ -76,7 +76,7 @@ class Conversions:
 
         def rates(impressions: Array) -> Array:
             orders = np.bincount(self.band, self.weight * impressions[self.impression])
-            return orders / max(self.clicks @ impressions, TINY)
+            return orders / max(float(self.clicks @ impressions), TINY)
 
         return (rates(complete) / np.maximum(rates(part), TINY))[self.band]
 
@@ -84,7 +84,7 @@ class Conversions:
 def _recorded(orders: Array, clicks: Array) -> Array:
     """(periods,): all but those with clearly too few orders for any to have been recorded as usual."""
     has_orders = orders > 0
-    expected = clicks * orders.sum() / max(clicks @ has_orders, TINY)
+    expected = clicks * orders.sum() / max(float(clicks @ has_orders), TINY)
     is_clearly_short = expected - orders > CLEAR * np.sqrt(expected)
     return ~(is_clearly_short & (orders < HARDLY_ANY * expected))
 
