@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 # __init__.pyi lists the public names. Each is imported on first use, so that `ulter --help` is quick and
 # `ulter.serving` loads no NumPy.

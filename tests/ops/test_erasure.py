@@ -248,3 +248,15 @@ def test_it_is_not_done_if_the_reader_still_finds_them(tmp_path, monkeypatch):
     result = cli(shop_with(tmp_path, user_table()), "forget", "7", "--yes")
     assert result.exit_code == 2
     assert "data/clicks/log.csv still names them" in result.stderr
+
+
+def test_a_query_that_only_they_made_leaves_judgments_of_every_kind(tmp_path):
+    root = shop_with(tmp_path, with_ann(shapes.rows(40)))
+    folder = root / "data/judgments"
+    folder.mkdir()
+    ratings = [{"query": query, "ratings": [{"docId": "a", "rating": "1"}]} for query in (QUERY, "lamp")]
+    (folder / "workbench.json").write_text(json.dumps({"name": "ours", "judgmentRatings": ratings}, indent=2))
+    (folder / "ranklib.txt").write_text(f"# qid:1: {QUERY}\n# qid:2: lamp\n3 qid:1 # a\n2 qid:2 # a\n")
+    answer(root, "forget", USER, "--yes")
+    assert json.loads((folder / "workbench.json").read_text()) == {"name": "ours", "judgmentRatings": ratings[1:]}
+    assert (folder / "ranklib.txt").read_text() == "# qid:2: lamp\n2 qid:2 # a\n"

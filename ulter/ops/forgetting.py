@@ -15,7 +15,7 @@ from ulter.export.judgment_lists import is_label_file
 from ulter.logs.screening import shared_spellings
 from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive, archive_of
-from ulter.ops.data.erasure import Traces, has_records, hide_drafts, is_linked, rewrite, sifted
+from ulter.ops.data.erasure import Traces, hide_drafts, is_linked, rewrite, sifted
 from ulter.ops.data.forgotten import Forgotten
 from ulter.ops.data.pulling import DRAFTS
 from ulter.ops.files import DRAFT_ENDING
@@ -138,11 +138,10 @@ class Erasure:
         """A link to another file of data/ is left out, as that file is rewritten under its own name."""
         sources = [source for role in ("clicks", "features", "judgments") for source in self.workspace.sources(role)]
         real = {source.path for source in sources if not is_linked(self.workspace, source.name)}
-        distinct = [own for own in sources if own.path and (own.path in real or own.path.resolve() not in real)]
-        return [source for source in distinct if has_records(source)]
+        return [own for own in sources if own.path and (own.path in real or own.path.resolve() not in real)]
 
     def _stored_files(self) -> list[Source]:
-        sources = [source for source in self.archive.files(self.listings.values()) if has_records(source)]
+        sources = self.archive.files(self.listings.values())
         self.archive.fetch(source.digest for source in sources if source.digest)
         return [source for source in sources if source.path and source.path.exists()]
 

@@ -41,7 +41,7 @@ def read_judgments(
     a text in a CSV file.
     """
     by_name = {source.name: source for source in sources}
-    of_lines = [source for source in sources if source.ending not in KINDS or source.ending == ".txt"]
+    of_lines = [source for source in sources if is_in_lines(source)]
     parts, plain_letor, companions = [], [], set()
     for source in of_lines:
         stem = str(Path(source.name.removesuffix(".gz")).with_suffix(""))
@@ -66,6 +66,11 @@ def read_judgments(
     if rows[GRADE].max() > HIGHEST_GRADE:
         raise DataError(f"{name_of(of_lines)}: a grade is above {HIGHEST_GRADE}. Grade from 0, such as 0 to 3.")
     return rows
+
+
+def is_in_lines(source: Source) -> bool:
+    """Whether a file of judgments is qrels or LETOR, and no table."""
+    return source.ending not in KINDS or source.ending == ".txt"
 
 
 def _names(source: Source | None, number: str, name: str, unguarded: Callable[[str], str]) -> dict[str, str]:

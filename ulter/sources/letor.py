@@ -131,6 +131,25 @@ def _lines(source: Source, encoding: str) -> tuple[list[Line], dict[str, str]]:
     return parsed, query_texts
 
 
+def queries_of_lines(lines: Sequence[str]) -> list[str]:
+    """The query text that each line of a file holds or stands for; "" if the file gives none."""
+    qids, texts = [], {}
+    for line in lines:
+        body, _, comment = composed(line).partition("#")
+        heading = None if body.strip() else QUERY_HEADING.fullmatch(comment)
+        graded = re.search(r"\bqid:(\S+)", body)
+        if heading:
+            qid, text = heading[1], heading[2]
+        elif graded:
+            qid, text = graded[1], _comment_parts(comment)[1]
+        else:
+            qid, text = "", ""
+        qids.append(qid)
+        if text:
+            texts.setdefault(qid, text)
+    return [texts.get(qid, "") for qid in qids]
+
+
 def _comment_parts(comment: str) -> tuple[str | None, str]:
     """The result's id and the query's text. LETOR writes `docid = ID`, and RankLib's users the id and then the text."""
     named = NAMED_ID.search(comment)

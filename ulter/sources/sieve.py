@@ -18,13 +18,16 @@ import pyarrow.parquet
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.sources.events.json_events import Record
+from ulter.sources.judgment_files import is_in_lines
+from ulter.sources.letor import queries_of_lines
 from ulter.sources.owners import KeyReader, Keys
 from ulter.sources.record import is_recorded
-from ulter.sources.schema import COLUMNS, MAX_LINE_BYTES, ReadOptions
+from ulter.sources.schema import COLUMNS, MAX_LINE_BYTES, NO_TIME, ReadOptions
 from ulter.sources.source import Source, reading
 from ulter.sources.tables.batches import header_of, read_batches
 
 CHUNK_RECORDS = 50_000
+BUNDLES = ("events", "judgmentRatings")
 
 T = TypeVar("T")
 Choice = Callable[[Keys], Array]  # which records stay
@@ -41,16 +44,19 @@ class Counts:
 def sift(
     source: Source,
     options: ReadOptions,
-    is_log: bool,
+    role: str | None,
     stays: Choice,
     target: Path | None = None,
     *,
     timed: bool = False,
 ) -> Counts:
-    """Ask `stays` about every record. With a `target`, those that stay are written there."""
+    """Ask `stays` about every record. With a `target`, those that stay are written there.
+
+    `role` is "clicks", "features" or "judgments".
+    """
     if is_recorded(source.name):
         options = ReadOptions()  # the team's mappings are for the team's own files
-    reader = KeyReader(source, options, is_log, timed)
+    reader = KeyReader(source, options, role == "clicks", timed)
     counts = Counts()
 
     def chosen(keys: Keys) -> Array:
@@ -60,11 +66,11 @@ def sift(
         return kept
 
     with reading(source, options.encoding):
-        kind = source.kind(options.encoding)
+        kind = "letor" if role == "judgments" and is_in_lines(source) else source.kind(options.encoding)
         if kind == "parquet":
             _sift_parquet(reader, chosen, target)
         else:
-            _sift_text(reader, chosen, target, is_json=kind == "json")
+            _sift_text(reader, chosen, target, kind)
     return counts
 
 
@@ -76,13 +82,20 @@ def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> Non
             writer = files.enter_context(pyarrow.parquet.ParquetWriter(target, file.schema_arrow, compression="zstd"))
         for records in file.iter_batches(CHUNK_RECORDS):
             table = pa.Table.from_batches([records])
-            keys = reader.of_records(table.to_pylist()) if reader.events else reader.of_table(table)
-            kept = chosen(keys)
+            if reader.events:
+                events = table.to_pylist()
+                kept = list(_kept_records(reader, events, chosen))
+                if all(new is None or new is old for old, new in zip(events, kept, strict=True)):
+                    table = table.filter(np.array([record is not None for record in kept], bool))
+                else:
+                    table = pa.Table.from_pylist([record for record in kept if record is not None], table.schema)
+            else:
+                table = table.filter(chosen(reader.of_table(table)))
             if writer:
-                writer.write_table(table.filter(kept))
+                writer.write_table(table)
 
 
-def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, *, is_json: bool) -> None:
+def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, kind: str) -> None:
     encoding = reader.options.encoding  # the setting's own codec, so that a byte-order mark is kept as well
     with ExitStack() as files:
         text = files.enter_context(io.TextIOWrapper(reader.source.open(), encoding, newline=""))
@@ -90,7 +103,12 @@ def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, *, is_jso
         if reader.source.compression:
             raw = files.enter_context(gzip.GzipFile("", "wb", fileobj=raw, mtime=0))
         out = files.enter_context(io.TextIOWrapper(raw, encoding, newline=""))
-        parts = _sift_json(reader, text, chosen) if is_json else _sift_delimited(reader, text, chosen)
+        if kind == "letor":
+            parts = _sift_letor(text, chosen)
+        elif kind == "json":
+            parts = _sift_json(reader, text, chosen)
+        else:
+            parts = _sift_delimited(reader, text, chosen)
         for kept_text in parts:
             if target:
                 out.write(kept_text)
@@ -147,39 +165,67 @@ def _unclear_rows(source: Source) -> DataError:
 
 @dataclass(frozen=True)
 class _Line:
-    """One JSON value and its text. The body of a request to Algolia holds several events, which may part ways."""
+    """One JSON object and its text."""
 
     record: Record
     text: str
 
-    @property
-    def events(self) -> list[Record]:
-        members = self.record.get("events")
-        is_body = isinstance(members, list) and len(self.record) == 1
-        return self.record["events"] if is_body else [self.record]
 
-    def with_only(self, kept: list[Record]) -> str:
-        if len(kept) == len(self.events):
-            return self.text
-        return json.dumps({"events": kept}) + "\n" if kept else ""
+def _bundle_field(record: Record) -> str | None:
+    """The field that lists several records, if this is a request to Algolia or a list of the Workbench's judgments."""
+    for name in BUNDLES:
+        if isinstance(record.get(name), list) and not record.get("eventType"):
+            return name
+    return None
+
+
+def _kept_records(reader: KeyReader, records: list[Record], chosen: Choice) -> Iterator[Record | None]:
+    """Each record itself if it stays, None if it goes, and a copy of a bundle that loses only some of its members."""
+    bundles = []
+    for record in records:
+        name = _bundle_field(record)
+        if name:
+            beside = {other: value for other, value in record.items() if other != name}
+            bundles.append([beside | member for member in record[name]])
+        else:
+            bundles.append([record])
+    members = [member for bundle in bundles for member in bundle]
+    stays = iter(chosen(reader.of_records(members)) if members else ())
+    for record, bundle in zip(records, bundles, strict=True):
+        flags = [next(stays) for _ in bundle]
+        name = _bundle_field(record)
+        if all(flags):
+            yield record
+        elif name and any(flags):
+            yield record | {name: list(itertools.compress(record[name], flags))}
+        else:
+            yield None
 
 
 def _sift_json(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -> Iterator[str]:
     first = next((line for line in text if line.strip()), "")
-    if first.lstrip("\ufeff \t").startswith("["):
-        members = [_Line(record, json.dumps(record)) for record in _parsed(reader.source, first + text.read())]
-        kept = filter(None, _kept_texts(reader, members, chosen))
-        yield "[" + ", ".join(kept) + "]\n"
-    else:
-        for chunk in _chunks(_json_lines(reader.source, itertools.chain([first], text))):
-            yield "".join(_kept_texts(reader, chunk, chosen))
+    start = first.strip("\ufeff \t\r\n")
+    if start.startswith("[") or not start.endswith("}"):  # one value, which may take several lines
+        records = _parsed(reader.source, first + text.read())
+        kept = [record for record in _kept_records(reader, records, chosen) if record is not None]
+        yield json.dumps(kept) if start.startswith("[") else "".join(map(json.dumps, kept))
+        yield "\n"
+        return
+    for lines in _chunks(_json_lines(reader.source, itertools.chain([first], text))):
+        for line, record in zip(lines, _kept_records(reader, [line.record for line in lines], chosen), strict=True):
+            if record is line.record:
+                yield line.text
+            elif record is not None:
+                yield json.dumps(record) + "\n"
 
 
-def _kept_texts(reader: KeyReader, lines: list[_Line], chosen: Choice) -> Iterator[str]:
-    events = [event for line in lines for event in line.events]
-    stays = iter(chosen(reader.of_records(events)) if events else ())
-    for line in lines:
-        yield line.with_only([event for event in line.events if next(stays)])
+def _sift_letor(text: io.TextIOWrapper, chosen: Choice) -> Iterator[str]:
+    """Judgments in lines of text name no user, but a qid or a comment may be a query's text."""
+    lines = list(text)
+    queries = np.array(queries_of_lines(lines), object)
+    blank = np.full(len(lines), "", object)
+    keys = Keys([], blank, queries, np.full(len(lines), NO_TIME), np.zeros(len(lines), bool))
+    yield from itertools.compress(lines, chosen(keys))
 
 
 def _json_lines(source: Source, lines: Iterator[str]) -> Iterator[_Line]:

@@ -13,20 +13,15 @@ from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.owners import Keys, among
 from ulter.sources.schema import ReadOptions
 from ulter.sources.sieve import Choice, Counts, sift
-from ulter.sources.source import KINDS, Source
+from ulter.sources.source import Source
 
 IdTest = Callable[[str], bool]
-
-
-def has_records(source: Source) -> bool:
-    """A LETOR file holds no user and no query text."""
-    return role_of(source.name) != "judgments" or (source.ending in KINDS and source.ending != ".txt")
 
 
 def sifted(
     source: Source, options: ReadOptions, stays: Choice, target: Path | None = None, *, timed: bool = False
 ) -> Counts:
-    return sift(source, options, role_of(source.name) == "clicks", stays, target, timed=timed)
+    return sift(source, options, role_of(source.name), stays, target, timed=timed)
 
 
 def scan(source: Source, options: ReadOptions, visit: Callable[[Keys], None], *, timed: bool = False) -> None:
