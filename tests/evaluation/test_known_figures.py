@@ -40,10 +40,8 @@ def ranklens(folder):
 def figures(log, challenger, champion):
     past, recent = log.split()
     bias = ulter.calibrate(past, by="device" if "device" in log.labels else None)
-    verdicts = [
-        replace(ulter.compare(challenger, rival, recent, bias), frequencies=[], changes=[])
-        for rival in (None, champion)
-    ]
+    left_out = {"frequencies": [], "changes": [], "over_first_stage": None, "champion_over_first_stage": None}
+    verdicts = [replace(ulter.compare(challenger, rival, recent, bias), **left_out) for rival in (None, champion)]
     sizes = {finding.name: finding.size for finding in bias.findings}
     return {
         "outcomes": [bias.method, bias.trust, *(verdict.outcome for verdict in verdicts)],

@@ -1,7 +1,7 @@
 """Two tests of whether a gain on the holdout will be there once the model is live. Each says how much to take off.
 
-Both compare how a result's clicks are split, between places or between days, given their total. Memory learns from
-that total, so the pages that a model was trained on can be used without flattering it.
+Both compare how a result's clicks are split, between places or between days. Memory learns only from their total, so
+the pages that a model was trained on can be used without flattering it.
 """
 
 from dataclasses import dataclass
@@ -21,11 +21,12 @@ from ulter.tally import Tally
 WHEN_RAISED = "clicks that lifted results get when a draw raises them"
 ON_EARLIER_DAYS = "earlier days"
 
-RAISED_Z = 2.0  # an honest model passes this about one night in fifty
+RAISED_Z = 1.5  # the test is cautious, so an honest model passes this about one night in thirty
 RAISED_Z_UNDER_TRUST = 1.0  # results that are noticed anywhere are easily taken for trust bias
 FEWEST_SHOWINGS = 5  # for a result to be compared with itself
 PRIOR_CLICKS = 2  # a result's appeal is taken half from its own clicks once it should have had this many
 SURE = 0.95  # no chance of a click is taken to be higher
+LEAST_NOISE = 1e-9  # what rounding leaves of nothing
 CURVE_DRAWS = 30  # enough for a variance that is the smaller part of the whole
 
 RECENT_Z = 3.0  # fading memory fits later days a little better even when nothing has changed
@@ -82,7 +83,7 @@ class RaiseTest:
         promise = rise * cells.appeal[cells.group_of_item]
         # A result may be lifted by more in one list than in another, and its mean is what its total can have decided.
         in_cell = promise[cells.tally.item]
-        mean_promise = in_cell - centred(in_cell, cells.group, cells.shown)
+        mean_promise = in_cell - centred(in_cell, cells.group, cells.shown.sum(axis=0))
         shortfall, error = cells.slope_on(mean_promise)
         if not np.isfinite(error):
             return None
@@ -100,7 +101,10 @@ class RaiseTest:
 
 @dataclass(frozen=True)
 class _Cells:
-    """Sums for each item and place. The cells of one group have the same appeal, and differ in place by chance."""
+    """Sums for each item and place. The cells of one group have the same appeal, and differ in place by chance.
+
+    `shown` and `clicks` are (2, cells): before the holdout, and in it.
+    """
 
     tally: Tally
     bias: Bias
@@ -109,61 +113,91 @@ class _Cells:
     shown: Array
     clicks: Array
     rate: Array  # the click rate of an average result there, relative to the top
-    appeal: Array  # for each group: its clicks for each unit of that rate, shrunk toward those of its usual rank
+    appeal: Array  # by `group_of_item`: the clicks for each unit of that rate before the holdout, shrunk
 
     @classmethod
     def of(cls, history: History, rise: Array) -> "_Cells":
         window, bias = history.window, history.bias
-        log = window.log
+        log, tally = window.log, window.tally
         weight = evidence_weights(log).astype(float)
-        whole = window.tally.reweighted(weight)
-        held_out = window.tally.reweighted(weight * history.is_held_out)
+        periods = [tally.reweighted(weight * members) for members in (~history.is_held_out, history.is_held_out)]
+        shown = np.array([period.shown for period in periods])
+        clicks = np.array([period.click for period in periods])
         usual_rank = window.placed(window.logged_order, np.arange(window.longest, dtype=float)).astype(np.intp)
+
+        rate = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[tally.layout, tally.position]
+        exposure = shown * tally.attention * rate
+        rank_of_cell = usual_rank[tally.item]
+        exposure_by_rank = np.bincount(rank_of_cell, exposure.sum(axis=0))
+        appeal_by_rank = np.bincount(rank_of_cell, clicks.sum(axis=0)) / np.maximum(exposure_by_rank, TINY)
+        strength = PRIOR_CLICKS * exposure.sum() / max(clicks.sum(), 1)
 
         # A result that does not repeat is compared with others that are lifted alike, on pages that no model has seen.
         result = pd.factorize(combine(log.candidates.result_keys(log.items.candidate), usual_rank))[0]
-        repeats = np.bincount(result, whole.by_item(whole.shown))[result] >= FEWEST_SHOWINGS
+        repeats = np.bincount(result, tally.by_item(shown.sum(axis=0)))[result] >= FEWEST_SHOWINGS
         lifted_alike = combine(usual_rank, np.round(20 * rise).astype(np.int64))
         group_of_item = pd.factorize(np.where(repeats, result.astype(np.uint64), lifted_alike))[0]
-        shown = np.where(repeats[whole.item], whole.shown, held_out.shown)
-        clicks = np.where(repeats[whole.item], whole.click, held_out.click)
+        for sums in (shown, clicks, exposure):
+            sums[0] *= repeats[tally.item]
 
-        rate = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[whole.layout, whole.position]
-        exposure = shown * whole.attention * rate
-        rank_of_cell, pooled = usual_rank[whole.item], group_of_item[whole.item]
-        by_rank = np.bincount(rank_of_cell, clicks) / np.maximum(np.bincount(rank_of_cell, exposure), TINY)
+        pooled = group_of_item[tally.item]
         prior = np.zeros(group_of_item.max() + 1)
-        prior[pooled] = by_rank[rank_of_cell]
-        strength = PRIOR_CLICKS * exposure.sum() / max(clicks.sum(), 1)
-        appeal = (np.bincount(pooled, clicks) + strength * prior) / (np.bincount(pooled, exposure) + strength + TINY)
-        group = pd.factorize(combine(pooled, whole.layout))[0]
-        return cls(whole, bias, group_of_item, group, shown, clicks, rate, appeal)
+        prior[pooled] = appeal_by_rank[rank_of_cell]
+        appeal = np.bincount(pooled, clicks[0]) + strength * prior
+        appeal /= np.bincount(pooled, exposure[0]) + strength + TINY
+        group = pd.factorize(combine(pooled, tally.layout))[0]
+        return cls(tally, bias, group_of_item, group, shown, clicks, rate, appeal)
 
     def slope_on(self, promise: Array) -> tuple[float, float]:
         """The shortfall and its standard error, which includes the doubt in the curve. `promise` is by cell."""
         positions = np.arange(self.tally.position.max() + 1)
         fitted, drawn = self.bias.at(positions), self.bias.at(positions, draws=True)
+        appeal = self.appeal[self.group_of_item[self.tally.item]]
+        chance = np.clip(appeal * self.rate * self.tally.attention, 0, SURE)
+        variance = self.shown * chance * (1 - chance)
         looked = self.shown * self.tally.attention
-        regressor = promise * centred(self.rate, self.group, self.shown * self.tally.at(fitted.alpha))
-        information = (looked * regressor) @ (promise * centred(self.rate, self.group, looked))
-        if information < TINY or not np.abs(regressor).max() > 1e-9:
+        height = centred(self.rate, self.group, looked.sum(axis=0))
+
+        contrast = self._contrast(self.shown * self.tally.at(fitted.alpha), variance)
+        # A group counts by its signal over its noise, as one with few pages in the holdout has a noisy contrast.
+        signal = self._by_group(contrast * looked * height)
+        noise = self._by_group(contrast**2 * looked * self.rate)
+        weight = contrast * promise * (signal / np.maximum(noise, LEAST_NOISE))[self.group]
+        information = np.sum(weight * looked * height * promise)
+        if information < LEAST_NOISE:
             return 0.0, np.inf
 
-        expected = self._expected(fitted)
-        chance = np.clip(expected / np.maximum(self.shown, TINY), 0, SURE)
-        variance = regressor**2 @ (self.shown * chance * (1 - chance))
-        draws = zip(drawn.alpha[:CURVE_DRAWS], drawn.beta[:CURVE_DRAWS], strict=True)
-        variance += np.var([regressor @ self._expected(Curves(*curve)) for curve in draws])
-        missing_clicks = regressor @ (expected - self.clicks)
-        return float(missing_clicks / information), float(np.sqrt(variance) / information)
+        def expected(curve: Curves) -> float:
+            return float(np.sum(weight * self.shown * self._chances(curve)))
 
-    def _expected(self, curve: Curves) -> Array:
-        """Each cell's clicks, if its group's total were shared out by this curve."""
-        exposure = self.shown * self.tally.at(curve.alpha)
-        trusted = self.shown * self.tally.at(curve.beta)
-        earned = np.bincount(self.group, self.clicks - trusted)
-        relevance = earned / np.maximum(np.bincount(self.group, exposure), TINY)
-        return exposure * relevance[self.group] + trusted
+        draws = zip(drawn.alpha[:CURVE_DRAWS], drawn.beta[:CURVE_DRAWS], strict=True)
+        doubt = np.sum(weight**2 * variance) + np.var([expected(Curves(*curve)) for curve in draws])
+        missing_clicks = expected(fitted) - np.sum(weight * self.clicks)
+        return float(missing_clicks / information), float(np.sqrt(doubt) / information)
+
+    def _contrast(self, exposure: Array, variance: Array) -> Array:
+        """(2, cells): weights for a group's clicks that set its high places against its low ones.
+
+        Before the holdout they are unrelated to the luck in the group's total, which is what a model has learnt from.
+        The holdout's then make the expected sum 0, whatever the group's appeal.
+        """
+        before = centred(self.rate, self.group, variance[0])
+        left_over = np.bincount(self.group, before * exposure[0])
+        held_out = np.bincount(self.group, exposure[1])
+        during = (
+            centred(self.rate, self.group, exposure[1]) - (left_over / np.maximum(held_out, LEAST_NOISE))[self.group]
+        )
+        return np.array([before, during]) * (held_out > LEAST_NOISE)[self.group]
+
+    def _by_group(self, values: Array) -> Array:
+        return np.bincount(self.group, values.sum(axis=0))
+
+    def _chances(self, curve: Curves) -> Array:
+        """For each cell, if its group's clicks were shared out by this curve."""
+        alpha, beta = self.tally.at(curve.alpha), self.tally.at(curve.beta)
+        earned = self._by_group(self.clicks - self.shown * beta)
+        relevance = earned / np.maximum(self._by_group(self.shown * alpha), TINY)
+        return alpha * relevance[self.group] + beta
 
 
 @dataclass(frozen=True)
