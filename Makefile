@@ -49,7 +49,7 @@ test-lowest: | $(UV)
 benchmarks: $(READY)
 	$(UV) sync --compile-bytecode --frozen --all-groups
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
-	for name in events dated_join tomorrow ranklens first_day no_repeats solver calibration learners paper gate labels revenue stopping closed_loop serving overhead scale; do \
+	for name in events dated_join tomorrow ranklens first_day no_repeats solver calibration learners paper gate sites labels revenue stopping closed_loop serving overhead scale; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(READY): pyproject.toml uv.lock | $(UV)

@@ -108,7 +108,7 @@ def named_losers(seed: int) -> list[bool]:
     is_harmed = shop.rng.random((shop.shape[0], 1)) < 0.1
     for name in ("match", "rating"):
         shop.features[name] = np.where(is_harmed, -shop.features[name], shop.features[name])
-    study = ulter.study(shop.read(shop.browse(60_000)), context=False)
+    study = ulter.study(shop.read(shop.browse(150_000)), context=False)
     gains = shop.gain_by_query(shop.order_of(study.model))
     return [gains[int(loser.query)] < 0 for loser in study.verdict.losers]
 

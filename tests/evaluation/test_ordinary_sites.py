@@ -41,8 +41,9 @@ def test_results_that_never_repeat_are_tested_too():
     shop = Shop(0, error=0.5, queries=100_000)
     shop.traffic[:] = 1 / len(shop.traffic)
     shop.add_pictures(logged=True)
-    past, recent = shop.read(shop.browse(40_000, swapped=0.3)).split(0.5)
-    verdict = ulter.compare(lambda rows: rows["picture"] + 0.3 * rows["match"], None, recent, ulter.calibrate(past))
+    result = ulter.study(shop.read(shop.browse(30_000, swapped=0.3)), learner="linear", trust=False)
+    verdict = result.verdict.forms["context"]
+    assert shop.true_gain(shop.order_of(result.model)) < 0
     assert verdict.low > 0
     assert not verdict.promote
     assert "when a random draw lifts them" in verdict.reasons[0]
