@@ -12,7 +12,7 @@ def percent(share: float, *, signed: bool = True) -> str:
     """With a decimal only where the whole number would say too little."""
     sign = "+" if signed else ""
     decimals = 1 if abs(share) < 0.03 else 0
-    return f"{share:{sign},.{decimals}%}"
+    return f"{share:{sign}z,.{decimals}%}"
 
 
 def figure(value: float | None) -> str:

@@ -132,6 +132,8 @@ def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
             result.reasons.insert(0, "The champion changed while this run was under way, so it promotes nothing.")
     result.champion = registry.champion()
     decision = "promoted" if result.status == "promoted" else NOT_PROMOTED
-    description = tracking.description(registry.client, result)
+    # MLflow's table shows a version's description raw, and its page as Markdown, so it is plain and our own.
+    alarm = "Click tracking looks broken. " if result.outages else ""
+    description = f"{alarm}{result.decision}. {tracking.report_link(registry.client, result.run_id)}"
     registry.client.update_model_version(registry.name, str(result.version), description)
     registry.settle(result.version, decision, " ".join(top_of(result).reasons))

@@ -95,20 +95,29 @@ def notes_by_run(client: MlflowClient, workspace: Workspace) -> dict[str, dict[s
     return {run.info.run_id: json.loads(run.data.tags[NOTES_TAG]) for run in runs}
 
 
-def description(client: MlflowClient, result: RunResult) -> str:
-    """The report's top, and a link to the rest within MLflow's own pages."""
-    experiment_id = client.get_run(result.run_id).info.experiment_id
-    link = f"[Open the report](#/experiments/{experiment_id}/runs/{result.run_id}/artifacts/report.html)"
-    top = as_markdown(result, details=False)
-    if len(top) > LONGEST_TAG:  # whole paragraphs go, since one that is cut open would be read as Markdown
-        top = top[:LONGEST_TAG].rpartition("\n\n")[0]
-    return f"{top}\n\n{link}"
+def report_link(client: MlflowClient, run_id: str) -> str:
+    """In Markdown, and relative to MLflow's own pages, so that it holds at any address."""
+    experiment_id = client.get_run(run_id).info.experiment_id
+    return f"[Open the report](#/experiments/{experiment_id}/runs/{run_id}/artifacts/report.html)"
+
+
+def _description(client: MlflowClient, result: RunResult) -> str:
+    """The report's top. The link follows the headline, since MLflow folds all but the first lines away."""
+    paragraphs = as_markdown(result, details=False).split("\n\n")
+    paragraphs.insert(1, report_link(client, result.run_id))
+    while len("\n\n".join(paragraphs)) > LONGEST_TAG:  # a paragraph that is cut open would be read as Markdown
+        paragraphs.remove(max(paragraphs, key=len))
+    return "\n\n".join(paragraphs)
 
 
 def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult) -> None:
     """So that a night with nothing new can be told from one when nothing ran."""
     run_id = start_run(client, workspace, result.data_version)
-    tags = {"status": result.status, "mlflow.runName": result.title, "mlflow.note.content": description(client, result)}
+    tags = {
+        "status": result.status,
+        "mlflow.runName": result.title,
+        "mlflow.note.content": _description(client, result),
+    }
     client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
     client.set_terminated(run_id)
 
@@ -118,7 +127,7 @@ def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, o
     parameters = {"data_version": result.data_version, **_flattened(settings)}
     reasons = " ".join(top_of(result).reasons)
     tags = {"status": result.status, "mlflow.runName": result.title, "reasons": reasons[:LONGEST_TAG]}
-    tags["mlflow.note.content"] = description(client, result)
+    tags["mlflow.note.content"] = _description(client, result)
     metrics = [Metric(name, float(value), now, 0) for name, value in result.metrics().items()]
     if result.checks:
         tags["validation"] = "failed" if any(check.blocking for check in result.checks) else "passed"
