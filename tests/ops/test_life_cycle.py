@@ -332,8 +332,8 @@ def test_text_from_the_log_stays_text(workspace):
         "-7",
     ]
     with get_client(sync_client=True) as client:
-        summary = next(artifact.data for artifact in client.read_artifacts() if result["report"] in artifact.data)
-    assert all(re.fullmatch("<p>.*</p>", paragraph) for paragraph in summary.split("\n\n"))
+        summary = next(artifact.data for artifact in client.read_artifacts() if result["run_id"][:8] in artifact.data)
+    assert all(paragraph.startswith("**") for paragraph in summary.split("\n\n"))
     assert "<b>" not in summary
 
 

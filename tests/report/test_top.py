@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
+from markdown_it import MarkdownIt
 
 import ulter
 from benchmarks.shop import Shop
@@ -80,7 +81,7 @@ def answer(run, question):
 def test_every_view_has_the_same_headline_and_order_and_never_says_form(nights, night, headline):
     run = nights[night]
     above_the_statistics = words(render(run).partition('<details class="part"')[0]).strip()
-    markdown = words("<body>" + as_markdown(run, details=True))
+    markdown = words("<body>" + MarkdownIt().render(as_markdown(run, details=True)))
     for text in (above_the_statistics, "\n".join(as_lines(run)), markdown):
         assert text.startswith(headline)
         places = [text.index(part) for part in (run.decision, "Who sees a change", "How much", "What to do")]
@@ -134,8 +135,9 @@ def test_text_from_the_log_is_isolated_and_stays_text(promoted):
     run = judged(promoted, losers, losers, drift=[Drift("views", 2.3495e7, 1.0, 0.5)])
     assert "<bdi>مصباح &lt;b&gt;</bdi>" in render(run)
     assert "from 23.495 million to 1" in words(render(run))
-    failed = RunResult("data", [], reasons=["<img src=x>\n\n# [a](b)"])
-    assert "<p><strong>Why:</strong> &lt;img src=x&gt;  # [a](b)</p>" in as_markdown(failed, details=False)
+    reason = "<img src=x> [a](b) *c* _d_ &amp; \\ `<e>` ``f"
+    markdown = as_markdown(RunResult("data", [], reasons=[f"{reason}\n\n# g"]), details=False)
+    assert f"<strong>Why:</strong> {html.escape(reason)} # g</p>" in MarkdownIt().render(markdown)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,16 @@
 """Figures and sentences as people read them."""
 
+import re
+
 from markupsafe import Markup, escape
 
 from ulter.evaluation.verdict import Estimate
 
 GRAMMAR = {"clicks": "fewer", "conversions": "fewer", "value": "less"}
+COMMAND = r"`(\w[\w -]*)`"
+MARKDOWN_SIGN = r"[\\`*_\[\]~|<>&]|(?<!\w)@|:(?=//|[a-z_]+:)"  # the last begin a mention, an address or an emoji
+# The others take a backslash. These are the spellings that MLflow and Prefect both read.
+MARKDOWN_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;", ":": "&#58;"}
 LARGE_UNITS = {"trillion": 1e12, "billion": 1e9, "million": 1e6}
 
 
@@ -41,9 +47,15 @@ def in_percent(change: Estimate, rival: str = "today") -> str:
 
 
 def with_commands(sentence: str) -> Markup:
-    """Escaped for HTML, on one line, with what stands between backticks set as code."""
-    parts = " ".join(sentence.splitlines()).split("`")
-    if len(parts) % 2 == 0:  # an unpaired backtick is the log's own text
-        return escape("`".join(parts))
-    code = Markup("<code>{}</code>")
-    return Markup().join(code.format(part) if index % 2 else part for index, part in enumerate(parts))
+    """Escaped for HTML, with each command or setting in backticks set as code."""
+    return Markup(re.sub(COMMAND, r"<code>\1</code>", str(escape(sentence))))
+
+
+def literal_markdown(sentence: str) -> str:
+    """One line in which only a command in backticks has a meaning to Markdown. Do not start a line with it."""
+
+    def literal(found: re.Match[str]) -> str:
+        is_command = found[1] is not None
+        return found[0] if is_command else MARKDOWN_ENTITIES.get(found[0], f"\\{found[0]}")
+
+    return re.sub(f"{COMMAND}|{MARKDOWN_SIGN}", literal, " ".join(sentence.split()))

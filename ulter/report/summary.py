@@ -1,8 +1,6 @@
 """A run's result in a few lines: for the command line, and as Markdown for MLflow and Prefect."""
 
-from markupsafe import Markup
-
-from ulter.report.plain import with_commands
+from ulter.report.plain import literal_markdown
 from ulter.report.result import RunResult
 from ulter.report.top import top_of
 
@@ -18,14 +16,13 @@ def as_lines(run: RunResult) -> list[str]:
 
 
 def as_markdown(run: RunResult, *, details: bool) -> str:
-    """Paragraphs of HTML, which wrap. Markdown leaves their insides alone, so the log's text stays text."""
+    """Paragraphs, which wrap. The log's text stays text in them."""
     top = top_of(run)
-    bold, answer = Markup("<p><strong>{}</strong></p>"), Markup("<p><strong>{}:</strong> {}</p>")
-    paragraphs = [bold.format(with_commands(sentence)) for sentence in (*top.alarms, f"{top.decision}.")]
+    paragraphs = [f"**{literal_markdown(sentence)}**" for sentence in (*top.alarms, f"{top.decision}.")]
     answers = {question: " ".join(sentences) for question, sentences in top.answers.items()}
     if details:
         answers |= {"Evidence": " ".join(top.other_reasons)} | _details(run)
-    paragraphs += [answer.format(question, with_commands(text)) for question, text in answers.items() if text]
+    paragraphs += [f"**{question}:** {literal_markdown(text)}" for question, text in answers.items() if text]
     return "\n\n".join(paragraphs)
 
 
@@ -38,7 +35,8 @@ def _details(run: RunResult) -> dict[str, str]:
         details["Unused"] = f"{unused}: text is a feature only if `categorical` names it"
     if run.bias:
         trust = " Trust bias was found, and corrected." if run.bias.trust == "measured" else ""
-        details["Bias"] = run.bias.reason + trust
+        is_said = run.bias.reason in run.reasons
+        details["Bias"] = "" if is_said else run.bias.reason + trust
         details["Noted"] = " ".join(str(finding) for finding in run.bias.findings if finding.level == "noted")
     if run.model:
         fits = ", ".join(f"{trial['learner']} {trial['fit']:.3f}" for trial in run.model.trials if trial["best"])

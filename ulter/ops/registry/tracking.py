@@ -105,9 +105,7 @@ def _description(client: MlflowClient, result: RunResult) -> str:
     """The report's top. The link follows the headline, since MLflow folds all but the first lines away."""
     paragraphs = as_markdown(result, details=False).split("\n\n")
     paragraphs.insert(1, report_link(client, result.run_id))
-    while len("\n\n".join(paragraphs)) > LONGEST_TAG:  # a paragraph that is cut open would be read as Markdown
-        paragraphs.remove(max(paragraphs, key=len))
-    return "\n\n".join(paragraphs)
+    return "\n\n".join(paragraphs)[:LONGEST_TAG]
 
 
 def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult) -> None:
