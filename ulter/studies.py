@@ -155,7 +155,7 @@ class Study:
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
         champion, trained = self.judged_champion, self.model
-        verdicts = self._comparison(trained, champion).verdicts()
+        verdicts = self._comparison(trained, champion).verdicts(if_any_passes)
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
         if getattr(trained, "refused", None) and isinstance(champion, Ranker) and not champion.refused:
@@ -183,10 +183,11 @@ class Study:
             )
         holds = [str(outage) for outage in self.outages]
         holds += self._holds(missing) if verdict.promote or missing else []
-        holds += self._rematches(trained, [name for name in verdicts if name not in failed])
+        holds += self._rematches(trained, [name for name in verdicts if name not in failed], verdict.depth)
+        holds += self._harmed_by(verdict.depth)
         self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
 
-    def _comparison(self, challenger: Any, rival: Any) -> Comparison:
+    def _comparison(self, challenger: Any, rival: Any, depth: int | None = None) -> Comparison:
         options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments", "protect"})
         attempt = attempt_number(self.recent, self.precedent.windows)
         return Comparison(
@@ -198,6 +199,7 @@ class Study:
             attempt=attempt,
             not_leaks=ALREADY_GUARDED,
             earlier=self.past,
+            depth=depth,
         )
 
     def _missing_for(self, model: Any) -> list[str]:
@@ -237,13 +239,26 @@ class Study:
             holds.append("The settings leave promotion to a person.")
         return holds
 
-    def _rematches(self, challenger: Any, passed: list[str]) -> list[str]:
+    def _harmed_by(self, depth: int | None) -> list[str]:
+        """A version has one depth, so a form that it keeps from the champion must not clearly lose at a new one."""
+        champion = self.judged_champion
+        if not self.carried or champion.rerank_depth in (None, depth):
+            return []
+        at_new_depth = self._comparison(champion, champion, depth)
+        return [
+            f"The champion's {form} form, which this version keeps, is worse on the top {depth} than on the top "
+            f"{champion.rerank_depth}. If nobody uses that form, promote this version by hand."
+            for form in self.carried
+            if at_new_depth.verdict(form).high < 0
+        ]
+
+    def _rematches(self, challenger: Any, passed: list[str], depth: int | None) -> list[str]:
         """Each form that passed must also beat what a person rolled back."""
         return [
             f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
             for number, refused in self.precedent.rejected.items()
             if not self._missing_for(refused)
-            and not all(self._comparison(challenger, refused).verdict(form).promote for form in passed)
+            and not all(self._comparison(challenger, refused, depth).verdict(form).promote for form in passed)
         ]
 
 

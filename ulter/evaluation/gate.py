@@ -1,6 +1,6 @@
 """`compare`: is the challenger better than the champion, the logged order and the first stage, beyond doubt?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import SettingsError
+from ulter.evaluation.depth import Verdicts, deepest_that_passes
 from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
 from ulter.evaluation.history import History
@@ -82,7 +83,7 @@ def compare(
         not_leaks=not_leaks,
         protect=protect,
     )
-    return comparison.verdict(form) if form else if_all_pass(comparison.verdicts())
+    return if_all_pass(comparison.verdicts(if_all_pass, only=form))
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,25 @@ class Comparison:
     label: Label | None = None
     trained_until: Any = None
     earlier: ClickLog | None = None  # what the checks may look back on; by default, all that was read with `log`
+    depth: int | None = None  # how many results the challenger reranks; by default, as many as people see
+    tail_share: float = 1.0  # of the usual chance to pass by luck
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
     _logged: Order = field(default_factory=lambda: Order(LOGGED))
     _first_stage: Order = field(default_factory=lambda: FirstStage(FIRST_STAGE))
 
-    def verdicts(self) -> dict[str, Verdict]:
-        return {form: self.verdict(form) for form in forms_of(self.challenger)}
+    def verdicts(self, overall: Callable[[Verdicts], Verdict], only: str | None = None) -> Verdicts:
+        """For each form, or `only` one, at the greatest depth where they pass `overall`."""
+        forms = [only] if only else list(forms_of(self.challenger))
+
+        def at_depth(depth: int, tail_share: float) -> Verdicts:
+            shallower = replace(self, depth=depth, tail_share=tail_share, _estimators={})
+            return {form: shallower.verdict(form) for form in forms}
+
+        return deepest_that_passes({form: self.verdict(form) for form in forms}, at_depth, overall)
+
+    @cached_property
+    def _depth_in_sight(self) -> int | None:
+        return self.log.whole.depth_in_sight
 
     @property
     def _models(self) -> dict[str, Any]:
@@ -156,7 +170,7 @@ class Comparison:
                 label=self._counted,
                 bias=self.bias,
                 k=self.k,
-                tail=TAIL / max(self.attempt * (self.attempt - 1), 1),
+                tail=self.tail_share * TAIL / max(self.attempt * (self.attempt - 1), 1),
                 segment_columns=self.segments,
                 protect=self.protect,
                 history=self._history,
@@ -179,9 +193,10 @@ class Comparison:
 
     def verdict(self, form: str) -> Verdict:
         """This form of the challenger, against what its callers get from the champion, and the other rivals."""
-        challenger = Order("the challenger", forms_of(self.challenger)[form])
+        challenger = Order("the challenger", forms_of(self.challenger)[form], self.depth or self._depth_in_sight)
+        champions_depth = getattr(self.champion, "rerank_depth", None) or self._depth_in_sight
         champions_form = rival_of(form, self.champion)
-        champion = None if champions_form is None else Order(CHAMPION, champions_form)
+        champion = None if champions_form is None else Order(CHAMPION, champions_form, champions_depth)
         unseen, kind, notes = self._unseen
         ordered, order_notes = self._ordered
         both_are_models = champion is not None and challenger.model is not None
@@ -230,10 +245,14 @@ class Comparison:
         if doubts:
             why = "The challenger looks better, but a problem below must be put right first."
             return Decision("not enough evidence", why)
-        depth = next(iter(rivals.values())).estimator.window.depth
+        depth = self._judged_depth(next(iter(rivals.values())).estimator)
         return Decision(
             "better", f"The challenger is better than {' and '.join(rivals)}, when it reranks the top {depth}."
         )
+
+    def _judged_depth(self, estimator: LiftEstimator) -> int:
+        covered = estimator.window.depth
+        return min(self.depth or self._depth_in_sight or covered, covered)
 
     def _figures(self, challenger: Order, rivals: dict[str, Rival]) -> Verdict:
         """A verdict with its numbers, and no outcome yet."""
@@ -253,7 +272,7 @@ class Comparison:
             confidence=1 - 2 * estimator.tail,
             impressions=estimator.judged.impressions,
             effective_clicks=estimator.effective_clicks,
-            depth=estimator.window.depth,
+            depth=self._judged_depth(estimator),
             unjudged={role: unjudged_share(model, estimator.window, self.k) for role, model in models.items()},
             metrics=[lifts.headline, *estimator.other_metrics(challenger, main.order, lifts)],
             segments=lifts.segments,

@@ -21,6 +21,7 @@ class Order:
 
     name: str  # as messages call it
     model: Any = None
+    depth: int | None = None  # how many of the first stage's results the model may move; all by default
     _scores: dict[Window, Array] = field(default_factory=dict)
 
     def scores(self, window: Window) -> Array:
@@ -30,7 +31,7 @@ class Order:
         return self._scores[window]
 
     def _score(self, window: Window) -> Array:
-        scores = item_scores(self.name.removeprefix("the "), self.model, window.log)
+        scores = item_scores(self.name.removeprefix("the "), self.model, window.log, self.depth)
         return window.logged_order if scores is None else scores
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from ulter.arrays import Array
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import DataError, SettingsError
-from ulter.features.first_stage import first_stage_ranks
+from ulter.features.first_stage import first_stage_ranks, reranked_to
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import normalise
 from ulter.sources.tables.values import level_name
@@ -172,28 +172,32 @@ def _chances_of(model: Any) -> Callable[[pd.DataFrame], Any] | None:
     return getattr(model, "predict_proba", None) or getattr(model, "decision_function", None)
 
 
-def item_scores(role: str, model: Any, log: ClickLog) -> Array | None:
-    """A score for each of the log's items."""
+def item_scores(role: str, model: Any, log: ClickLog, depth: int | None = None) -> Array | None:
+    """A score for each of the log's items, when the model reranks the first stage's top `depth`."""
     if model is None:
         return None
+
+    def predicted(chosen: Array) -> Array:
+        frame, of_item = _frame_for(model, log, chosen)
+        scores = np.asarray(model.predict(frame), float)
+        if len(scores) != len(frame) or not np.isfinite(scores).all():
+            raise DataError(f"It must give one finite score for each of the {len(frame):,} rows.")
+        return scores[of_item]
+
     try:
         if hasattr(model, "score_items"):
-            return np.asarray(model.score_items(log))
-        frame, of_item = _frame_for(model, log)
-        scores = np.asarray(model.predict(frame), float)
+            return np.asarray(model.score_items(log, depth))
+        return reranked_to(depth, log, predicted)
     except DataError as error:
         raise DataError(f"The {role} cannot be judged. {error}") from error
-    if len(scores) != len(frame) or not np.isfinite(scores).all():
-        raise DataError(f"The {role} must give one finite score for each of the {len(frame):,} rows.")
-    return scores[of_item]
 
 
-def _frame_for(model: Any, log: ClickLog) -> tuple[pd.DataFrame, Array | slice]:
-    """A row for each candidate; or for each item, if the model asks for its list or its first-stage rank."""
+def _frame_for(model: Any, log: ClickLog, chosen: Array) -> tuple[pd.DataFrame, Array | slice]:
+    """A row for each `chosen` item's candidate; or for each item, if the model asks for its list or its rank."""
     asked = {*map(normalise, getattr(model, "columns", None) or ())} - {*map(normalise, log.feature_names)}
     if asked.isdisjoint({"impression_id", "first_stage_position"}):
-        candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+        candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
         return log.frame_of(candidates), of_item
     lists = np.repeat(np.arange(len(log.items.list_key)), np.diff(log.items.offsets))
-    frame = log.frame_of(log.items.candidate).assign(impression_id=lists.astype(str))
-    return frame.assign(first_stage_position=first_stage_ranks(log)), slice(None)
+    frame = log.frame_of(log.items.candidate[chosen]).assign(impression_id=lists[chosen].astype(str))
+    return frame.assign(first_stage_position=first_stage_ranks(log)[chosen]), slice(None)

@@ -44,6 +44,29 @@ def _mean_logged_rank(log: ClickLog, weight: Array) -> Array:
     return item_columns(log, Bias.assume(eta=0), weight, lambda _, tally: [tally.mean_logged_rank()], np.float32)[0]
 
 
+def reranked_to(depth: int | None, log: ClickLog, score: Callable[[Array], Array]) -> Array:
+    """A score for each of `log.items`, as the service orders them: only the first stage's top `depth` may move.
+
+    `score` is given a mask of those items, and returns their scores.
+    """
+    offsets = log.items.offsets
+    sizes = np.diff(offsets)
+    if depth is None or depth >= sizes.max():
+        return score(np.ones(offsets[-1], bool))
+    rank = first_stage_ranks(log)
+    if np.isnan(rank).any():
+        rank = np.where(np.isnan(rank), _mean_logged_rank(log, log.weights), rank)
+    list_of = np.repeat(np.arange(len(sizes)), sizes)
+    place = np.empty(len(rank))
+    place[np.lexsort((rank, list_of))] = np.arange(len(rank)) - offsets[list_of]
+    on_top = place < depth
+    top_scores = score(on_top)
+    step = top_scores.std() or 1.0
+    scores = top_scores.min() - step * place
+    scores[on_top] = top_scores
+    return scores
+
+
 def with_first_stage(log: ClickLog, versions: Callable[[], Sequence[Any]] = list) -> ClickLog:
     """The log, knowing which impressions our own versions ordered, and what the first stage did before.
 
@@ -101,6 +124,8 @@ def _in_its_order(version: Any, log: ClickLog) -> Array:
     for form in version.forms.values():
         try:
             matches = _in_order(form.score_items(part), logged, offsets)
+            if form.rerank_depth and form.rerank_depth < np.diff(offsets).max():
+                matches |= _in_order(form.score_items(part, form.rerank_depth), logged, offsets)
         except DataError:
             continue  # the log has lost its features, so it cannot be ordering the log
         checkable = (

@@ -38,6 +38,8 @@ from ulter.sources.schema import DAY, Intervention, normalise
 from ulter.tally import Tally
 
 PAGES_AT_A_TIME = 50_000
+DEPTH_SAMPLE_ROWS = 2_000_000
+STRAY_CLICKS = 0.0002  # of all clicks; so few at one place are a robot's, and do not show that people see it
 USUAL_LISTS = 0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
 
 
@@ -159,6 +161,21 @@ class ClickLog:
     def usual_depth(self) -> int:
         """How many results a full page has for the ranker to order."""
         return int(np.quantile(self["length"], USUAL_LISTS, method="higher"))
+
+    @cached_property
+    def depth_in_sight(self) -> int | None:
+        """How many results people are seen to click among, if pages go on below those; else None.
+
+        A log may record results that were never on the screen, and their lack of clicks says nothing about them.
+        """
+        sample = self.sample(DEPTH_SAMPLE_ROWS)
+        rows = sample.rows()
+        place = np.arange(len(rows.click)) - offsets_of(sample["length"])[rows.impression]
+        clicks = np.bincount(place, rows.click)
+        clicked = np.flatnonzero(clicks > STRAY_CLICKS * clicks.sum())
+        if not len(clicked) or clicked[-1] + 1 >= self.usual_depth:
+            return None
+        return int(clicked[-1]) + 1
 
     @property
     def is_sampled(self) -> bool:

@@ -134,7 +134,7 @@ def train(
         seen=Seen.of(log),
         context=with_context,
         refused=None if has_features else NO_FEATURES,
-        rerank_depth=log.usual_depth,
+        rerank_depth=log.depth_in_sight or log.usual_depth,
         sparse=_sparse(log, names),
     )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array, runs_of
+from ulter.arrays import Array, offsets_of, runs_of
 from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import list_ranks
 from ulter.ranking.model.scoring import SEPARATOR, Input, levels_of, members
@@ -23,6 +23,10 @@ class Lists(NamedTuple):
     candidate: Array  # (items,)
     offsets: Array  # (lists + 1,)
     rank: Array  # (items,): the first stage's, from 1; NaN where it is unknown
+
+    def where(self, keep: Array) -> "Lists":
+        """The same lists, with only these items."""
+        return Lists(self.candidate[keep], offsets_of(keep)[self.offsets], self.rank[keep])
 
     def runs(self, width: int) -> Iterator[tuple[slice, "Lists"]]:
         """Whole lists, few enough at a time for a matrix of this width, each with its place among the items."""

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ulter.arrays import Array, blocks
 from ulter.bias.label import VALUE, Label
 from ulter.errors import DataError, require_format
 from ulter.features import CONTEXT, FEATURES_ONLY
-from ulter.features.first_stage import first_stage_ranks
+from ulter.features.first_stage import first_stage_ranks, reranked_to
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.explanation import contributions
@@ -119,14 +119,20 @@ class Ranker(Form):
         parts = (candidates.features[which[part]] for part in blocks(len(which), 200_000))
         return np.concatenate([np.zeros(0), *(self.score_features(candidates, part) for part in parts)])
 
-    def score_items(self, log: ClickLog) -> Array:
-        """One score for each of `log.items`, with context if the log has it. Give a log `by_logged_order()`."""
+    def score_items(self, log: ClickLog, depth: int | None = None) -> Array:
+        """One score for each of `log.items`, with context if the log has it. Give a log `by_logged_order()`.
+
+        With a `depth`, the results below the first stage's top so many keep their order.
+        """
+        return reranked_to(depth, log, partial(self._score_chosen, log))
+
+    def _score_chosen(self, log: ClickLog, chosen: Array) -> Array:
         if self.context and ("query_id" not in self.context.needs or log.queries.any()):
             lists = Lists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
-            return self.context.score_lists(log.candidates, lists)
+            return self.context.score_lists(log.candidates, lists.where(chosen))
         if self.refused:
             raise DataError(f"{self.refused} The log has no query_id, which the context form needs.")
-        candidates, of_item = np.unique(log.items.candidate, return_inverse=True)
+        candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
         return self.score_candidates(log.candidates, candidates)[of_item]
 
     def with_forms_of(self, champion: "Ranker | None", failed: Mapping[str, str]) -> "Ranker":
