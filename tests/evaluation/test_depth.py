@@ -16,9 +16,15 @@ def by_features(rows):
     return 0.65 * rows["match"] + 0.45 * rows["rating"]
 
 
+def swapped_within_the_top_ten(clicks):
+    """As the service does by default."""
+    swapped_deeper = clicks.query("position == 1 and original_position > 10")["impression_id"]
+    return clicks[~clicks["impression_id"].isin(swapped_deeper)].copy()
+
+
 def ten_of_thirty_shown(seed):
     shop = Shop(seed, error=3, results=30)
-    clicks = shop.browse(8000)
+    clicks = swapped_within_the_top_ten(shop.browse(10_000, swapped=0.3))
     clicks["click"] *= clicks["position"] <= 10
     return shop, shop.read(clicks)
 
@@ -60,14 +66,14 @@ def test_the_champion_is_judged_at_its_own_depth():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gain_in_the_top_ten_alone_passes_to_that_depth_at_a_stricter_level(seed):
-    shop = Shop(seed, error=3, results=100)
-    log = shop.read(shop.browse(3000))
+    shop = Shop(seed, error=30, results=100)
+    log = shop.read(swapped_within_the_top_ten(shop.browse(10_000, swapped=0.8)))
 
     def good_only_on_top(rows):
         rank = rows["doc_id"].astype(int) % 100 + 1
         return np.where(rank <= 10, by_features(rows), 3 - by_features(rows))
 
-    verdict = ulter.compare(good_only_on_top, None, log, CURVE)
+    verdict = ulter.compare(good_only_on_top, None, log, ulter.calibrate(log))
     assert (verdict.outcome, verdict.depth) == ("better", 10)
     assert verdict.confidence == pytest.approx(0.995)
 
