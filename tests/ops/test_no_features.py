@@ -8,6 +8,7 @@ import pandas as pd
 
 from tests.helpers import answer, cli
 from tests.ops.test_life_cycle import assert_plain_mlflow_scores_alike
+from tests.ops.test_service import client_of, serving
 from tests.ranking.test_no_features import CLICKS, PAGES
 
 
@@ -27,6 +28,11 @@ def test_ids_and_clicks_go_from_the_log_to_a_champion(workspace):
     assert_plain_mlflow_scores_alike(workspace, workspace / "pages.csv")
     scored = pd.read_csv(io.StringIO(cli(workspace, "score", workspace / "pages.csv").stdout))
     assert scored["score"].nunique() > 10
+
+    request = {"impression_id": "a", "query_id": "0", "results": [{"doc_id": doc} for doc in range(10)]}
+    with serving(workspace) as announced, client_of(announced()) as client:
+        page = client.post("/rerank", json=request).raise_for_status().json()["results"]
+    assert [result["doc_id"] for result in page] == scored["score"][:10].sort_values(ascending=False).index.tolist()
 
     cli(workspace, "promote", 1)
     exported = cli(workspace, "export", "--to", "solr")

@@ -63,8 +63,8 @@ def likely_strength(earlier: Dataset, earlier_scores: Array, later: Dataset, lat
     mean = max(earlier.mean_relevance, 1e-12)
     before = Pairs.of(earlier, earlier_scores, USUAL_STRENGTH / mean)
     after = Pairs.of(later, later_scores, USUAL_STRENGTH / mean)
-    keys = [earlier.candidates.result_keys(pairs.candidate) for pairs in (before, after)]
-    _, in_before, in_after = np.intersect1d(*keys, return_indices=True)
+    keys_of = earlier.candidates.result_keys
+    _, in_before, in_after = np.intersect1d(keys_of(before.candidate), keys_of(after.candidate), return_indices=True)
     weight = before.weight[in_before] * after.weight[in_after]
     if not weight.any():
         return USUAL_STRENGTH
