@@ -67,7 +67,7 @@ def test_the_champion_is_judged_at_its_own_depth():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gain_in_the_top_ten_alone_passes_to_that_depth_at_a_stricter_level(seed):
     shop = Shop(seed, error=30, results=100)
-    log = shop.read(swapped_within_the_top_ten(shop.browse(10_000, swapped=0.8)))
+    log = shop.read(swapped_within_the_top_ten(shop.browse(20_000, swapped=0.8)))
 
     def good_only_on_top(rows):
         rank = rows["doc_id"].astype(int) % 100 + 1
