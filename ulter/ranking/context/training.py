@@ -108,6 +108,11 @@ class ContextTraining:
         is_a_feature = FIRST_STAGE in map(normalise, self.plain.features)
         if np.nanmax(feedback.rank, initial=0) > 1 and not is_a_feature:
             inputs.append({"feature": FIRST_STAGE, "view": "log"})
+        if not inputs:
+            raise DataError(
+                f"{self.log.name}: no feature varies, and the first stage's order is unknown, so a model has nothing "
+                "to start from. Log first_stage_position, or give features."
+            )
         return inputs
 
     def _priors(self, data: Dataset, rounds: list[int], trust: float = 1.0) -> Iterator[tuple[Fit, float, Setting]]:
