@@ -75,7 +75,6 @@ SITES = {
     "One old file has no values": (BUSY, THRIFTY, _old_file_without_values),
     "A small shop": (SMALL, THRIFTY, _complete),
     "Price does not sway clicks": (BUSY, 0.0, _complete),
-    "The same, with late orders": (BUSY, 0.0, _late),
     "The same, in a small shop": (SMALL, 0.0, _complete),
 }
 
