@@ -39,7 +39,7 @@ from ulter.ops.registry.packaging import package
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.ranking.learners.boosting import start_booster, stored_trees
-from ulter.ranking.model.scoring import FormScorer
+from ulter.scoring import FormScorer
 from ulter.simulation import simulate, synthetic_corpus
 
 RESULTS, FEATURES, TREES, LEAVES = 100, 46, 200, 31

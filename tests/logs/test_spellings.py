@@ -9,9 +9,9 @@ import pytest
 
 import ulter
 from tests.logs.test_tables import CLEAN, essence, read
+from ulter import scoring
 from ulter.evaluation.online import judge_online
 from ulter.ops.data.proposal import propose
-from ulter.ranking.model import scoring
 from ulter.sources.schema import ReadOptions
 from ulter.sources.scoring_input import rows_to_score
 from ulter.sources.tables import values

@@ -7,9 +7,9 @@ from sklearn.linear_model import Ridge
 
 import ulter
 from tests.helpers import corpus, simulated, true_ndcg
+from ulter import scoring
 from ulter.ranking.learners import svm as learners
 from ulter.ranking.learners.boosting import start_booster, stored_trees
-from ulter.ranking.model import scoring
 from ulter.ranking.model.compiled import CompiledScorer
 from ulter.ranking.svm.solver import solve
 from ulter.ranks import dcg, ndcg

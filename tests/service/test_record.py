@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import ulter
 from tests.helpers import corpus
 from tests.service.traffic import serve, table, tell
-from ulter.ranking.model.scoring import category_text
+from ulter.scoring import category_text
 from ulter.service import recorder as recording
 from ulter.service.entrant import Search
 from ulter.service.web.decoding import RerankDecoder

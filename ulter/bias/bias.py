@@ -166,7 +166,13 @@ class Bias:
     def feedback(
         self, log: ClickLog, label: Label = CLICKS, *, weight: Array | None = None, clips: Sequence[float] = ()
     ) -> Feedback:
-        """See `ClickModel.feedback`."""
+        """The label's corrected sums for each of `log.items`.
+
+        Args:
+            weight: a positive factor for each impression, such as `log.recency(days)`. The log's own `weights`
+                always apply as well.
+            clips: the least propensities for which `Feedback.weights` is wanted.
+        """
         return correct(log, self, label, weight, clips)
 
     @property

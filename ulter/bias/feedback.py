@@ -37,7 +37,11 @@ class Response(NamedTuple):
 def responses(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False) -> list[Response]:
     """With `draws`, the tables gain a first axis."""
     label.require_in(log)
-    alpha, beta = bias.at(np.arange(log.positions[-1] + 1), draws=draws)
+    return response_tables(bias, label, log.positions[-1], draws=draws)
+
+
+def response_tables(bias: "Bias", label: Label, deepest: int, *, draws: bool = False) -> list[Response]:
+    alpha, beta = bias.at(np.arange(deepest + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
     # result so good that it is always clicked at the top.
     seen = alpha * np.maximum(1 - beta[..., :1], LEAST_TOP_RELEVANCE) + beta
@@ -138,12 +142,18 @@ class Feedback:
         )
 
 
-def correct(log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]) -> Feedback:
-    """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
+def evidence_weight(log: ClickLog, fading: Array | None) -> Array:
+    """How much each impression counts. A sampled log has one scale for every selection, so that sums can be added."""
     weight = log.weights if fading is None else log.weights * fading
-    if log.is_sampled:  # one scale for every selection from a log, so that their sums can be added
+    if log.is_sampled:
         whole = log.whole
         weight = weight * evidence_scale(whole.weights, whole["clicks"])
+    return weight
+
+
+def correct(log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]) -> Feedback:
+    """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
+    weight = evidence_weight(log, fading)
     summarise = partial(_corrected_sums, parts=responses(log, bias, label), clips=clips)
     labels, exposure, relevance, depth, rank, *clipped = item_columns(log, bias, weight, summarise, np.float32)
     items = log.items

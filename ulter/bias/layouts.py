@@ -34,5 +34,9 @@ class Layouts(NamedTuple):
         if self.by not in log.labels:
             return np.zeros(log.impressions, np.int32)
         codes, values = log.segment(self.by)
+        return self.named(values)[codes]
+
+    def named(self, values: Sequence[str]) -> Array:
+        """The place in `names` for each of these values of the column."""
         places = {name: place for place, name in enumerate(self.names) if place}
-        return np.array([places.get(value, 0) for value in values], np.int32)[codes]
+        return np.array([places.get(value, 0) for value in values], np.int32)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ulter import scoring
 from ulter.errors import SettingsError
-from ulter.ranking.model import scoring
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scoring import FLOAT32_MAX, term_values
+from ulter.scoring import FLOAT32_MAX, term_values
 
 OFFSET_FEATURE = "ulter_offset"
 FIRST_STAGE_SCORE = "_score"

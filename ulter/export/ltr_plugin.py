@@ -33,7 +33,7 @@ from ulter.export.forms import (
 )
 from ulter.export.rescore import IS_LEVEL, YOUR_QUERY, reading, requests
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scoring import FLOAT32_MAX
+from ulter.scoring import FLOAT32_MAX
 
 # One source for every feature, so the engine compiles one script. Only a default reaches the largest float.
 SCRIPT = (

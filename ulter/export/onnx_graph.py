@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ulter.export.forms import Export, Input, Split, as_trees
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scoring import FLOAT32_MAX, SEPARATOR, Term
+from ulter.scoring import FLOAT32_MAX, SEPARATOR, Term
 
 # The oldest that have each operator, so that old runtimes load the model. Only lists need StringSplit.
 OPSET, LIST_OPSET, ML_OPSET = 15, 20, 3

@@ -13,9 +13,9 @@ from ulter.bias.labels import EVIDENCE_HALF
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.inputs import InputReader, Lists
-from ulter.ranking.model.scoring import Input
 from ulter.ranking.preparation import Preparation
 from ulter.ranks import dcg
+from ulter.scoring import Input
 
 PREPARATION_CELLS = 4_000_000
 

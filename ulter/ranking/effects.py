@@ -14,10 +14,9 @@ from sklearn.linear_model import Ridge
 from ulter.arrays import Array, centred, first_of
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.model.inputs import words_of
-from ulter.ranking.model.scoring import members
+from ulter.scoring import LEVEL_PRIOR, members
 
 STANDARD_ERRORS = 2.0  # by which the groups must differ before they get effects at all
-LEVEL_PRIOR = 1.0  # how many well-measured results a query's level must outweigh to leave the site's
 
 
 class Pairs(NamedTuple):

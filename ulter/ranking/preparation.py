@@ -13,7 +13,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.compilation import kernel
-from ulter.ranking.model.scoring import Input, Term, term_values
+from ulter.scoring import Input, Term, term_values
 
 BINS = 64
 # A value this many times further out than all nearer ones is a stand-in, such as -inf, 1e30 or -9999.

@@ -10,7 +10,6 @@ from sklearn.linear_model import Ridge
 from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.bias import Bias
-from ulter.bias.click_model import ClickModel
 from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import Label
@@ -33,6 +32,7 @@ from ulter.ranking.model.scorer import Seen
 from ulter.ranking.svm.shards import Placement, on_threads, one_blas_thread
 from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
 from ulter.sources.schema import normalise
+from ulter.state.correction import Correction
 
 SOLVED = ("svm", "naive")  # by the solver, which can start from an earlier model
 UNCORRECTED = ("naive", "position")  # they need no curve, and so have no relevance to remember
@@ -48,7 +48,7 @@ MOST_ALONE = 0.99  # the share of rows that may be the only one of their impress
 
 def train(
     log: ClickLog,
-    bias: ClickModel | None = None,
+    bias: Bias | None = None,
     learner: str | Regressor = "auto",
     *,
     label: str = "click",
@@ -87,13 +87,14 @@ def train(
     _check(log, bias, learner, preparation, C, clip)
     unused = _unused(log, features)
     allowed = [*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]
-    refuse(find_leaks(log, bias=bias if isinstance(bias, Bias) else None, allowed=allowed))
+    refuse(find_leaks(log, bias=bias, allowed=allowed))
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
     counted.require_to_learn(log)
     if counted.value:
         if learner == "position":
             raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
-        log = _with_tamed_values(log)
+    correction = _correction(log, click_model, counted)
+    untamed, log = log, correction.with_tamed_values(log)
     fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}
     options = Options(fixed, seed, placement=placement)
 
@@ -124,7 +125,7 @@ def train(
     with_context = None
     if wants_context:
         with one_blas_thread():
-            training = ContextTraining(log, click_model, counted, plain, names, preparation, half_life_days, options)
+            training = ContextTraining(untamed, correction, plain, names, preparation, half_life_days, options)
             with_context = training.form()
         del training  # it holds a copy of every impression
     return Ranker(
@@ -132,6 +133,7 @@ def train(
         conversions=counted.conversion,
         for_value=bool(counted.value),
         seen=Seen.of(log),
+        fitted_on=Seen.of(log),
         context=with_context,
         refused=None if has_features else NO_FEATURES,
         rerank_depth=log.depth_in_sight or log.usual_depth,
@@ -147,19 +149,20 @@ def _nothing_to_learn_from(log: ClickLog) -> str:
     )
 
 
-def _with_tamed_values(log: ClickLog) -> ClickLog:
-    """For training and tuning only; the gate judges by the true values.
+def _correction(log: ClickLog, bias: Bias, label: Label) -> Correction:
+    """How outcomes count in training and in memory. The gate judges by the true values.
 
     Of n values the largest sqrt(n) / 2 are cut to the next, so that no one order decides a model, and the share that
     is cut vanishes as the log grows. They are then scaled to add up to their effective number, as counts would.
     """
-    assert log.sales
-    own = log.tally(np.zeros(log.impressions, np.int32), log.weights).values_of_conversions()
-    if not len(own):
-        return log
-    cap = np.quantile(own, 1 - 0.5 / np.sqrt(len(own)))
-    scale = evidence_scale(np.minimum(own, cap), np.ones(len(own)))
-    return replace(log, sales=log.sales._replace(value=scale * np.minimum(log.sales.value, cap)))
+    if not label.value:
+        return Correction(bias, label)
+    values = log.tally(np.zeros(log.impressions, np.int32), log.weights).values_of_conversions()
+    if not len(values):
+        return Correction(bias, label)
+    cap = float(np.quantile(values, 1 - 0.5 / np.sqrt(len(values))))
+    scale = evidence_scale(np.minimum(values, cap), np.ones(len(values)))
+    return Correction(bias, label, value_cap=cap, value_scale=scale)
 
 
 def _sparse(log: ClickLog, names: list[str]) -> list[str]:
@@ -169,7 +172,7 @@ def _sparse(log: ClickLog, names: list[str]) -> list[str]:
 
 
 def _check(
-    log: ClickLog, bias: ClickModel | None, learner: Any, preparation: str, C: float | None, clip: float | None
+    log: ClickLog, bias: Bias | None, learner: Any, preparation: str, C: float | None, clip: float | None
 ) -> None:
     is_regressor = hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
     if not is_regressor and learner not in ("auto", *LEARNERS, "position"):

@@ -8,9 +8,9 @@ import numpy as np
 from ulter.bias.bias import Bias
 from ulter.evaluation.verdict import Estimate
 from ulter.ranking.model.form import Form
-from ulter.ranking.model.scoring import Input, term_values
 from ulter.report.plain import figure, percent
 from ulter.report.result import Night
+from ulter.scoring import Input, term_values
 
 MOST_LAYOUTS, MOST_POSITIONS, MOST_NIGHTS = 6, 12, 14
 MOST_WEIGHTS = 20

@@ -10,7 +10,7 @@ import pandas as pd
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scoring import (
+from ulter.scoring import (
     FIRST_STAGE,
     FLOAT32_MAX,
     MOST_HEADERS,

@@ -14,7 +14,7 @@ from ulter.config import parse_settings
 from ulter.errors import DataError, SettingsError
 from ulter.evaluation.outside import as_scorer
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scoring import category_text
+from ulter.scoring import category_text
 from ulter.service.entrant import Entrant, Search
 from ulter.service.results import Results, checked_id
 from ulter.serving import Page, draw_order, interleave

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.errors import DataError
-from ulter.ranking.model.scoring import id_text
+from ulter.scoring import id_text
 from ulter.sources.schema import MAX_FEATURES, MAX_POSITION, normalise
 
 MOST_RESULTS = MAX_POSITION

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ulter.arrays import offsets_of
-from ulter.ranking.model.scoring import category_text
+from ulter.scoring import category_text
 from ulter.service.reranker import Served
 from ulter.sources.record import CHALLENGER, OF_A_PAGE, OF_A_RESULT, TEAM
 from ulter.sources.schema import COLUMNS, normalise

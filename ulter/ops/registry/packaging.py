@@ -14,7 +14,7 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
 
-from ulter.ranking.model import scoring
+from ulter import scoring
 from ulter.ranking.model.form import Form
 from ulter.ranking.model.ranker import Ranker
 

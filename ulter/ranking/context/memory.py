@@ -1,13 +1,8 @@
-"""Memory: how far each result stands above the model's guess, across queries and for each query.
+"""What training settles for memory: its strength, its level, each result's own effect, and the curve's errors.
 
-    relevance = (clicks + k x prior) / (exposure + k) = prior + exposure / (exposure + k) x residual
-
-The last term is what is stored, so a result with no history gets the prior. The prior is fitted without memory, so no
-click is both a feature and its own label. See Oosterhuis and de Rijke, "Robust Generalization and Safe
-Query-Specialization in Counterfactual Learning to Rank" (WWW 2021).
+The prior is fitted without memory, so no click is both a feature and its own label. `scoring.remembered` has the
+formula by which memory is read.
 """
-
-import base64
 
 import numpy as np
 import pandas as pd
@@ -16,42 +11,42 @@ from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.effects import Pairs, group_effects, one_hot
-from ulter.ranking.model.scoring import Memory, pair_keys
+from ulter.scoring import ResultEffects
+from ulter.state.signal import encoded
 
 HALF_LIFE_DAYS = 30.0
-FEWEST_PEOPLE = 3  # a query that fewer made may be personal
 USUAL_STRENGTH, MOST_STRENGTH = 2.0, 100.0  # k, in expected clicks
 POSITION_PRIOR = 10.0  # well-measured results that a position needs before half of its error is believed
-MOST_REMEMBERED = 500_000  # 8 MB when stored
+MOST_RESULT_EFFECTS = 200_000  # 3 MB when stored
 
 
-def remember(pairs: Pairs, candidates: Candidates, queries: Array) -> Memory:
-    """Only the pairs of these `queries` are stored, but all count toward a result's effect across queries."""
-    query, doc = candidates.query[pairs.candidate], candidates.doc[pairs.candidate]
-    of_pair, docs = pd.factorize(doc)
-    across = group_effects(one_hot(of_pair, len(docs)), pairs)
-    storable = np.isin(query, queries)
-    own = (pairs.weight * (pairs.residual - across[of_pair]))[storable]
-
-    keys, offsets = np.concatenate([docs, pair_keys(query, doc)[storable]]), np.concatenate([across, own])
+def result_effects(pairs: Pairs, candidates: Candidates) -> ResultEffects:
+    """How far each result stands above the prior, across all its queries."""
+    result_of_pair, docs = pd.factorize(candidates.doc[pairs.candidate])
+    effects = group_effects(one_hot(result_of_pair, len(docs)), pairs)
     # What is dropped past the cap is what moves scores least, on the results that are shown least.
-    worth = offsets**2 * np.concatenate([np.bincount(of_pair, pairs.weight), pairs.weight[storable]])
-    kept = np.argsort(-worth, kind="stable")[: min(MOST_REMEMBERED, np.count_nonzero(worth))]
-    kept = kept[np.argsort(keys[kept])]
-    return Memory(keys=_encoded(keys[kept], "<u8"), offsets=_encoded(offsets[kept], "<f4"))
+    worth = effects**2 * np.bincount(result_of_pair, pairs.weight)
+    kept = np.argsort(-worth, kind="stable")[: min(MOST_RESULT_EFFECTS, np.count_nonzero(worth))]
+    kept = kept[np.argsort(docs[kept])]
+    return ResultEffects(keys=encoded(docs[kept], "<u8"), offsets=encoded(effects[kept], "<f4"))
 
 
-def position_errors(fitted_on: Dataset, scores: Array, wanted_for: Dataset) -> Array:
-    """For each item of `wanted_for`, how far all results that are shown at its position stand above the scores.
+def position_errors(data: Dataset, scores: Array, slope: float, deepest: int) -> Array:
+    """By position from 0, how far all results that are shown there stand above the scores.
 
     That is an error in the curve. A result mostly keeps its position, so memory would take it for the result's own.
+    `slope` is the part that the prior has already found, for each unit of log position.
     """
-    position, wanted = (np.rint(np.exp(data.feedback.depth)).astype(np.intp) for data in (fitted_on, wanted_for))
-    residual = fitted_on.centre(fitted_on.feedback.relevance - scores)
-    size = max(position.max(), wanted.max()) + 1
-    total = np.bincount(position, fitted_on.confidence * residual, size)
-    evidence = np.bincount(position, fitted_on.confidence, size)
-    return np.asarray(total / (evidence + POSITION_PRIOR))[wanted]
+    feedback = data.feedback
+    residual = data.centre(feedback.relevance - scores - slope * feedback.depth)
+    total = np.bincount(usual_position(data), data.confidence * residual, deepest + 1)
+    evidence = np.bincount(usual_position(data), data.confidence, deepest + 1)
+    log_position = np.log(np.maximum(np.arange(len(total)), 1))
+    return np.asarray(slope * log_position + total / (evidence + POSITION_PRIOR))
+
+
+def usual_position(data: Dataset) -> Array:
+    return np.rint(np.exp(data.feedback.depth)).astype(np.intp)
 
 
 def likely_strength(earlier: Dataset, earlier_scores: Array, later: Dataset, later_scores: Array) -> float:
@@ -71,7 +66,3 @@ def likely_strength(earlier: Dataset, earlier_scores: Array, later: Dataset, lat
     products = before.residual[in_before] * after.residual[in_after]
     missed = np.average(products, weights=weight) / mean**2
     return float(1 / np.clip(missed, 1 / MOST_STRENGTH, 1 / USUAL_STRENGTH))
-
-
-def _encoded(values: Array, kind: str) -> str:
-    return base64.b64encode(values.astype(kind).tobytes()).decode()

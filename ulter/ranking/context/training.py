@@ -8,22 +8,18 @@ import numpy as np
 
 from ulter import progress
 from ulter.arrays import Array
-from ulter.bias.bias import Bias
-from ulter.bias.click_model import ClickModel
-from ulter.bias.evidence import common_queries
 from ulter.bias.feedback import Feedback
-from ulter.bias.label import Label
 from ulter.errors import DataError
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.logs.log import ClickLog
 from ulter.ranking.context.memory import (
-    FEWEST_PEOPLE,
     HALF_LIFE_DAYS,
     MOST_STRENGTH,
     USUAL_STRENGTH,
     likely_strength,
     position_errors,
-    remember,
+    result_effects,
+    usual_position,
 )
 from ulter.ranking.context.prior import fit_prior
 from ulter.ranking.dataset import Dataset, lists_of, of_sampled_queries, sample_lists, sample_queries
@@ -33,9 +29,12 @@ from ulter.ranking.learners.base import Fit, Options
 from ulter.ranking.learners.boosting import stored_trees
 from ulter.ranking.model.form import ContextForm, Form, Setting, TrialRow
 from ulter.ranking.model.importance import with_importance
-from ulter.ranking.model.scoring import FIRST_STAGE, Input, Memory
 from ulter.ranking.tuning import Trial, best_of, first_close_to_best, trial_row
+from ulter.scoring import FIRST_STAGE, Input
 from ulter.sources.schema import normalise
+from ulter.state.correction import Correction, Showings
+from ulter.state.replay import replay, storable_queries
+from ulter.state.state import State
 
 MOST_LIST_RANKS = 50  # for the features that matter most
 PRIOR_CELLS, FEWEST_PRIOR_ITEMS = 20_000_000, 100_000
@@ -52,8 +51,7 @@ class ContextTraining:
     """`plain` is the features-only form, trained on the same log."""
 
     whole: ClickLog
-    bias: ClickModel
-    label: Label
+    correction: Correction
     plain: Form
     names: list[str]  # the features to use
     preparation: str
@@ -77,16 +75,15 @@ class ContextTraining:
 
         faded = data.with_feedback(self._feedback(self.log, self._fading))
         scores = prior.score_lists(data.candidates, lists_of(faded.feedback))
-        effects, memory = self._remembered(faded, scores + curve_error * faded.feedback.depth, strength)
-        used = {"doc_id": True, "query_id": self.log.queries.any(), FIRST_STAGE: len(data.reader.first_stage)}
-        needs = [name for name, is_used in used.items() if is_used]
-        tuned = replace(prior, effects=effects, parameters=setting | {"memory": strength}, trials=trials)
-        return with_importance(ContextForm(**tuned.parts(), needs=needs, memory=memory), data)
+        form, state = self._with_effects(prior, faded, scores, curve_error, strength)
+        replay(state, self.whole, self._queries)
+        parameters = setting | {"memory": strength}
+        return with_importance(replace(form, parameters=parameters, trials=trials, state=state.to_dict()), data)
 
     @cached_property
     def log(self) -> ClickLog:
         """Impressions share a list only if the first stage ordered them alike."""
-        return with_first_stage(self.whole).by_logged_order()
+        return with_first_stage(self.correction.with_tamed_values(self.whole)).by_logged_order()
 
     @cached_property
     def _fading(self) -> float | None:
@@ -94,11 +91,12 @@ class ContextTraining:
 
     @cached_property
     def _queries(self) -> Array:
-        return common_queries(self.log, FEWEST_PEOPLE)
+        return storable_queries(self.log)
 
     def _feedback(self, part: ClickLog, half_life_days: float | None) -> Feedback:
         clips = [self.plain.parameters["clip"]] if self.plain.learner == "svm" else []
-        feedback = self.bias.feedback(part, self.label, weight=part.recency(half_life_days), clips=clips)
+        bias, label = self.correction.bias, self.correction.label
+        feedback = bias.feedback(part, label, weight=part.recency(half_life_days), clips=clips)
         return replace(feedback, rank=first_stage_ranks(part, feedback.rank))
 
     def _inputs(self, feedback: Feedback) -> list[Input]:
@@ -135,17 +133,58 @@ class ContextTraining:
 
     @cached_property
     def _curve_doubt(self) -> float:
-        if not isinstance(self.bias, Bias) or self.bias.assumed or len(self.bias.positions) < 2:
+        bias = self.correction.bias
+        if bias.assumed or len(bias.positions) < 2:
             return ASSUMED_CURVE_DOUBT
         top = slice(10)
-        slopes = np.polyfit(np.log(self.bias.positions[top]), np.log(self.bias.draws.alpha[:, 0, top]).T, 1)[0]
+        slopes = np.polyfit(np.log(bias.positions[top]), np.log(bias.draws.alpha[:, 0, top]).T, 1)[0]
         return float(slopes.std())
 
-    def _remembered(self, data: Dataset, scores: Array, strength: float) -> tuple[dict[str, dict[str, float]], Memory]:
-        scores = scores + position_errors(data, scores, data)
-        pairs = Pairs.of(data, scores, strength / max(data.mean_relevance, 1e-12))
+    def _with_effects(
+        self, prior: Form, data: Dataset, scores: Array, curve_error: float, strength: float
+    ) -> tuple[ContextForm, State]:
+        """The prior with effects for rare categories and for results, and an empty state that suits it."""
+        errors = position_errors(data, scores, curve_error, self.log.positions[-1])
+        expected = scores + errors[usual_position(data)]
+        half_exposure = strength / max(data.mean_relevance, 1e-12)
+        pairs = Pairs.of(data, expected, half_exposure)
         effects, pairs = category_effects(data, pairs, open_categories(data, self.names), MOST_EFFECTS)
-        return effects, remember(pairs, data.candidates, self._queries)
+
+        has_queries = bool(self.log.queries.any())
+        needs = ["doc_id"]
+        if has_queries:
+            needs.append("query_id")
+        if len(data.reader.first_stage):
+            needs.append(FIRST_STAGE)
+        parts = replace(prior, effects=effects).parts()
+        form = ContextForm(**parts, needs=needs, result_effects=result_effects(pairs, data.candidates))
+
+        level = np.average(data.feedback.relevance - expected, weights=data.confidence)
+        settings = {"half_life_days": self._fading or 0.0, "strength": half_exposure, "level": float(level)}
+        correction = replace(self.correction, position_errors=errors.tolist())
+        return form, State.new(correction, settings, by_query=has_queries)
+
+    def _scores_on_later(
+        self, earlier: Dataset, later: Dataset, fit: Fit, curve_error: float, strength: float
+    ) -> tuple[Array, Array]:
+        """With memory of the earlier items only. Also the relevance that each later item's position seems to add."""
+        no_terms = Form("", [], [])
+        form, state = self._with_effects(no_terms, earlier, fit.scores(earlier), curve_error, strength)
+        candidates, feedback = earlier.candidates, earlier.feedback
+        errors = np.array(state.correction.position_errors)
+        showings = Showings(
+            query=candidates.query[feedback.candidate],
+            doc=candidates.doc[feedback.candidate],
+            clicks=feedback.exposure * (feedback.relevance - errors[usual_position(earlier)]),
+            exposure=feedback.exposure,
+            time=np.zeros(len(feedback), np.int64),
+        )
+        state.update(showings.where(np.isin(showings.query, self._queries)))
+
+        ids = form.ids_of(candidates, lists_of(later.feedback))
+        scores = fit.scores(later) + form.scorer.result_effect(ids.query, ids.doc)
+        scores = sum(form.effects_on(candidates, candidates.features, later.feedback.candidate).values(), scores)
+        return sum(state.added(ids, scores).values(), scores), errors[usual_position(later)]
 
     def _tuned(self, data: Dataset) -> tuple[float, int, list[TrialRow]]:
         """Memory's strength and the number of trees, from later impressions: tomorrow's mix of old and new queries."""
@@ -154,36 +193,27 @@ class ContextTraining:
         if parts is None:
             return USUAL_STRENGTH, most_rounds, []
         earlier, later = parts
-        shown, unit = later.feedback.candidate, np.unique(later.feedback.unit, return_inverse=True)[1]
+        unit = np.unique(later.feedback.unit, return_inverse=True)[1]
 
         priors = self._priors(earlier, [0, *(count for count in trees.ROUNDS if count <= most_rounds)])
         linear = next(priors)
         linear_fit, slope_error, _ = linear
-        on_later = linear_fit.scores(later)
-        expected_earlier = linear_fit.scores(earlier) + slope_error * earlier.feedback.depth
-        later_errors = position_errors(earlier, expected_earlier, later)
-        expected_later = on_later + slope_error * later.feedback.depth + later_errors
-        expected_earlier += position_errors(earlier, expected_earlier, earlier)
-        likely = likely_strength(earlier, expected_earlier, later, expected_later)
+        errors = position_errors(earlier, linear_fit.scores(earlier), slope_error, self.log.positions[-1])
+        expected = [linear_fit.scores(part) + errors[usual_position(part)] for part in (earlier, later)]
+        likely = likely_strength(earlier, expected[0], later, expected[1])
 
-        def trial(fit: Fit, curve_error: float, setting: Setting, strength: float, on_later: Array) -> Trial:
-            effects, memory = self._remembered(
-                earlier, fit.scores(earlier) + curve_error * earlier.feedback.depth, strength
-            )
-            added = ContextForm("", [], [], effects=effects, needs=["query_id"], memory=memory)
-            scores = sum(added.effects_on(data.candidates, data.candidates.features, shown).values(), on_later)
-            scores = scores + added.remembered(data.candidates, shown) + curve_error * later.feedback.depth
-            parts = np.bincount(unit, later.explained(scores + later_errors))
-            return Trial(
-                "trees" if "rounds" in setting else "memory", setting | {"memory": strength}, parts, later.dcg(scores)
-            )
+        def trial(fit: Fit, curve_error: float, setting: Setting, strength: float) -> Trial:
+            scores, from_position = self._scores_on_later(earlier, later, fit, curve_error, strength)
+            parts = np.bincount(unit, later.explained(scores + from_position))
+            learner = "trees" if "rounds" in setting else "memory"
+            return Trial(learner, setting | {"memory": strength}, parts, later.dcg(scores + from_position))
 
         likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
-        by_strength = [trial(*linear, strength, on_later) for strength in likeliest_first]
+        by_strength = [trial(*linear, strength) for strength in likeliest_first]
         chosen = first_close_to_best(by_strength, errors=1.0)
         by_rounds: list[Trial] = []
         for prior in priors:
-            by_rounds.append(trial(*prior, chosen.setting["memory"], prior[0].scores(later)))
+            by_rounds.append(trial(*prior, chosen.setting["memory"]))
             if len(by_rounds) > 1 and by_rounds[-1].fit < by_rounds[-2].fit:
                 break
         finalists = [chosen, *([best_of(by_rounds)] if by_rounds else [])]

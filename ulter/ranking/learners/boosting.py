@@ -7,8 +7,8 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
-from ulter.ranking.model.scoring import FLOAT32_MAX, Tree
 from ulter.ranking.preparation import median
+from ulter.scoring import FLOAT32_MAX, Tree
 
 THREADED_CELLS = 8_000_000
 MEDIAN_ROWS = 20_000

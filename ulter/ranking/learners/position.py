@@ -8,7 +8,7 @@ from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
 from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.model.inputs import InputReader
-from ulter.ranking.model.scoring import Input, Tree
+from ulter.scoring import Input, Tree
 
 MOST_CELLS = 40_000_000
 ROUNDS = 200

@@ -9,13 +9,18 @@ from numba.extending import intrinsic
 
 from ulter.arrays import Array, offsets_of
 from ulter.compilation import kernel
-from ulter.ranking.model.scoring import BLOCK_ROWS, FormScorer
+from ulter.scoring import BLOCK_ROWS, FormScorer
+from ulter.state.state import State
 
 LANES = 32  # rows are padded to a multiple of this, so that no vector loop has a slow remainder
 SHORT_LIST = 200  # up to here, comparing every pair beats sorting
 
 
 class CompiledScorer(FormScorer):
+    @cached_property
+    def state(self) -> State | None:
+        return State.from_dict(self.form["state"]) if self.form.get("state") else None
+
     @cached_property
     def _terms(self) -> tuple[Array, ...]:
         """A term is values[edges passed] + slope x (x - centre), with the part that it lacks set to 0."""

@@ -12,23 +12,23 @@ import pandas as pd
 import scipy.sparse as sp
 
 from ulter.arrays import Array, blocks
-from ulter.ranking.model.scoring import BLOCK_ROWS, FormScorer, Tree, term_values
+from ulter.scoring import BLOCK_ROWS, FormScorer, Tree, term_values
 
-MEMORY, REST = "(memory)", "(rest)"
+REST = "(rest)"
 
 
 def contributions(
-    form: FormScorer, matrix: Array, effects: Mapping[str, Array], remembered: Array | None
+    form: FormScorer, matrix: Array, effects: Mapping[str, Array], added: Mapping[str, Array]
 ) -> pd.DataFrame:
-    """A column for each feature, and then memory and the rest. `matrix` is (rows, inputs)."""
+    """A column for each feature, then for each signal of the state, and the rest. `matrix` is (rows, inputs)."""
     by_input, rest = _from_trees(form, matrix)
     parts: dict[str, Array] = defaultdict(lambda: np.zeros(len(matrix)))
     for index, (item, term) in enumerate(zip(form.form["inputs"], form.form["terms"], strict=True)):
         parts[item["feature"]] += term_values(term, matrix[:, index]) + by_input[:, index]
     for name, values in effects.items():
         parts[name] += values
-    if remembered is not None:
-        parts[MEMORY] += remembered
+    for signal, values in added.items():
+        parts[f"({signal})"] += values
     parts[REST] += rest
     return pd.DataFrame(parts)
 

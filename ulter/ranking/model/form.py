@@ -6,13 +6,13 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from ulter import scoring
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.logs.candidates import Candidates
-from ulter.ranking.model import scoring
 from ulter.ranking.model.compiled import CompiledScorer
 from ulter.ranking.model.inputs import InputReader, Lists, words_of
-from ulter.ranking.model.scoring import Input, Memory, Term, Tree
+from ulter.scoring import Input, ResultEffects, Rows, StoredState, Term, Tree
 from ulter.sources.schema import normalise
 
 Setting = dict[str, float]  # of a learner, such as {"ridge": 300}
@@ -99,13 +99,27 @@ class Form:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ContextForm(Form):
-    """It also reads the other results of the list, the columns in `needs`, and its memory of results."""
+    """It also reads the other results of the list, the columns in `needs`, and its state.
+
+    Attributes:
+        result_effects: what each result is worth across queries, beyond its features.
+        state: None in a model that was stored in format 2.
+    """
 
     needs: list[str]
-    memory: Memory
+    result_effects: ResultEffects
+    state: StoredState | None = None
 
-    def remembered(self, candidates: Candidates, which: Array) -> Array:
-        return self.scorer.remembered(candidates.query[which], candidates.doc[which])
+    def ids_of(self, candidates: Candidates, lists: Lists) -> Rows:
+        """All that a state reads of these lists."""
+        list_of = np.repeat(np.arange(len(lists.offsets) - 1), np.diff(lists.offsets))
+        shown = lists.candidate
+        return self.scorer.as_read(Rows(None, {}, list_of, candidates.doc[shown], candidates.query[shown]))
+
+    def prior_of_lists(self, candidates: Candidates, lists: Lists) -> Array:
+        ids = self.ids_of(candidates, lists)
+        return np.asarray(super().score_lists(candidates, lists) + self.scorer.result_effect(ids.query, ids.doc))
 
     def score_lists(self, candidates: Candidates, lists: Lists) -> Array:
-        return super().score_lists(candidates, lists) + self.remembered(candidates, lists.candidate)
+        prior = self.prior_of_lists(candidates, lists)
+        return sum(self.scorer.added(self.ids_of(candidates, lists), prior).values(), prior)

@@ -9,7 +9,7 @@ import numpy as np
 from ulter.arrays import Array, offsets_of, runs_of
 from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import list_ranks
-from ulter.ranking.model.scoring import SEPARATOR, Input, levels_of, members
+from ulter.scoring import SEPARATOR, Input, levels_of, members
 from ulter.sources.schema import normalise
 
 MOST_LEVELS = 32  # of one category that get an input each, which trees can split on; the rest get `effects`

@@ -22,9 +22,12 @@ from ulter.ranking.model.explanation import contributions
 from ulter.ranking.model.form import ContextForm, Form
 from ulter.ranking.model.inputs import Lists
 from ulter.ranking.model.scorer import Seen, as_pandas
-from ulter.ranking.model.scoring import ModelScorer, Term
+from ulter.scoring import ModelScorer, Term
+from ulter.state.replay import replay, storable_queries
+from ulter.state.state import State
 
-FORMAT_VERSION = 2  # version 1 is the same without `effects`, and ends at `seen`
+# Version 1 has no `effects`, and ends at `seen`. Version 2 has no state, and calls `result_effects` its memory.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,6 +35,7 @@ class Ranker(Form):
     """A ranker is its features-only form, and may hold a context form beside it.
 
     Attributes:
+        seen: how far all that it has learnt from reaches, and `fitted_on` the same for its weights alone.
         conversions: the share of the label that was conversions.
         refused: why the features-only form may not be used, if it may not.
         for_value: whether the label was the conversions' value instead.
@@ -46,6 +50,7 @@ class Ranker(Form):
     for_value: bool = False
     rerank_depth: int | None = None
     sparse: list[str] = field(default_factory=list)
+    fitted_on: Seen | None = None
 
     def __repr__(self) -> str:
         context = f"; with context, {self.context.learner} and {', '.join(self.context.needs)}" if self.context else ""
@@ -105,8 +110,10 @@ class Ranker(Form):
         try:
             form, rows = self.by_context.read(frame := as_pandas(frame))
             effects = {name: form.effect(name, rows) for name in form.effects}
-            remembered = form.remembered(rows.query, rows.doc) if form.needs else None
-            return contributions(form, form.inputs(rows), effects, remembered).set_axis(frame.index)
+            added = form.added(rows, form.prior(rows))
+            if form.needs:
+                added["memory"] = added.get("memory", 0) + form.result_effect(form.as_read(rows).query, rows.doc)
+            return contributions(form, form.inputs(rows), effects, added).set_axis(frame.index)
         except ValueError as error:
             raise DataError(str(error)) from error
 
@@ -134,6 +141,17 @@ class Ranker(Form):
             raise DataError(f"{self.refused} The log has no query_id, which the context form needs.")
         candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
         return self.score_candidates(log.candidates, candidates)[of_item]
+
+    def remember(self, log: ClickLog) -> "Ranker":
+        """A copy whose memory has also taken in those pages of `log` that are later than all it has learnt from."""
+        if not (self.context and self.context.state and self.seen):
+            return self
+        later = log.select(self.seen.beyond(log))
+        if not later.impressions:
+            return self
+        state = State.from_dict(self.context.state)
+        replay(state, later, storable_queries(log.whole))
+        return replace(self, context=replace(self.context, state=state.to_dict()), seen=self.seen.with_later(later))
 
     def with_forms_of(self, champion: "Ranker | None", failed: Mapping[str, str]) -> "Ranker":
         """With the champion's forms in place of those that `failed`, for which that gives the reason.
@@ -172,7 +190,12 @@ class Ranker(Form):
         require_format(stored, "ulter ranker", FORMAT_VERSION)
         parts = {name: value for name, value in stored.items() if name not in ("format", "version")}
         parts["seen"] = stored["seen"] and Seen(**stored["seen"])
-        parts["context"] = stored.get("context") and ContextForm(**stored["context"])
+        parts["fitted_on"] = Seen(**stored["fitted_on"]) if stored.get("fitted_on") else parts["seen"]
+        if stored.get("context"):
+            context = dict(stored["context"])
+            if stored["version"] == 2:
+                context["result_effects"] = context.pop("memory")
+            parts["context"] = ContextForm(**context)
         return cls(**parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -12,8 +12,8 @@ from ulter.bias.label import Label
 from ulter.errors import DataError
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.model.scorer import Seen, as_pandas
-from ulter.ranking.model.scoring import FormScorer
 from ulter.ranking.preparation import Preparation
+from ulter.scoring import FormScorer
 
 
 class Regressor(Protocol):

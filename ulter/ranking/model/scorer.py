@@ -48,6 +48,11 @@ class Seen:
         time = int(log["time"].max()) if "time" in log else None
         return cls(time, float(uniform(log["key"]).max()), sketch.tolist())
 
+    def with_later(self, log: ClickLog) -> "Seen":
+        later = Seen.of(log)
+        sketch = sorted({*self.sketch, *later.sketch})[:SKETCH]
+        return Seen(later.time or self.time, max(self.hash, later.hash), sketch)
+
     @property
     def until(self) -> pd.Timestamp | None:
         return None if self.time is None else pd.Timestamp(self.time, unit="us", tz="UTC")

@@ -7,7 +7,7 @@ import jinja2
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
 import ulter
-from ulter.ranking.model.scoring import FIRST_STAGE
+from ulter.scoring import FIRST_STAGE
 from ulter.service.results import MOST_RESULTS
 from ulter.sources.schema import normalise
 

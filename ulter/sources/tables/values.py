@@ -15,7 +15,7 @@ from ulter.sources.schema import composed
 from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.separators import refuse_doubtful_marks
 
-# ranking/scoring.py must stand alone, so it repeats these two.
+# scoring.py must stand alone, so it repeats these two.
 MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]
 TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 

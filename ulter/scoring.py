@@ -1,7 +1,8 @@
 """Score with a stored model. Needs only NumPy and pandas: registered models carry a copy of this file.
 
 A model has a features-only form, and may have a context form. A form's score is the sum of one term for each
-input, one leaf of each tree, an effect for each of a row's categories, and what it remembers of the result.
+input, one leaf of each tree, an effect for each of a row's categories, an effect for the result itself, and what its
+state adds: see `remembered`.
 """
 
 import base64
@@ -9,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ FIRST_STAGE = "first_stage_position"
 LIST_IDS = ("impression_id", "query_id")  # the first of these that a frame has tells its lists apart
 PAIRING = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses nothing
 BLOCK_ROWS = 128  # whose work on every split still fits in the processor's cache
+LEVEL_PRIOR = 1.0  # how many well-measured results a list's level must outweigh to leave the site's
 MOST_HEADERS = 64  # sets of column names that a model keeps its reading of
 
 
@@ -64,11 +66,31 @@ class Tree(TypedDict):
     counts: NotRequired[list[int]]
 
 
-class Memory(TypedDict):
-    """In base 64, little-endian: sorted uint64 hashes of results and of pairs, and a float32 offset for each."""
+class ResultEffects(TypedDict):
+    """In base 64, little-endian: sorted uint64 hashes, and a float32 effect for each.
+
+    A hash is a result's, across queries. A model that was stored in format 2 also has those of pairs.
+    """
 
     keys: str
     offsets: str
+
+
+class StoredSignal(TypedDict):
+    """In base 64, little-endian: sorted uint64 keys, and float32 clicks and exposure for each, as of `time`."""
+
+    settings: dict[str, float]
+    time: int | None
+    keys: str
+    sums: str
+
+
+class StoredState(TypedDict):
+    """Scoring needs only the `signals`. The rest says how they take in further events."""
+
+    signals: dict[str, StoredSignal]
+    correction: dict[str, object]
+    by_query: bool
 
 
 class Rows(NamedTuple):
@@ -79,6 +101,13 @@ class Rows(NamedTuple):
     lists: Any = None  # a code from 0 for each row's list
     doc: Any = None  # hashes
     query: Any = None
+
+
+class StateReader(Protocol):
+    """What scoring needs of a model's state."""
+
+    def added(self, lists: Rows, scores: Any) -> dict[str, Any]:
+        """By signal, what it adds to the prior's `scores`."""
 
 
 class Forest(NamedTuple):
@@ -212,6 +241,49 @@ def pair_keys(query: Any, doc: Any) -> Any:
     return doc * PAIRING + query
 
 
+def stored_sums(signal: StoredSignal) -> tuple[Any, Any]:
+    """The keys, and (keys, 2) of clicks and exposure."""
+    keys = np.frombuffer(base64.b64decode(signal["keys"]), "<u8")
+    sums = np.frombuffer(base64.b64decode(signal["sums"]), "<f4")
+    return keys, sums.reshape(-1, 2).astype(float)
+
+
+def remembered(sums: Any, scores: Any, lists: Any, settings: Mapping[str, float]) -> Any:
+    """What memory adds to each score, given (rows, 2) of fading clicks and exposure, and each row's list.
+
+    A result's relevance is its own click rate, shrunk toward the prior as if that came from `strength` of exposure:
+
+        relevance = (clicks + strength x prior) / (exposure + strength)
+                  = prior + (clicks - exposure x prior) / (exposure + strength)
+
+    The last term is what is added, so a result with no history keeps its score. A score only orders a list, so the
+    prior is the score plus a level: the site's, moved toward what the list's own results show. See Oosterhuis and de
+    Rijke, "Robust Generalization and Safe Query-Specialization in Counterfactual Learning to Rank" (WWW 2021).
+    """
+    clicks, exposure = sums.T
+    evidence = exposure + settings["strength"]
+    above_site = (clicks - exposure * (scores + settings["level"])) / evidence
+    weight = exposure / evidence
+    list_level = np.bincount(lists, above_site) / (np.bincount(lists, weight) + LEVEL_PRIOR)
+    return above_site - weight * list_level[lists]
+
+
+class StoredMemory:
+    """A model's memory as it was stored, for a program that has only this file."""
+
+    def __init__(self, state: StoredState) -> None:
+        self.settings = state["signals"]["memory"]["settings"]
+        self.keys, self.sums = stored_sums(state["signals"]["memory"])
+
+    def added(self, lists: Rows, scores: Any) -> dict[str, Any]:
+        if not len(self.keys):
+            return {"memory": np.zeros(len(scores))}
+        keys = pair_keys(lists.query, lists.doc)
+        place = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
+        sums = self.sums[place] * (self.keys[place] == keys)[:, None]
+        return {"memory": remembered(sums, scores, lists.lists, self.settings)}
+
+
 def effect_of(effects: Mapping[str, float], category: str) -> float:
     return sum(effects.get(member, 0.0) for member in sorted(members(category)))
 
@@ -240,9 +312,14 @@ class FormScorer:
             if level is not None:
                 self.levels.setdefault(item["feature"], {})[level] = index
         self.listed = {item["feature"] for item in inputs if item.get("view") == "member"}
-        memory = form.get("memory", {"keys": "", "offsets": ""})
-        self.keys = np.frombuffer(base64.b64decode(memory["keys"]), "<u8")
-        self.offsets = np.frombuffer(base64.b64decode(memory["offsets"]), "<f4")
+        effects = form.get("result_effects", {"keys": "", "offsets": ""})
+        self.keys = np.frombuffer(base64.b64decode(effects["keys"]), "<u8")
+        self.offsets = np.frombuffer(base64.b64decode(effects["offsets"]), "<f4")
+
+    @cached_property
+    def state(self) -> StateReader | None:
+        """As it was stored."""
+        return StoredMemory(self.form["state"]) if self.form.get("state") else None
 
     @cached_property
     def forest(self) -> Forest:
@@ -320,19 +397,35 @@ class FormScorer:
         codes, words = rows.categories[name]
         return np.array([effect_of(self.effects[name], word) for word in words], float)[codes]
 
-    def remembered(self, query: Any, doc: Any) -> Any:
-        """Each result's offset across queries, plus that for its query. What is not remembered adds 0."""
+    def result_effect(self, query: Any, doc: Any) -> Any:
+        """What training found each result to be worth beyond its features. An unknown one gets 0."""
         if not len(self.keys):
             return np.zeros(len(doc))
-        keys = np.stack([doc, pair_keys(query if "query_id" in self.needs else np.uint64(0), doc)])
+        keys = np.stack([doc, pair_keys(query, doc)])
         place = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         return (self.offsets[place] * (self.keys[place] == keys)).sum(axis=0, dtype=float)
 
-    def score(self, rows: Rows) -> Any:
+    def as_read(self, rows: Rows) -> Rows:
+        """A form that was trained without queries takes no notice of them."""
+        return rows if "query_id" in self.needs else rows._replace(query=np.zeros(len(rows.doc), np.uint64))
+
+    def prior(self, rows: Rows) -> Any:
+        """The scores before the state has added anything."""
         scores = self.score_inputs(self.inputs(rows))
         for name in self.effects:
             scores += self.effect(name, rows)
-        return scores + self.remembered(rows.query, rows.doc) if self.needs else scores
+        if self.needs:
+            scores += self.result_effect(self.as_read(rows).query, rows.doc)
+        return scores
+
+    def added(self, rows: Rows, prior: Any, state: StateReader | None = None) -> dict[str, Any]:
+        """By signal, what `state` adds; by default, the state that was stored."""
+        state = state or self.state
+        return state.added(self.as_read(rows), prior) if state and self.needs else {}
+
+    def score(self, rows: Rows, state: StateReader | None = None) -> Any:
+        prior = self.prior(rows)
+        return sum(self.added(rows, prior, state).values(), prior)
 
 
 class ModelScorer:

@@ -1,0 +1,44 @@
+"""Feed a log to a state. Training and the gate both do it here."""
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.bias.evidence import common_queries
+from ulter.bias.feedback import evidence_weight, item_columns
+from ulter.logs.log import ClickLog
+from ulter.state.correction import Correction, Showings
+from ulter.state.state import State
+from ulter.tally import Tally
+
+FEWEST_PEOPLE = 3  # a query that fewer made may be personal, and is not remembered
+
+
+def storable_queries(log: ClickLog) -> Array:
+    return common_queries(log, FEWEST_PEOPLE)
+
+
+def replay(state: State, log: ClickLog, queries: Array, *, take_back: bool = False) -> None:
+    """Add the log's pages and their outcomes, for these `queries` only.
+
+    The rows of one result are added up first, each faded to the log's last moment. That gives the same sums as adding
+    them one by one, and far sooner.
+    """
+    if not log.impressions:
+        return
+    for signal in state.signals:
+        showings = _showings(log, state.correction, signal.half_life_days)
+        showings = showings.where(np.isin(showings.query, queries))
+        state.update_signal(signal, showings.taken_back() if take_back else showings)
+
+
+def _showings(log: ClickLog, correction: Correction, half_life_days: float | None) -> Showings:
+    def by_item(_: ClickLog, tally: Tally) -> list[Array]:
+        return [tally.by_item(sums) for sums in correction.clicks_and_exposure(tally)]
+
+    log = correction.with_tamed_values(log)
+    is_dated = log.times is not None
+    weight = evidence_weight(log, log.recency(half_life_days if is_dated else None))
+    clicks, exposure = item_columns(log, correction.bias, weight, by_item)
+    shown = log.items.candidate
+    time = np.broadcast_to(log["time"].max() if is_dated else 0, len(shown))
+    return Showings(log.candidates.query[shown], log.candidates.doc[shown], clicks, exposure, time)
