@@ -35,7 +35,22 @@ def test_a_version_2_ranker_scores_as_its_numbers_say():
     in_context = frame.assign(doc_id=["a", "b"], query_id="lamp", first_stage_position=[2, 1])
     by_list_rank, by_first_stage, remembered = np.array([[0.25, 0.75], [-np.log(2), 0], [0.5 + 0.125, -0.25]])
     np.testing.assert_allclose(ranker.predict(in_context), by_list_rank + by_first_stage + remembered, rtol=1e-6)
-    assert ranker.to_dict() == sample("ranker", 2)
+    saved_again = OPENERS["ranker"](ranker.to_dict())
+    np.testing.assert_array_equal(saved_again.predict(in_context), ranker.predict(in_context))
+
+
+def test_a_version_3_ranker_scores_as_its_numbers_say():
+    ranker = OPENERS["ranker"](sample("ranker", 3))
+    frame = pd.DataFrame({"price": [5, 20], "tags": [[], []], "doc_id": ["a", "b"], "first_stage_position": [2, 1]})
+    prior = np.array([0.25 - np.log(2), 0.75])
+    np.testing.assert_allclose(ranker.predict(frame.assign(query_id="unknown")), prior, rtol=1e-6)
+
+    clicks, exposure, strength, site_level = np.array([3, 1]), np.array([4, 12]), 4, 0.25
+    weight = exposure / (exposure + strength)
+    level = site_level + np.sum(weight * (clicks / exposure - prior - site_level)) / (weight.sum() + 1)
+    relevance = (clicks + strength * (prior + level)) / (exposure + strength)
+    np.testing.assert_allclose(ranker.predict(frame.assign(query_id="lamp")), relevance - level, rtol=1e-6)
+    assert json.loads(json.dumps(ranker.to_dict())) == sample("ranker", 3)
 
 
 def test_a_version_1_bias_opens_whole():

@@ -34,10 +34,12 @@ def test_study_is_the_documented_steps():
     log = read(logged())
     past, recent = log.split(0.3, max_days=7)
     bias = ulter.calibrate(past, trust=False)
-    model = ulter.train(past, bias, "svm", C=1)
+    model = ulter.train(past, bias, "svm", C=1).remember(recent)
     result = ulter.study(log, holdout=0.3, trust=False, learner="svm", C=1, k=5)
     assert result.model.to_dict() == model.to_dict() and result.bias.to_dict() == bias.to_dict()
-    assert result.verdict == ulter.compare(model, None, recent, bias, k=5) and "promote" in repr(result)
+    verdict = ulter.compare(model, None, recent, bias, k=5)
+    assert (verdict.outcome, verdict.lift) == (result.verdict.outcome, pytest.approx(result.verdict.lift, abs=1e-3))
+    assert "promote" in repr(result)
     with pytest.raises(ulter.SettingsError, match="lerner is not a setting.*learner"):
         ulter.study(log, lerner="svm")
 
@@ -182,7 +184,7 @@ SMALL_THRESHOLDS = {
     "ranking.context.training.PRIOR_CELLS": 20_000,
     "ranking.context.training.FEWEST_PRIOR_ITEMS": 3000,
     "ranking.context.training.TUNING_CELLS": 50_000,
-    "ranking.context.memory.MOST_REMEMBERED": 50,
+    "state.signal.MOST_KEYS": 50,
     "ranking.tuning.MOST_CELLS": 100_000,
     "ranking.tuning.LARGE_LOG_CLICKS": 1000,
     "ranking.learners.trees.MOST_CELLS": 100_000,

@@ -423,6 +423,13 @@ class FormScorer:
         state = state or self.state
         return state.added(self.as_read(rows), prior) if state and self.needs else {}
 
+    def beyond_features(self, rows: Rows, prior: Any) -> dict[str, Any]:
+        """For an explanation: what each signal adds. Memory's part includes the result's own effect."""
+        added = self.added(rows, prior)
+        if self.needs:
+            added["memory"] = added.get("memory", 0) + self.result_effect(self.as_read(rows).query, rows.doc)
+        return added
+
     def score(self, rows: Rows, state: StateReader | None = None) -> Any:
         prior = self.prior(rows)
         return sum(self.added(rows, prior, state).values(), prior)

@@ -6,13 +6,12 @@ from typing import Any
 
 from ulter.bias.bias import GUESS, Bias
 from ulter.bias.calibration import calibrate
-from ulter.bias.label import Label
 from ulter.config import Settings, study_settings
 from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import forms_of, if_any_passes
 from ulter.evaluation.gate import Comparison
-from ulter.evaluation.holdout import days_against
+from ulter.evaluation.holdout import usual_days
 from ulter.evaluation.outages import find_outages
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
@@ -65,26 +64,20 @@ class Study:
         self.log, self.settings, self.precedent, self.placement = log, settings, precedent or Precedent(), placement
         self.regressor, self.outside = regressor, outside
         log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
-        gate, renewed = settings.gate, self.precedent.champion if self._renews_champion else None
-        self.holdout_days = gate.holdout_days or days_against(renewed, log, gate.holdout, gate.min_effective_clicks)
+        gate = settings.gate
+        self.holdout_days = gate.holdout_days or usual_days(log, gate.holdout)
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
         self.past = self._earlier.latest(settings.train.window_days)
         self.lost = lost_features(log)
         self.outages = find_outages(log)
         self.unsent = unsent_features(log) if gate.serving_features is None else []
         self.bias: Bias | None = None
+        self._as_fitted: Ranker | None = None  # `model`, before it remembered the holdout
         self.carried: list[str] = []  # the forms of `model` that are the champion's
 
     def __repr__(self) -> str:
         done = [getattr(self, name, None) for name in ("verdict", "model", "bias")]
         return "\n\n".join(repr(part) for part in done if part is not None)
-
-    @property
-    def _renews_champion(self) -> bool:
-        """Whether the challenger is the champion's kind of model, with later clicks to remember."""
-        champion, chosen = self.precedent.champion, self.settings.train
-        is_ours = isinstance(champion, Ranker) and self.outside is None and self.regressor is None
-        return is_ours and chosen.context and champion.label == Label.named(chosen.label, chosen.conversion_weight)
 
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
         require_lists(self.log)
@@ -151,6 +144,9 @@ class Study:
             warm_start=self.warm_start,
             placement=self.placement,
         )
+        if isinstance(self.model, Ranker):
+            self._as_fitted = self.model
+            self.model = self.model.remember(self.recent)
 
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
@@ -164,7 +160,9 @@ class Study:
         if isinstance(trained, Ranker) and verdict.depth:
             self.model = replace(trained, rerank_depth=verdict.depth)
         if verdict.promote and failed:
-            self.model = self.model.with_forms_of(champion if isinstance(champion, Ranker) else None, failed)
+            # A version has one `seen`, so a memory that it takes over is brought up to date.
+            stand_in = champion.remember(self.past.joined(self.recent)) if isinstance(champion, Ranker) else None
+            self.model = self.model.with_forms_of(stand_in, failed)
             kept = {name: form for name, form in forms_of(self.model).items() if name in failed}
             self.carried = list(kept)
             fate = "keeps the champion's" if kept else "has no"
@@ -200,6 +198,7 @@ class Study:
             not_leaks=ALREADY_GUARDED,
             earlier=self.past,
             depth=depth,
+            as_fitted=self._as_fitted if challenger is not self.precedent.champion else None,
         )
 
     def _missing_for(self, model: Any) -> list[str]:

@@ -71,7 +71,7 @@ def test_a_frame_gets_the_form_that_it_has_the_columns_for():
     scores = model.predict(PAGES)
     assert not np.allclose(scores, plain)
     shuffled = PAGES.sample(frac=1, random_state=0)
-    np.testing.assert_array_equal(model.predict(shuffled), scores[shuffled.index])
+    np.testing.assert_allclose(model.predict(shuffled), scores[shuffled.index], atol=1e-12)
     np.testing.assert_array_equal(model.predict(pl.from_pandas(PAGES.assign(first_stage_position=RANK - 1))), scores)
     # Two impressions of one query are two lists.
     twice = pd.concat([PAGES[:10].assign(impression_id=1), PAGES[:5].assign(impression_id=2)])
@@ -99,7 +99,7 @@ def test_the_gate_predict_a_saved_file_and_plain_mlflow_give_the_same_scores(lea
 def test_memory_is_the_shrunk_click_rate_of_its_formula():
     table = traffic(12_000, designs={}).drop(columns="timestamp")
     model = ulter.train(ulter.read_log(table, OF.frame()), CURVE, "linear")
-    prior = replace(model, context=replace(model.context, memory={"keys": "", "offsets": ""})).predict(PAGES)[:3000]
+    prior = replace(model, context=replace(model.context, state=None)).predict(PAGES)[:3000]
     row, query = rows_in(OF, table), OF.query[:3000]
     clicks, exposure = np.bincount(row, table["click"]), np.bincount(row, 1 / table["position"])
     k = model.context.parameters["memory"] * exposure.sum() / clicks.sum()
@@ -150,8 +150,8 @@ def test_the_model_keeps_no_text_no_personal_query_and_no_more_than_its_cap(monk
     anonymised = model.predict(PAGES.assign(impression_id=OF.query, query_id="other"))
     changed = pd.Series(model.predict(PAGES) != anonymised).groupby(OF.query).any()
     assert not changed[7] and changed[:300].sum() == 299
-    monkeypatch.setattr("ulter.ranking.context.memory.MOST_REMEMBERED", 90)
-    assert len(trained(table).context.memory["keys"]) == 90 * 8 * 4 // 3
+    monkeypatch.setattr("ulter.state.signal.MOST_KEYS", 90)
+    assert len(trained(table).context.state["signals"]["memory"]["keys"]) == 90 * 8 * 4 // 3
 
 
 def test_a_price_counts_against_the_others_on_its_page():

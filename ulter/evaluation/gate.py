@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ulter.arrays import Array
 from ulter.bias import checks
 from ulter.bias.bias import Bias, Finding
 from ulter.bias.label import CLICKS, Label
@@ -16,11 +17,14 @@ from ulter.evaluation.history import History
 from ulter.evaluation.lift.discounts import ON_EARLIER_DAYS
 from ulter.evaluation.lift.estimator import FEWEST_IMPRESSIONS, TAIL, LiftEstimator, Lifts, unjudged_share
 from ulter.evaluation.lift.queries import moved_most
-from ulter.evaluation.orders import CHAMPION, FIRST_STAGE, LOGGED, FirstStage, Order
+from ulter.evaluation.orders import FIRST_STAGE, LOGGED, FirstStage, Order, PolicyOrder
 from ulter.evaluation.outside import as_scorer
+from ulter.evaluation.policy import Policy, step_starts
 from ulter.evaluation.rules import Decision, decide, interval, lift_in_words, weakest
 from ulter.evaluation.verdict import Verdict
+from ulter.features import CONTEXT
 from ulter.logs.log import ClickLog
+from ulter.ranking.model.ranker import Ranker
 
 PROTECTED = ("conversion", "value")
 
@@ -43,8 +47,9 @@ def compare(
     form: str | None = None,
     protect: Sequence[str] = PROTECTED,
 ) -> Verdict:
-    """Judge a challenger on the part of `log` that is later than anything either ranker has seen.
+    """Judge a challenger on the part of `log` that is later than what either ranker was fitted on.
 
+    Where a ranker's memory reaches further than that, each day is scored from the clicks before it.
     To be promoted it must beat the champion, the order that users were shown, and the first stage's order.
 
     Args:
@@ -115,6 +120,8 @@ class Comparison:
     earlier: ClickLog | None = None  # what the checks may look back on; by default, all that was read with `log`
     depth: int | None = None  # how many results the challenger reranks; by default, as many as people see
     tail_share: float = 1.0  # of the usual chance to pass by luck
+    as_fitted: Ranker | None = None  # the challenger before it remembered the holdout, if that is at hand
+    _policies: dict[str, Policy | None] = field(default_factory=dict)
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
     _logged: Order = field(default_factory=lambda: Order(LOGGED))
     _first_stage: Order = field(default_factory=lambda: FirstStage(FIRST_STAGE))
@@ -143,7 +150,28 @@ class Comparison:
 
     @cached_property
     def _unseen(self) -> tuple[ClickLog, str, list[str]]:
-        return unseen_part(self.log, self._models, self.trained_until)
+        judged = {role: self._policy(role) or model for role, model in self._models.items()}
+        return unseen_part(self.log, judged, self.trained_until)
+
+    def _policy(self, role: str) -> Policy | None:
+        if role not in self._policies:
+            events = self.log.whole if self.earlier is None else self.log.joined(self.earlier)
+            as_fitted = self.as_fitted if role == "challenger" else None
+            self._policies[role] = Policy.of(self._models[role], events, as_fitted)
+        return self._policies[role]
+
+    @cached_property
+    def _step_starts(self) -> Array | None:
+        holdout = self._unseen[0]
+        is_stepped = holdout.impressions and any(map(self._policy, self._models))
+        return step_starts(holdout) if is_stepped else None
+
+    def _order(self, role: str, form: str, model: Any, depth: int | None) -> Order:
+        """`model` is this form of the one in that role."""
+        policy = self._policy(role)
+        if form == CONTEXT and policy and self._step_starts is not None:
+            return PolicyOrder(f"the {role}", model, depth, policy=policy, step_starts=self._step_starts)
+        return Order(f"the {role}", model, depth)
 
     @cached_property
     def _ordered(self) -> tuple[ClickLog, list[str]]:
@@ -175,6 +203,7 @@ class Comparison:
                 protect=self.protect,
                 history=self._history,
                 first_stage=self._first_stage,
+                step_starts=self._step_starts,
             )
         return self._estimators[part]
 
@@ -193,10 +222,12 @@ class Comparison:
 
     def verdict(self, form: str) -> Verdict:
         """This form of the challenger, against what its callers get from the champion, and the other rivals."""
-        challenger = Order("the challenger", forms_of(self.challenger)[form], self.depth or self._depth_in_sight)
+        challenger = self._order(
+            "challenger", form, forms_of(self.challenger)[form], self.depth or self._depth_in_sight
+        )
         champions_depth = getattr(self.champion, "rerank_depth", None) or self._depth_in_sight
         champions_form = rival_of(form, self.champion)
-        champion = None if champions_form is None else Order(CHAMPION, champions_form, champions_depth)
+        champion = None if champions_form is None else self._order("champion", form, champions_form, champions_depth)
         unseen, kind, notes = self._unseen
         ordered, order_notes = self._ordered
         both_are_models = champion is not None and challenger.model is not None

@@ -1,13 +1,16 @@
 """The orders that the gate compares: a model's, the logged one, and the first stage's."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.errors import DataError
 from ulter.evaluation.lift.window import Window
 from ulter.evaluation.outside import item_scores
+from ulter.evaluation.policy import Policy
 from ulter.features.first_stage import first_stage_ranks
 
 LOGGED = "the logged order"
@@ -33,6 +36,25 @@ class Order:
     def _score(self, window: Window) -> Array:
         scores = item_scores(self.name.removeprefix("the "), self.model, window.log, self.depth)
         return window.logged_order if scores is None else scores
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PolicyOrder(Order):
+    """The order of a model whose memory has taken in the holdout. Each step is scored from what came before it."""
+
+    policy: Policy
+    step_starts: Array
+
+    @cached_property
+    def as_stored(self) -> Order:
+        """With all that it remembers, as it will be served."""
+        return Order(self.name, self.model, self.depth)
+
+    def _score(self, window: Window) -> Array:
+        try:
+            return self.policy.score_items(window.log, self.step_starts, self.depth)
+        except DataError as error:
+            raise DataError(f"{self.name.capitalize()} cannot be judged. {error}") from error
 
 
 class FirstStage(Order):

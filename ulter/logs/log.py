@@ -296,16 +296,30 @@ class ClickLog:
         """For every impression that was read, whether screening kept it."""
         return self.columns.get("sound", np.ones(len(self.columns["key"]), bool))
 
-    def by_logged_order(self) -> "ClickLog":
+    def before(self, moment: float) -> "ClickLog":
+        """What was known just before this one of the `moments`."""
+        return self.select(self.moments < moment)
+
+    def by_logged_order(self, step_starts: Array | None = None) -> "ClickLog":
         """A log of its own, in which impressions share a list only if the ranker ordered them alike.
 
         A ranker that orders the same results differently may know something about each impression.
         Pooling such impressions would credit its knowledge to whatever it is compared with.
+
+        With `step_starts`, which are rising `moments`, no list spans two steps, and the column "step" says which.
         """
-        columns, used = (
-            {name: self[name] for name in self.columns},
-            np.flatnonzero(self._used("page", len(self.pages.start))),
-        )
+        columns = {name: self[name] for name in self.columns}
+        if step_starts is None:
+            used = np.flatnonzero(self._used("page", len(self.pages.start)))
+            number = np.zeros(len(self.pages.start), np.int32)
+            number[used] = np.arange(len(used))
+            columns["page"] = number[columns["page"]]
+        else:
+            columns["step"] = np.searchsorted(step_starts, self.moments, "right") - 1
+            page_and_step = columns["page"].astype(np.int64) * len(step_starts) + columns["step"]
+            distinct, page = np.unique(page_and_step, return_inverse=True)
+            used = distinct // len(step_starts)
+            columns["page"] = page.astype(np.int32)
         length = self.pages.length[used]
         pages = Pages(self.scratch.empty((int(length.sum()),), self.pages.rows.dtype), offsets_of(length)[:-1], length)
         order = kernels.copy_by_order(
@@ -314,10 +328,10 @@ class ClickLog:
         results = self.list_keys[columns["list"]]
         queries = columns.get("query_id", results)
         columns["topic"] = queries if queries.all() else np.where(queries > 0, queries, results)
-        number = np.zeros(len(self.pages.start), np.int32)
-        number[used] = np.arange(len(used))
-        columns["page"] = number[columns["page"]]
-        keys = combine(results[first_of(columns["page"], len(used))], order)
+        first = first_of(columns["page"], len(used))
+        keys = combine(results[first], order)
+        if step_starts is not None:
+            keys = combine(keys, columns["step"][first])
         lists = number_lists(pages, columns, keys, len(self.candidates), self.explores)
         return replace(self, chosen=np.arange(self.impressions, dtype=np.int32), **lists)
 

@@ -90,9 +90,8 @@ def train(
     refuse(find_leaks(log, bias=bias, allowed=allowed))
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
     counted.require_to_learn(log)
-    if counted.value:
-        if learner == "position":
-            raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
+    if counted.value and learner == "position":
+        raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
     correction = _correction(log, click_model, counted)
     untamed, log = log, correction.with_tamed_values(log)
     fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}

@@ -14,7 +14,7 @@ from ulter.bias.bias import Bias, Curves, extend
 from ulter.bias.evidence import evidence_weights
 from ulter.evaluation.history import History
 from ulter.evaluation.lift.window import Window
-from ulter.evaluation.orders import Order
+from ulter.evaluation.orders import Order, PolicyOrder
 from ulter.sources.schema import DAY
 from ulter.tally import Tally
 
@@ -32,7 +32,7 @@ CURVE_DRAWS = 30  # enough for a variance that is the smaller part of the whole
 RECENT_Z = 3.0  # fading memory fits later days a little better even when nothing has changed
 LOOK_BACK_DAYS = 28
 FEWEST_DAYS = 7  # with less, no days can be called usual
-LATEST_SHARE = 0.25  # of the impressions before the holdout
+LATEST_SHARE = 0.25  # of the impressions that the challenger has learnt from
 EARLIER_SHARE = 0.6  # of their span of time
 FEWEST_IMPRESSIONS = 100
 
@@ -221,12 +221,16 @@ class RecentChangeTest:
         times = history.window.log.times
         if times is None:
             return None
-        before_holdout = ~history.is_held_out & (times > times.max() - LOOK_BACK_DAYS * DAY)
-        if not before_holdout.any() or np.ptp(times[before_holdout]) < FEWEST_DAYS * DAY:
+        learnt_from = times > times.max() - LOOK_BACK_DAYS * DAY
+        if isinstance(challenger, PolicyOrder):
+            challenger = challenger.as_stored
+        else:
+            learnt_from &= ~history.is_held_out
+        if not learnt_from.any() or np.ptp(times[learnt_from]) < FEWEST_DAYS * DAY:
             return None
-        start, span = times[before_holdout].min(), np.ptp(times[before_holdout])
-        latest = before_holdout & (times >= np.quantile(times[before_holdout], 1 - LATEST_SHARE))
-        usual = before_holdout & ~latest & (times < start + EARLIER_SHARE * span)
+        start, span = times[learnt_from].min(), np.ptp(times[learnt_from])
+        latest = learnt_from & (times >= np.quantile(times[learnt_from], 1 - LATEST_SHARE))
+        usual = learnt_from & ~latest & (times < start + EARLIER_SHARE * span)
         earliest = usual & (times < start + EARLIER_SHARE * span / 2)
         parts = (earliest, usual & ~earliest, latest)
         if min(part.sum() for part in parts) < FEWEST_IMPRESSIONS:

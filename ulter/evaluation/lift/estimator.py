@@ -75,10 +75,11 @@ class LiftEstimator:
     protect: Sequence[str]  # the outcomes that a gain in clicks may not cost
     history: History | None  # None if there is no curve
     first_stage: Order
+    step_starts: Array | None = None  # if a model is judged as a policy
 
     @cached_property
     def log(self) -> ClickLog:
-        return self.judged.by_logged_order()
+        return self.judged.by_logged_order(self.step_starts)
 
     @cached_property
     def curve(self) -> Bias:

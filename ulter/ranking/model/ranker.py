@@ -110,9 +110,7 @@ class Ranker(Form):
         try:
             form, rows = self.by_context.read(frame := as_pandas(frame))
             effects = {name: form.effect(name, rows) for name in form.effects}
-            added = form.added(rows, form.prior(rows))
-            if form.needs:
-                added["memory"] = added.get("memory", 0) + form.result_effect(form.as_read(rows).query, rows.doc)
+            added = form.beyond_features(rows, form.prior(rows))
             return contributions(form, form.inputs(rows), effects, added).set_axis(frame.index)
         except ValueError as error:
             raise DataError(str(error)) from error
@@ -152,6 +150,14 @@ class Ranker(Form):
         state = State.from_dict(self.context.state)
         replay(state, later, storable_queries(log.whole))
         return replace(self, context=replace(self.context, state=state.to_dict()), seen=self.seen.with_later(later))
+
+    def with_memory_of(self, log: ClickLog) -> "Ranker":
+        """A copy that remembers the pages of `log`, and no others."""
+        if not (self.context and self.context.state):
+            return replace(self, seen=Seen.of(log))
+        state = State.from_dict(self.context.state).emptied()
+        replay(state, log, storable_queries(log.whole))
+        return replace(self, context=replace(self.context, state=state.to_dict()), seen=Seen.of(log))
 
     def with_forms_of(self, champion: "Ranker | None", failed: Mapping[str, str]) -> "Ranker":
         """With the champion's forms in place of those that `failed`, for which that gives the reason.
