@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 CATCH_UP_SECONDS = 15
 
 
-def run(workspace: Workspace, model: str | None = None, trained_until: str | None = None) -> "RunResult":
+def run(
+    workspace: Workspace, model: str | None = None, trained_until: str | None = None
+) -> "RunResult":
     # Prefect's own log stays in its UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     setup_logging(incremental=False)
@@ -75,7 +77,9 @@ def reaching_prefect(url: str) -> Iterator[None]:
 
 def require_prefect(url: str) -> None:
     with reaching_prefect(url), get_client(sync_client=True) as client:
-        client.read_flows(limit=1)  # the health check needs no credentials, so it would not try them
+        client.read_flows(
+            limit=1
+        )  # the health check needs no credentials, so it would not try them
 
 
 def _catch_up(flow_run_id: UUID | None) -> None:

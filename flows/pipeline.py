@@ -38,7 +38,9 @@ from ulter.studies import Study
 
 
 @flow(name="ulter", persist_result=False)
-def retrain(folder: str, model: str | None = None, trained_until: str | None = None) -> Callable[[], RunResult]:
+def retrain(
+    folder: str, model: str | None = None, trained_until: str | None = None
+) -> Callable[[], RunResult]:
     """Run the workspace in `folder`; given an outside `model`, judge that in place of training one.
 
     The result comes wrapped, so that Prefect does not walk it.
@@ -49,13 +51,19 @@ def retrain(folder: str, model: str | None = None, trained_until: str | None = N
     return lambda: result
 
 
-def run_steps(workspace: Workspace, model: str | None = None, trained_until: str | None = None) -> RunResult:
+def run_steps(
+    workspace: Workspace, model: str | None = None, trained_until: str | None = None
+) -> RunResult:
     """Call it inside a flow, holding the workspace's run lock."""
     settings, suites = workspace.settings, load_suites(workspace)
     workspace.fresh_scratch()
     step = Steps(settings.compute.retry_seconds)
     entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
-    code = outside.code_digest(workspace) if is_teams_own(settings.train.learner) and not entry else None
+    code = (
+        outside.code_digest(workspace)
+        if is_teams_own(settings.train.learner) and not entry
+        else None
+    )
     regressor = None if code is None else outside.teams_learner(workspace)
     protect_bare_hashes(workspace)
     if settings.source.is_set:
@@ -63,9 +71,15 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
     snapshot = step("version", lambda: versioning.record(workspace))
     retention: list[str] = []
     if settings.retention.days:
-        snapshot, retention = step("retention", partial(retain_unattended, workspace, snapshot, suites))
-    registry, standing = step("connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found)))
-    result = RunResult(snapshot.version, sorted(snapshot.hashes), nights=standing.nights, retention=retention)
+        snapshot, retention = step(
+            "retention", partial(retain_unattended, workspace, snapshot, suites)
+        )
+    registry, standing = step(
+        "connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found))
+    )
+    result = RunResult(
+        snapshot.version, sorted(snapshot.hashes), nights=standing.nights, retention=retention
+    )
     result.champion = result.previous_champion = standing.champion
     identity = [entry[0].name, entry[1]] if entry else code
     fingerprint = lifecycle.fingerprint(snapshot, settings, suites, identity)
@@ -78,9 +92,22 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
         result.report = str(reports[-1]) if reports else None
         step("track", lambda: tracking.note_unchanged(registry.client, workspace, result))
     else:
-        result.run_id = step("track", lambda: tracking.start_run(registry.client, workspace, snapshot.version))
+        result.run_id = step(
+            "track", lambda: tracking.start_run(registry.client, workspace, snapshot.version)
+        )
         try:
-            Challenge(step, suites, snapshot, registry, standing, fingerprint, result, entry, regressor, code).run()
+            Challenge(
+                step,
+                suites,
+                snapshot,
+                registry,
+                standing,
+                fingerprint,
+                result,
+                entry,
+                regressor,
+                code,
+            ).run()
         except Exception as error:
             result.reasons = redact(str(error)).splitlines()
             result.checks = error.checks if isinstance(error, ValidationError) else result.checks
@@ -89,7 +116,11 @@ def run_steps(workspace: Workspace, model: str | None = None, trained_until: str
             raise
         finally:
             # Under a retention limit, what this run did not use is made of days that have gone.
-            trim_cache(workspace, settings.compute.cache_gb, result.started.timestamp() * bool(settings.retention.days))
+            trim_cache(
+                workspace,
+                settings.compute.cache_gb,
+                result.started.timestamp() * bool(settings.retention.days),
+            )
         step("report", lambda: _publish(workspace, registry, result))
     _leave_summary(result)
     return result
@@ -113,12 +144,19 @@ class Challenge:
     def run(self) -> None:
         workspace, result, standing = self.registry.workspace, self.result, self.standing
         study = self._study()
-        result.verdict, result.label, result.carried = study.verdict, study.model.label, study.carried
+        result.verdict, result.label, result.carried = (
+            study.verdict,
+            study.model.label,
+            study.carried,
+        )
         result.model = study.model if isinstance(study.model, Ranker) else None
         result.learner = outside.flavour_of(self.entry[0]) if self.entry else study.model.learner
         result.drift = drift(study.recent, standing.profile) if standing.profile else []
 
-        self.step("push", lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]))
+        self.step(
+            "push",
+            lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]),
+        )
         result.version = self.step("register", lambda: self._register(study))
         self.step("claim", lambda: claim_data(self.registry))
         self.step("promote", lambda: lifecycle.decide(self.registry, result, standing))
@@ -128,22 +166,37 @@ class Challenge:
         settings = workspace.settings
         with compute(workspace, settings.compute) as (runner, placement):
             log, result.checks = self.step(
-                "validate", lambda: ingest(workspace, settings, self.snapshot, self.suites, runner=runner)
+                "validate",
+                lambda: ingest(workspace, settings, self.snapshot, self.suites, runner=runner),
             )
             result.describe(log)
-            study = Study(log, settings, precedent, placement, self.regressor, self.entry and outside.load(*self.entry))
+            study = Study(
+                log,
+                settings,
+                precedent,
+                placement,
+                self.regressor,
+                self.entry and outside.load(*self.entry),
+            )
             result.outages = study.outages
             result.periods = {"Calibrated on" if self.entry else "Trained on": study.past.period}
             result.periods["Judged on"], result.previous_bias = study.recent.period, precedent.bias
             # Before training, so that a bad file of judgments costs no time.
-            graded = graded_results(self.snapshot.sources("judgments"), log, study.features, settings)
+            graded = graded_results(
+                self.snapshot.sources("judgments"), log, study.features, settings
+            )
             try:
                 study.run(self.step)
             finally:
-                result.bias = study.bias  # the report of a run that stops later still shows the curve
+                result.bias = (
+                    study.bias
+                )  # the report of a run that stops later still shows the curve
         if graded:
             models = {"challenger": study.model, "champion": study.judged_champion}
-            result.true_ndcg, result.judgments_used = graded.true_quality(models, settings.gate.k), graded.coverage
+            result.true_ndcg, result.judgments_used = (
+                graded.true_quality(models, settings.gate.k),
+                graded.coverage,
+            )
         return study
 
     def _register(self, study: Study) -> int:
@@ -158,8 +211,12 @@ class Challenge:
             "champions": self.standing.champions,
         }
         notes = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
-        entry = self.entry if self.code is None else outside.package(workspace, study.model, self.code)
-        return lifecycle.register(self.registry, self.result, recipe, profile(study.past), notes, entry)
+        entry = (
+            self.entry if self.code is None else outside.package(workspace, study.model, self.code)
+        )
+        return lifecycle.register(
+            self.registry, self.result, recipe, profile(study.past), notes, entry
+        )
 
 
 def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> None:
@@ -172,4 +229,6 @@ def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> Non
 
 
 def _leave_summary(result: RunResult) -> None:
-    create_markdown_artifact(as_markdown(result, details=True), key="ulter-summary", description=result.title)
+    create_markdown_artifact(
+        as_markdown(result, details=True), key="ulter-summary", description=result.title
+    )

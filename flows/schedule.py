@@ -29,7 +29,9 @@ def scheduled(folder: str) -> State | dict[str, object]:
     A Prefect concurrency limit would queue the ticks, and hold its slot for minutes after a kill -9.
     """
     workspace = Workspace.open(folder)
-    if deployment.id and _runs("SCHEDULED", after=flow_run.scheduled_start_time, before=datetime.now(UTC)):
+    if deployment.id and _runs(
+        "SCHEDULED", after=flow_run.scheduled_start_time, before=datetime.now(UTC)
+    ):
         return Cancelled(name="Skipped", message="A later tick is already due.")
     try:
         held = workspace.lock("run").acquire(blocking=False)
@@ -51,7 +53,11 @@ def _runs(state: str, *, after: datetime | None = None, before: datetime) -> lis
         return client.read_flow_runs(
             deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}}),
             flow_run_filter=FlowRunFilter.model_validate(
-                {"id": {"not_any_": [flow_run.id]}, "state": {"type": {"any_": [state]}}, "expected_start_time": due}
+                {
+                    "id": {"not_any_": [flow_run.id]},
+                    "state": {"type": {"any_": [state]}},
+                    "expected_start_time": due,
+                }
             ),
         )
 
@@ -60,7 +66,9 @@ def _close_killed_runs() -> None:
     """This run holds the lock, so an earlier one that still says Running was killed."""
     with get_client(sync_client=True) as client:
         for run in _runs("RUNNING", before=flow_run.scheduled_start_time):
-            client.set_flow_run_state(run.id, Crashed(message="Its process ended without a word."), force=True)
+            client.set_flow_run_state(
+                run.id, Crashed(message="Its process ended without a word."), force=True
+            )
 
 
 def serve_on_schedule(
@@ -75,9 +83,13 @@ def serve_on_schedule(
     try:
         held = workspace.lock("schedule").acquire(blocking=False)
     except Timeout:
-        raise SettingsError("This workspace is already being scheduled by another `ulter schedule`.") from None
+        raise SettingsError(
+            "This workspace is already being scheduled by another `ulter schedule`."
+        ) from None
     with held, prefect_server(workspace, scheduling=True, port=port) as ready:
-        from ulter.ops.registry.store import absolute_addresses  # MLflow loads while the server starts
+        from ulter.ops.registry.store import (
+            absolute_addresses,  # MLflow loads while the server starts
+        )
 
         require_prefect(url := ready())
         # On a tether, the runner and its flow runs end when this process does.

@@ -12,7 +12,9 @@ from ulter.ops.workspace import Workspace
 
 
 @contextmanager
-def prefect_server(workspace: Workspace, *, scheduling: bool = False, port: int = 0) -> Iterator[Callable[[], str]]:
+def prefect_server(
+    workspace: Workspace, *, scheduling: bool = False, port: int = 0
+) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for the server and returns its address, so work can overlap its start.
 
     The embedded server schedules nothing; with `scheduling` it is a whole one, with its UI. Prefect's
@@ -52,7 +54,9 @@ def prefect_server(workspace: Workspace, *, scheduling: bool = False, port: int 
         "error",
     ]
     with (
-        tethered(arguments, env=env, log=workspace.private("logs") / f"prefect-{name}.log") as server,
+        tethered(
+            arguments, env=env, log=workspace.private("logs") / f"prefect-{name}.log"
+        ) as server,
         temporary_settings({PREFECT_API_URL: url}),
     ):
 

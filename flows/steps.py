@@ -55,7 +55,9 @@ class Steps:
                     progress.say(message)
                 if message == str(error):
                     raise
-                raise (type(error) if isinstance(error, UlterError) else RuntimeError)(message) from None
+                raise (type(error) if isinstance(error, UlterError) else RuntimeError)(
+                    message
+                ) from None
             return lambda: outcome
 
         began = time.monotonic()
@@ -71,7 +73,9 @@ def _read_file(run: Callable[[], None]) -> None:
 
 
 @contextmanager
-def compute(workspace: Workspace, settings: ComputeSettings) -> Iterator[tuple[Runner | None, Placement]]:
+def compute(
+    workspace: Workspace, settings: ComputeSettings
+) -> Iterator[tuple[Runner | None, Placement]]:
     """Where files are read and where the solver's shards live: here, or on Dask."""
     if not settings.dask:
         yield None, on_threads

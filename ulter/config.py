@@ -7,7 +7,15 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from ulter.environment import holds_credentials
 from ulter.errors import SettingsError
@@ -17,7 +25,9 @@ Keyword = BeforeValidator(normalise)
 
 
 def _known_format(name: str) -> str:
-    from ulter.sources.formats import FORMATS  # the readers are slow to import, and many commands need none
+    from ulter.sources.formats import (
+        FORMATS,  # the readers are slow to import, and many commands need none
+    )
 
     if name not in FORMATS:
         raise ValueError(f"must be one of {', '.join(FORMATS)}")
@@ -29,12 +39,16 @@ def is_teams_own(learner: str) -> bool:
 
 
 def _known_learner(name: str) -> str:
-    from ulter.ranking.learners import LEARNERS  # here, as reading settings should not load LightGBM for nothing
+    from ulter.ranking.learners import (
+        LEARNERS,  # here, as reading settings should not load LightGBM for nothing
+    )
 
     if is_teams_own(name):
         return name
     if normalise(name) not in ("auto", *LEARNERS, "position"):
-        raise ValueError(f"must be auto, {', '.join(LEARNERS)}, position, or your own as module:name")
+        raise ValueError(
+            f"must be auto, {', '.join(LEARNERS)}, position, or your own as module:name"
+        )
     return normalise(name)
 
 
@@ -43,7 +57,9 @@ class Section(BaseModel):
 
 
 class BiasSettings(Section):
-    method: Annotated[Literal["auto", "randomized", "harvest", "em", "guess", "assumed"], Keyword] = "auto"
+    method: Annotated[
+        Literal["auto", "randomized", "harvest", "em", "guess", "assumed"], Keyword
+    ] = "auto"
     click_model: Annotated[str, Keyword] = "auto"
     by: str | None = None
     trust: bool = True
@@ -114,11 +130,19 @@ class SourceSettings(Section):
     @model_validator(mode="after")
     def _is_safe(self) -> Self:
         if self.address and (self.address_variable or "://" not in self.address):
-            raise ValueError("give either an `address` such as s3://bucket/clicks, or an `address_variable`")
+            raise ValueError(
+                "give either an `address` such as s3://bucket/clicks, or an `address_variable`"
+            )
         if self.address and holds_credentials(self.address):
-            raise ValueError("`address` holds a secret. Put it in the environment, and name that in `address_variable`")
-        if self.query and not (re.search(r":start\b", self.query) and re.search(r":end\b", self.query)):
-            raise ValueError("`query` must pick one day, as in WHERE time >= :start AND time < :end")
+            raise ValueError(
+                "`address` holds a secret. Put it in the environment, and name that in `address_variable`"
+            )
+        if self.query and not (
+            re.search(r":start\b", self.query) and re.search(r":end\b", self.query)
+        ):
+            raise ValueError(
+                "`query` must pick one day, as in WHERE time >= :start AND time < :end"
+            )
         return self
 
 
@@ -164,10 +188,16 @@ class Settings(Section):
     compute: ComputeSettings = ComputeSettings()
 
     def read_options(self) -> ReadOptions:
-        segments = sorted({normalise(name) for name in [self.bias.by, *(self.gate.segments or ())] if name})
+        segments = sorted(
+            {normalise(name) for name in [self.bias.by, *(self.gate.segments or ())] if name}
+        )
         own = self.columns.get("user_id", "user_id")
-        if private := {"user_id", *map(normalise, [own] if isinstance(own, str) else own)} & set(segments):
-            raise SettingsError(f"{min(private)} cannot be a segment: segment names appear in reports.")
+        if private := {"user_id", *map(normalise, [own] if isinstance(own, str) else own)} & set(
+            segments
+        ):
+            raise SettingsError(
+                f"{min(private)} cannot be a segment: segment names appear in reports."
+            )
         shared = self.model_dump(include=set(ReadOptions.__dataclass_fields__))
         return ReadOptions(**shared, segments=segments)
 
@@ -190,14 +220,20 @@ def parse_settings(values: dict[str, Any], source: str) -> Settings:
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
-        raise SettingsError("\n".join(f"{source}: {_explain(fault)}" for fault in error.errors()[:5])) from None
+        raise SettingsError(
+            "\n".join(f"{source}: {_explain(fault)}" for fault in error.errors()[:5])
+        ) from None
     settings.read_options()
     return settings
 
 
 def study_settings(named: dict[str, Any]) -> Settings:
     """Settings from the keys of [bias], [train] and [gate], given without their sections."""
-    sections: dict[str, type[Section]] = {"bias": BiasSettings, "train": TrainSettings, "gate": GateSettings}
+    sections: dict[str, type[Section]] = {
+        "bias": BiasSettings,
+        "train": TrainSettings,
+        "gate": GateSettings,
+    }
     home = {key: name for name, section in sections.items() for key in section.model_fields}
     values: dict[str, dict[str, Any]] = {name: {} for name in sections}
     for key, value in named.items():
@@ -225,4 +261,6 @@ def _explain(fault: Any) -> str:
         if isinstance(default, Section):
             homes |= dict.fromkeys(type(default).model_fields, f"under [{section}]")
     close = difflib.get_close_matches(str(fault["loc"][-1]), homes, 1)
-    return f"{key} is not a setting." + (f" Did you mean {close[0]}, {homes[close[0]]}?" if close else "")
+    return f"{key} is not a setting." + (
+        f" Did you mean {close[0]}, {homes[close[0]]}?" if close else ""
+    )

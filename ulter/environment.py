@@ -25,11 +25,15 @@ QUIET_DEFAULTS = {
     "DVC_STUDIO_OFFLINE": "true",
     "GX_ANALYTICS_ENABLED": "false",
 }
-SECRET_NAME = re.compile(r"PASSWORD|TOKEN|SECRET|API_KEY|ACCESS_KEY|AUTH_STRING|CONNECTION_STRING|_PWD$")
+SECRET_NAME = re.compile(
+    r"PASSWORD|TOKEN|SECRET|API_KEY|ACCESS_KEY|AUTH_STRING|CONNECTION_STRING|_PWD$"
+)
 SHORTEST_SECRET = 6  # removing a shorter one wherever it occurs would garble the message
 # A password may hold / and @, so it runs to the last @. Digits and then / are a port and a path instead.
 CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)\S*|[^/\s]*)@")
-QUERY_SECRET = re.compile(r"(?i)([?&][\w-]*(?:token|key|secret|sig|signature|credential)=)[^&\s'\"]+")
+QUERY_SECRET = re.compile(
+    r"(?i)([?&][\w-]*(?:token|key|secret|sig|signature|credential)=)[^&\s'\"]+"
+)
 # As ODBC, libpq and Azure write one: bare, in braces or quotes, or percent-encoded within an address.
 KEYED_SECRET = re.compile(
     r"""(?ix) ((?:pwd|passwd|password|accountkey|sharedaccesskey) (?:\s?=\s?|%3D))
@@ -51,7 +55,11 @@ def sqlite_path(path: Path) -> str:
 
 
 def holds_credentials(address: str) -> bool:
-    return bool(re.search(r"://[^/@:]*:.*@", address) or QUERY_SECRET.search(address) or KEYED_SECRET.search(address))
+    return bool(
+        re.search(r"://[^/@:]*:.*@", address)
+        or QUERY_SECRET.search(address)
+        or KEYED_SECRET.search(address)
+    )
 
 
 def redact(text: str) -> str:

@@ -23,7 +23,9 @@ os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 @contextmanager
 def honouring_stops() -> Iterator[Callable[[], None]]:
     """A request to stop outranks any error after it. Call the yielded function to have it outrank success too."""
-    if threading.current_thread() is not threading.main_thread():  # the only one that signals interrupt
+    if (
+        threading.current_thread() is not threading.main_thread()
+    ):  # the only one that signals interrupt
         yield lambda: None
         return
     noted, writer = socket.socketpair()  # Python writes a byte for each signal: its number

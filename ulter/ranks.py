@@ -44,7 +44,9 @@ def discounts(size: int, k: int) -> Array:
 
 def dcg(scores: Array, gains: Array, offsets: Array, k: int = 10) -> Array:
     """The sum of gain / log2(1 + rank) over each list's top k."""
-    discount = value_of_rank(np.asarray(scores, float), offsets, discounts(np.diff(offsets).max(), k))
+    discount = value_of_rank(
+        np.asarray(scores, float), offsets, discounts(np.diff(offsets).max(), k)
+    )
     return np.add.reduceat(discount * gains, offsets[:-1])
 
 

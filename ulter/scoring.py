@@ -21,7 +21,10 @@ MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]
 TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 SEPARATOR = "|"  # between the values of a list-valued category
 FIRST_STAGE = "first_stage_position"
-LIST_IDS = ("impression_id", "query_id")  # the first of these that a frame has tells its lists apart
+LIST_IDS = (
+    "impression_id",
+    "query_id",
+)  # the first of these that a frame has tells its lists apart
 PAIRING = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses nothing
 BLOCK_ROWS = 128  # whose work on every split still fits in the processor's cache
 LEVEL_PRIOR = 1.0  # how many well-measured results a list's level must outweigh to leave the site's
@@ -97,7 +100,9 @@ class Rows(NamedTuple):
     """What a form reads of some results. The last three are None unless it has context."""
 
     numbers: Any  # (rows, the form's numeric features) in float32
-    categories: Mapping[str, tuple[Any, Sequence[str]]]  # by feature: each row's code, and each code's text
+    categories: Mapping[
+        str, tuple[Any, Sequence[str]]
+    ]  # by feature: each row's code, and each code's text
     lists: Any = None  # a code from 0 for each row's list
     doc: Any = None  # hashes
     query: Any = None
@@ -128,7 +133,11 @@ class Forest(NamedTuple):
         most = max((len(tree["leaves"]) for tree in trees), default=1)
         if most > 64:
             raise ValueError(f"A tree may have 64 leaves, and one has {most}.")
-        bits, splits, leaves = np.uint32 if most <= 32 else np.uint64, (len(trees), most - 1), (len(trees), most)
+        bits, splits, leaves = (
+            np.uint32 if most <= 32 else np.uint64,
+            (len(trees), most - 1),
+            (len(trees), most),
+        )
         unsplit = np.zeros(splits, np.intp), np.zeros(splits, np.float32), ~np.zeros(splits, bits)
         forest = cls(*unsplit, np.zeros(leaves), np.zeros(leaves, np.intp))
         for row, tree in enumerate(trees):
@@ -149,7 +158,9 @@ class Forest(NamedTuple):
     def reached(self, matrix: Any) -> Any:
         """(trees, rows): the place in `value` of each row's leaf, for a few rows of inputs."""
         columns, missing = matrix.T, np.isnan(matrix.T)
-        filled = np.concatenate([np.where(missing, -np.inf, columns), np.where(missing, np.inf, columns)])
+        filled = np.concatenate(
+            [np.where(missing, -np.inf, columns), np.where(missing, np.inf, columns)]
+        )
         cleared = (filled[self.column] >= self.threshold[..., None]) * ~self.keep[..., None]
         standing = ~np.bitwise_or.reduce(cleared, axis=1)
         return np.frexp(standing & -standing)[1] - 1
@@ -208,7 +219,10 @@ def category_text(cell: Any) -> str:
 def coded(cells: Iterable[Any]) -> tuple[Any, list[str]]:
     """A code for each cell of a category, and each code's text."""
     seen: dict[str, int] = {}
-    codes = [seen.setdefault(cell if type(cell) is str else category_text(cell), len(seen)) for cell in cells]
+    codes = [
+        seen.setdefault(cell if type(cell) is str else category_text(cell), len(seen))
+        for cell in cells
+    ]
     return np.array(codes, np.intp), list(map(category_text, seen))
 
 
@@ -290,7 +304,9 @@ def effect_of(effects: Mapping[str, float], category: str) -> float:
 
 def term_values(term: Term, x: Any) -> Any:
     if "edges" in term:
-        known = np.asarray(term["values"])[np.asarray(term["edges"], np.float32).searchsorted(x, "right")]
+        known = np.asarray(term["values"])[
+            np.asarray(term["edges"], np.float32).searchsorted(x, "right")
+        ]
     else:
         known = term["slope"] * (x.astype(np.float64) - term["centre"])
     return np.where(np.isnan(x), term["missing"], known)
@@ -302,12 +318,19 @@ class FormScorer:
     def __init__(self, form: Mapping[str, Any]) -> None:
         inputs: list[Input] = form["inputs"]
         self.form, self.effects, self.needs = form, form.get("effects", {}), form.get("needs", ())
-        self.numeric = list(dict.fromkeys(item["feature"] for item in inputs if "level" not in item))
+        self.numeric = list(
+            dict.fromkeys(item["feature"] for item in inputs if "level" not in item)
+        )
         place = {name: index for index, name in enumerate(self.numeric)}
         self.source = np.array([place.get(item["feature"], 0) for item in inputs], np.intp)
         views = np.array([item.get("view", "") for item in inputs], str)
-        self.ranked, self.logged = np.flatnonzero(views == "list_rank"), np.flatnonzero(views == "log")
-        self.levels: dict[str, dict[str, int]] = {name: {} for name in self.effects}  # the input of each
+        self.ranked, self.logged = (
+            np.flatnonzero(views == "list_rank"),
+            np.flatnonzero(views == "log"),
+        )
+        self.levels: dict[str, dict[str, int]] = {
+            name: {} for name in self.effects
+        }  # the input of each
         for index, (item, level) in enumerate(zip(inputs, levels_of(inputs), strict=True)):
             if level is not None:
                 self.levels.setdefault(item["feature"], {})[level] = index
@@ -329,7 +352,10 @@ class FormScorer:
         """Where each numeric feature is among these column names; and each category and id, by its name."""
         place = {plain(name): index for index, name in enumerate(header)}
         place |= {name: index for index, name in enumerate(header)}
-        found = {name: place.get(name, place.get(plain(name), -1)) for name in [*self.numeric, *self.levels]}
+        found = {
+            name: place.get(name, place.get(plain(name), -1))
+            for name in [*self.numeric, *self.levels]
+        }
         if absent := [name for name, index in found.items() if index < 0]:
             raise ValueError(
                 f"The model needs the feature {', '.join(absent[:10])}, which the data lacks. A value "
@@ -348,7 +374,9 @@ class FormScorer:
 
         def cells(name: str) -> list[Any]:
             column = frame.iloc[:, place[name]]
-            return list(column.to_numpy()) if column.dtype == np.float32 else column.tolist()  # 0.1 stays 0.1
+            return (
+                list(column.to_numpy()) if column.dtype == np.float32 else column.tolist()
+            )  # 0.1 stays 0.1
 
         numbers = numbers.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32, order="C")
         rows = Rows(numbers, {name: coded(cells(name)) for name in self.levels})
@@ -361,20 +389,30 @@ class FormScorer:
     def inputs(self, rows: Rows) -> Any:
         """(rows, inputs) in float32. NaN is a missing value."""
         shape = len(rows.numbers), len(self.source)
-        matrix = rows.numbers.take(self.source, axis=1) if self.numeric else np.empty(shape, np.float32)
+        matrix = (
+            rows.numbers.take(self.source, axis=1) if self.numeric else np.empty(shape, np.float32)
+        )
         for name, levels in self.levels.items():
             codes, words = rows.categories[name]
             by_word = np.zeros((len(words), len(self.source)), bool)
             for code, word in enumerate(words):
-                held = members(word) if name in self.listed else [word if word in levels else _composed(word)]
+                held = (
+                    members(word)
+                    if name in self.listed
+                    else [word if word in levels else _composed(word)]
+                )
                 by_word[code, [levels[value] for value in held if value in levels]] = True
             own = list(levels.values())
             matrix[:, own] = by_word[:, own][codes]
         for index in self.logged:
             position = matrix[:, index].astype(float)
             if (position < 0).any():
-                raise ValueError(f"{FIRST_STAGE} cannot be negative. Leave it empty where it is unknown.")
-            matrix[:, index] = np.log(position + (position == 0).any())  # positions that hold a 0 count from 0
+                raise ValueError(
+                    f"{FIRST_STAGE} cannot be negative. Leave it empty where it is unknown."
+                )
+            matrix[:, index] = np.log(
+                position + (position == 0).any()
+            )  # positions that hold a 0 count from 0
         if len(self.ranked):
             matrix[:, self.ranked] = self.list_ranks(matrix.take(self.ranked, axis=1), rows.lists)
         return matrix
@@ -390,7 +428,9 @@ class FormScorer:
             scores += term_values(term, x)
         for start in range(0, len(matrix) if self.form["trees"] else 0, BLOCK_ROWS):
             reached = self.forest.reached(matrix[start : start + BLOCK_ROWS])
-            scores[start : start + BLOCK_ROWS] += np.take_along_axis(self.forest.value, reached, axis=1).sum(axis=0)
+            scores[start : start + BLOCK_ROWS] += np.take_along_axis(
+                self.forest.value, reached, axis=1
+            ).sum(axis=0)
         return scores
 
     def effect(self, name: str, rows: Rows) -> Any:
@@ -407,7 +447,11 @@ class FormScorer:
 
     def as_read(self, rows: Rows) -> Rows:
         """A form that was trained without queries takes no notice of them."""
-        return rows if "query_id" in self.needs else rows._replace(query=np.zeros(len(rows.doc), np.uint64))
+        return (
+            rows
+            if "query_id" in self.needs
+            else rows._replace(query=np.zeros(len(rows.doc), np.uint64))
+        )
 
     def prior(self, rows: Rows) -> Any:
         """The scores before the state has added anything."""
@@ -427,7 +471,9 @@ class FormScorer:
         """For an explanation: what each signal adds. Memory's part includes the result's own effect."""
         added = self.added(rows, prior)
         if self.needs:
-            added["memory"] = added.get("memory", 0) + self.result_effect(self.as_read(rows).query, rows.doc)
+            added["memory"] = added.get("memory", 0) + self.result_effect(
+                self.as_read(rows).query, rows.doc
+            )
         return added
 
     def score(self, rows: Rows, state: StateReader | None = None) -> Any:
@@ -438,7 +484,9 @@ class FormScorer:
 class ModelScorer:
     """Gives a frame the context form if it holds all the context that was trained with, and else the other."""
 
-    def __init__(self, features_only: FormScorer, context: FormScorer | None, refused: str | None) -> None:
+    def __init__(
+        self, features_only: FormScorer, context: FormScorer | None, refused: str | None
+    ) -> None:
         self.features_only, self.context, self.refused = features_only, context, refused
         self._by_header: dict[tuple[Any, ...], tuple[FormScorer, Any]] = {}
 
@@ -455,7 +503,10 @@ class ModelScorer:
         if (known := self._by_header.get(header := tuple(frame.columns.tolist()))) is None:
             if len(self._by_header) >= MOST_HEADERS:
                 self._by_header = {}
-            known = self._by_header[header] = (form := self.form_for(header)), form.places_in(header)
+            known = self._by_header[header] = (
+                (form := self.form_for(header)),
+                form.places_in(header),
+            )
         return known[0], known[0].read(frame, known[1])
 
     def score(self, frame: pd.DataFrame) -> Any:

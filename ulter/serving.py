@@ -22,7 +22,10 @@ def _uniforms(salt: str | bytes, impression_id: object, purpose: str) -> Iterato
         raise ValueError("salt must be a secret, and not empty")
     key = salt.encode() if isinstance(salt, str) else salt
     messages = (f"{purpose}:{count}:{impression_id}".encode() for count in itertools.count())
-    return ((int.from_bytes(hmac.digest(key, message, hashlib.sha256)[:8]) >> 11) / 2**53 for message in messages)
+    return (
+        (int.from_bytes(hmac.digest(key, message, hashlib.sha256)[:8]) >> 11) / 2**53
+        for message in messages
+    )
 
 
 def intervene(
@@ -48,7 +51,9 @@ def intervene(
         pinned: those of `ranked`, such as adverts, that keep their slots.
     """
     fixed = {rank for rank, result in enumerate(ranked) if result in pinned}
-    order, shared = draw_order(len(ranked), impression_id, design, share, salt, cutoff, depth, fixed)
+    order, shared = draw_order(
+        len(ranked), impression_id, design, share, salt, cutoff, depth, fixed
+    )
     rows = [
         {"impression_id": impression_id, **shared, "doc_id": ranked[rank], "position": position}
         | {"original_position": rank + 1}
@@ -113,11 +118,18 @@ def interleave(
     teams = sorted(rankings, key=lambda _: next(draws))
     shown: dict[Hashable, dict[str, Any]] = {}
     if method == "balanced":
-        ranks = {f"{team}_rank": {doc: rank for rank, doc in enumerate(rankings[team], 1)} for team in teams}
-        for doc in itertools.chain.from_iterable(zip(*(rankings[team] for team in teams), strict=False)):
+        ranks = {
+            f"{team}_rank": {doc: rank for rank, doc in enumerate(rankings[team], 1)}
+            for team in teams
+        }
+        for doc in itertools.chain.from_iterable(
+            zip(*(rankings[team] for team in teams), strict=False)
+        ):
             shown.setdefault(doc, {column: rank.get(doc) for column, rank in ranks.items()})
     else:
-        queues = {team: (doc for doc in ranking if doc not in shown) for team, ranking in rankings.items()}
+        queues = {
+            team: (doc for doc in ranking if doc not in shown) for team, ranking in rankings.items()
+        }
         # Once one side has run out, later picks would favour the other, so the rest belong to no team.
         while all(any(doc not in shown for doc in ranking) for ranking in rankings.values()):
             for team in sorted(teams, key=lambda _: next(draws)):

@@ -40,9 +40,13 @@ class Precedent:
 
     champion: Any = None
     bias: Bias | None = None  # the champion's curve
-    former: Callable[[], Sequence[Ranker]] = list  # earlier champions, which may have ordered part of the log
+    former: Callable[[], Sequence[Ranker]] = (
+        list  # earlier champions, which may have ordered part of the log
+    )
     windows: Sequence[str] = ()  # those on which earlier challengers were judged
-    rejected: Mapping[int, Ranker] = field(default_factory=dict)  # by version: what a person rolled back
+    rejected: Mapping[int, Ranker] = field(
+        default_factory=dict
+    )  # by version: what a person rolled back
 
 
 class Study:
@@ -61,7 +65,12 @@ class Study:
         outside: Outside | None = None,
     ) -> None:
         """With an `outside` model, that is the challenger, and nothing is trained."""
-        self.log, self.settings, self.precedent, self.placement = log, settings, precedent or Precedent(), placement
+        self.log, self.settings, self.precedent, self.placement = (
+            log,
+            settings,
+            precedent or Precedent(),
+            placement,
+        )
         self.regressor, self.outside = regressor, outside
         log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
         gate = settings.gate
@@ -100,12 +109,25 @@ class Study:
             was_measured = self.precedent.bias is not None and not self.precedent.bias.assumed
             if self.settings.bias.method != "auto" or was_measured or len(self.past.positions) < 2:
                 raise
-            self.bias = calibrate(self.past, GUESS, label=self.settings.train.label, limits=self.settings.bias.limits)
+            self.bias = calibrate(
+                self.past, GUESS, label=self.settings.train.label, limits=self.settings.bias.limits
+            )
 
     def guard(self) -> None:
-        used = self.features if not self.outside else self.outside.features or self.log.feature_names
-        unused = [name for name in self.log.feature_names if normalise(name) not in map(normalise, used)]
-        refuse(find_leaks(self._earlier, self.recent, self.bias, allowed=[*self.settings.train.not_leaks, *unused]))
+        used = (
+            self.features if not self.outside else self.outside.features or self.log.feature_names
+        )
+        unused = [
+            name for name in self.log.feature_names if normalise(name) not in map(normalise, used)
+        ]
+        refuse(
+            find_leaks(
+                self._earlier,
+                self.recent,
+                self.bias,
+                allowed=[*self.settings.train.not_leaks, *unused],
+            )
+        )
 
     @property
     def features(self) -> list[str]:
@@ -117,7 +139,9 @@ class Study:
             # If the service is sent none, a model is still trained, and waits for a person.
             return [name for name in usable if name not in self.unsent] or usable
         if usable and not any(matches(name, named) for name in usable):
-            raise SettingsError(f"serving_features matches none of the log's features: {', '.join(usable[:20])}.")
+            raise SettingsError(
+                f"serving_features matches none of the log's features: {', '.join(usable[:20])}."
+            )
         return [name for name in usable if matches(name, named)]
 
     @property
@@ -132,7 +156,9 @@ class Study:
         return None if self._missing_for(self.precedent.champion) else self.precedent.champion
 
     def train(self) -> None:
-        settings = self.settings.train.model_dump(exclude={"window_days", "not_leaks", "warm_start"})
+        settings = self.settings.train.model_dump(
+            exclude={"window_days", "not_leaks", "warm_start"}
+        )
         if self.regressor is not None:
             settings["learner"] = self.regressor
         self.model = train(
@@ -154,26 +180,43 @@ class Study:
         verdicts = self._comparison(trained, champion).verdicts(if_any_passes)
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
-        if getattr(trained, "refused", None) and isinstance(champion, Ranker) and not champion.refused:
+        if (
+            getattr(trained, "refused", None)
+            and isinstance(champion, Ranker)
+            and not champion.refused
+        ):
             failed[FEATURES_ONLY] = trained.refused  # its callers must not lose the champion's
         notes = []
         if isinstance(trained, Ranker) and verdict.depth:
             self.model = replace(trained, rerank_depth=verdict.depth)
         if verdict.promote and failed:
             # A version has one `seen`, so a memory that it takes over is brought up to date.
-            stand_in = champion.remember(self.past.joined(self.recent)) if isinstance(champion, Ranker) else None
+            stand_in = (
+                champion.remember(self.past.joined(self.recent))
+                if isinstance(champion, Ranker)
+                else None
+            )
             self.model = self.model.with_forms_of(stand_in, failed)
             kept = {name: form for name, form in forms_of(self.model).items() if name in failed}
             self.carried = list(kept)
             fate = "keeps the champion's" if kept else "has no"
             notes += [f"So this version {fate} {name} form." for name in failed]
-        days, share = self.settings.gate.holdout_days, self.recent.impressions / self.log.impressions
-        if verdict.outcome == "not enough evidence" and days and share < self.settings.gate.holdout / 2:
+        days, share = (
+            self.settings.gate.holdout_days,
+            self.recent.impressions / self.log.impressions,
+        )
+        if (
+            verdict.outcome == "not enough evidence"
+            and days
+            and share < self.settings.gate.holdout / 2
+        ):
             notes.append(
                 f"holdout_days = {days:g} leaves only {share:.1%} of the log to judge by. Raise it, or remove it."
             )
         if self.lost and not self.outside:
-            notes.append(f"The newest impressions lack {_listed(self.lost)}, so the challenger does without.")
+            notes.append(
+                f"The newest impressions lack {_listed(self.lost)}, so the challenger does without."
+            )
         if self.unsent and not self.outside:
             notes.append(
                 f"The service is not sent {_listed(self.unsent)}, and reads no feature table, so a model that it "
@@ -181,12 +224,18 @@ class Study:
             )
         holds = [str(outage) for outage in self.outages]
         holds += self._holds(missing) if verdict.promote or missing else []
-        holds += self._rematches(trained, [name for name in verdicts if name not in failed], verdict.depth)
+        holds += self._rematches(
+            trained, [name for name in verdicts if name not in failed], verdict.depth
+        )
         holds += self._harmed_by(verdict.depth)
-        self.verdict = replace(verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes)
+        self.verdict = replace(
+            verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes
+        )
 
     def _comparison(self, challenger: Any, rival: Any, depth: int | None = None) -> Comparison:
-        options = self.settings.gate.model_dump(include={"k", "margin", "min_effective_clicks", "segments", "protect"})
+        options = self.settings.gate.model_dump(
+            include={"k", "margin", "min_effective_clicks", "segments", "protect"}
+        )
         attempt = attempt_number(self.recent, self.precedent.windows)
         return Comparison(
             challenger,
@@ -205,10 +254,16 @@ class Study:
         """The features of `model` that the log no longer gives, or gives as another kind."""
         levels = self.log.candidates.levels
         given: set[tuple[str, bool | None]] = {
-            (normalise(name), name in levels) for name in self.log.feature_names if name not in self.lost
+            (normalise(name), name in levels)
+            for name in self.log.feature_names
+            if name not in self.lost
         }
         given |= {(name, None) for name, _ in given}
-        return [name for name, is_category in _needs(model) if (normalise(name), is_category) not in given]
+        return [
+            name
+            for name, is_category in _needs(model)
+            if (normalise(name), is_category) not in given
+        ]
 
     def _holds(self, missing: list[str]) -> list[str]:
         """The reasons why only a person may promote this challenger."""
@@ -220,20 +275,32 @@ class Study:
             )
         known = {normalise(name) for name, _ in _needs(champion)}
         new = [name for name, _ in _needs(self.model) if normalise(name) not in known]
-        if isinstance(champion, Ranker) and champion.context and getattr(self.model, "context", None):
+        if (
+            isinstance(champion, Ranker)
+            and champion.context
+            and getattr(self.model, "context", None)
+        ):
             new += [name for name in self.model.context.needs if name not in champion.context.needs]
-        if known and (new := [name for name in new if not matches(name, gate.serving_features or ())]):
+        if known and (
+            new := [name for name in new if not matches(name, gate.serving_features or ())]
+        ):
             holds.append(
                 f"The challenger needs {_listed(new)}, and the champion does not, so callers may not send it. "
                 "Promote by hand once they do, or list what they send under serving_features in [gate]."
             )
-        if champion is not None and not isinstance(champion, Ranker) and getattr(self.model, "refused", None):
+        if (
+            champion is not None
+            and not isinstance(champion, Ranker)
+            and getattr(self.model, "refused", None)
+        ):
             holds.append(
                 "It passed only where it knows the query and the page, and an outside champion cannot stand in, so "
                 "callers that send features alone would be refused. If all send context, promote it by hand."
             )
         if unsent := [name for name, _ in _needs(self.model) if name in self.unsent]:
-            holds.append(f"The challenger needs {_listed(unsent)}, so the service would refuse its callers' requests.")
+            holds.append(
+                f"The challenger needs {_listed(unsent)}, so the service would refuse its callers' requests."
+            )
         if gate.manual:
             holds.append("The settings leave promotion to a person.")
         return holds
@@ -257,7 +324,10 @@ class Study:
             f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
             for number, refused in self.precedent.rejected.items()
             if not self._missing_for(refused)
-            and not all(self._comparison(challenger, refused, depth).verdict(form).promote for form in passed)
+            and not all(
+                self._comparison(challenger, refused, depth).verdict(form).promote
+                for form in passed
+            )
         ]
 
 
@@ -270,7 +340,9 @@ def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
             `learner` may also be a regressor, as for `train`.
     """
     regressor = None if isinstance(settings.get("learner", ""), str) else settings.pop("learner")
-    return Study(log, study_settings(settings), Precedent(as_scorer(champion)), regressor=regressor).run()
+    return Study(
+        log, study_settings(settings), Precedent(as_scorer(champion)), regressor=regressor
+    ).run()
 
 
 def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None) -> Bias:
@@ -295,7 +367,9 @@ def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None
 def _needs(model: Any) -> list[tuple[str, bool | None]]:
     """Each feature that a model is known to read, and whether as a category; None if it does not say."""
     names = getattr(model, "features", None) or ()
-    return [(name, name in model.categorical if isinstance(model, Ranker) else None) for name in names]
+    return [
+        (name, name in model.categorical if isinstance(model, Ranker) else None) for name in names
+    ]
 
 
 def _listed(names: Sequence[str]) -> str:

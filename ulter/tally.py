@@ -78,4 +78,8 @@ class Tally:
 
     def by_impression(self, values: Array, outcome: str | None = None) -> Array:
         """(cells,) to (impressions,): the sum over each impression's rows, or over those with an outcome."""
-        return self._outcomes[outcome] @ values if outcome else (self._shows @ values).take(self._group)
+        return (
+            self._outcomes[outcome] @ values
+            if outcome
+            else (self._shows @ values).take(self._group)
+        )

@@ -22,7 +22,9 @@ LEAST_PROPENSITY = 1e-4  # so that no inverse weight is infinite
 # The odds and decay (see `with_trust`) of the strongest trust bias that the gate allows for when a log cannot
 # measure it. It is about that of the simulated users of Vardasbi, Oosterhuis and de Rijke (CIKM 2020).
 STRONGEST_TRUST = (6.0, 1.4)
-HIGHEST_ALPHA = 1.25  # times the curve's peak: trust can explain no more than the fall in clicks that there is
+HIGHEST_ALPHA = (
+    1.25  # times the curve's peak: trust can explain no more than the fall in clicks that there is
+)
 WEAKER = 0.9  # the step by which trust is lowered until that holds
 
 
@@ -74,7 +76,9 @@ def extend(known: Array, values: Array, wanted: Array) -> Array:
     left = np.maximum(right - 1, 0)
     part = np.clip((at - x[left]) / np.maximum(x[right] - x[left], 1e-12), 0, 1)
     slope = np.minimum((y[..., -1:] - y[..., :1]) / max(x[-1] - x[0], 1e-12), 0)
-    return np.exp(y[..., left] * (1 - part) + y[..., right] * part + slope * np.maximum(at - x[-1], 0))
+    return np.exp(
+        y[..., left] * (1 - part) + y[..., right] * part + slope * np.maximum(at - x[-1], 0)
+    )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -113,10 +117,19 @@ class Bias:
     def assume(cls, curve: Sequence[float] | None = None, *, eta: float | None = None) -> "Bias":
         """A curve with no data behind it: a table from the top down, or (1 / position) ** eta."""
         if (curve is None) == (eta is None):
-            raise SettingsError("An assumed curve needs either `curve` (a table) or `eta` (a power law).")
+            raise SettingsError(
+                "An assumed curve needs either `curve` (a table) or `eta` (a power law)."
+            )
         table = np.arange(1, 11) ** -float(eta or 0) if curve is None else np.asarray(curve, float)
-        if (eta or 0) < 0 or table.ndim != 1 or len(table) < 2 or not ((table > 0) & np.isfinite(table)).all():
-            raise SettingsError("An assumed curve needs two or more positive values, or an eta of 0 or more.")
+        if (
+            (eta or 0) < 0
+            or table.ndim != 1
+            or len(table) < 2
+            or not ((table > 0) & np.isfinite(table)).all()
+        ):
+            raise SettingsError(
+                "An assumed curve needs two or more positive values, or an eta of 0 or more."
+            )
         alpha = (table / table[0])[None]
         source = "a table" if eta is None else f"the power law (1/position)^{eta:g}"
         return cls(
@@ -161,10 +174,17 @@ class Bias:
 
     def tally(self, log: ClickLog, weight: Array) -> Tally:
         """The log's sums, in cells that this model tells apart."""
-        return log.tally(self.layout_of(log), weight, self.attention(log.rows()) if self.varies_in(log) else None)
+        return log.tally(
+            self.layout_of(log), weight, self.attention(log.rows()) if self.varies_in(log) else None
+        )
 
     def feedback(
-        self, log: ClickLog, label: Label = CLICKS, *, weight: Array | None = None, clips: Sequence[float] = ()
+        self,
+        log: ClickLog,
+        label: Label = CLICKS,
+        *,
+        weight: Array | None = None,
+        clips: Sequence[float] = (),
     ) -> Feedback:
         """The label's corrected sums for each of `log.items`.
 
@@ -200,7 +220,13 @@ class Bias:
         """A flatter (power < 1) or steeper curve."""
         factor = self.rate ** (power - 1)
         draws = Curves(self.draws.alpha * factor, self.draws.beta * factor)
-        return replace(self, alpha=self.alpha * factor, beta=self.beta * factor, rate=self.rate * factor, draws=draws)
+        return replace(
+            self,
+            alpha=self.alpha * factor,
+            beta=self.beta * factor,
+            rate=self.rate * factor,
+            draws=draws,
+        )
 
     def most_trusting(self, top_rate: Array) -> "Bias":
         """The same click rates, explained by as much trust bias as the log leaves open."""
@@ -215,12 +241,21 @@ class Bias:
     def to_frame(self) -> pd.DataFrame:
         """position, propensity, low, high (95%), measured; offset with trust bias; the layout if `by`."""
         spread = np.exp(Z95 * np.log(self.draws.alpha).std(axis=0))
-        columns = {"propensity": self.alpha, "low": self.alpha / spread, "high": self.alpha * spread}
+        columns = {
+            "propensity": self.alpha,
+            "low": self.alpha / spread,
+            "high": self.alpha * spread,
+        }
         if self.trust == "measured":
             columns["offset"] = self.beta
         frames = []
         for row in range(len(self.layouts) > 1, len(self.layouts)):
-            frame = pd.DataFrame({"position": self.positions, **{name: table[row] for name, table in columns.items()}})
+            frame = pd.DataFrame(
+                {
+                    "position": self.positions,
+                    **{name: table[row] for name, table in columns.items()},
+                }
+            )
             frame["measured"] = self.measured
             if self.by:
                 frame[self.by] = self.layouts[row]
@@ -234,13 +269,21 @@ class Bias:
 
     def to_dict(self) -> dict[str, Any]:
         stored = {
-            name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in vars(self).items()
         }
         stored |= {
-            "draws": {name: np.round(table, 7).tolist() for name, table in self.draws._asdict().items()},
+            "draws": {
+                name: np.round(table, 7).tolist() for name, table in self.draws._asdict().items()
+            },
             "findings": [asdict(finding) for finding in self.findings],
         }
-        return {"format": "ulter bias", "version": FORMAT_VERSION, "click_model": self.click_model, **stored}
+        return {
+            "format": "ulter bias",
+            "version": FORMAT_VERSION,
+            "click_model": self.click_model,
+            **stored,
+        }
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Bias":
@@ -248,8 +291,14 @@ class Bias:
 
         require_format(stored, "ulter bias", FORMAT_VERSION)
         kind = click_model_named(stored.get("click_model", Bias.click_model))
-        values = {name: value for name, value in stored.items() if name not in ("format", "version", "click_model")}
-        values |= {part.name: np.array(stored[part.name]) for part in fields(kind) if part.type == Array}
+        values = {
+            name: value
+            for name, value in stored.items()
+            if name not in ("format", "version", "click_model")
+        }
+        values |= {
+            part.name: np.array(stored[part.name]) for part in fields(kind) if part.type == Array
+        }
         values["draws"] = Curves(*(np.array(stored["draws"][name]) for name in Curves._fields))
         values["findings"] = [Finding(**finding) for finding in stored["findings"]]
         return kind(**values)

@@ -37,9 +37,13 @@ FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
 REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
 REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
 TAIL_DOUBT = 0.3  # the standard deviation of the power law's exponent beyond the measured positions
-DAMPING = 20  # see `Stratified`: one unclicked impression then moves a divisor by a twentieth at most
+DAMPING = (
+    20  # see `Stratified`: one unclicked impression then moves a divisor by a twentieth at most
+)
 TOP_RATE_ROWS = 200_000  # give a click rate to about 1%
-POOLED_EXPOSURE = 10  # a layout's top rate starts from the pooled one, as if from this many showings
+POOLED_EXPOSURE = (
+    10  # a layout's top rate starts from the pooled one, as if from this many showings
+)
 CHOICES = """The choices:
   1. Randomise a little traffic, and log `intervention` (swap or shuffle) and `original_position`.
      ulter.serving.intervene does both, and `ulter plan` says how much is needed.
@@ -103,7 +107,9 @@ def calibrate(
     # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
     if choice.method == "randomized" and trust and not checks.only_clicked(log):
         bias = add_trust(bias, log)
-    limited = [replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings]
+    limited = [
+        replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings
+    ]
     why = " That predicts held-out clicks best." * was_compared
     return replace(bias, findings=limited, reason=f"{bias.reason} {bias.habit}{why}")
 
@@ -117,14 +123,22 @@ def _habits(log: ClickLog, name: str, method: str, stopping: Finding | None) -> 
         name = Cascade.click_model if compares and predicts_better(log) else Bias.click_model
     kind = click_model_named(name)
     if kind.adapts and not can_adapt:
-        raise SettingsError(f'click_model = "{name}" needs randomised traffic or two rankers, not method = "{method}".')
+        raise SettingsError(
+            f'click_model = "{name}" needs randomised traffic or two rankers, not method = "{method}".'
+        )
     return kind(**vars(Bias.assume(eta=0)), **kind.measure(log)), compares
 
 
-def _findings(log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, label: Label) -> list[Finding]:
+def _findings(
+    log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, label: Label
+) -> list[Finding]:
     findings: list[Finding | None]
     if choice.method == "randomized":
-        findings = [checks.randomness(log, Layouts(bias.by, bias.layouts)), checks.alike(log), checks.pinned(log)]
+        findings = [
+            checks.randomness(log, Layouts(bias.by, bias.layouts)),
+            checks.alike(log),
+            checks.pinned(log),
+        ]
     else:
         findings = [] if bias.assumed else [checks.identification(bias)]
     is_comparable = previous is not None and previous.click_model == bias.click_model
@@ -159,7 +173,9 @@ def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choic
             + (f", with fewer than {FEWEST_CLICKS} clicks on moved results" if count else "")
         )
     if method in ("auto", "harvest"):
-        rankers = np.count_nonzero(np.bincount(log.segment("ranker")[0])) if "ranker" in log.labels else 0
+        rankers = (
+            np.count_nonzero(np.bincount(log.segment("ranker")[0])) if "ranker" in log.labels else 0
+        )
         cells = (
             informative(result_cells(log, layouts, habits, across_rankers=True))
             if rankers > 1 and "query_id" in log
@@ -172,12 +188,20 @@ def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choic
         lacks.append("no two rankers that show the same query's results in different places")
     if method == JOINT and len(log.positions) > 1:
         cells = informative(result_cells(log, layouts, habits, across_rankers=False))
-        needed = REPEATED_SHARE * (evidence_weights(log) @ log["clicks"]) if log.feature_names else 0
+        needed = (
+            REPEATED_SHARE * (evidence_weights(log) @ log["clicks"]) if log.feature_names else 0
+        )
         repeated = cells.clicks.sum() >= max(FEWEST_CLICKS, needed)
         if repeated or log.feature_names:
             source = "for each query and result" if repeated else "regressed on the features"
-            return Choice(JOINT, f"Estimated jointly with relevance {source}, as asked.", cells if repeated else None)
-        lacks.append("no result that changes place, and no features to tell relevance from position")
+            return Choice(
+                JOINT,
+                f"Estimated jointly with relevance {source}, as asked.",
+                cells if repeated else None,
+            )
+        lacks.append(
+            "no result that changes place, and no features to tell relevance from position"
+        )
     raise CalibrationError(
         f"{log.name}: there is nothing to measure position bias from. Its {log.impressions:,} "
         f"impressions ({log.period}) have {', and '.join(lacks)}. {CHOICES}"
@@ -197,14 +221,19 @@ def _stratified(log: ClickLog, cells: Cells, damping: float = 0.0) -> Evidence:
 
 
 def _regressed(log: ClickLog, layouts: Layouts) -> Evidence:
-    positions, sample = np.unique(knot(log.positions)), log.sample(REGRESSION_CELLS // len(log.feature_names))
+    positions, sample = (
+        np.unique(knot(log.positions)),
+        log.sample(REGRESSION_CELLS // len(log.feature_names)),
+    )
 
     def of_layout(layout: int) -> Likelihood | None:
         mine = sample.select(layouts.of(sample) == layout)
         return Regressed(mine, positions) if mine.clicks else None
 
     pooled = Regressed(sample, positions)
-    return Evidence(pooled, of_layout, positions, np.bincount(pooled.slot, minlength=len(positions)) > 0)
+    return Evidence(
+        pooled, of_layout, positions, np.bincount(pooled.slot, minlength=len(positions)) > 0
+    )
 
 
 def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
@@ -214,7 +243,9 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
     elif choice.method == "randomized":
         evidence = _stratified(log, choice.cells)
     else:  # a stratum is one result, and may be small
-        evidence = _stratified(log, clustered_by_stratum(choice.cells), DAMPING * (click_excess(log) - 1))
+        evidence = _stratified(
+            log, clustered_by_stratum(choice.cells), DAMPING * (click_excess(log) - 1)
+        )
     positions = np.unique(knot(log.positions))
     rate, draws = _rates(evidence, positions, len(layouts.names))
     measured = np.isin(positions, evidence.positions[evidence.measured])
@@ -232,7 +263,9 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
         by=layouts.by,
         layouts=list(layouts.names),
     )
-    return replace(bias, top_rate=top_rates(log.select(log.randomised) if log.randomised.any() else log, bias))
+    return replace(
+        bias, top_rate=top_rates(log.select(log.randomised) if log.randomised.any() else log, bias)
+    )
 
 
 def _rates(evidence: Evidence, positions: Array, layouts: int) -> tuple[Array, Array]:
@@ -245,7 +278,9 @@ def _rates(evidence: Evidence, positions: Array, layouts: int) -> tuple[Array, A
     log_draws = np.stack([fit.draws(seed) for seed, fit in enumerate(fits)], axis=1)
     draws = extend(evidence.positions, np.exp(log_draws), positions)
     beyond = np.log(np.maximum(positions / evidence.positions[-1], 1))
-    draws *= np.exp(TAIL_DOUBT * np.random.default_rng(layouts).standard_normal((DRAWS, 1, 1)) * beyond)
+    draws *= np.exp(
+        TAIL_DOUBT * np.random.default_rng(layouts).standard_normal((DRAWS, 1, 1)) * beyond
+    )
     return np.maximum(rate, LEAST_PROPENSITY), np.maximum(draws, LEAST_PROPENSITY)
 
 
@@ -253,12 +288,18 @@ def top_rates(log: ClickLog, bias: Bias) -> Array:
     """By layout, the click rate that the log's average result would have at the top: clicks / sum of rate."""
     log = log.sample(TOP_RATE_ROWS)
     tally = bias.tally(log, evidence_weights(log))
-    exposure = tally.shown * tally.at(extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1)))
+    exposure = tally.shown * tally.at(
+        extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))
+    )
     pooled = (tally.click.sum() + 0.5) / exposure.sum()  # half a click, so that it is never 0
-    clicks, exposure = (np.bincount(tally.layout, sums, len(bias.rate)) for sums in (tally.click, exposure))
+    clicks, exposure = (
+        np.bincount(tally.layout, sums, len(bias.rate)) for sums in (tally.click, exposure)
+    )
     return (clicks + POOLED_EXPOSURE * pooled) / (exposure + POOLED_EXPOSURE)
 
 
 def _spans(positions: Array) -> str:
-    runs = np.split(positions, np.flatnonzero((np.diff(positions) > 1) & (positions[1:] <= EXACT_POSITIONS)) + 1)
+    runs = np.split(
+        positions, np.flatnonzero((np.diff(positions) > 1) & (positions[1:] <= EXACT_POSITIONS)) + 1
+    )
     return ", ".join(f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)

@@ -25,7 +25,9 @@ SAMPLE_ROWS = 300_000  # give `leaving` to about 0.01
 MOST_LEAVING = 0.98  # so that no attention is 0
 LEAST_LEAVING = 0.15  # with less, a curve by position does as well
 HELD_OUT, STANDARD_ERRORS = 1 / 3, 3.0
-PRIOR_CLICKS = 0.5  # a result's relevance is taken half from its own clicks once it should have had this many
+PRIOR_CLICKS = (
+    0.5  # a result's relevance is taken half from its own clicks once it should have had this many
+)
 SWEEPS = 4
 SURE = 0.98  # no predicted chance is higher, so that one surprise cannot decide a likelihood
 
@@ -50,11 +52,19 @@ class Cascade(Bias):
             for column in (1 - rows.unseen, clicks.attention(fit), rows.click)
         )
         chance = np.minimum(clicked / np.maximum(there, TINY), SURE)
-        return {"leaving": fit.leaving, "chance": chance, "present": (there + TINY) / (shown + TINY)}
+        return {
+            "leaving": fit.leaving,
+            "chance": chance,
+            "present": (there + TINY) / (shown + TINY),
+        }
 
     def attention(self, rows: Rows) -> Array:
         return still_there(
-            rows.impression, rows.click, rows.unseen, self.chance.take(rows.position, mode="clip"), self.leaving
+            rows.impression,
+            rows.click,
+            rows.unseen,
+            self.chance.take(rows.position, mode="clip"),
+            self.leaving,
         )
 
     def reach(self, positions: Array) -> Array:
@@ -71,7 +81,9 @@ class Cascade(Bias):
 
 
 @kernel()
-def still_there(impression: Array, click: Array, unseen: Array, chance: Array, leaving: float) -> Array:
+def still_there(
+    impression: Array, click: Array, unseen: Array, chance: Array, leaving: float
+) -> Array:
     """The attention of each row. `chance` is that of a click there, for someone who has not left."""
     attention, there = np.zeros(len(click)), 1.0
     for row in range(len(click)):
@@ -79,7 +91,9 @@ def still_there(impression: Array, click: Array, unseen: Array, chance: Array, l
             there = 1.0
         if not unseen[row]:
             attention[row] = there
-            there = 1 - leaving if click[row] else there * (1 - chance[row]) / (1 - there * chance[row])
+            there = (
+                1 - leaving if click[row] else there * (1 - chance[row]) / (1 - there * chance[row])
+            )
     return attention
 
 
@@ -109,10 +123,14 @@ class Clicks(NamedTuple):
         return Clicks(self.rows.where(keep), self.weight[keep], self.result[keep], self.rank)
 
     def chance(self, fit: Fit) -> Array:
-        return np.minimum(fit.examination.take(self.rows.position, mode="clip") * fit.relevance[self.result], SURE)
+        return np.minimum(
+            fit.examination.take(self.rows.position, mode="clip") * fit.relevance[self.result], SURE
+        )
 
     def attention(self, fit: Fit) -> Array:
-        return still_there(self.rows.impression, self.rows.click, self.rows.unseen, self.chance(fit), fit.leaving)
+        return still_there(
+            self.rows.impression, self.rows.click, self.rows.unseen, self.chance(fit), fit.leaving
+        )
 
     def log_likelihood(self, chance: Array, leaving: float) -> Array:
         """Of each row's click, given the rows above it."""
@@ -130,17 +148,29 @@ def fit_given(clicks: Clicks, leaving: float) -> Fit:
     """Relevance and examination in turns, each as clicks over exposure."""
     rows, results = clicks.rows, len(clicks.rank)
     hits, position = clicks.weight * rows.click, rows.position
-    own_hits, mean = np.bincount(clicks.result, hits, results), (hits.sum() + 0.5) / clicks.weight.sum()
-    fit = Fit(leaving, np.maximum(np.arange(position.max() + 1), 1) ** -0.5, np.full(results, mean), np.inf)
+    own_hits, mean = (
+        np.bincount(clicks.result, hits, results),
+        (hits.sum() + 0.5) / clicks.weight.sum(),
+    )
+    fit = Fit(
+        leaving,
+        np.maximum(np.arange(position.max() + 1), 1) ** -0.5,
+        np.full(results, mean),
+        np.inf,
+    )
     for _ in range(SWEEPS):
         there = clicks.weight * clicks.attention(fit)
         exposure = there * fit.examination[position]
         own_exposure = np.bincount(clicks.result, exposure, results)
-        by_rank = (np.bincount(clicks.rank, own_hits) + 0.5) / (np.bincount(clicks.rank, own_exposure) + 0.5 / mean)
+        by_rank = (np.bincount(clicks.rank, own_hits) + 0.5) / (
+            np.bincount(clicks.rank, own_exposure) + 0.5 / mean
+        )
         strength = PRIOR_CLICKS / mean
         top, bottom = own_hits + strength * by_rank[clicks.rank], own_exposure + strength
         without_itself = (top[clicks.result] - hits) / (bottom[clicks.result] - exposure)
-        examination = (np.bincount(position, hits) + 0.5) / (np.bincount(position, there * without_itself) + 1)
+        examination = (np.bincount(position, hits) + 0.5) / (
+            np.bincount(position, there * without_itself) + 1
+        )
         fit = Fit(leaving, examination, top / bottom, np.inf)
     chance = np.minimum(fit.examination[position] * without_itself, SURE)
     return fit._replace(misfit=-float(clicks.log_likelihood(chance, leaving).sum()))
@@ -148,7 +178,9 @@ def fit_given(clicks: Clicks, leaving: float) -> Fit:
 
 def best_fit(clicks: Clicks) -> Fit:
     found = minimize_scalar(
-        lambda leaving: fit_given(clicks, leaving).misfit, bounds=(0, MOST_LEAVING), options={"xatol": 0.01}
+        lambda leaving: fit_given(clicks, leaving).misfit,
+        bounds=(0, MOST_LEAVING),
+        options={"xatol": 0.01},
     )
     return fit_given(clicks, float(found.x))
 
@@ -162,6 +194,11 @@ def predicts_better(log: ClickLog) -> bool:
         return False
     fitted, held = clicks.where(~is_held), clicks.where(is_held)
     cascade, position = best_fit(fitted), fit_given(fitted, 0.0)
-    ours, theirs = (held.log_likelihood(held.chance(fit), fit.leaving) for fit in (cascade, position))
+    ours, theirs = (
+        held.log_likelihood(held.chance(fit), fit.leaving) for fit in (cascade, position)
+    )
     gain = np.bincount(pd.factorize(held.rows.impression)[0], ours - theirs)
-    return bool(cascade.leaving >= LEAST_LEAVING and gain.sum() > STANDARD_ERRORS * gain.std() * np.sqrt(len(gain)))
+    return bool(
+        cascade.leaving >= LEAST_LEAVING
+        and gain.sum() > STANDARD_ERRORS * gain.std() * np.sqrt(len(gain))
+    )

@@ -20,7 +20,9 @@ EXACT_POSITIONS = 60  # deeper ones have too few clicks for a value each
 KNOT_GROWTH = 1.1  # from one pooled position to the next
 CLUSTERS = 512  # enough to measure a variance to about 6%
 FEWEST_USERS = 50  # fewer make too few clusters, and then each impression counts as a person
-ONE_SLOT_SHARE = 0.9  # fewer lists of one are just short lists, whose results may be better than most
+ONE_SLOT_SHARE = (
+    0.9  # fewer lists of one are just short lists, whose results may be better than most
+)
 FEWEST_REPEATS = 5  # showings, for a result to be its own stratum
 MOST_UNMERGED = 2_000_000  # cells, which take about 60 MB
 
@@ -60,9 +62,13 @@ def _added_up(parts: Iterable[Cells]) -> Cells:
 
 def _merged(*parts: Cells) -> Cells:
     cells = Cells(*map(np.concatenate, zip(*parts, strict=True))) if len(parts) > 1 else parts[0]
-    code, keys = pd.factorize(combine(cells.stratum, cells.position + (cells.cluster.astype(np.int64) << 16)))
+    code, keys = pd.factorize(
+        combine(cells.stratum, cells.position + (cells.cluster.astype(np.int64) << 16))
+    )
     merged = cells.where(first_of(code, len(keys)))
-    return merged._replace(shown=np.bincount(code, cells.shown), clicks=np.bincount(code, cells.clicks))
+    return merged._replace(
+        shown=np.bincount(code, cells.shown), clicks=np.bincount(code, cells.clicks)
+    )
 
 
 def _logs_one_slot(log: ClickLog) -> bool:
@@ -70,7 +76,10 @@ def _logs_one_slot(log: ClickLog) -> bool:
     if not (log["intervention"] == Intervention.SHUFFLE).any():
         return False
     whole = log.whole
-    return bool((whole["length"][whole["intervention"] == Intervention.SHUFFLE] == 1).mean() > ONE_SLOT_SHARE)
+    return bool(
+        (whole["length"][whole["intervention"] == Intervention.SHUFFLE] == 1).mean()
+        > ONE_SLOT_SHARE
+    )
 
 
 def stratified_rows(randomised: ClickLog, layouts: Layouts) -> Iterator[tuple[Rows, Array]]:
@@ -89,7 +98,9 @@ def stratified_rows(randomised: ClickLog, layouts: Layouts) -> Iterator[tuple[Ro
     for rows in randomised.row_blocks():
         mine = slice(rows.impression[0], rows.impression[-1] + 1)
         by_chance = rows.position <= deepest[rows.impression]
-        slots = np.add.reduceat(position_hash.take(rows.position) * by_chance, offsets_of(length[mine])[:-1])
+        slots = np.add.reduceat(
+            position_hash.take(rows.position) * by_chance, offsets_of(length[mine])[:-1]
+        )
         if one_slot:  # then whole impressions are compared, among those shuffled to one depth
             slots = np.where(swapped[mine], slots, combine(depth[mine], candidate_count[mine]))
         if randomised.cut_short:  # nor must how far a page was loaded
@@ -111,16 +122,25 @@ def randomised_cells(log: ClickLog, layouts: Layouts, habits: Bias) -> Cells:
     cluster = (combine(person) % np.uint64(CLUSTERS)).astype(np.int32)
     layout, weight = layouts.of(log), evidence_weights(log)
     depends = habits.varies_in(log) or log.cut_short
-    is_own_stratum = (log["intervention"] == Intervention.SHUFFLE) & (not depends and not _logs_one_slot(log))
+    is_own_stratum = (log["intervention"] == Intervention.SHUFFLE) & (
+        not depends and not _logs_one_slot(log)
+    )
     repeated = _repeated_results(log) if depends else None
 
     def cells_of(rows: Rows, stratum: Array) -> Cells:
         owner = rows.impression
         if is_own_stratum.any():
             # Each shuffled impression is a stratum; those with as many clicks add up to the same fit.
-            stratum = combine(stratum, np.bincount(owner, rows.click)[owner] * is_own_stratum[owner])
+            stratum = combine(
+                stratum, np.bincount(owner, rows.click)[owner] * is_own_stratum[owner]
+            )
         cells = Cells(
-            stratum, knot(rows.position), cluster[owner], layout[owner], weight[owner], weight[owner] * rows.click
+            stratum,
+            knot(rows.position),
+            cluster[owner],
+            layout[owner],
+            weight[owner],
+            weight[owner] * rows.click,
         )
         if repeated is None:
             return cells
@@ -144,9 +164,15 @@ def result_cells(log: ClickLog, layouts: Layouts, habits: Bias, *, across_ranker
     tally = log.tally(ranker * size + layouts.of(log), evidence_weights(log), attention)
     ranker, layout = np.divmod(tally.layout, size)
     stratum = combine(log.candidates.result_keys(log.items.candidate)[tally.item], layout)
-    cells = Cells(stratum, knot(tally.position), ranker, layout, tally.shown * tally.attention, tally.click)
+    cells = Cells(
+        stratum, knot(tally.position), ranker, layout, tally.shown * tally.attention, tally.click
+    )
     cells = _merged(cells.where(tally.attention > 0))
-    return cells.where(_varies(cells.cluster, pd.factorize(cells.stratum)[0])) if across_rankers else cells
+    return (
+        cells.where(_varies(cells.cluster, pd.factorize(cells.stratum)[0]))
+        if across_rankers
+        else cells
+    )
 
 
 def clustered_by_stratum(cells: Cells) -> Cells:
@@ -156,7 +182,9 @@ def clustered_by_stratum(cells: Cells) -> Cells:
 def informative(cells: Cells) -> Cells:
     """Only a stratum with a click and with two positions says anything about the curve."""
     stratum = pd.factorize(cells.stratum)[0]
-    return cells.where((np.bincount(stratum, cells.clicks) > 0)[stratum] & _varies(cells.position, stratum))
+    return cells.where(
+        (np.bincount(stratum, cells.clicks) > 0)[stratum] & _varies(cells.position, stratum)
+    )
 
 
 def _varies(values: Array, group: Array) -> Array:

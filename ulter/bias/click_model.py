@@ -14,5 +14,7 @@ CLICK_MODELS: list[type[Bias]] = [
 def click_model_named(name: str) -> type[Bias]:
     known = {kind.click_model: kind for kind in CLICK_MODELS}
     if name not in known:
-        raise SettingsError(f"click_model must be auto, or one of {', '.join(known)}, not {name!r}.")
+        raise SettingsError(
+            f"click_model must be auto, or one of {', '.join(known)}, not {name!r}."
+        )
     return known[name]

@@ -17,7 +17,9 @@ def evidence_scale(weight: Array, hits: Array) -> float:
     a formula for plain counts can take them. c is 1 when every impression with a hit has the weight 1.
     """
     weighted = weight.astype(float) * hits
-    return float(weighted.sum() / (weighted @ weight)) if weighted.any() else 1 / float(weight.mean())
+    return (
+        float(weighted.sum() / (weighted @ weight)) if weighted.any() else 1 / float(weight.mean())
+    )
 
 
 def evidence_weights(log: ClickLog) -> Array:

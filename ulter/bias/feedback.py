@@ -18,8 +18,12 @@ if TYPE_CHECKING:
     from ulter.bias.bias import Bias
 
 ITEMS_AT_A_TIME = 2_000_000  # whose tally takes a few hundred MB
-LEAST_TOP_RELEVANCE = 0.05  # however much of the top's click rate is trust, some is left to relevance
-NEARLY_ALWAYS = 1 - 1e-4  # the share of its list's impressions that shows an ordinary result, less rounding
+LEAST_TOP_RELEVANCE = (
+    0.05  # however much of the top's click rate is trust, some is left to relevance
+)
+NEARLY_ALWAYS = (
+    1 - 1e-4
+)  # the share of its list's impressions that shows an ordinary result, less rounding
 
 
 class Response(NamedTuple):
@@ -40,7 +44,9 @@ def responses(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False)
     return response_tables(bias, label, log.positions[-1], draws=draws)
 
 
-def response_tables(bias: "Bias", label: Label, deepest: int, *, draws: bool = False) -> list[Response]:
+def response_tables(
+    bias: "Bias", label: Label, deepest: int, *, draws: bool = False
+) -> list[Response]:
     alpha, beta = bias.at(np.arange(deepest + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
     # result so good that it is always clicked at the top.
@@ -135,7 +141,10 @@ class Feedback:
             joined("relevance"),
             joined("depth"),
             joined("rank"),
-            {clip: np.concatenate([part.weights[clip] for part in parts]) for clip in parts[0].weights},
+            {
+                clip: np.concatenate([part.weights[clip] for part in parts])
+                for clip in parts[0].weights
+            },
             offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             joined("impressions"),
             joined("unit"),
@@ -151,11 +160,15 @@ def evidence_weight(log: ClickLog, fading: Array | None) -> Array:
     return weight
 
 
-def correct(log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]) -> Feedback:
+def correct(
+    log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]
+) -> Feedback:
     """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
     weight = evidence_weight(log, fading)
     summarise = partial(_corrected_sums, parts=responses(log, bias, label), clips=clips)
-    labels, exposure, relevance, depth, rank, *clipped = item_columns(log, bias, weight, summarise, np.float32)
+    labels, exposure, relevance, depth, rank, *clipped = item_columns(
+        log, bias, weight, summarise, np.float32
+    )
     items = log.items
     query = log.candidates.query[items.candidate[items.offsets[:-1]]]
     return Feedback(
@@ -172,7 +185,9 @@ def correct(log: ClickLog, bias: "Bias", label: Label, fading: Array | None, cli
     )
 
 
-def _corrected_sums(log: ClickLog, tally: Tally, parts: list[Response], clips: Sequence[float]) -> list[Array]:
+def _corrected_sums(
+    log: ClickLog, tally: Tally, parts: list[Response], clips: Sequence[float]
+) -> list[Array]:
     """By item: labels, exposure, relevance, depth, rank, and the weights for each clip."""
     shown = tally.by_item(tally.shown)
     traffic = np.repeat(np.bincount(log.lists, tally.weight), np.diff(log.items.offsets))

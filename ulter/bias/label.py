@@ -23,7 +23,9 @@ class Label:
     def named(cls, name: str, conversion_weight: float = 0.5) -> "Label":
         """The label that a setting names: click, conversion, value, or mixed with this share of conversions."""
         if name not in ("click", "conversion", "value", "mixed") or not 0 <= conversion_weight <= 1:
-            raise SettingsError("label must be click, conversion, value or mixed, and conversion_weight from 0 to 1.")
+            raise SettingsError(
+                "label must be click, conversion, value or mixed, and conversion_weight from 0 to 1."
+            )
         if name == "value":
             return VALUE
         return cls.mix({"click": 0.0, "conversion": 1.0, "mixed": conversion_weight}[name])
@@ -40,18 +42,24 @@ class Label:
     @property
     def noun(self) -> str:
         """What it counts, for messages."""
-        return " and ".join("value" if outcome == "value" else f"{outcome}s" for outcome in self.parts)
+        return " and ".join(
+            "value" if outcome == "value" else f"{outcome}s" for outcome in self.parts
+        )
 
     def of(self, rows: Any) -> Any:
         """Its value on each of some rows, or on anything else that has the outcomes as attributes."""
         return sum(worth * getattr(rows, outcome) for outcome, worth in self.parts.items())
 
     def is_in(self, log: ClickLog) -> bool:
-        return (log.has_conversions or not self.conversion) and (log.sales is not None or not self.value)
+        return (log.has_conversions or not self.conversion) and (
+            log.sales is not None or not self.value
+        )
 
     def require_in(self, log: ClickLog) -> None:
         if self.value and log.sales is None:
-            raise DataError(f"{log.name}: the label is value, so every file needs conversion_value, and some above 0.")
+            raise DataError(
+                f"{log.name}: the label is value, so every file needs conversion_value, and some above 0."
+            )
         if self.conversion and not log.has_conversions:
             raise DataError(f"{log.name} has no conversion column, and the label needs it.")
 
@@ -63,9 +71,13 @@ class Label:
                 f"The label is value, so every file needs conversion_value. {log.lacking['value']} has none."
             )
         if self.conversion and "conversion" in log.lacking:
-            raise DataError(f"{log.lacking['conversion']} has no conversion column, and the label needs it.")
+            raise DataError(
+                f"{log.lacking['conversion']} has no conversion column, and the label needs it."
+            )
         if self.value and log.sales and (blank := log.sales.unvalued):
-            progress.warn(f"conversion_value is blank, and counts as 0, on {count_of(blank, 'conversion')}.")
+            progress.warn(
+                f"conversion_value is blank, and counts as 0, on {count_of(blank, 'conversion')}."
+            )
 
 
 CLICKS, CONVERSIONS, VALUE = Label(), Label(0.0, 1.0), Label(0.0, 0.0, 1.0)

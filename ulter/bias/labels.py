@@ -24,7 +24,12 @@ EVIDENCE_HALF = 1.5  # the expected clicks at which a relevance counts half
 
 
 def labels(
-    log: ClickLog, bias: Bias, label: str = "click", *, conversion_weight: float = 0.5, features: bool = False
+    log: ClickLog,
+    bias: Bias,
+    label: str = "click",
+    *,
+    conversion_weight: float = 0.5,
+    features: bool = False,
 ) -> pd.DataFrame:
     """query_id, doc_id, relevance, low, high (95%) and weight, for each pair that was seen.
 
@@ -39,15 +44,22 @@ def labels(
     candidate = log.items.candidate[tally.item]
     pair = pd.factorize(log.candidates.result_keys(candidate))[0]
     estimates, expected_hits = np.zeros((3, pair.max() + 1)), np.zeros(pair.max() + 1)
-    for response, drawn in zip(responses(log, bias, counted), responses(log, bias, counted, draws=True), strict=True):
+    for response, drawn in zip(
+        responses(log, bias, counted), responses(log, bias, counted, draws=True), strict=True
+    ):
         own, hits = _estimated(tally, pair, response, drawn)
-        estimates, expected_hits = estimates + response.worth * own, expected_hits + response.worth * hits
+        estimates, expected_hits = (
+            estimates + response.worth * own,
+            expected_hits + response.worth * hits,
+        )
     if not expected_hits.any():
         raise DataError(f"{log.name}: the label is 0 on every row.")
 
     most_shown = np.lexsort((tally.shown, pair))[np.cumsum(np.bincount(pair)) - 1]
     example = candidate[most_shown]
-    table = pd.DataFrame({name: log.candidates.ids(example, name) for name in ("query_id", "doc_id")})
+    table = pd.DataFrame(
+        {name: log.candidates.ids(example, name) for name in ("query_id", "doc_id")}
+    )
     table[["relevance", "low", "high"]] = estimates.T
     table["weight"] = expected_hits / (expected_hits + EVIDENCE_HALF)
     if features:
@@ -56,7 +68,9 @@ def labels(
     return table[expected_hits > 0].sort_values(["query_id", "doc_id"], ignore_index=True)
 
 
-def _estimated(tally: Tally, pair: Array, response: Response, drawn: Response) -> tuple[Array, Array]:
+def _estimated(
+    tally: Tally, pair: Array, response: Response, drawn: Response
+) -> tuple[Array, Array]:
     """(relevance, low and high; pairs), and the hits that an average result would have had in each's place."""
 
     def total(by_showing: Array) -> Array:
@@ -67,12 +81,16 @@ def _estimated(tally: Tally, pair: Array, response: Response, drawn: Response) -
     earned = np.bincount(pair, getattr(tally, response.outcome)) - offset
     mean = max(earned.sum() / exposure.sum(), TINY)
     chance, drawn_chance = (own.alpha * mean + own.beta for own in (response, drawn))
-    doubt = (drawn_chance.std(axis=0) / chance)[tally.layout, tally.position]  # relative, at each cell
+    doubt = (drawn_chance.std(axis=0) / chance)[
+        tally.layout, tally.position
+    ]  # relative, at each cell
 
     # The variance of the hits at r is v0 + v1 r + v2 r^2.
     size = 1.0
     v0, v1, v2 = offset - total(beta**2), exposure - 2 * total(alpha * beta), -total(alpha**2)
-    if response.outcome == "value":  # rare hits of uneven size: their variance is their sum times a typical size
+    if (
+        response.outcome == "value"
+    ):  # rare hits of uneven size: their variance is their sum times a typical size
         sizes = tally.values_of_conversions()
         size = sizes @ sizes / max(sizes.sum(), TINY)
         v0, v1, v2 = 0 * v0, size * exposure, 0 * v2
@@ -83,5 +101,10 @@ def _estimated(tally: Tally, pair: Array, response: Response, drawn: Response) -
     a = np.maximum(exposure**2 - Z95**2 * v2, 0.1 * exposure**2) + TINY
     b, c = 2 * earned * exposure + Z95**2 * v1, earned**2 - Z95**2 * v0
     reach, relevance = np.sqrt(np.maximum(b**2 - 4 * a * c, 0)), earned / exposure
-    low, high = np.minimum((b - reach) / (2 * a), relevance), np.maximum((b + reach) / (2 * a), relevance)
-    return np.array([relevance, low, high]), np.where(exposure > TINY, mean * exposure / max(size, TINY), 0.0)
+    low, high = (
+        np.minimum((b - reach) / (2 * a), relevance),
+        np.maximum((b + reach) / (2 * a), relevance),
+    )
+    return np.array([relevance, low, high]), np.where(
+        exposure > TINY, mean * exposure / max(size, TINY), 0.0
+    )

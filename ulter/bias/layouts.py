@@ -26,7 +26,9 @@ class Layouts(NamedTuple):
             return cls()
         codes, names = log.segment(by)
         traffic = np.bincount(codes, minlength=len(names)) * (np.array(names) != "")
-        own = np.sort(np.argsort(-traffic, kind="stable")[: min(np.count_nonzero(traffic), MOST_LAYOUTS)])
+        own = np.sort(
+            np.argsort(-traffic, kind="stable")[: min(np.count_nonzero(traffic), MOST_LAYOUTS)]
+        )
         return cls(normalise(by), [POOLED, *(names[code] for code in own)])
 
     def of(self, log: ClickLog) -> Array:

@@ -15,7 +15,9 @@ from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
 
 SAMPLE_ROWS = 2_000_000  # give each position's click rate to about 1%
-POSITION_SHARE = 2 / 3  # of the fall in log click rate, where no curve is known; the rest is relevance
+POSITION_SHARE = (
+    2 / 3
+)  # of the fall in log click rate, where no curve is known; the rest is relevance
 HIGHEST_CHANCE = 0.99  # of a click, so that every cell has some noise
 FEWEST_IMPRESSIONS, MOST_IMPRESSIONS = 200, 1e12  # the range in which an answer is sought
 
@@ -53,11 +55,17 @@ def plan(
     curve is the log's own if it has one, else (1 / position) ** eta. For a sampled log the answer is in the
     site's whole traffic, and supposes that every randomised impression will be kept.
     """
-    if not (0 < precision < 1 and depth > 1 and days > 0 and 0 < (1 if share is None else share) <= 1):
-        raise SettingsError("precision and share must be between 0 and 1, days positive, and depth 2 or more.")
+    if not (
+        0 < precision < 1 and depth > 1 and days > 0 and 0 < (1 if share is None else share) <= 1
+    ):
+        raise SettingsError(
+            "precision and share must be between 0 and 1, days positive, and depth 2 or more."
+        )
     if daily_impressions is None:
         if "time" not in log or np.ptp(log["time"]) == 0:
-            raise DataError(f"{log.name} has no timestamps to tell the traffic from. Give the impressions a day.")
+            raise DataError(
+                f"{log.name} has no timestamps to tell the traffic from. Give the impressions a day."
+            )
         daily_impressions = log.weights.sum(dtype=float) / (np.ptp(log["time"]) / DAY)
     ordinary = log if log.randomised.all() else log.select(~log.randomised)
     sample = ordinary.sample(SAMPLE_ROWS)
@@ -69,7 +77,9 @@ def plan(
     slot, weight = np.searchsorted(positions, top.position), sample.weights[top.impression]
     click_rate = (np.bincount(slot, weight * top.click) + 0.5) / (np.bincount(slot, weight) + 1)
     length = np.bincount(top.impression, minlength=sample.impressions)
-    lengths = np.bincount(length, sample.weights * (length > 0))  # the share of lists with each length
+    lengths = np.bincount(
+        length, sample.weights * (length > 0)
+    )  # the share of lists with each length
     lengths = lengths / lengths.sum()
     if len(lengths) < 3:
         raise DataError(f"{log.name}: every list has one result, so there is nothing to randomise.")
@@ -88,7 +98,14 @@ def plan(
         needed = _impressions_for(precision, information, noise, positions)
         used = share or min(needed / (days * daily_impressions), 1.0)
         table.append(
-            (design, round(needed), used, needed / (used * daily_impressions), needed * loss, used * loss / clicks_each)
+            (
+                design,
+                round(needed),
+                used,
+                needed / (used * daily_impressions),
+                needed * loss,
+                used * loss / clicks_each,
+            )
         )
     columns = ["design", "impressions", "share", "days", "clicks_lost", "clicks_lost_share"]
     return Plan(
@@ -99,12 +116,16 @@ def plan(
     )
 
 
-def _curve(log: ClickLog, positions: Array, click_rate: Array, eta: float | None) -> tuple[Array, str]:
+def _curve(
+    log: ClickLog, positions: Array, click_rate: Array, eta: float | None
+) -> tuple[Array, str]:
     if eta is not None:
         return (positions / positions[0]) ** -eta, f"assuming the curve (1/position)^{eta:g}"
     try:
         bias = calibrate(log, trust=False)
-        return bias.at(positions).alpha[0] * bias.reach(positions), "with the curve measured from this log"
+        return bias.at(positions).alpha[0] * bias.reach(
+            positions
+        ), "with the curve measured from this log"
     except CalibrationError:
         basis = "assuming that position explains two thirds of the fall in log click rate"
         return (click_rate / click_rate[0]) ** POSITION_SHARE, basis
@@ -148,7 +169,9 @@ def _impressions_for(precision: float, information: Array, noise: Array, positio
     def excess(log_count: float) -> float:
         count = np.exp(log_count)
         inverse = np.linalg.inv(count * information + prior)
-        return float(np.sqrt(from_top(inverse @ (count * noise) @ inverse).diagonal()[1:].mean()) - precision)
+        return float(
+            np.sqrt(from_top(inverse @ (count * noise) @ inverse).diagonal()[1:].mean()) - precision
+        )
 
     fewest, most = np.log(FEWEST_IMPRESSIONS), np.log(MOST_IMPRESSIONS)
     if excess(fewest) <= 0:

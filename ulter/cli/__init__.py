@@ -8,7 +8,12 @@ import typer
 from ulter.cli import analysis, data, models, pipeline, registry
 from ulter.cli.console import JsonFlag, Session
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 for commands in (pipeline, registry, analysis, models, data):
     app.add_typer(commands.app)
 

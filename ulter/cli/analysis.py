@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 Files = Annotated[list[Path] | None, typer.Argument(help="Click logs; the workspace's by default.")]
-Format = Annotated[str | None, typer.Option("--format", help="The kind of log, if not the one in the settings.")]
+Format = Annotated[
+    str | None, typer.Option("--format", help="The kind of log, if not the one in the settings.")
+]
 
 
 def read_clicks(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
@@ -36,7 +38,9 @@ def read_clicks(session: Session, files: list[Path] | None, settings: "Settings"
 def calibrate(
     context: typer.Context,
     files: Files = None,
-    method: Annotated[str | None, typer.Option(help="auto, randomized, harvest, em or guess.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="auto, randomized, harvest, em or guess.")
+    ] = None,
     by: Annotated[str | None, typer.Option(help="A layout column, such as device.")] = None,
     log_format: Format = None,
     as_json: JsonFlag = False,
@@ -75,11 +79,17 @@ def calibrate(
 def plan(
     context: typer.Context,
     files: Files = None,
-    precision: Annotated[float, typer.Option(help="The relative error wanted for the curve.")] = 0.05,
+    precision: Annotated[
+        float, typer.Option(help="The relative error wanted for the curve.")
+    ] = 0.05,
     days: Annotated[float, typer.Option(help="How long it may take.")] = 14,
-    share: Annotated[float | None, typer.Option(help="Fix the share of traffic instead of the days.")] = None,
+    share: Annotated[
+        float | None, typer.Option(help="Fix the share of traffic instead of the days.")
+    ] = None,
     depth: Annotated[int, typer.Option(help="How many positions to measure.")] = 10,
-    daily: Annotated[float | None, typer.Option(min=1, help="Impressions a day, if not the log's own.")] = None,
+    daily: Annotated[
+        float | None, typer.Option(min=1, help="Impressions a day, if not the log's own.")
+    ] = None,
     log_format: Format = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -88,7 +98,9 @@ def plan(
         from ulter.bias import planner
 
         log = read_clicks(session, files, session.settings.overridden(format=log_format))
-        found = planner.plan(log, precision, depth=depth, days=days, share=share, daily_impressions=daily)
+        found = planner.plan(
+            log, precision, depth=depth, days=days, share=share, daily_impressions=daily
+        )
         designs = found.table.to_dict("records")
         rows = [
             {
@@ -106,15 +118,20 @@ def plan(
 @app.command()
 def simulate(
     context: typer.Context,
-    letor: Annotated[list[Path] | None, typer.Argument(help="LETOR files; synthetic features by default.")] = None,
+    letor: Annotated[
+        list[Path] | None, typer.Argument(help="LETOR files; synthetic features by default.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Where clicks/ and features/ go; the workspace's data/ by default.")
+        Path | None,
+        typer.Option(help="Where clicks/ and features/ go; the workspace's data/ by default."),
     ] = None,
     impressions: int = 20_000,
     design: Annotated[str, typer.Option(help="swap, adjacent, shuffle, explore or none.")] = "swap",
     share: Annotated[float, typer.Option(help="Of traffic, for that design.")] = 0.1,
     eta: Annotated[float, typer.Option(help="Examination is (1/position)^eta.")] = 1.0,
-    noise: Annotated[float, typer.Option(help="The chance of a click on an irrelevant result.")] = 0.1,
+    noise: Annotated[
+        float, typer.Option(help="The chance of a click on an irrelevant result.")
+    ] = 0.1,
     trust: Annotated[bool, typer.Option(help="Add trust bias.")] = False,
     cascade: Annotated[float, typer.Option(help="The chance of leaving after a click.")] = 0.0,
     conversion: Annotated[float, typer.Option(help="The chance that a good click converts.")] = 0.0,
@@ -140,10 +157,13 @@ def simulate(
             else simulation.synthetic_corpus(results=2 * cutoff if cutoff else 10)
         )
         scores = {
-            f"ranker{n + 1}": np.nan_to_num(corpus.features) @ simulation.weak_ranker(corpus, seed=n)
+            f"ranker{n + 1}": np.nan_to_num(corpus.features)
+            @ simulation.weak_ranker(corpus, seed=n)
             for n in range(rankers)
         }
-        users = simulation.Users(eta=eta, noise=noise, trust=trust, cascade=cascade, conversion=conversion)
+        users = simulation.Users(
+            eta=eta, noise=noise, trust=trust, cascade=cascade, conversion=conversion
+        )
         clicks = simulation.simulate(
             corpus,
             impressions,
@@ -161,7 +181,9 @@ def simulate(
         }
         for path, text in files.items():
             if path.exists() and path.read_bytes() != text.encode():
-                raise DataError(f"{path} exists and holds something else. Choose another --out or --seed.")
+                raise DataError(
+                    f"{path} exists and holds something else. Choose another --out or --seed."
+                )
         for path, text in files.items():
             write_atomically(path, text)
         count = int(clicks["click"].sum())
@@ -176,9 +198,12 @@ def online(
     context: typer.Context,
     files: Files = None,
     version: Annotated[
-        int | None, typer.Option(help="The version that was the challenger; the result is attached to it.")
+        int | None,
+        typer.Option(help="The version that was the challenger; the result is attached to it."),
     ] = None,
-    split: Annotated[float, typer.Option(help="The share of an A/B test that was meant for the challenger.")] = 0.5,
+    split: Annotated[
+        float, typer.Option(help="The share of an A/B test that was meant for the challenger.")
+    ] = 0.5,
     as_json: JsonFlag = False,
 ) -> None:
     """Judge an interleaving or A/B test."""
@@ -188,7 +213,9 @@ def online(
         settings = session.settings
         with session.steady_data():
             result = judge_online(
-                [session.locate(file) for file in files] if files else session.workspace.sources("clicks"),
+                [session.locate(file) for file in files]
+                if files
+                else session.workspace.sources("clicks"),
                 split=split,
                 version=version,
                 label=settings.train.label,

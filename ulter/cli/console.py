@@ -33,12 +33,16 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value, an
 
 def printable(text: str) -> str:
     """Text from a log cannot move the cursor or recolour the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], redact(text))
+    return re.sub(
+        r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], redact(text)
+    )
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
     """Lines of aligned columns, headed by the first row's keys."""
-    grid = Table(*(Column(_cell(name), overflow="fold") for name in rows[0]), box=None, pad_edge=False)
+    grid = Table(
+        *(Column(_cell(name), overflow="fold") for name in rows[0]), box=None, pad_edge=False
+    )
     for row in rows:
         grid.add_row(*map(_cell, row.values()))
     lines = Console(width=TABLE_WIDTH).render_lines(grid, pad=False)
@@ -91,11 +95,17 @@ class Session:
         """The workspace's settings, or the defaults outside one."""
         from ulter.config import Settings
 
-        return self.workspace.settings if self.folder != Path() or Path("ulter.toml").exists() else Settings()
+        return (
+            self.workspace.settings
+            if self.folder != Path() or Path("ulter.toml").exists()
+            else Settings()
+        )
 
     def steady_data(self) -> AbstractContextManager[object]:
         """Meanwhile a recording service merges no files, so none vanishes between being listed and being read."""
-        return self.workspace.lock("data") if (self.folder / "ulter.toml").exists() else nullcontext()
+        return (
+            self.workspace.lock("data") if (self.folder / "ulter.toml").exists() else nullcontext()
+        )
 
     def locate(self, path: Path) -> Path:
         """A file named on the command line: from where the user stands, or else in the workspace."""
@@ -123,7 +133,9 @@ def _explained(error: BaseException, folder: Path) -> str:
         return str(error)
     # Each tool wraps a failed write in its own way, and a server's shows here only as its error 500.
     trace = "".join(traceback.format_exception(error))
-    if re.search("No space left|disk is full", trace) or (folder.is_dir() and shutil.disk_usage(folder).free < 2**16):
+    if re.search("No space left|disk is full", trace) or (
+        folder.is_dir() and shutil.disk_usage(folder).free < 2**16
+    ):
         return "The disk is full. Free some space, and run the command again."
     return str(error) if isinstance(error, UlterError | OSError) else trace
 
@@ -137,7 +149,10 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
     progress.LOGGER.setLevel(logging.DEBUG)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with honouring_stops(), redirect_stdout(sys.stderr):  # whatever a tool prints is not our output
+        with (
+            honouring_stops(),
+            redirect_stdout(sys.stderr),
+        ):  # whatever a tool prints is not our output
             yield session
     except (typer.Exit, BrokenPipeError):
         raise
@@ -147,6 +162,8 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
         print(f"ulter: {printable(message)}", file=sys.stderr)
         if session.as_json:
             session.show({"error": redact(str(error) or message)}, [])
-        raise typer.Exit(2 if isinstance(error, UlterError) and not isinstance(error, PassingError) else 1) from None
+        raise typer.Exit(
+            2 if isinstance(error, UlterError) and not isinstance(error, PassingError) else 1
+        ) from None
     finally:
         handler.status.stop()

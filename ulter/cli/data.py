@@ -25,7 +25,8 @@ DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Only show what woul
 def pull(
     context: typer.Context,
     since: Annotated[
-        datetime | None, typer.Option(formats=["%Y-%m-%d"], help="Fetch a database's days again from this one.")
+        datetime | None,
+        typer.Option(formats=["%Y-%m-%d"], help="Fetch a database's days again from this one."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,17 +44,25 @@ def _described(plan: "Plan") -> list[str]:
     files = list(plan.records.items())
     people = "1 person" if plan.people == 1 else f"{plan.people:,} people"
     lines = [f"Found {people}, with {count_of(sum(plan.records.values()), 'record')} in data/."]
-    lines += [f"Remove {count_of(count, 'record')} from {name}." for name, count in files[:MOST_NAMED]]
+    lines += [
+        f"Remove {count_of(count, 'record')} from {name}." for name, count in files[:MOST_NAMED]
+    ]
     others = [count for _, count in files[MOST_NAMED:]]
     if others:
-        lines.append(f"Remove {sum(others):,} more from {count_of(len(others), 'other file')}; --json names them.")
+        lines.append(
+            f"Remove {sum(others):,} more from {count_of(len(others), 'other file')}; --json names them."
+        )
     if plan.queries:
-        lines.append(f"That includes the features and judgments of the queries that only they made ({plan.queries:,}).")
+        lines.append(
+            f"That includes the features and judgments of the queries that only they made ({plan.queries:,})."
+        )
     place = "DVC's cache and its remote" if plan.remote else "DVC's cache"
     lines.append(f"Rewrite {count_of(len(plan.data_versions), 'data version')} in {place}.")
     if plan.model_versions:
         lines.append(f"Mark these models as no longer exactly reproducible: {plan.model_versions}.")
-    lines.append("Clear .ulter/cache/, and the files that `ulter labels` wrote into exports/labels/.")
+    lines.append(
+        "Clear .ulter/cache/, and the files that `ulter labels` wrote into exports/labels/."
+    )
     return lines + [f"Out of reach: {place}" for place in plan.out_of_reach]
 
 
@@ -91,7 +100,10 @@ def forget(
 
 @app.command()
 def expire(
-    context: typer.Context, yes: YesFlag = False, dry_run: DryRunFlag = False, as_json: JsonFlag = False
+    context: typer.Context,
+    yes: YesFlag = False,
+    dry_run: DryRunFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Delete what is past the retention limit, however much that is."""
     with command(context, as_json) as session:
@@ -109,7 +121,9 @@ def expire(
             return _confirmed([f"Delete {expiry.size}."], yes=yes, dry_run=dry_run)
 
         with store.reaching(), workspace.lock("run"):
-            _, expiry = retention.retain(workspace, versioning.record(workspace), load_suites(workspace), approve)
+            _, expiry = retention.retain(
+                workspace, versioning.record(workspace), load_suites(workspace), approve
+            )
             if expiry and expiry.deleted:
                 trim_cache(workspace, gigabytes=0)  # it was made of the days that have gone
         lines = expiry.sentences() if expiry and (expiry.deleted or not expiry.is_due) else []

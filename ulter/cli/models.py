@@ -19,11 +19,15 @@ def labels(
     context: typer.Context,
     files: Files = None,
     to: Annotated[
-        str | None, typer.Option(metavar="KIND", help="parquet, csv, letor, quepid, workbench or trec.")
+        str | None,
+        typer.Option(metavar="KIND", help="parquet, csv, letor, quepid, workbench or trec."),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="A file; under exports/labels/ by default.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A file; under exports/labels/ by default.")
+    ] = None,
     least_weight: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Leave out pairs with less; 0.5 for graded lists.")
+        float | None,
+        typer.Option(min=0, max=1, help="Leave out pairs with less; 0.5 for graded lists."),
     ] = None,
     log_format: Format = None,
     as_json: JsonFlag = False,
@@ -38,7 +42,9 @@ def labels(
         settings = session.settings.overridden(format=log_format)
         log = read_clicks(session, files, settings)
         bias, train = measure_bias(log, settings), settings.train
-        found = debiased(log, bias, train.label, conversion_weight=train.conversion_weight, features=True)
+        found = debiased(
+            log, bias, train.label, conversion_weight=train.conversion_weight, features=True
+        )
         kind = (to or ("csv" if out and out.suffix == ".csv" else "parquet")).lower()
         contents, pairs = label_files(found, kind, least_weight)
         main = out or session.workspace.own_path("exports/labels") / f"{kind}{next(iter(contents))}"
@@ -47,8 +53,18 @@ def labels(
             write_atomically(path, content)
         doubts = [f"A check on the curve failed: {finding}" for finding in bias.blocking]
         session.show(
-            {"files": list(map(str, paths)), "pairs": pairs, "left_out": len(found) - pairs, "warnings": doubts},
-            [bias.reason, *doubts, f"{pairs:,} of {len(found):,} pairs of a query and a result:", *map(str, paths)],
+            {
+                "files": list(map(str, paths)),
+                "pairs": pairs,
+                "left_out": len(found) - pairs,
+                "warnings": doubts,
+            },
+            [
+                bias.reason,
+                *doubts,
+                f"{pairs:,} of {len(found):,} pairs of a query and a result:",
+                *map(str, paths),
+            ],
         )
 
 
@@ -58,7 +74,8 @@ def explain(
     file: Path,
     version: Annotated[int | None, typer.Option(help="Another version than the champion.")] = None,
     between: Annotated[
-        tuple[str, str] | None, typer.Option(metavar="DOC DOC", help="Why the first scores above the second.")
+        tuple[str, str] | None,
+        typer.Option(metavar="DOC DOC", help="Why the first scores above the second."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -72,18 +89,28 @@ def explain(
         parts = model.explain(rows)
         scores = parts.sum(axis=1)
         if between is None:
-            found = {"scores": scores.tolist(), "ids": ids.to_dict("list"), "contributions": parts.to_dict("list")}
+            found = {
+                "scores": scores.tolist(),
+                "ids": ids.to_dict("list"),
+                "contributions": parts.to_dict("list"),
+            }
             whole = ids.assign(score=scores).join(parts, rsuffix="_feature")
             session.show_csv({"version": chosen.number} | found, as_csv(whole))
             return
         if "doc_id" not in ids:
-            raise SettingsError(f"--between names results by doc_id, and {file} has no such column.")
+            raise SettingsError(
+                f"--between names results by doc_id, and {file} has no such column."
+            )
         for doc in between:
             if (count := int((ids["doc_id"] == doc).sum())) != 1:
-                raise DataError(f"{file} has {count} rows for {doc}. Give it the one page that holds both results.")
+                raise DataError(
+                    f"{file} has {count} rows for {doc}. Give it the one page that holds both results."
+                )
         first, second = (parts[ids["doc_id"] == doc].iloc[0] for doc in between)
         gaps = (first - second).sort_values(key=abs, ascending=False)
-        lines = [{"part": name, "difference": f"{gap:+.4f}"} for name, gap in gaps[:MOST_PARTS].items()]
+        lines = [
+            {"part": name, "difference": f"{gap:+.4f}"} for name, gap in gaps[:MOST_PARTS].items()
+        ]
         side = "above" if gaps.sum() >= 0 else "below"
         session.show(
             {"version": chosen.number, "difference": gaps.sum(), "contributions": gaps.to_dict()},

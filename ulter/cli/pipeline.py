@@ -30,14 +30,25 @@ def init(
 
         settings, missing = propose(sample, encoding) if sample else (SETTINGS_TEMPLATE, [])
         existing = session.folder / folder / "ulter.toml"
-        if sample and existing.exists() and existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE:
-            raise SettingsError(f"{existing} exists, and is not overwritten. Move it, or choose another folder.")
+        if (
+            sample
+            and existing.exists()
+            and existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE
+        ):
+            raise SettingsError(
+                f"{existing} exists, and is not overwritten. Move it, or choose another folder."
+            )
         if sample:
             existing.unlink(missing_ok=True)
         root = Workspace.create(session.folder / folder, settings).root
-        lines = [f"{root} is a workspace." + (" Check the proposed settings in ulter.toml." if sample else "")]
+        lines = [
+            f"{root} is a workspace."
+            + (" Check the proposed settings in ulter.toml." if sample else "")
+        ]
         lines += [f"Missing: {note}" for note in missing]
-        lines.append("Put the click log in data/clicks/ and feature tables in data/features/, then `ulter run` there.")
+        lines.append(
+            "Put the click log in data/clicks/ and feature tables in data/features/, then `ulter run` there."
+        )
         session.show({"workspace": str(root), "missing": missing}, lines)
 
 
@@ -57,8 +68,12 @@ def run(context: typer.Context, as_json: JsonFlag = False) -> None:
 @app.command()
 def judge(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="An MLflow model's URI or folder. Loading it runs its code.")],
-    trained_until: Annotated[str, typer.Option(metavar="TIME", help="The last moment that it learnt from.")],
+    model: Annotated[
+        str, typer.Argument(help="An MLflow model's URI or folder. Loading it runs its code.")
+    ],
+    trained_until: Annotated[
+        str, typer.Option(metavar="TIME", help="The last moment that it learnt from.")
+    ],
     as_json: JsonFlag = False,
 ) -> None:
     """Register a model made outside ulter, judge it, and promote it if better."""
@@ -71,7 +86,9 @@ def judge(
         from ulter.report.summary import as_lines
 
         folder = session.locate(Path(model))
-        result = launch.run(workspace, str(folder.resolve()) if folder.exists() else model, trained_until)
+        result = launch.run(
+            workspace, str(folder.resolve()) if folder.exists() else model, trained_until
+        )
         session.show(result.to_dict(), ["", *as_lines(result)])
 
 
@@ -94,7 +111,9 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
                 "\nThe demo's clicks are simulated, so the truth is known. How often each position is seen:",
                 *table([asdict(point) for point in learnt.curve]),
                 "\nTrue NDCG@10 on unseen queries:",
-                *table([{"ranker": name, "NDCG@10": value} for name, value in learnt.true_ndcg.items()]),
+                *table(
+                    [{"ranker": name, "NDCG@10": value} for name, value in learnt.true_ndcg.items()]
+                ),
             ],
         )
 
@@ -105,7 +124,10 @@ def schedule(
     cron: Annotated[str, typer.Option(help='When to run, such as "0 3 * * *".')],
     timezone: str = "UTC",
     port: Annotated[
-        int, typer.Option(help="For Prefect's server and UI, if ulter starts them; any free one by default.")
+        int,
+        typer.Option(
+            help="For Prefect's server and UI, if ulter starts them; any free one by default."
+        ),
     ] = 0,
     as_json: JsonFlag = False,
 ) -> None:
@@ -115,7 +137,9 @@ def schedule(
         from ulter.flows.schedule import serve_on_schedule
 
         def announce(url: str) -> None:
-            lines = [f"Retraining at {cron} ({timezone}). Follow the runs at {url.removesuffix('/api')}. Ctrl-C stops."]
+            lines = [
+                f"Retraining at {cron} ({timezone}). Follow the runs at {url.removesuffix('/api')}. Ctrl-C stops."
+            ]
             session.show({"cron": cron, "prefect_api_url": redact(url)}, lines)
 
         serve_on_schedule(session.workspace, cron, timezone, port, announce)

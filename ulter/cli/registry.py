@@ -40,7 +40,11 @@ def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", 
     if not (sources := sources_of(session.locate(file), "rows")):
         raise DataError(f"{file} holds 0 files.")
     options, categorical = session.settings.read_options(), getattr(model, "categorical", None)
-    batches = (batch for source in sources for batch in rows_to_score(source, model.features, categorical, options))
+    batches = (
+        batch
+        for source in sources
+        for batch in rows_to_score(source, model.features, categorical, options)
+    )
     ids, features = (pd.concat(parts, ignore_index=True) for parts in zip(*batches, strict=True))
     return ids, features.assign(**ids)
 
@@ -80,7 +84,8 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
                 "data_version": tags.get("data_version"),
                 # As in a run's `status`, programs know this as "kept": the champion was.
                 "decisions": [
-                    row | {"decision": "kept"} if row["decision"] == NOT_PROMOTED else row for row in decisions
+                    row | {"decision": "kept"} if row["decision"] == NOT_PROMOTED else row
+                    for row in decisions
                 ],
                 "history": history,
             },
@@ -89,7 +94,9 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def promote(context: typer.Context, version: int, why: Why = "Promoted by hand.", as_json: JsonFlag = False) -> None:
+def promote(
+    context: typer.Context, version: int, why: Why = "Promoted by hand.", as_json: JsonFlag = False
+) -> None:
     """Make a version the champion, whatever the gate said."""
     with command(context, as_json) as session, registry_of(session) as registry:
         move = registry.promote(version, why)
@@ -100,7 +107,9 @@ def promote(context: typer.Context, version: int, why: Why = "Promoted by hand."
 
 
 @app.command()
-def rollback(context: typer.Context, why: Why = "Rolled back by hand.", as_json: JsonFlag = False) -> None:
+def rollback(
+    context: typer.Context, why: Why = "Rolled back by hand.", as_json: JsonFlag = False
+) -> None:
     """Go back to the previous champion."""
     with command(context, as_json) as session, registry_of(session) as registry:
         move = registry.rollback(why)
@@ -134,11 +143,15 @@ def score(
 @app.command()
 def export(
     context: typer.Context,
-    to: Annotated[str, typer.Option(metavar="ENGINE", help="solr, elasticsearch, opensearch, painless or onnx.")],
+    to: Annotated[
+        str,
+        typer.Option(metavar="ENGINE", help="solr, elasticsearch, opensearch, painless or onnx."),
+    ],
     version: Annotated[int | None, typer.Argument(help="The champion by default.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder; under exports/ by default.")] = None,
     field: Annotated[
-        list[str] | None, typer.Option(metavar="FEATURE=FIELD", help="The field that holds a feature, or _score.")
+        list[str] | None,
+        typer.Option(metavar="FEATURE=FIELD", help="The field that holds a feature, or _score."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -152,18 +165,22 @@ def export(
         chosen = registry.version(version)
         name = f"{registry.name}-v{chosen.number}"
         fields = dict(pair.partition("=")[::2] for pair in field or ())
-        files = bundle(registry.ranker(chosen, "exported"), to, name=name, depth=chosen.depth, fields=fields)
+        files = bundle(
+            registry.ranker(chosen, "exported"), to, name=name, depth=chosen.depth, fields=fields
+        )
         folder = out or registry.workspace.own_path(f"exports/{name}-{to.lower()}")
         for file, content in files.items():
             if not isinstance(content, bytes):
                 content = json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n"
             write_atomically(folder / file, content)
         paths = [str(folder / file) for file in files]
-        notes = ["request.json is for an index with one shard, and sharded.json for one with more."] * (
-            "request.json" in files
-        )
+        notes = [
+            "request.json is for an index with one shard, and sharded.json for one with more."
+        ] * ("request.json" in files)
         if "wrapper.json" in files:
-            notes.append(f"In SolrCloud, put model.json in the configset as {name}.json, and upload wrapper.json.")
+            notes.append(
+                f"In SolrCloud, put model.json in the configset as {name}.json, and upload wrapper.json."
+            )
         session.show(
             {"version": chosen.number, "rerank_depth": chosen.depth, "files": paths},
             [f"Version {chosen.number}, to rerank the top {chosen.depth}:", *paths, *notes],
@@ -187,9 +204,15 @@ def serve(
     context: typer.Context,
     host: str = "127.0.0.1",
     port: int = 5001,
-    watch: Annotated[float, typer.Option(min=0, help="Seconds between looks for a new champion; 0 never looks.")] = 5,
-    record: Annotated[bool, typer.Option("--record", help="Log pages and feedback into data/clicks/.")] = False,
-    workers: Annotated[int, typer.Option(min=1, help="Processes that answer; one for each core is plenty.")] = 1,
+    watch: Annotated[
+        float, typer.Option(min=0, help="Seconds between looks for a new champion; 0 never looks.")
+    ] = 5,
+    record: Annotated[
+        bool, typer.Option("--record", help="Log pages and feedback into data/clicks/.")
+    ] = False,
+    workers: Annotated[
+        int, typer.Option(min=1, help="Processes that answer; one for each core is plenty.")
+    ] = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Rerank with the champion over HTTP, and follow it as it changes."""
@@ -197,9 +220,18 @@ def serve(
         from ulter.service.supervisor import run_service
 
         def announce(address: str, version: int | None, depth: int | None) -> None:
-            state = f"Version {version} reranks the top {depth}" if version else "With no champion, the order stays"
+            state = (
+                f"Version {version} reranks the top {depth}"
+                if version
+                else "With no champion, the order stays"
+            )
             session.show(
-                {"address": address, "url": f"{address}/invocations", "version": version, "rerank_depth": depth},
+                {
+                    "address": address,
+                    "url": f"{address}/invocations",
+                    "version": version,
+                    "rerank_depth": depth,
+                },
                 [f"{state} at {address}/rerank. See {address}/docs."],
             )
 

@@ -17,7 +17,9 @@ Verdicts = Mapping[str, Verdict]  # by form
 
 
 def deepest_that_passes(
-    deepest: Verdicts, at_depth: Callable[[int, float], Verdicts], overall: Callable[[Verdicts], Verdict]
+    deepest: Verdicts,
+    at_depth: Callable[[int, float], Verdicts],
+    overall: Callable[[Verdicts], Verdict],
 ) -> Verdicts:
     """The verdicts at the first depth where they pass `overall`; the `deepest` if there is none.
 
@@ -32,5 +34,8 @@ def deepest_that_passes(
         verdicts = at_depth(depth, SHALLOWER_TAIL_SHARE)
         if overall(verdicts).promote:
             note = f"The log shows no clear gain from reranking the top {first.depth}, so rerank_depth must be {depth}."
-            return {form: replace(verdict, reasons=[*verdict.reasons, note]) for form, verdict in verdicts.items()}
+            return {
+                form: replace(verdict, reasons=[*verdict.reasons, note])
+                for form, verdict in verdicts.items()
+            }
     return deepest

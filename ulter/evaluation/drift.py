@@ -56,7 +56,9 @@ def _shares(values: Array, weight: Array, edges: list[float]) -> Array:
 
 
 def _rates(log: ClickLog) -> dict[str, float]:
-    rates = {"Clicks an impression": float(np.average(log["clicks"], weights=log.weights.astype(float)))}
+    rates = {
+        "Clicks an impression": float(np.average(log["clicks"], weights=log.weights.astype(float)))
+    }
     if "time" in log and np.ptp(log["time"]):
         rates["Impressions a day"] = float(log.weights.sum(dtype=float) * DAY / np.ptp(log["time"]))
     return rates
@@ -68,7 +70,11 @@ def profile(log: ClickLog) -> Profile:
     shown, weight = _shown_features(log)
     for name, values in zip(log.feature_names, shown, strict=True):
         known = values[~np.isnan(values)]
-        edges = np.unique(np.quantile(known, np.arange(1, BINS) / BINS, method="lower")).tolist() if len(known) else []
+        edges = (
+            np.unique(np.quantile(known, np.arange(1, BINS) / BINS, method="lower")).tolist()
+            if len(known)
+            else []
+        )
         features[name] = {
             "edges": edges,
             "shares": _shares(values, weight, edges).tolist(),
@@ -78,7 +84,11 @@ def profile(log: ClickLog) -> Profile:
 
 
 def _median(log: ClickLog, name: str, values: Array) -> float | None:
-    return None if name in log.candidates.levels or np.isnan(values).all() else float(np.nanmedian(values))
+    return (
+        None
+        if name in log.candidates.levels or np.isnan(values).all()
+        else float(np.nanmedian(values))
+    )
 
 
 def drift(log: ClickLog, before: Profile) -> list[Drift]:
@@ -92,7 +102,10 @@ def drift(log: ClickLog, before: Profile) -> list[Drift]:
     shown, weight = _shown_features(log)
     for name, values in zip(log.feature_names, shown, strict=True):
         if stored := before["features"].get(name):
-            then, now = np.array(stored["shares"]) + EMPTY_BIN, _shares(values, weight, stored["edges"]) + EMPTY_BIN
+            then, now = (
+                np.array(stored["shares"]) + EMPTY_BIN,
+                _shares(values, weight, stored["edges"]) + EMPTY_BIN,
+            )
             features.append(
                 Drift(
                     f"Feature {name} (median)",

@@ -23,7 +23,11 @@ def if_all_pass(verdicts: Mapping[str, Verdict]) -> Verdict:
     """For a model that is served as it is: the weakest form's verdict, which then holds for any caller."""
     form = min(verdicts, key=lambda form: (verdicts[form].promote, verdicts[form].low))
     passed = [name for name, verdict in verdicts.items() if verdict.promote]
-    hint = [f'If every caller gets the {name} form, pass form="{name}".' for name in passed if form not in passed]
+    hint = [
+        f'If every caller gets the {name} form, pass form="{name}".'
+        for name in passed
+        if form not in passed
+    ]
     return _led_by(form, verdicts, hint)
 
 
@@ -37,6 +41,14 @@ def if_any_passes(verdicts: Mapping[str, Verdict]) -> Verdict:
 def _led_by(form: str, verdicts: Mapping[str, Verdict], notes: list[str]) -> Verdict:
     if len(verdicts) == 1:
         return verdicts[form]
-    others = [f"The {name} form: {' '.join(verdict.reasons[:2])}" for name, verdict in verdicts.items() if name != form]
+    others = [
+        f"The {name} form: {' '.join(verdict.reasons[:2])}"
+        for name, verdict in verdicts.items()
+        if name != form
+    ]
     why, *rest = verdicts[form].reasons
-    return replace(verdicts[form], reasons=[f"The {form} form: {why}", *rest, *others, *notes], forms=dict(verdicts))
+    return replace(
+        verdicts[form],
+        reasons=[f"The {form} form: {why}", *rest, *others, *notes],
+        forms=dict(verdicts),
+    )

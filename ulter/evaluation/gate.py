@@ -15,7 +15,13 @@ from ulter.evaluation.fairness import feature_doubts, ordered_part, unseen_part
 from ulter.evaluation.forms import forms_of, if_all_pass, rival_of
 from ulter.evaluation.history import History
 from ulter.evaluation.lift.discounts import ON_EARLIER_DAYS
-from ulter.evaluation.lift.estimator import FEWEST_IMPRESSIONS, TAIL, LiftEstimator, Lifts, unjudged_share
+from ulter.evaluation.lift.estimator import (
+    FEWEST_IMPRESSIONS,
+    TAIL,
+    LiftEstimator,
+    Lifts,
+    unjudged_share,
+)
 from ulter.evaluation.lift.queries import moved_most
 from ulter.evaluation.orders import FIRST_STAGE, LOGGED, FirstStage, Order, PolicyOrder
 from ulter.evaluation.outside import as_scorer
@@ -72,7 +78,9 @@ def compare(
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
     if form is not None and form not in forms_of(challenger):
-        raise SettingsError(f"form: the challenger has only {' and '.join(map(repr, forms_of(challenger)))}.")
+        raise SettingsError(
+            f"form: the challenger has only {' and '.join(map(repr, forms_of(challenger)))}."
+        )
     comparison = Comparison(
         challenger,
         champion,
@@ -117,10 +125,16 @@ class Comparison:
     protect: Sequence[str]
     label: Label | None = None
     trained_until: Any = None
-    earlier: ClickLog | None = None  # what the checks may look back on; by default, all that was read with `log`
-    depth: int | None = None  # how many results the challenger reranks; by default, as many as people see
+    earlier: ClickLog | None = (
+        None  # what the checks may look back on; by default, all that was read with `log`
+    )
+    depth: int | None = (
+        None  # how many results the challenger reranks; by default, as many as people see
+    )
     tail_share: float = 1.0  # of the usual chance to pass by luck
-    as_fitted: Ranker | None = None  # the challenger before it remembered the holdout, if that is at hand
+    as_fitted: Ranker | None = (
+        None  # the challenger before it remembered the holdout, if that is at hand
+    )
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
     _logged: Order = field(default_factory=lambda: Order(LOGGED))
@@ -170,7 +184,9 @@ class Comparison:
         """`model` is this form of the one in that role."""
         policy = self._policy(role)
         if form == CONTEXT and policy and self._step_starts is not None:
-            return PolicyOrder(f"the {role}", model, depth, policy=policy, step_starts=self._step_starts)
+            return PolicyOrder(
+                f"the {role}", model, depth, policy=policy, step_starts=self._step_starts
+            )
         return Order(f"the {role}", model, depth)
 
     @cached_property
@@ -212,8 +228,12 @@ class Comparison:
         unseen, ordered = self._unseen[0], self._ordered[0]
         pairs = []
         if champion:
-            pairs.append((champion, self._estimator(ordered if challenger.model is None else unseen)))
-        if ordered.impressions >= FEWEST_IMPRESSIONS and not (champion and challenger.model is None):
+            pairs.append(
+                (champion, self._estimator(ordered if challenger.model is None else unseen))
+            )
+        if ordered.impressions >= FEWEST_IMPRESSIONS and not (
+            champion and challenger.model is None
+        ):
             estimator = self._estimator(ordered)
             pairs.append((self._logged, estimator))
             if not estimator.is_first_stage(self._logged):
@@ -227,7 +247,11 @@ class Comparison:
         )
         champions_depth = getattr(self.champion, "rerank_depth", None) or self._depth_in_sight
         champions_form = rival_of(form, self.champion)
-        champion = None if champions_form is None else self._order("champion", form, champions_form, champions_depth)
+        champion = (
+            None
+            if champions_form is None
+            else self._order("champion", form, champions_form, champions_depth)
+        )
         unseen, kind, notes = self._unseen
         ordered, order_notes = self._ordered
         both_are_models = champion is not None and challenger.model is not None
@@ -235,17 +259,24 @@ class Comparison:
         if count < FEWEST_IMPRESSIONS:
             reason = f"Only {count} impressions can judge these rankers, and {FEWEST_IMPRESSIONS} are needed."
             reasons = [reason, *notes, *order_notes]
-            return Verdict("not enough evidence", False, reasons, form=form, k=self.k, impressions=count)
+            return Verdict(
+                "not enough evidence", False, reasons, form=form, k=self.k, impressions=count
+            )
         doubts = self._feature_doubts + self._failed_checks
 
         rivals = self._rivals(challenger, champion)
-        decision = self._decision(rivals, doubts, lacks_logged_order=both_are_models and LOGGED not in rivals)
+        decision = self._decision(
+            rivals, doubts, lacks_logged_order=both_are_models and LOGGED not in rivals
+        )
         verdict = self._figures(challenger, rivals)
         if champion and LOGGED in rivals:
             verdict = self._with_champions_lifts(verdict, champion, rivals[LOGGED].estimator)
 
         reasons = [decision.why]
-        reasons += [lift_in_words(rival.lifts.headline, rival.estimator, name, kind) for name, rival in rivals.items()]
+        reasons += [
+            lift_in_words(rival.lifts.headline, rival.estimator, name, kind)
+            for name, rival in rivals.items()
+        ]
         reasons += _about_the_champion(verdict, is_live=FIRST_STAGE in rivals)
         reasons += doubts
         if self.bias and self.bias.assumed:
@@ -261,14 +292,19 @@ class Comparison:
         why_no_size = self._why_no_size(rivals)
         return verdict.without_sizes(why_no_size) if why_no_size else verdict
 
-    def _decision(self, rivals: dict[str, Rival], doubts: list[str], *, lacks_logged_order: bool) -> Decision:
+    def _decision(
+        self, rivals: dict[str, Rival], doubts: list[str], *, lacks_logged_order: bool
+    ) -> Decision:
         decisions = [
             decide(rival.estimator, rival.lifts, name, self.margin, self.min_effective_clicks)
             for name, rival in rivals.items()
         ]
         if lacks_logged_order:
             decisions.append(
-                Decision("not enough evidence", f"Too few impressions record {LOGGED} to judge against it.")
+                Decision(
+                    "not enough evidence",
+                    f"Too few impressions record {LOGGED} to judge against it.",
+                )
             )
         decision = weakest(decisions)
         if decision.outcome != "better":
@@ -278,7 +314,8 @@ class Comparison:
             return Decision("not enough evidence", why)
         depth = self._judged_depth(next(iter(rivals.values())).estimator)
         return Decision(
-            "better", f"The challenger is better than {' and '.join(rivals)}, when it reranks the top {depth}."
+            "better",
+            f"The challenger is better than {' and '.join(rivals)}, when it reranks the top {depth}.",
         )
 
     def _judged_depth(self, estimator: LiftEstimator) -> int:
@@ -304,7 +341,10 @@ class Comparison:
             impressions=estimator.judged.impressions,
             effective_clicks=estimator.effective_clicks,
             depth=self._judged_depth(estimator),
-            unjudged={role: unjudged_share(model, estimator.window, self.k) for role, model in models.items()},
+            unjudged={
+                role: unjudged_share(model, estimator.window, self.k)
+                for role, model in models.items()
+            },
             metrics=[lifts.headline, *estimator.other_metrics(challenger, main.order, lifts)],
             segments=lifts.segments,
             frequencies=estimator.by_frequency(challenger, main.order),
@@ -320,17 +360,23 @@ class Comparison:
         return replace(
             verdict,
             over_logged=replace(logged.headline, name=f"DCG@{self.k}, over {LOGGED}", binding=True),
-            over_first_stage=replace(first_stage.headline, name=f"DCG@{self.k}, over {FIRST_STAGE}", binding=True),
+            over_first_stage=replace(
+                first_stage.headline, name=f"DCG@{self.k}, over {FIRST_STAGE}", binding=True
+            ),
             changes_over_logged=logged.changes,
             changes_over_first_stage=first_stage.changes,
         )
 
-    def _with_champions_lifts(self, verdict: Verdict, champion: Order, estimator: LiftEstimator) -> Verdict:
+    def _with_champions_lifts(
+        self, verdict: Verdict, champion: Order, estimator: LiftEstimator
+    ) -> Verdict:
         name = f"DCG@{self.k}, the champion over"
         return replace(
             verdict,
             champion_over_logged=estimator.lift_of(f"{name} {LOGGED}", champion, self._logged),
-            champion_over_first_stage=estimator.lift_of(f"{name} {FIRST_STAGE}", champion, self._first_stage),
+            champion_over_first_stage=estimator.lift_of(
+                f"{name} {FIRST_STAGE}", champion, self._first_stage
+            ),
             champion_changes_over_first_stage=estimator.changes(champion, self._first_stage),
         )
 
@@ -340,7 +386,11 @@ class Comparison:
             return "There is no position curve to measure a change with."
         if self._failed_checks:
             return "A check on the log has failed, so its clicks cannot be trusted to measure a change."
-        if any(discount.name == ON_EARLIER_DAYS for rival in rivals.values() for discount in rival.lifts.discounts):
+        if any(
+            discount.name == ON_EARLIER_DAYS
+            for rival in rivals.values()
+            for discount in rival.lifts.discounts
+        ):
             return "What people click has changed in the last few days, and nobody can tell whether that will last."
         return None
 
@@ -348,7 +398,9 @@ class Comparison:
 def _about_the_champion(verdict: Verdict, *, is_live: bool) -> list[str]:
     """`is_live` says that something other than the first stage orders the pages."""
     if is_live and verdict.champion_is_losing and verdict.champion_over_first_stage:
-        return [f"The champion is worse than {FIRST_STAGE} ({interval(verdict.champion_over_first_stage)})."]
+        return [
+            f"The champion is worse than {FIRST_STAGE} ({interval(verdict.champion_over_first_stage)})."
+        ]
     if verdict.champion_is_behind and verdict.champion_over_logged:
         return [
             f"The champion has fallen behind what users are shown ({interval(verdict.champion_over_logged)}): it "
@@ -365,6 +417,12 @@ def _label_of(model: Any) -> Label:
 
 def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
     findings: list[Finding | None] = list(bias.findings) if bias else []
-    if label != CLICKS and not any(finding and finding.name == "conversion" for finding in findings):
+    if label != CLICKS and not any(
+        finding and finding.name == "conversion" for finding in findings
+    ):
         findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
-    return [f"A check on the log blocks promotion: {finding}" for finding in findings if finding and finding.blocking]
+    return [
+        f"A check on the log blocks promotion: {finding}"
+        for finding in findings
+        if finding and finding.blocking
+    ]

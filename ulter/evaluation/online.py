@@ -38,7 +38,9 @@ class OnlineResult:
     version: int | None = None  # the challenger's, if the log says
 
     def __repr__(self) -> str:
-        lines = [f"{self.design}, {self.impressions:,} impressions: {self.outcome} (p = {self.p_value:.3g})"]
+        lines = [
+            f"{self.design}, {self.impressions:,} impressions: {self.outcome} (p = {self.p_value:.3g})"
+        ]
         if self.wins is not None:
             lines.append(
                 f"The challenger won {self.wins:,}, lost {self.losses:,} and tied {self.ties:,} "
@@ -54,7 +56,10 @@ class OnlineResult:
             else ""
         )
         return "\n".join(
-            [*lines, f"The challenger had {self.split:.1%} of the split (p = {self.split_p_value:.3g}).{broken}"]
+            [
+                *lines,
+                f"The challenger had {self.split:.1%} of the split (p = {self.split_p_value:.3g}).{broken}",
+            ]
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,15 +86,25 @@ def judge_online(
     """
     if not 0 < split < 1:
         raise DataError("split must be between 0 and 1.")
-    options = ReadOptions(columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format)
+    options = ReadOptions(
+        columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format
+    )
     rows, counted = read_test(log, options, version), Label.named(label, conversion_weight)
     if counted.value:
         if "conversion_value" not in rows or not (rows["conversion_value"] > 0).any():
-            raise DataError(f'The live test has no conversion_value above 0, and the label is "{label}".')
-        rows["click"] = rows["conversion_value"].where(rows.get("conversion", rows["click"] * 0 + 1) == 1).fillna(0)
+            raise DataError(
+                f'The live test has no conversion_value above 0, and the label is "{label}".'
+            )
+        rows["click"] = (
+            rows["conversion_value"]
+            .where(rows.get("conversion", rows["click"] * 0 + 1) == 1)
+            .fillna(0)
+        )
     elif counted.conversion:
         if "conversion" not in rows or not rows["conversion"].any():
-            raise DataError(f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".')
+            raise DataError(
+                f'The live test has 0 conversions in {len(rows):,} rows, and the label is "{label}".'
+            )
         rows["click"] = counted.of(rows.fillna({"conversion": 0}))
     return replace(_judged(rows, split), counted=counted.noun, version=rows.attrs.get("version"))
 
@@ -98,14 +113,25 @@ def _judged(rows: pd.DataFrame, split: float) -> OnlineResult:
     if "team" in rows:
         credit = pd.DataFrame({side: rows["click"] * (rows["team"] == side) for side in SIDES})
         leads = rows.groupby("impression_id")["team"].first()
-        return _interleaved("team-draft interleaving", rows, credit, leads[leads != ""] == "challenger")
+        return _interleaved(
+            "team-draft interleaving", rows, credit, leads[leads != ""] == "challenger"
+        )
     if "champion_rank" in rows and "challenger_rank" in rows:
         ranks = rows[["champion_rank", "challenger_rank"]].fillna(np.inf).set_axis(SIDES, axis=1)
         # Each side is credited with the clicks in its own top k, where k reaches the lowest click.
-        reach = ranks.min(axis=1).where(rows["click"] > 0).groupby(rows["impression_id"]).transform("last")
+        reach = (
+            ranks.min(axis=1)
+            .where(rows["click"] > 0)
+            .groupby(rows["impression_id"])
+            .transform("last")
+        )
         credit = ranks.le(reach, axis=0).mul(rows["click"], axis=0)
         differs = ranks["champion"] != ranks["challenger"]
-        leads = (ranks["challenger"] < ranks["champion"])[differs].groupby(rows["impression_id"]).first()
+        leads = (
+            (ranks["challenger"] < ranks["champion"])[differs]
+            .groupby(rows["impression_id"])
+            .first()
+        )
         return _interleaved("balanced interleaving", rows, credit, leads)
     if "arm" in rows:
         return _split_test(rows, split)
@@ -126,7 +152,9 @@ def _outcome(p_value: float, ahead: bool, split_p_value: float) -> str:
     return "not enough evidence" if p_value >= 0.05 else "better" if ahead else "worse"
 
 
-def _interleaved(design: str, rows: pd.DataFrame, credit: pd.DataFrame, challenger_leads: pd.Series) -> OnlineResult:
+def _interleaved(
+    design: str, rows: pd.DataFrame, credit: pd.DataFrame, challenger_leads: pd.Series
+) -> OnlineResult:
     pages = credit.assign(clicks=rows["click"]).groupby([rows["unit"], rows["impression_id"]]).sum()
     result = np.sign(pages["challenger"] - pages["champion"])
     wins, losses = int((result > 0).sum()), int((result < 0).sum())
@@ -139,7 +167,8 @@ def _interleaved(design: str, rows: pd.DataFrame, credit: pd.DataFrame, challeng
         else decided / max(len(spread), 1)
     )
     test = stats.binomtest(
-        round(wins / effect) if wins + losses else 1, max(round(decided / effect), 1) if wins + losses else 2
+        round(wins / effect) if wins + losses else 1,
+        max(round(decided / effect), 1) if wins + losses else 2,
     )
     units = pages.groupby("unit").sum()
     totals = units[list(SIDES)].sum().clip(lower=0.5)
@@ -172,19 +201,29 @@ def _interleaved(design: str, rows: pd.DataFrame, credit: pd.DataFrame, challeng
 def _split_test(rows: pd.DataFrame, split: float) -> OnlineResult:
     pages = rows.groupby(["unit", "arm", "impression_id"])["click"].sum()
     if len(pages) > rows["impression_id"].nunique():
-        raise DataError("arm differs between the rows of one impression. It describes the whole impression.")
+        raise DataError(
+            "arm differs between the rows of one impression. It describes the whole impression."
+        )
     units = pages.groupby(["unit", "arm"]).agg(["sum", "size"]).unstack("arm", fill_value=0)
     clicks, shown = (
         units["sum"].reindex(columns=SIDES, fill_value=0),
         units["size"].reindex(columns=SIDES, fill_value=0),
     )
     if not clicks.sum().all():
-        raise DataError("An A/B test needs the label above 0 in both arms, champion and challenger.")
+        raise DataError(
+            "An A/B test needs the label above 0 in both arms, champion and challenger."
+        )
     rate = clicks.sum() / shown.sum()
     by_arm = clicks / clicks.sum() - shown / shown.sum()
-    influence, ratio = (by_arm["challenger"] - by_arm["champion"], rate["challenger"] / rate["champion"])
+    influence, ratio = (
+        by_arm["challenger"] - by_arm["champion"],
+        rate["challenger"] / rate["champion"],
+    )
     p_value = float(
-        2 * stats.t.sf(abs(np.log(ratio)) / max(np.sqrt((influence**2).sum()), 1e-12), max(len(units) - 1, 1))
+        2
+        * stats.t.sf(
+            abs(np.log(ratio)) / max(np.sqrt((influence**2).sum()), 1e-12), max(len(units) - 1, 1)
+        )
     )
     # The coin was tossed for each user if nearly all of them stayed in one arm, and else for each impression.
     tossed = (shown > 0).sum() if (shown > 0).all(axis=1).mean() < 0.05 else shown.sum()

@@ -21,14 +21,22 @@ READ = ("impression_id", "doc_id", "position", "click", "conversion", "conversio
 def _recorded_test(record: list[Source], options: ReadOptions, version: int | None) -> pd.DataFrame:
     """The pages of one pair of versions. A promotion or a new challenger begins another test."""
     names = [*READ, "timestamp", "model_version", TEAM, CHALLENGER]
-    tables = [batch.table for source in read_record(record, options)[0] for batch in read_batches(source, (), "utf-8")]
+    tables = [
+        batch.table
+        for source in read_record(record, options)[0]
+        for batch in read_batches(source, (), "utf-8")
+    ]
     tested = pc.field(CHALLENGER).is_valid() if version is None else pc.field(CHALLENGER) == version
     parts = [
-        part.to_pandas() for table in tables if len(part := table.filter(tested & ~pc.field("pinned")).select(names))
+        part.to_pandas()
+        for table in tables
+        if len(part := table.filter(tested & ~pc.field("pinned")).select(names))
     ]
     if not parts:
         whose = f" of version {version}" if version else ""
-        raise DataError(f"The record holds no live test{whose}. Set `challenger` under [serving] to begin one.")
+        raise DataError(
+            f"The record holds no live test{whose}. Set `challenger` under [serving] to begin one."
+        )
     rows = pd.concat(parts, ignore_index=True)
     pair = rows[["model_version", CHALLENGER]].fillna(0)
     latest = pair.loc[rows["timestamp"].idxmax()]
@@ -43,7 +51,9 @@ def _tables(sources: list[Source], options: ReadOptions) -> pd.DataFrame:
         for whole in mapped_batches(source, options):
             parsed = parse_clicks(batch := organic(whole, options), options)
             parsed.check()
-            frame = pd.DataFrame({name: parsed.column(name) for name in READ if name in parsed.spelling})
+            frame = pd.DataFrame(
+                {name: parsed.column(name) for name in READ if name in parsed.spelling}
+            )
             for name in ("team", "arm"):
                 if own := batch.spelling(name):
                     frame[name] = pd.Series(values.text(batch, own).column()).str.lower()
@@ -58,7 +68,11 @@ def _tables(sources: list[Source], options: ReadOptions) -> pd.DataFrame:
                 if own := batch.spelling(f"{side}_rank"):
                     frame[f"{side}_rank"] = values.numbers(batch, own)
             frames.append(frame)
-    return pd.concat(frames, ignore_index=True).drop_duplicates() if frames else pd.DataFrame({"click": []})
+    return (
+        pd.concat(frames, ignore_index=True).drop_duplicates()
+        if frames
+        else pd.DataFrame({"click": []})
+    )
 
 
 def read_test(log: Any, options: ReadOptions, version: int | None) -> pd.DataFrame:
@@ -73,7 +87,9 @@ def read_test(log: Any, options: ReadOptions, version: int | None) -> pd.DataFra
             f"{clashes['impression_id'].iloc[0]})."
         )
     if "user_id" in options.columns and "user_id" not in rows:
-        raise DataError(f"columns: user_id is mapped to {options.columns['user_id']!r}, which the live test lacks.")
+        raise DataError(
+            f"columns: user_id is mapped to {options.columns['user_id']!r}, which the live test lacks."
+        )
     rows["unit"] = "impression " + rows["impression_id"]
     if "user_id" in rows:
         users = rows.groupby("impression_id")["user_id"].first().dropna()
@@ -81,5 +97,9 @@ def read_test(log: Any, options: ReadOptions, version: int | None) -> pd.DataFra
         rows["unit"] = rows["impression_id"].map(people).fillna(rows["unit"])
         # Leaving a user out by traffic alone is fair to both sides, and then no one id can decide the test.
         traffic = rows.groupby("unit")["impression_id"].nunique()
-        rows = rows[~rows["unit"].map(is_busy(traffic, traffic.median()) & (traffic > BUSY_SHARE * traffic.sum()))]
+        rows = rows[
+            ~rows["unit"].map(
+                is_busy(traffic, traffic.median()) & (traffic > BUSY_SHARE * traffic.sum())
+            )
+        ]
     return rows.sort_values(["impression_id", "position"], ignore_index=True)

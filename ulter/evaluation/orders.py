@@ -24,7 +24,9 @@ class Order:
 
     name: str  # as messages call it
     model: Any = None
-    depth: int | None = None  # how many of the first stage's results the model may move; all by default
+    depth: int | None = (
+        None  # how many of the first stage's results the model may move; all by default
+    )
     _scores: dict[Window, Array] = field(default_factory=dict)
 
     def scores(self, window: Window) -> Array:

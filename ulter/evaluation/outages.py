@@ -49,7 +49,10 @@ def find_outages(log: ClickLog) -> list[Outage]:
     if log.times is None:
         return []
     codes, devices = log.segment("device" if "device" in log.labels else None)
-    by_device = {code: _outage(log.select(codes == code), devices[code] or "unknown") for code in np.unique(codes)}
+    by_device = {
+        code: _outage(log.select(codes == code), devices[code] or "unknown")
+        for code in np.unique(codes)
+    }
     broken = {code: outage for code, outage in by_device.items() if outage}
     whole_site = _outage(log, None)
     if whole_site is None:
@@ -57,7 +60,9 @@ def find_outages(log: ClickLog) -> list[Outage]:
     # A quiet device may be broken too, with too few pages to show it alone.
     elsewhere = ~np.isin(codes, list(broken)) & (log.times >= whole_site.since.timestamp() * 1e6)
     clicked_elsewhere = log.weights[elsewhere & (log["clicks"] > 0)].sum()
-    others_work = clicked_elsewhere > COLLAPSED * whole_site.usual_rate * log.weights[elsewhere].sum()
+    others_work = (
+        clicked_elsewhere > COLLAPSED * whole_site.usual_rate * log.weights[elsewhere].sum()
+    )
     return list(broken.values()) if broken and others_work else [whole_site]
 
 
@@ -65,8 +70,12 @@ def _outage(log: ClickLog, device: str | None) -> Outage | None:
     """Try each day as the first broken one, and keep the day that parts the click rates most clearly."""
     times, weights = log["time"], log.weights.astype(float)
     age = (times.max() - times) // DAY
-    day = np.searchsorted(np.unique(age), age)  # 0 is the latest, and days with no traffic are skipped
-    by_day = [np.bincount(day, values) for values in (weights, weights**2, weights * (log["clicks"] > 0))]
+    day = np.searchsorted(
+        np.unique(age), age
+    )  # 0 is the latest, and days with no traffic are skipped
+    by_day = [
+        np.bincount(day, values) for values in (weights, weights**2, weights * (log["clicks"] > 0))
+    ]
     running = np.pad(np.cumsum(by_day, axis=1), ((0, 0), (1, 0)))
     days = day.max() + 1
     lengths = np.arange(1, days)
@@ -101,4 +110,6 @@ def _chance_of_so_few(latest: _Traffic, usual: _Traffic) -> Array:
 def _contrast(latest: _Traffic, usual: _Traffic) -> Array:
     """The log-likelihood ratio of a rate for each period against one rate for both."""
     pooled = (latest.clicked + usual.clicked) / (latest.pages + usual.pages)
-    return special.kl_div(latest.clicked, pooled * latest.pages) + special.kl_div(usual.clicked, pooled * usual.pages)
+    return special.kl_div(latest.clicked, pooled * latest.pages) + special.kl_div(
+        usual.clicked, pooled * usual.pages
+    )

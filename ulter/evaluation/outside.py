@@ -34,12 +34,20 @@ class Outside:
 
     @property
     def features(self) -> list[str] | None:
-        return None if self.columns is None else [name for name in self.columns if normalise(name) not in CONTEXT]
+        return (
+            None
+            if self.columns is None
+            else [name for name in self.columns if normalise(name) not in CONTEXT]
+        )
 
     def predict(self, frame: pd.DataFrame) -> Array:
         if self.columns is not None:
             own = {normalise(name): name for name in frame}
-            if absent := [name for name in self.columns if normalise(name) not in own and name not in self.optional]:
+            if absent := [
+                name
+                for name in self.columns
+                if normalise(name) not in own and name not in self.optional
+            ]:
                 raise DataError(
                     f"The model needs the feature {', '.join(absent[:10])}, which the data lacks. A column of the "
                     "log is a feature only if feature_columns names it."
@@ -49,7 +57,9 @@ class Outside:
         try:
             scores = np.asarray(self.score(frame), float)
         except KeyError as error:
-            raise DataError(f"The model needs the feature {error}, which the data lacks.") from error
+            raise DataError(
+                f"The model needs the feature {error}, which the data lacks."
+            ) from error
         except Exception as error:  # each library has errors of its own
             raise DataError(f"The model cannot score these rows: {str(error)[-300:]}") from error
         # A classifier gives a chance for each class, of which the last is the click.
@@ -61,12 +71,16 @@ def as_scorer(model: Any) -> Any:
     if model is None or isinstance(model, Outside) or hasattr(model, "seen"):
         return model
     if isinstance(model, str):  # a missing score ranks last
-        return Outside(lambda frame: frame[model].astype(float).fillna(np.finfo(np.float32).min), [model])
+        return Outside(
+            lambda frame: frame[model].astype(float).fillna(np.finfo(np.float32).min), [model]
+        )
     if _comes_from(model, "mlflow"):
         return _pyfunc(model)
     if not hasattr(model, "predict"):
         if not callable(model):
-            raise SettingsError(f"A ranker is a model, a function or a column's name, not a {type(model).__name__}.")
+            raise SettingsError(
+                f"A ranker is a model, a function or a column's name, not a {type(model).__name__}."
+            )
         return Outside(model)
     columns, prepare = _inputs_of(model)
     score = _chances_of(model) or model.predict
@@ -89,7 +103,10 @@ def _inputs_of(model: Any) -> tuple[list[str] | None, Prepare]:
     prepare: Prepare = lambda frame: frame  # noqa: E731
     if _comes_from(model, "lightgbm"):
         booster = getattr(model, "booster_", model)
-        names, prepare = booster.feature_name(), lambda frame: _as_lightgbm_categories(frame, booster)
+        names, prepare = (
+            booster.feature_name(),
+            lambda frame: _as_lightgbm_categories(frame, booster),
+        )
     elif _comes_from(model, "xgboost"):
         booster = model.get_booster() if hasattr(model, "get_booster") else model
         names, values = booster.feature_names, _xgboost_categories(booster)
@@ -97,7 +114,9 @@ def _inputs_of(model: Any) -> tuple[list[str] | None, Prepare]:
     elif _comes_from(model, "catboost"):
         names = model.feature_names_
         categories = [names[index] for index in model.get_cat_feature_indices()]
-        prepare = lambda frame: frame.assign(**{name: frame[name].map(_text) for name in categories})  # noqa: E731
+        prepare = lambda frame: frame.assign(
+            **{name: frame[name].map(_text) for name in categories}
+        )  # noqa: E731
     elif _comes_from(model, "sklearn") and hasattr(model, "n_features_in_"):
         names = getattr(model, "feature_names_in_", None)
     else:
@@ -125,8 +144,13 @@ def _as_lightgbm_categories(frame: pd.DataFrame, booster: Any) -> pd.DataFrame:
 def _xgboost_categories(booster: Any) -> dict[str, list[Any]]:
     if "c" not in (booster.feature_types or ()):
         return {}
-    if not hasattr(booster, "get_categories") or (stored := booster.get_categories(export_to_arrow=True)).empty():
-        raise SettingsError("This XGBoost model does not hold its categories' values, as 3.1 does. Pass a function.")
+    if (
+        not hasattr(booster, "get_categories")
+        or (stored := booster.get_categories(export_to_arrow=True)).empty()
+    ):
+        raise SettingsError(
+            "This XGBoost model does not hold its categories' values, as 3.1 does. Pass a function."
+        )
     return {name: values.to_pylist() for name, values in stored.to_arrow() if values is not None}
 
 
@@ -141,11 +165,17 @@ def _as_categories(frame: pd.DataFrame, values: dict[str, list[Any]]) -> pd.Data
 def _pyfunc(model: Any) -> Outside:
     schema, predict = model.metadata.get_input_schema(), chances_behind(model) or model.predict
     if schema is not None and schema.has_input_names() and not schema.is_tensor_spec():
-        kinds = {spec.name: spec.type.to_pandas() for spec in schema.inputs if hasattr(spec.type, "to_pandas")}
+        kinds = {
+            spec.name: spec.type.to_pandas()
+            for spec in schema.inputs
+            if hasattr(spec.type, "to_pandas")
+        }
         numeric = {name: kind for name, kind in kinds.items() if np.dtype(kind).kind in "biuf"}
 
         def score(frame: pd.DataFrame) -> Any:
-            return predict(frame.astype({name: kind for name, kind in numeric.items() if name in frame}))
+            return predict(
+                frame.astype({name: kind for name, kind in numeric.items() if name in frame})
+            )
 
         return Outside(score, schema.input_names(), schema.optional_input_names())
     try:
@@ -194,10 +224,14 @@ def item_scores(role: str, model: Any, log: ClickLog, depth: int | None = None) 
 
 def _frame_for(model: Any, log: ClickLog, chosen: Array) -> tuple[pd.DataFrame, Array | slice]:
     """A row for each `chosen` item's candidate; or for each item, if the model asks for its list or its rank."""
-    asked = {*map(normalise, getattr(model, "columns", None) or ())} - {*map(normalise, log.feature_names)}
+    asked = {*map(normalise, getattr(model, "columns", None) or ())} - {
+        *map(normalise, log.feature_names)
+    }
     if asked.isdisjoint({"impression_id", "first_stage_position"}):
         candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
         return log.frame_of(candidates), of_item
     lists = np.repeat(np.arange(len(log.items.list_key)), np.diff(log.items.offsets))
-    frame = log.frame_of(log.items.candidate[chosen]).assign(impression_id=lists[chosen].astype(str))
+    frame = log.frame_of(log.items.candidate[chosen]).assign(
+        impression_id=lists[chosen].astype(str)
+    )
     return frame.assign(first_stage_position=first_stage_ranks(log)[chosen]), slice(None)

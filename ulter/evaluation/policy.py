@@ -29,7 +29,9 @@ def step_starts(holdout: ClickLog) -> Array:
         steps = min(steps, math.ceil(np.ptp(moments) / DAY))
     if holdout.explores:
         steps = 1  # a list needs all its days to have shown the results from below the page
-    starts = np.linspace(moments.min(), moments.max(), max(steps, 1), endpoint=False).astype(moments.dtype)
+    starts = np.linspace(moments.min(), moments.max(), max(steps, 1), endpoint=False).astype(
+        moments.dtype
+    )
     starts[0] = moments.min()  # exactly, whatever floats have made of it
     return starts
 
@@ -50,7 +52,9 @@ class Policy:
     _by_moment: dict[float, Ranker] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: object, events: ClickLog, as_fitted: Ranker | None = None) -> "Policy | None":
+    def of(
+        cls, model: object, events: ClickLog, as_fitted: Ranker | None = None
+    ) -> "Policy | None":
         """None if its memory ends where its weights do, or if the log begins too late to rebuild it."""
         if not isinstance(model, Ranker) or model.fitted_on in (None, model.seen):
             return None
@@ -61,18 +65,24 @@ class Policy:
 
     @cached_property
     def _before_later_events(self) -> Ranker:
-        return self.as_fitted or self.ranker.with_memory_of(self.events.select(~self.seen.beyond(self.events)))
+        return self.as_fitted or self.ranker.with_memory_of(
+            self.events.select(~self.seen.beyond(self.events))
+        )
 
     @cached_property
     def _later_events(self) -> ClickLog:
         """Those that its memory has taken in, and its weights have not."""
         assert self.ranker.seen is not None
-        return self.events.select(self.seen.beyond(self.events) & ~self.ranker.seen.beyond(self.events))
+        return self.events.select(
+            self.seen.beyond(self.events) & ~self.ranker.seen.beyond(self.events)
+        )
 
     def at(self, moment: float) -> Ranker:
         """The ranker, remembering only what had happened before this moment."""
         if moment not in self._by_moment:
-            self._by_moment[moment] = self._before_later_events.remember(self._later_events.before(moment))
+            self._by_moment[moment] = self._before_later_events.remember(
+                self._later_events.before(moment)
+            )
         return self._by_moment[moment]
 
     def score_items(self, log: ClickLog, starts: Array, depth: int | None) -> Array:

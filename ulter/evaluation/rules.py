@@ -23,10 +23,19 @@ WORRIES = {
         "a change in the last few days that may pass, such as a sale",
         "If the change lasts, a later run will pass",
     ),
-    MOST_TRUSTING: ("people clicking the top results out of habit", "Shuffle some pages to find out"),
-    WITHOUT_BUSY_USERS: ("the busiest user ids alone", "Check whether they are bots, or wait for more traffic"),
+    MOST_TRUSTING: (
+        "people clicking the top results out of habit",
+        "Shuffle some pages to find out",
+    ),
+    WITHOUT_BUSY_USERS: (
+        "the busiest user ids alone",
+        "Check whether they are bots, or wait for more traffic",
+    ),
 }
-CURVE_WORRY = ("an error in the position curve", "Randomise more pages to find out; `ulter plan` says how many")
+CURVE_WORRY = (
+    "an error in the position curve",
+    "Randomise more pages to find out; `ulter plan` says how many",
+)
 
 
 class Decision(NamedTuple):
@@ -37,11 +46,15 @@ class Decision(NamedTuple):
     more_traffic: float | None = None
 
 
-def decide(estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, least_clicks: float) -> Decision:
+def decide(
+    estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, least_clicks: float
+) -> Decision:
     """The outcome against one rival."""
     headline, effective = lifts.headline, estimator.effective_clicks
     losses = [estimate for estimate in lifts.segments if estimate.high < 0]
-    failed = [estimate for estimate in lifts.stress_tests if estimate.binding and estimate.low <= margin]
+    failed = [
+        estimate for estimate in lifts.stress_tests if estimate.binding and estimate.low <= margin
+    ]
 
     def undecided(why: str, more: float | None = None) -> Decision:
         if more:
@@ -62,21 +75,31 @@ def decide(estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, le
         return Decision("worse", f"The challenger is worse than {rival}.")
     if losses:
         loss = losses[0]
-        return Decision("worse", f"The challenger clearly loses to {rival} where {loss.name} ({loss.lift:+.4f}).")
+        return Decision(
+            "worse",
+            f"The challenger clearly loses to {rival} where {loss.name} ({loss.lift:+.4f}).",
+        )
     for change in lifts.changes:
         if change.binding and change.high < 0:
             share, low, high = change.relative
-            why = (
-                f"The challenger clearly loses {change.name} against {rival}: {share:+.1%} ({low:+.1%} to {high:+.1%})."
+            why = f"The challenger clearly loses {change.name} against {rival}: {share:+.1%} ({low:+.1%} to {high:+.1%})."
+            return Decision(
+                "worse",
+                f"{why} Train on that `label`, or accept the loss with `protect` under [gate].",
             )
-            return Decision("worse", f"{why} Train on that `label`, or accept the loss with `protect` under [gate].")
     if headline.low <= margin:
         more = _traffic_to_settle(lifts, margin, estimator.tail)
         by = f" by more than the margin of {margin:g}" if margin else ""
-        hopeless = "" if more else " They are so close that no likely amount of traffic would settle it."
-        return undecided(f"It is not yet clear that the challenger beats {rival}{by}.{hopeless}", more)
+        hopeless = (
+            "" if more else " They are so close that no likely amount of traffic would settle it."
+        )
+        return undecided(
+            f"It is not yet clear that the challenger beats {rival}{by}.{hopeless}", more
+        )
     if failed:
-        worst = min(failed, key=lambda estimate: estimate.name not in (WHEN_RAISED, ON_EARLIER_DAYS))
+        worst = min(
+            failed, key=lambda estimate: estimate.name not in (WHEN_RAISED, ON_EARLIER_DAYS)
+        )
         cause, remedy = WORRIES.get(worst.name, CURVE_WORRY)
         return undecided(
             f"The gain over {rival} may come from {cause}. {remedy}. Allowing for that, the lift is {interval(worst)}."
@@ -88,7 +111,10 @@ def decide(estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, le
 
 def weakest(decisions: list[Decision]) -> Decision:
     """Every rival must be beaten. Needing several tests to pass adds nothing to the error rate."""
-    return min(decisions, key=lambda decision: ("worse", "not enough evidence", "better").index(decision.outcome))
+    return min(
+        decisions,
+        key=lambda decision: ("worse", "not enough evidence", "better").index(decision.outcome),
+    )
 
 
 def rounded(traffic: float) -> float:

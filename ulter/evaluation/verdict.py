@@ -22,10 +22,19 @@ class Estimate:
     binding: bool = False  # whether promotion depends on it
 
     @classmethod
-    def of(cls, name: str, weighed: Weighed, tail: float, unit: float = 1.0, *, binding: bool = False) -> "Estimate":
+    def of(
+        cls, name: str, weighed: Weighed, tail: float, unit: float = 1.0, *, binding: bool = False
+    ) -> "Estimate":
         """With the chance `tail` beyond each end of its interval, and every figure divided by `unit`."""
         low, high = weighed.lift.interval(tail)
-        return cls(name, weighed.champion / unit, weighed.challenger / unit, low / unit, high / unit, binding)
+        return cls(
+            name,
+            weighed.champion / unit,
+            weighed.challenger / unit,
+            low / unit,
+            high / unit,
+            binding,
+        )
 
     @property
     def lift(self) -> float:
@@ -115,7 +124,9 @@ class Verdict:
     @property
     def champion_is_losing(self) -> bool:
         """Whether the first stage's own order is clearly better than the champion's."""
-        return self.champion_over_first_stage is not None and self.champion_over_first_stage.high < 0
+        return (
+            self.champion_over_first_stage is not None and self.champion_over_first_stage.high < 0
+        )
 
     def without_sizes(self, why: str) -> "Verdict":
         return replace(
@@ -129,12 +140,26 @@ class Verdict:
 
     def __repr__(self) -> str:
         return "\n".join(
-            [f"Verdict: {self.outcome}; {'promote' if self.promote else 'keep the champion'}", *self.reasons]
+            [
+                f"Verdict: {self.outcome}; {'promote' if self.promote else 'keep the champion'}",
+                *self.reasons,
+            ]
         )
 
     def to_frame(self) -> pd.DataFrame:
-        rivals = [self.over_logged, self.champion_over_logged, self.over_first_stage, self.champion_over_first_stage]
-        estimates = [*self.metrics, *filter(None, rivals), *self.segments, *self.frequencies, *self.curves]
+        rivals = [
+            self.over_logged,
+            self.champion_over_logged,
+            self.over_first_stage,
+            self.champion_over_first_stage,
+        ]
+        estimates = [
+            *self.metrics,
+            *filter(None, rivals),
+            *self.segments,
+            *self.frequencies,
+            *self.curves,
+        ]
         estimates += [replace(change, name=f"Change in {change.name}") for change in self.changes]
         return pd.DataFrame([{**asdict(estimate), "lift": estimate.lift} for estimate in estimates])
 

@@ -38,7 +38,12 @@ def bundle(
         {"features": row, "ulter_score": score, "engine_score": score + export.shift}
         for row, score in zip(inputs, ranker.predict(pd.DataFrame(inputs)).tolist(), strict=True)
     ]
-    checks = {"engine_features": export.features, "rerank_depth": depth, "shift": export.shift, "samples": samples}
+    checks = {
+        "engine_features": export.features,
+        "rerank_depth": depth,
+        "shift": export.shift,
+        "samples": samples,
+    }
     return export.files | {"samples.json": checks}
 
 

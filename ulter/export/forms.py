@@ -15,7 +15,9 @@ from ulter.scoring import FLOAT32_MAX, term_values
 
 OFFSET_FEATURE = "ulter_offset"
 FIRST_STAGE_SCORE = "_score"
-RANGE_MARGIN = 3  # times the range seen in training, on each side, over which a linear score stays positive
+RANGE_MARGIN = (
+    3  # times the range seen in training, on each side, over which a linear score stays positive
+)
 USE_QUANTILE = 'Train with preparation = "quantile" under [train], which exports as trees, or export --to painless.'
 
 
@@ -108,14 +110,22 @@ def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
     for item, term in zip(inputs, ranker.terms, strict=True):
         values, edges = term.get("values", [0.0]), term.get("edges", [])
         # To an engine, a level that does not match may be missing rather than 0.
-        missing = term["missing"] if item.level is None else float(term_values(term, np.zeros(1))[0])
+        missing = (
+            term["missing"] if item.level is None else float(term_values(term, np.zeros(1))[0])
+        )
         lowest = min(*values, missing)
         shift -= lowest
         raised = [value - lowest for value in values]
         if missing in values:
             tree = _steps(item, edges, raised, missing_step=values.index(missing))
         else:
-            tree = Split(item, np.inf, False, _steps(item, edges, raised, missing_step=len(edges)), missing - lowest)
+            tree = Split(
+                item,
+                np.inf,
+                False,
+                _steps(item, edges, raised, missing_step=len(edges)),
+                missing - lowest,
+            )
         if isinstance(tree, Split) and max(*values, missing) > lowest:
             trees.append(tree)
     for stored in ranker.trees:
@@ -125,7 +135,9 @@ def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
     return trees or [Split(inputs[0], 1.0, True, 0.0, 0.0)], shift
 
 
-def _steps(item: Input, edges: list[float], values: list[float], missing_step: int) -> Split | float:
+def _steps(
+    item: Input, edges: list[float], values: list[float], missing_step: int
+) -> Split | float:
     """A binary search for the step. A missing value goes toward `values[missing_step]`."""
     if not edges:
         return values[0]
@@ -140,7 +152,13 @@ def _nested(tree: scoring.Tree, node: int, inputs: list[Input], lowest: float) -
         return float(tree["leaves"][-node - 1] - lowest)
     left, right = (_nested(tree, tree[side][node], inputs, lowest) for side in ("left", "right"))
     item, threshold = inputs[tree["input"][node]], tree["threshold"][node]
-    return Split(item, threshold, tree["missing_left"][node] if item.level is None else threshold > 0, left, right)
+    return Split(
+        item,
+        threshold,
+        tree["missing_left"][node] if item.level is None else threshold > 0,
+        left,
+        right,
+    )
 
 
 def linear_shift(ranker: Ranker) -> float:
@@ -156,7 +174,9 @@ def linear_shift(ranker: Ranker) -> float:
     return float(shift)
 
 
-def as_weights(ranker: Ranker, inputs: list[Input], engine: str) -> tuple[list[Weight], float, float]:
+def as_weights(
+    ranker: Ranker, inputs: list[Input], engine: str
+) -> tuple[list[Weight], float, float]:
     """Weights on the raw inputs, the weight of a constant 1, and how much that adds to every score."""
     if ranker.trees:
         raise SettingsError(f"{engine} cannot add trees to a linear model. {USE_QUANTILE}")

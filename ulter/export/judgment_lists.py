@@ -24,7 +24,9 @@ def grades(table: pd.DataFrame) -> Array:
     """0 to 3, in proportion to relevance once that is shrunk toward the mean by its weight."""
     mean = np.average(table["relevance"], weights=table["weight"])
     shrunk = mean + table["weight"] * (table["relevance"] - mean)
-    return np.clip(np.round(TOP_GRADE * shrunk / shrunk.quantile(TOP_SHARE)), 0, TOP_GRADE).to_numpy(int)
+    return np.clip(
+        np.round(TOP_GRADE * shrunk / shrunk.quantile(TOP_SHARE)), 0, TOP_GRADE
+    ).to_numpy(int)
 
 
 def _parquet(table: pd.DataFrame) -> Files:
@@ -35,7 +37,9 @@ def _parquet(table: pd.DataFrame) -> Files:
 def _numbered(table: pd.DataFrame) -> tuple[Array, Files]:
     """These formats part their fields by spaces, so queries go by number, and a second file names them."""
     number, queries = pd.factorize(table["query_id"])
-    return number + 1, {QUERY_NAMES: as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))}
+    return number + 1, {
+        QUERY_NAMES: as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))
+    }
 
 
 def _one_word(doc: str) -> str:
@@ -47,7 +51,10 @@ def _letor(table: pd.DataFrame) -> Files:
     features = table.drop(columns=OWN_COLUMNS).select_dtypes("number").dropna(axis=1, how="all")
     if not features.shape[1]:
         raise DataError("A LETOR file needs numeric features, and the log has none.")
-    (number, files), rows = _numbered(table), features.fillna(features.median()).to_numpy(np.float32)
+    (number, files), rows = (
+        _numbered(table),
+        features.fillna(features.median()).to_numpy(np.float32),
+    )
     values = (" ".join(f"{index}:{value!s}" for index, value in enumerate(row, 1)) for row in rows)
     parts = zip(table["grade"], number, values, map(_one_word, table["doc_id"]), strict=True)
     lines = (f"{grade} qid:{qid} {text} # docid = {doc}\n" for grade, qid, text, doc in parts)
@@ -69,10 +76,19 @@ def _quepid(table: pd.DataFrame) -> Files:
 
 def _workbench(table: pd.DataFrame) -> Files:
     ratings = [
-        {"query": query, "ratings": [{"docId": row.doc_id, "rating": f"{row.grade}"} for row in rows.itertuples()]}
+        {
+            "query": query,
+            "ratings": [
+                {"docId": row.doc_id, "rating": f"{row.grade}"} for row in rows.itertuples()
+            ],
+        }
         for query, rows in table[["query_id", "doc_id", "grade"]].groupby("query_id")
     ]
-    about = {"name": "ulter labels", "description": "Graded from debiased clicks.", "type": "IMPORT_JUDGMENT"}
+    about = {
+        "name": "ulter labels",
+        "description": "Graded from debiased clicks.",
+        "type": "IMPORT_JUDGMENT",
+    }
     return {".json": json.dumps(about | {"judgmentRatings": ratings}, ensure_ascii=False) + "\n"}
 
 
@@ -95,7 +111,9 @@ def is_label_file(name: str) -> bool:
     return kind in TO_TRAIN_ON | GRADED and ending in endings
 
 
-def label_files(table: pd.DataFrame, kind: str, least_weight: float | None = None) -> tuple[Files, int]:
+def label_files(
+    table: pd.DataFrame, kind: str, least_weight: float | None = None
+) -> tuple[Files, int]:
     """The files, the main one first, and how many pairs they hold. `table` is from `labels`."""
     if kind not in TO_TRAIN_ON | GRADED:
         raise SettingsError(f"--to takes {', '.join(TO_TRAIN_ON | GRADED)}.")

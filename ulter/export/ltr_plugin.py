@@ -80,7 +80,9 @@ class Cut:
             return cls(Part(split.input, 1), threshold, split.missing_left, split.left, split.right)
         # x < t exactly when -x is not below the next float32 above -t.
         threshold = float(np.nextafter(np.float32(-split.threshold), np.float32(FLOAT32_MAX)))
-        return cls(Part(split.input, -1), threshold, not split.missing_left, split.right, split.left)
+        return cls(
+            Part(split.input, -1), threshold, not split.missing_left, split.right, split.left
+        )
 
 
 def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
@@ -92,7 +94,10 @@ def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) ->
         for weight in weights:
             for sign in (1, -1) if weight.input.level is None else (1,):
                 part = Part(weight.input, sign)
-                definition[part.name], defaults[part] = sign * weight.slope, max(0.0, sign * weight.default)
+                definition[part.name], defaults[part] = (
+                    sign * weight.slope,
+                    max(0.0, sign * weight.default),
+                )
         constants = [{"name": OFFSET_FEATURE, "template": {"match_all": {}}}]
     else:
         trees, shift = as_trees(ranker, inputs)
@@ -101,9 +106,15 @@ def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) ->
     features = [_feature(part, default) for part, default in defaults.items()] + constants
     names = [str(feature["name"]) for feature in features]
     require_distinct(names)
-    params = {"query": YOUR_QUERY} if any(part.input.field == FIRST_STAGE_SCORE for part in defaults) else {}
+    params = (
+        {"query": YOUR_QUERY}
+        if any(part.input.field == FIRST_STAGE_SCORE for part in defaults)
+        else {}
+    )
     files = {
-        "model.json": {"model": {"name": name, "model": {"type": kind, "definition": json.dumps(definition)}}},
+        "model.json": {
+            "model": {"name": name, "model": {"type": kind, "definition": json.dumps(definition)}}
+        },
         **requests({"sltr": {"model": name, "params": params}}, depth),
         "features.json": {"featureset": {"name": name, "features": features}},
     }
@@ -126,24 +137,39 @@ def _defaults(trees: list[Split]) -> dict[Part, float]:
     for part, cuts in cuts_of.items():
         at_least = max((cut.threshold for cut in cuts if not cut.missing_low), default=0.0)
         below = min((cut.threshold for cut in cuts if cut.missing_low), default=np.inf)
-        defaults |= {part: at_least} if at_least < below else {part: 0.0, replace(part, high=True): FLOAT32_MAX}
+        defaults |= (
+            {part: at_least}
+            if at_least < below
+            else {part: 0.0, replace(part, high=True): FLOAT32_MAX}
+        )
     return defaults
 
 
 def _feature(part: Part, default: float) -> dict[str, Any]:
-    params = reading(part.input) | ({"sign": part.sign, "missing": default} if part.input.level is None else {})
+    params = reading(part.input) | (
+        {"sign": part.sign, "missing": default} if part.input.level is None else {}
+    )
     script = {"lang": "painless", "source": SCRIPT, "params": params}
     # A template is Mustache, in which only {{ is special. In JSON that can only be inside a user's text.
     script_text = json.dumps(script).replace("{{", r"\u007b\u007b")
     if part.input.field == FIRST_STAGE_SCORE:
-        template = '{"script_score": {"query": {{#toJson}}query{{/toJson}}, "script": ' + script_text + "}}"
+        template = (
+            '{"script_score": {"query": {{#toJson}}query{{/toJson}}, "script": '
+            + script_text
+            + "}}"
+        )
         return {"name": part.name, "params": ["query"], "template": template}
     template = '{"script_score": {"query": {"match_all": {}}, "script": ' + script_text + "}}"
     # The plugin writes an object out again, and would undo the escapes.
-    return {"name": part.name, "template": template if "{{" in json.dumps(script) else json.loads(template)}
+    return {
+        "name": part.name,
+        "template": template if "{{" in json.dumps(script) else json.loads(template),
+    }
 
 
-def _node(node: Split | float, defaults: dict[Part, float], depth: int, ids: Iterator[int]) -> dict[str, Any]:
+def _node(
+    node: Split | float, defaults: dict[Part, float], depth: int, ids: Iterator[int]
+) -> dict[str, Any]:
     number = next(ids)
     if not isinstance(node, Split):
         return {"nodeid": number, "leaf": node}

@@ -26,12 +26,16 @@ class Graph:
         self.constants: list[Any] = []
 
     def constant(self, values: Any, kind: Any) -> str:
-        self.constants.append(numpy_helper.from_array(np.array(values, kind), name := f"c{len(self.constants)}"))
+        self.constants.append(
+            numpy_helper.from_array(np.array(values, kind), name := f"c{len(self.constants)}")
+        )
         return name
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         """Returns the name of the node's first output."""
-        names = [f"n{len(self.nodes)}_{index}" for index in range(2 if operator == "StringSplit" else 1)]
+        names = [
+            f"n{len(self.nodes)}_{index}" for index in range(2 if operator == "StringSplit" else 1)
+        ]
         self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
         return names[0]
 
@@ -49,17 +53,32 @@ def export_onnx(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
 
     columns = {"numbers": numeric, "categories": categorical}
     kinds = {"numbers": TensorProto.FLOAT, "categories": TensorProto.STRING}
-    given = [helper.make_tensor_value_info(key, kinds[key], ["rows", len(own)]) for key, own in columns.items() if own]
+    given = [
+        helper.make_tensor_value_info(key, kinds[key], ["rows", len(own)])
+        for key, own in columns.items()
+        if own
+    ]
     output = helper.make_tensor_value_info("score", TensorProto.FLOAT, ["rows", 1])
     has_lists = any(node.op_type == "StringSplit" for node in graph.nodes)
-    opsets = [helper.make_opsetid("", LIST_OPSET if has_lists else OPSET), helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
+    opsets = [
+        helper.make_opsetid("", LIST_OPSET if has_lists else OPSET),
+        helper.make_opsetid("ai.onnx.ml", ML_OPSET),
+    ]
     whole = helper.make_graph(graph.nodes, name, given, [output], graph.constants)
     model = helper.make_model_gen_version(whole, opset_imports=opsets, producer_name="ulter")
-    helper.set_model_props(model, {key: json.dumps(own) for key, own in (columns | {"rerank_depth": depth}).items()})
-    return Export({"model.onnx": model.SerializeToString(), "inputs.json": columns}, [*numeric, *categorical], 0.0)
+    helper.set_model_props(
+        model, {key: json.dumps(own) for key, own in (columns | {"rerank_depth": depth}).items()}
+    )
+    return Export(
+        {"model.onnx": model.SerializeToString(), "inputs.json": columns},
+        [*numeric, *categorical],
+        0.0,
+    )
 
 
-def _matrix(graph: Graph, ranker: Ranker, inputs: list[Input], numeric: list[str]) -> tuple[str, dict[Input, int]]:
+def _matrix(
+    graph: Graph, ranker: Ranker, inputs: list[Input], numeric: list[str]
+) -> tuple[str, dict[Input, int]]:
     """(rows, columns): the numbers, and then 0 or 1 for each level. Also each input's column."""
     pairs = list(zip(inputs, ranker.inputs, strict=True))
     column_of = {own: numeric.index(item["feature"]) for own, item in pairs if own.level is None}
@@ -67,23 +86,43 @@ def _matrix(graph: Graph, ranker: Ranker, inputs: list[Input], numeric: list[str
     if numeric:
         limits = (graph.constant(limit, np.float32) for limit in (-FLOAT32_MAX, FLOAT32_MAX))
         parts.append(
-            graph.add("Where", graph.add("IsNaN", "numbers"), "numbers", graph.add("Clip", "numbers", *limits))
+            graph.add(
+                "Where",
+                graph.add("IsNaN", "numbers"),
+                "numbers",
+                graph.add("Clip", "numbers", *limits),
+            )
         )
     for index, feature in enumerate(ranker.categorical):
         levels = [own for own, item in pairs if item["feature"] == feature]
-        text = graph.add("Gather", "categories", graph.constant([index], np.int64), axis=1)  # (rows, 1)
-        is_list = any(item.get("view") == "member" for _, item in pairs if item["feature"] == feature)
+        text = graph.add(
+            "Gather", "categories", graph.constant([index], np.int64), axis=1
+        )  # (rows, 1)
+        is_list = any(
+            item.get("view") == "member" for _, item in pairs if item["feature"] == feature
+        )
         if is_list:
             values = graph.add("StringSplit", text, delimiter=SEPARATOR)  # (rows, 1, most values)
             # With no value in any row there would be nothing to reduce.
-            values = graph.add("Concat", values, graph.add("Unsqueeze", text, graph.constant([2], np.int64)), axis=2)
+            values = graph.add(
+                "Concat",
+                values,
+                graph.add("Unsqueeze", text, graph.constant([2], np.int64)),
+                axis=2,
+            )
         else:
             values = graph.add("Unsqueeze", text, graph.constant([2], np.int64))
         code_of = {spelling: code for code, own in enumerate(levels) for spelling in own.spellings}
-        lookup = {"keys_strings": list(code_of), "values_int64s": list(code_of.values()), "default_int64": -1}
+        lookup = {
+            "keys_strings": list(code_of),
+            "values_int64s": list(code_of.values()),
+            "default_int64": -1,
+        }
         codes = graph.add("LabelEncoder", values, domain="ai.onnx.ml", **lookup)
         every_code = graph.constant(np.arange(len(levels))[:, None], np.int64)
-        equal = graph.add("Cast", graph.add("Equal", codes, every_code), to=TensorProto.FLOAT)  # (rows, levels, values)
+        equal = graph.add(
+            "Cast", graph.add("Equal", codes, every_code), to=TensorProto.FLOAT
+        )  # (rows, levels, values)
         count = graph.add("ReduceSum", equal, graph.constant([2], np.int64), keepdims=0)
         parts.append(graph.add("Sign", count))
         column_of |= {own: width + code for code, own in enumerate(levels)}
@@ -91,41 +130,74 @@ def _matrix(graph: Graph, ranker: Ranker, inputs: list[Input], numeric: list[str
     return graph.add("Concat", *parts, axis=1), column_of
 
 
-def _lines(graph: Graph, ranker: Ranker, inputs: list[Input], matrix: str, column_of: dict[Input, int]) -> str:
+def _lines(
+    graph: Graph, ranker: Ranker, inputs: list[Input], matrix: str, column_of: dict[Input, int]
+) -> str:
     """The sum of slope x (x - centre) over the linear terms; (rows, 1)."""
-    lines = [(column_of[own], term) for own, term in zip(inputs, ranker.terms, strict=True) if "slope" in term]
+    lines = [
+        (column_of[own], term)
+        for own, term in zip(inputs, ranker.terms, strict=True)
+        if "slope" in term
+    ]
     if not lines:
         return graph.constant(0, np.float32)
-    chosen = graph.add("Gather", matrix, graph.constant([column for column, _ in lines], np.int64), axis=1)
+    chosen = graph.add(
+        "Gather", matrix, graph.constant([column for column, _ in lines], np.int64), axis=1
+    )
     table = np.array([(term["slope"], term["centre"], term["missing"]) for _, term in lines])
     slope, centre, missing = (graph.constant(column, np.float64) for column in table.T)
-    known = graph.add("Mul", graph.add("Sub", graph.add("Cast", chosen, to=TensorProto.DOUBLE), centre), slope)
+    known = graph.add(
+        "Mul", graph.add("Sub", graph.add("Cast", chosen, to=TensorProto.DOUBLE), centre), slope
+    )
     terms = graph.add("Where", graph.add("IsNaN", chosen), missing, known)
-    return graph.add("Cast", graph.add("ReduceSum", terms, graph.constant([1], np.int64)), to=TensorProto.FLOAT)
+    return graph.add(
+        "Cast", graph.add("ReduceSum", terms, graph.constant([1], np.int64)), to=TensorProto.FLOAT
+    )
 
 
 def _steps_and_trees(
     graph: Graph, ranker: Ranker, inputs: list[Input], matrix: str, column_of: dict[Input, int]
 ) -> str:
-    steps = [Term(edges=[], values=[0.0], missing=0.0) if "slope" in term else term for term in ranker.terms]
+    steps = [
+        Term(edges=[], values=[0.0], missing=0.0) if "slope" in term else term
+        for term in ranker.terms
+    ]
     trees, shift = as_trees(replace(ranker, terms=steps), inputs)
     fields: dict[str, list[Any]] = defaultdict(list)
 
     def add(node: Split | float, tree: int, first: int) -> int:
         """Returns the node's number within its tree."""
         place, is_split = len(fields["nodes_nodeids"]), isinstance(node, Split)
-        own: dict[str, Any] = {"treeids": tree, "nodeids": place - first, "modes": "BRANCH_LT" if is_split else "LEAF"}
-        own |= {"featureids": 0, "values": 0.0, "missing_value_tracks_true": 0, "truenodeids": 0, "falsenodeids": 0}
+        own: dict[str, Any] = {
+            "treeids": tree,
+            "nodeids": place - first,
+            "modes": "BRANCH_LT" if is_split else "LEAF",
+        }
+        own |= {
+            "featureids": 0,
+            "values": 0.0,
+            "missing_value_tracks_true": 0,
+            "truenodeids": 0,
+            "falsenodeids": 0,
+        }
         for key, value in own.items():
             fields[f"nodes_{key}"].append(value)
         if isinstance(node, Split):
-            fields["nodes_featureids"][place], fields["nodes_values"][place] = column_of[node.input], node.threshold
+            fields["nodes_featureids"][place], fields["nodes_values"][place] = (
+                column_of[node.input],
+                node.threshold,
+            )
             fields["nodes_missing_value_tracks_true"][place] = int(node.missing_left)
             fields["nodes_truenodeids"][place] = add(node.left, tree, first)
             fields["nodes_falsenodeids"][place] = add(node.right, tree, first)
         else:
             # Each tree gives back its share of the shift, so that the float32 sum stays near 0, where it is exact.
-            leaf = {"treeids": tree, "nodeids": place - first, "ids": 0, "weights": node - shift / len(trees)}
+            leaf = {
+                "treeids": tree,
+                "nodeids": place - first,
+                "ids": 0,
+                "weights": node - shift / len(trees),
+            }
             for key, value in leaf.items():
                 fields[f"target_{key}"].append(value)
         return place - first

@@ -57,9 +57,23 @@ return score >= 1 ? score : 1 / (2 - score);
 def export_painless(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     shift = 1 + linear_shift(ranker) - sum(min(tree["leaves"]) for tree in ranker.trees)
     readings = [reading(item) for item in inputs]
-    trees = [{part: values for part, values in tree.items() if part != "counts"} for tree in ranker.trees]
-    params = {"request": {}, "shift": shift, "inputs": readings, "terms": ranker.terms, "trees": trees}
+    trees = [
+        {part: values for part, values in tree.items() if part != "counts"} for tree in ranker.trees
+    ]
+    params = {
+        "request": {},
+        "shift": shift,
+        "inputs": readings,
+        "terms": ranker.terms,
+        "trees": trees,
+    }
     script = {"lang": "painless", "source": SCRIPT, "params": params}
     # A rescorer is not told the first-stage score: `_score` is that of the query beside the script.
-    query = YOUR_QUERY if any(item.field == FIRST_STAGE_SCORE for item in inputs) else {"match_all": {}}
-    return Export(requests({"script_score": {"query": query, "script": script}}, depth), ranker.features, shift)
+    query = (
+        YOUR_QUERY if any(item.field == FIRST_STAGE_SCORE for item in inputs) else {"match_all": {}}
+    )
+    return Export(
+        requests({"script_score": {"query": query, "script": script}}, depth),
+        ranker.features,
+        shift,
+    )

@@ -30,19 +30,31 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
     if is_linear(ranker):
         weights, offset, shift = as_weights(ranker, inputs, "Solr")
         features = [_feature(weight.input, _float(weight.default)) for weight in weights]
-        features.append({"name": OFFSET_FEATURE, "class": f"{LTR}.feature.ValueFeature", "params": {"value": 1}})
+        features.append(
+            {"name": OFFSET_FEATURE, "class": f"{LTR}.feature.ValueFeature", "params": {"value": 1}}
+        )
         slopes = {weight.input.name: weight.slope for weight in weights}
         kind, params = "LinearModel", {"weights": slopes | {OFFSET_FEATURE: offset}}
     else:
         trees, shift = as_trees(ranker, inputs)
         kind, features = "MultipleAdditiveTreesModel", [_feature(item, "NaN") for item in inputs]
-        params = {"isNullSameAsZero": False, "trees": [{"weight": "1", "root": _node(tree)} for tree in trees]}
+        params = {
+            "isNullSameAsZero": False,
+            "trees": [{"weight": "1", "root": _node(tree)} for tree in trees],
+        }
     names = [feature["name"] for feature in features]
     require_distinct(names)
-    identity, rerank = {"name": name, "store": name}, {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"}
+    identity, rerank = (
+        {"name": name, "store": name},
+        {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"},
+    )
     files = {
         "model.json": identity
-        | {"class": f"{LTR}.model.{kind}", "features": [{"name": each} for each in names], "params": params},
+        | {
+            "class": f"{LTR}.model.{kind}",
+            "features": [{"name": each} for each in names],
+            "params": params,
+        },
         "request.json": {"params": rerank},
         "features.json": [feature | {"store": name} for feature in features],
         # SolrCloud keeps all uploaded models in one ZooKeeper node of 1 MB, and drops what does not fit.
@@ -51,7 +63,9 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
         # Each shard reranks a window of its own, so the window has to be chosen by an earlier search.
         "sharded.json": {
             "first": {"params": {"start": 0, "rows": depth, "fl": "id"}},
-            "second": {"params": rerank | {"fq": "{!terms f=id separator='\\n' v=$window}", "window": ""}},
+            "second": {
+                "params": rerank | {"fq": "{!terms f=id separator='\\n' v=$window}", "window": ""}
+            },
         },
     }
     return Export(files, names, shift)
@@ -61,7 +75,9 @@ def _feature(item: Input, default: str) -> dict[str, Any]:
     params: dict[str, Any]
     if item.level is not None:
         values = SEPARATOR.join(item.spellings)
-        query = f"{{!terms f={_quoted(item.field)} separator={_quoted(SEPARATOR)} v={_quoted(values)}}}"
+        query = (
+            f"{{!terms f={_quoted(item.field)} separator={_quoted(SEPARATOR)} v={_quoted(values)}}}"
+        )
         kind, params = "SolrFeature", {"fq": [query]}
     elif item.field == FIRST_STAGE_SCORE:
         kind, params = "OriginalScoreFeature", {}

@@ -16,7 +16,9 @@ def as_csv(frame: pd.DataFrame, *, all_as_text: bool = False, guard: str = "'") 
     """
 
     def defused(text: pd.Series) -> pd.Series:
-        starts_formula = text.str.match(FORMULA_START, na=False) & pd.to_numeric(text, errors="coerce").isna()
+        starts_formula = (
+            text.str.match(FORMULA_START, na=False) & pd.to_numeric(text, errors="coerce").isna()
+        )
         return text.mask(starts_formula & ~text.str.fullmatch(INERT, na=False), guard + text)
 
     frame = frame.copy()

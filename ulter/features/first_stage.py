@@ -41,7 +41,9 @@ def first_stage_ranks(log: ClickLog, logged: Array | None = None) -> Array:
 
 
 def _mean_logged_rank(log: ClickLog, weight: Array) -> Array:
-    return item_columns(log, Bias.assume(eta=0), weight, lambda _, tally: [tally.mean_logged_rank()], np.float32)[0]
+    return item_columns(
+        log, Bias.assume(eta=0), weight, lambda _, tally: [tally.mean_logged_rank()], np.float32
+    )[0]
 
 
 def reranked_to(depth: int | None, log: ClickLog, score: Callable[[Array], Array]) -> Array:
@@ -75,11 +77,19 @@ def with_first_stage(log: ClickLog, versions: Callable[[], Sequence[Any]] = list
     if log.earlier_ranks is not None or (log.candidates.first_stage > 0).all():
         return log
     if "model_version" not in log and log.times is not None:
-        dated = [version for version in versions() if getattr(version, "forms", None) and version.seen.time]
+        dated = [
+            version
+            for version in versions()
+            if getattr(version, "forms", None) and version.seen.time
+        ]
         # Oldest first, since each is checked on the ranks that those before it have left standing.
         for version in sorted(dated, key=lambda version: version.seen.time):
             log = log.with_versions(np.where(_ordered_by(version, log), -1, log.versions))
-    return replace(log, earlier_ranks=_latest_ranks(log.select(log.versions == 0))) if log.versions.any() else log
+    return (
+        replace(log, earlier_ranks=_latest_ranks(log.select(log.versions == 0)))
+        if log.versions.any()
+        else log
+    )
 
 
 def _latest_ranks(log: ClickLog) -> Array:
@@ -113,7 +123,10 @@ def _ordered_by(version: Any, log: ClickLog) -> Array:
 def _in_its_order(version: Any, log: ClickLog) -> Array:
     assert log.times is not None
     # Scored as it would have been if live: on the first stage's earlier ranks, and not on the logged ones.
-    part, ordered = log.by_logged_order().with_versions(np.full(log.impressions, -1)), np.zeros(log.impressions, bool)
+    part, ordered = (
+        log.by_logged_order().with_versions(np.full(log.impressions, -1)),
+        np.zeros(log.impressions, bool),
+    )
     logged, before = _mean_logged_rank(part, part.weights), first_stage_ranks(part)
     offsets, day = part.items.offsets, pd.factorize(log.times // DAY)[0]
     long_enough = np.diff(offsets) >= FEWEST_RESULTS
@@ -129,10 +142,14 @@ def _in_its_order(version: Any, log: ClickLog) -> Array:
         except DataError:
             continue  # the log has lost its features, so it cannot be ordering the log
         checkable = (
-            complete if form.context and "first_stage_position" in form.context.needs else np.ones_like(complete)
+            complete
+            if form.context and "first_stage_position" in form.context.needs
+            else np.ones_like(complete)
         )
         telling = (checkable & long_enough & ~unchanged)[part.lists]
-        in_its_order, tried = (np.bincount(day, flags) for flags in (telling & matches[part.lists], telling))
+        in_its_order, tried = (
+            np.bincount(day, flags) for flags in (telling & matches[part.lists], telling)
+        )
         live = in_its_order > LIVE_SHARE * tried
         # On a day when no list could be checked, the safe guess is that it was live.
         live |= np.bincount(day, checkable[part.lists]) == 0

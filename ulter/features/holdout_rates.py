@@ -22,10 +22,18 @@ from ulter.tally import Tally
 
 OPPOSITE = -0.3  # the correlation of the errors that counts as a leak
 STANDARD_ERRORS = 4.5  # about one false alarm in 300,000 tries
-FEWEST_RESULTS, MOST_RESULTS = 50, 20_000  # the fit has up to 36 terms, and more results add only time
-MOST_CELLS, ENOUGH_RESULTS = 2_000_000, 2000  # results x features; but never so few results that a leak is missed
+FEWEST_RESULTS, MOST_RESULTS = (
+    50,
+    20_000,
+)  # the fit has up to 36 terms, and more results add only time
+MOST_CELLS, ENOUGH_RESULTS = (
+    2_000_000,
+    2000,
+)  # results x features; but never so few results that a leak is missed
 LARGEST_LOG = 20  # a feature with larger values is no log or logit of a rate
-MOST_OVERFITTING = 0.5  # the allowance for it stops here, so that a plain leak is still found on few results
+MOST_OVERFITTING = (
+    0.5  # the allowance for it stops here, so that a plain leak is still found on few results
+)
 NO_TRIALS = 1e-9  # a divisor in place of 0
 COLLINEAR = 1e-12  # many of the fit's terms repeat others; directions this much weaker than the first are dropped
 
@@ -71,13 +79,17 @@ def _knowing_features(
     by_item, known = [_item_sums(part, bias) for part in parts], past.candidates
     earliest_first = _candidates_by_time(recent)
     most = min(MOST_RESULTS, max(MOST_CELLS // len(columns), ENOUGH_RESULTS))
-    for keys_of in (known.result_keys, known.doc.take):  # a rate by query and result, or by result alone
+    for keys_of in (
+        known.result_keys,
+        known.doc.take,
+    ):  # a rate by query and result, or by result alone
         keys = [keys_of(part.items.candidate) for part in parts]
         results = pd.Index(np.intersect1d(keys[1], keys[2])[:most])
         if len(results) < FEWEST_RESULTS:
             continue
         sums = [
-            _by_result(table, results.get_indexer(own), len(results)) for table, own in zip(by_item, keys, strict=True)
+            _by_result(table, results.get_indexer(own), len(results))
+            for table, own in zip(by_item, keys, strict=True)
         ]
         # The value at a result's first showing in the holdout: an honest running count knows no more.
         first = first_of(results.get_indexer(keys_of(earliest_first)) + 1, len(results) + 1)[1:]
@@ -100,7 +112,9 @@ def _item_sums(log: ClickLog, bias: Bias) -> Sums:
 
     def summarise(_: ClickLog, tally: Tally) -> list[Array]:
         exposure = tally.shown * alpha[tally.layout, tally.position]
-        return [tally.by_item(sums) for sums in (tally.shown, exposure, tally.click, tally.conversion)]
+        return [
+            tally.by_item(sums) for sums in (tally.shown, exposure, tally.click, tally.conversion)
+        ]
 
     return Sums(*item_columns(log, bias, log.weights, summarise))
 
@@ -120,12 +134,18 @@ def _candidates_by_time(log: ClickLog) -> Array:
 
 
 def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]:
-    labels = {"clicks": [Counts(part.clicks, part.exposure, [part.shown, part.exposure]) for part in parts]}
+    labels = {
+        "clicks": [
+            Counts(part.clicks, part.exposure, [part.shown, part.exposure]) for part in parts
+        ]
+    }
     if has_conversions:
         # Conversions are spread over clicks, so that a rate for each click is told from one that knows the clicks.
         labels["conversions"] = [
             Counts(
-                part.conversions, np.maximum(part.clicks, part.conversions), [part.shown, part.exposure, part.clicks]
+                part.conversions,
+                np.maximum(part.clicks, part.conversions),
+                [part.shown, part.exposure, part.clicks],
             )
             for part in parts
         ]
@@ -135,10 +155,15 @@ def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]
 def _error_agreement(feature: Array, before: Counts, first: Counts, second: Counts) -> float:
     """The correlation of the halves' errors; 0 unless it is far beyond chance. Arrays are (results,)."""
     hits, trials = first.hits + second.hits, first.trials + second.trials
-    weight = (trials > 0) / np.sqrt(np.maximum(trials, NO_TRIALS))  # counts vary with the root of their size
+    weight = (trials > 0) / np.sqrt(
+        np.maximum(trials, NO_TRIALS)
+    )  # counts vary with the root of their size
     design = _ways_to_know_the_hits(feature, before, first, second) * weight[:, None]
     fitted = _projection(design, hits * weight)
-    errors = [half.hits * weight - fitted * half.trials / np.maximum(trials, NO_TRIALS) for half in (first, second)]
+    errors = [
+        half.hits * weight - fitted * half.trials / np.maximum(trials, NO_TRIALS)
+        for half in (first, second)
+    ]
 
     agreement = errors[0] * errors[1]
     if agreement.sum() >= -STANDARD_ERRORS * np.linalg.norm(agreement):
@@ -160,7 +185,9 @@ def _ways_to_know_the_hits(feature: Array, before: Counts, first: Counts, second
     whole_rate = np.sort((before.hits + first.hits + second.hits) / in_all[0])
     forms = [np.ones(len(feature)), feature, whole_rate[rankdata(feature).astype(int) - 1]]
     forms += [np.exp(feature), expit(feature)] if np.abs(feature).max() < LARGEST_LOG else []
-    return np.column_stack([before.hits, *(form * divisor for form in forms for divisor in (1, *in_all, *in_holdout))])
+    return np.column_stack(
+        [before.hits, *(form * divisor for form in forms for divisor in (1, *in_all, *in_holdout))]
+    )
 
 
 def _projection(design: Array, target: Array) -> Array:

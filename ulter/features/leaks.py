@@ -22,11 +22,16 @@ from ulter.tally import Tally
 SAMPLE_CELLS = 8_000_000  # candidates x features
 MOST_SAMPLED = 100_000  # candidates that were not always clicked, unless more were
 POSITION_AGREEMENT = 0.8  # a rank correlation; where position is random, an honest feature's is 0
-MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = 20_000, 100  # chance alone cannot reach that with the fewest
+MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = (
+    20_000,
+    100,
+)  # chance alone cannot reach that with the fewest
 CAUTIOUS_ETA = 0.5  # with no curve, examination is taken to fall this slowly
 MOST_NAMED = 5  # leaks in one message
 ALMOST_ONE = 1 - 1e-12  # keeps a log finite
-HIGHEST_CHANCE = 0.9  # of a click below the top, whatever the curve says: nothing honest is always clicked there
+HIGHEST_CHANCE = (
+    0.9  # of a click below the top, whatever the curve says: nothing honest is always clicked there
+)
 # The share of a region's rows that must be clicked. An unmeasured curve may be far too steep, so it needs more.
 MOSTLY = {"measured": 0.7, "unmeasured": 0.9}
 # Evidence is minus the log of the chance that an honest feature would do as well.
@@ -44,10 +49,16 @@ class Outcomes(NamedTuple):
 
 
 def find_leaks(
-    past: ClickLog, recent: ClickLog | None = None, bias: Bias | None = None, *, allowed: Sequence[str] = ()
+    past: ClickLog,
+    recent: ClickLog | None = None,
+    bias: Bias | None = None,
+    *,
+    allowed: Sequence[str] = (),
 ) -> dict[str, str]:
     """Each leaking feature's name, and what is wrong with it. `recent` is the holdout, if there is one."""
-    columns = {name: column for column, name in enumerate(past.feature_names) if not matches(name, allowed)}
+    columns = {
+        name: column for column, name in enumerate(past.feature_names) if not matches(name, allowed)
+    }
     if not columns:
         return {}
     found: list[tuple[str, str]] = []
@@ -61,12 +72,16 @@ def find_leaks(
 
 def refuse(leaks: dict[str, str]) -> None:
     if leaks:
-        lines = [f"The feature {name} {problem}." for name, problem in list(leaks.items())[:MOST_NAMED]]
+        lines = [
+            f"The feature {name} {problem}." for name, problem in list(leaks.items())[:MOST_NAMED]
+        ]
         advice = "Remove it, or list it under not_leaks if it is known before the page is shown."
         raise DataError("\n".join([*lines, advice]))
 
 
-def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
+def _follows_the_click(
+    log: ClickLog, bias: Bias | None, columns: dict[str, int]
+) -> Iterator[tuple[str, str]]:
     """Values that are clicked more often than their positions are even looked at.
 
     However good a result is, P(click) <= P(examined). So an honest feature, however strong, cannot pick
@@ -77,11 +92,16 @@ def _follows_the_click(log: ClickLog, bias: Bias | None, columns: dict[str, int]
     candidates, outcomes = _outcomes_by_candidate(log, bias)
     mostly = MOSTLY["unmeasured" if bias is None or bias.assumed else "measured"]
     needed = FALSE_ALARM_EVIDENCE + np.log(len(columns))
-    sample, sampled = _case_control_sample(outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED))
+    sample, sampled = _case_control_sample(
+        outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED)
+    )
     features, chosen = log.candidates.features, candidates[sample]
     for name, column in columns.items():
         categorical = name in log.candidates.levels
-        if _impossible_region(features[chosen, column], sampled, categorical, mostly, needed) is None:
+        if (
+            _impossible_region(features[chosen, column], sampled, categorical, mostly, needed)
+            is None
+        ):
             continue
         values = features[candidates, column]  # the sample only says where to look
         if region := _impossible_region(values, outcomes, categorical, mostly, needed):
@@ -106,12 +126,18 @@ def _outcomes_by_candidate(log: ClickLog, bias: Bias | None) -> tuple[Array, Out
     possible, surprise = among_kept(np.sqrt(ceiling)), -np.log(among_kept(ceiling))
 
     def summarise(_: ClickLog, tally: Tally) -> list[Array]:
-        bounds = (tally.shown * table[tally.layout, tally.position] for table in (possible, surprise))
-        return [tally.by_item(sums) for sums in (tally.shown, tally.click, tally.conversion, *bounds)]
+        bounds = (
+            tally.shown * table[tally.layout, tally.position] for table in (possible, surprise)
+        )
+        return [
+            tally.by_item(sums) for sums in (tally.shown, tally.click, tally.conversion, *bounds)
+        ]
 
     by_item = item_columns(log, bias, np.ones(log.impressions), summarise)
     candidates = np.flatnonzero(np.bincount(log.items.candidate))
-    shown, clicks, conversions, *bounds = (np.bincount(log.items.candidate, column)[candidates] for column in by_item)
+    shown, clicks, conversions, *bounds = (
+        np.bincount(log.items.candidate, column)[candidates] for column in by_item
+    )
     return candidates, Outcomes(shown, np.maximum(clicks, conversions), *bounds)
 
 
@@ -119,7 +145,9 @@ def _click_ceiling(log: ClickLog, bias: Bias) -> Array:
     """(layouts, deepest position + 1): the click rate of a result that is always clicked at the top."""
     alpha, beta = bias.at(np.arange(log.positions[-1] + 1))
     ceiling = np.minimum(alpha * (1 - beta[:, :1]) + beta, HIGHEST_CHANCE)
-    ceiling[:, : log.positions[0] + 1] = 1  # the best result, at the top, may well be clicked every time
+    ceiling[:, : log.positions[0] + 1] = (
+        1  # the best result, at the top, may well be clicked every time
+    )
     return ceiling
 
 
@@ -133,7 +161,9 @@ def _case_control_sample(outcomes: Outcomes, size: int) -> tuple[Array, Outcomes
     # Candidates are in the order of their hashes, so the first ones are a fair sample.
     groups = [(np.flatnonzero(kind)[:size], kind.sum()) for kind in (always, ~always)]
     sample = np.concatenate([members for members, _ in groups])
-    weight = np.concatenate([np.full(len(members), count / max(len(members), 1)) for members, count in groups])
+    weight = np.concatenate(
+        [np.full(len(members), count / max(len(members), 1)) for members, count in groups]
+    )
     return sample, Outcomes(*(column[sample] * weight for column in outcomes))
 
 
@@ -142,7 +172,12 @@ def _impossible_region(
 ) -> tuple[float, float] | None:
     """The hits and showings of the largest region whose hits no honest feature could have."""
     regions = _regions(values, outcomes, categorical)
-    regions = Outcomes(*(column[(regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)] for column in regions))
+    regions = Outcomes(
+        *(
+            column[(regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)]
+            for column in regions
+        )
+    )
     chernoff = _evidence_of_excess(regions)
     always = regions.shown - regions.hits < 0.5
     impossible = (always & (regions.surprise > needed)) | (chernoff > MOSTLY_EVIDENCE)
@@ -154,7 +189,10 @@ def _impossible_region(
 
 def _evidence_of_excess(regions: Outcomes) -> Array:
     """Chernoff's bound: n tosses at the chance p reach a rate r > p with a chance below exp(-n x KL(r, p))."""
-    rate, most = np.minimum(regions.hits / regions.shown, 1), np.minimum(regions.possible / regions.shown, ALMOST_ONE)
+    rate, most = (
+        np.minimum(regions.hits / regions.shown, 1),
+        np.minimum(regions.possible / regions.shown, ALMOST_ONE),
+    )
     return regions.shown * (rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)) * (rate > most)
 
 
@@ -175,14 +213,23 @@ def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
 
 
 def _copies_position(log: ClickLog, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
-    sample = log.select(log.randomised).sample(min(SAMPLE_CELLS // len(columns), MOST_POSITION_ROWS))
+    sample = log.select(log.randomised).sample(
+        min(SAMPLE_CELLS // len(columns), MOST_POSITION_ROWS)
+    )
     for rows, strata in stratified_rows(sample, Layouts()):
         if len(strata) < FEWEST_POSITION_ROWS:
             continue
         stratum, features = pd.factorize(strata)[0], log.features_of(rows.candidate)
         position = centred(pd.Series(rows.position).rank().to_numpy(), stratum)
         for name, column in columns.items():
-            ranks = centred(pd.Series(features[:, column]).rank(na_option="bottom").to_numpy(), stratum)
-            agreement = abs(ranks @ position) / (np.linalg.norm(ranks) * np.linalg.norm(position) + 1e-9)
+            ranks = centred(
+                pd.Series(features[:, column]).rank(na_option="bottom").to_numpy(), stratum
+            )
+            agreement = abs(ranks @ position) / (
+                np.linalg.norm(ranks) * np.linalg.norm(position) + 1e-9
+            )
             if agreement >= POSITION_AGREEMENT:
-                yield name, f"copies the shown position even where that is random (correlation {agreement:.2f})"
+                yield (
+                    name,
+                    f"copies the shown position even where that is random (correlation {agreement:.2f})",
+                )

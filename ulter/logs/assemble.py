@@ -98,13 +98,17 @@ def assemble(
     4. Outcomes differ from showing to showing, so every impression keeps its own.
     """
     if not pieces:
-        raise DataError(f"{source}: there are 0 rows to read. If you set `where`, check its values: case matters.")
+        raise DataError(
+            f"{source}: there are 0 rows to read. If you set `where`, check its values: case matters."
+        )
     _refuse_partly_dated(pieces)
     require_log_columns(pieces, options)
     if whole:
         require_other_names(pieces, feature_pieces, options)
     teams_own = [piece.facts for piece in pieces if not piece.facts["recorded"]]
-    bases = position_bases([(facts["source"], facts["lowest_position"]) for facts in teams_own], options.position_base)
+    bases = position_bases(
+        [(facts["source"], facts["lowest_position"]) for facts in teams_own], options.position_base
+    )
     pieces, feature_pieces = with_level_codes(pieces, feature_pieces)
     impressions = Impressions(pieces)
     columns = _impression_columns(impressions, options)
@@ -116,13 +120,21 @@ def assemble(
         table.refuse_unjoined_keys(gathered(pieces, "impression_wide"))
     shifts = [1 - bases.get(piece.facts["source"], 1) for piece in pieces]
     page, sample = impressions.pages(
-        (page_keys(piece, tables) + np.uint64(shift) for piece, shift in zip(pieces, shifts, strict=True)), irregular
+        (
+            page_keys(piece, tables) + np.uint64(shift)
+            for piece, shift in zip(pieces, shifts, strict=True)
+        ),
+        irregular,
     )
     columns["page"] = page
-    pages, sampled_outcomes, candidates = _gather(impressions, columns, sample, shifts, tables, scratch)
+    pages, sampled_outcomes, candidates = _gather(
+        impressions, columns, sample, shifts, tables, scratch
+    )
     kinds = columns["intervention"][sample]
     sizes = (columns[name][sample] for name in ("candidate_count", "shuffle_depth"))
-    fault, shared = kernels.tidy(pages.rows, sampled_outcomes, pages.start, pages.length, kinds, *sizes)
+    fault, shared = kernels.tidy(
+        pages.rows, sampled_outcomes, pages.start, pages.length, kinds, *sizes
+    )
     cut_short = _settle_short_pages(fault, kinds)
     sales = _sales(pieces, shifts)
     if sales and len(irregular):
@@ -191,9 +203,13 @@ def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
     return Sales(key[order], value[order], unvalued) if len(key) else None
 
 
-def _mark_two_values(sales: Sales, key: Array, page: Array, pages: Pages, fault: Array, shared: Array) -> None:
+def _mark_two_values(
+    sales: Sales, key: Array, page: Array, pages: Pages, fault: Array, shared: Array
+) -> None:
     """Rows that differ only in their value are no repeats. `key` and `page` are those of the irregular impressions."""
-    disputed = sales.key[1:][(sales.key[1:] == sales.key[:-1]) & (sales.value[1:] != sales.value[:-1])]
+    disputed = sales.key[1:][
+        (sales.key[1:] == sales.key[:-1]) & (sales.value[1:] != sales.value[:-1])
+    ]
     if len(disputed):
         length = pages.length[page]
         position = pages.rows["position"][ranges(pages.start[page], length)]
@@ -202,14 +218,20 @@ def _mark_two_values(sales: Sales, key: Array, page: Array, pages: Pages, fault:
         fault[at_fault], shared[at_fault] = kernels.SHARED_POSITION, position[is_disputed]
 
 
-def _accounted(pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None) -> Accounting:
+def _accounted(
+    pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None
+) -> Accounting:
     teams_own = [piece for piece in pieces if not piece.facts["recorded"]]
-    total = events or Accounting(sum(len(own["outcomes"]) + sum(own.facts["set_aside"].values()) for own in teams_own))
+    total = events or Accounting(
+        sum(len(own["outcomes"]) + sum(own.facts["set_aside"].values()) for own in teams_own)
+    )
     total = total + record if record else total
     reasons = sum((Counter(piece.facts["set_aside"]) for piece in pieces), Counter())
     if events:  # it has counted events, which are other things than the rows that were made of them
         reasons.pop(FILTERED, None)
-        total = total + Accounting(reasons.total(), unit=total.unit) if total.unit != "rows" else total
+        total = (
+            total + Accounting(reasons.total(), unit=total.unit) if total.unit != "rows" else total
+        )
     for reason, count in reasons.items():
         total = total.setting_aside(reason, count, harmless=reason in (PINNED, PADDING, FILTERED))
     return total
@@ -227,7 +249,11 @@ def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[
                     columns[name] = impressions.column(name)
         elif segment != name or name in (*PER_IMPRESSION, "time", "length"):
             columns[name] = impressions.column(name)
-    for name, dtype in (("intervention", np.int8), ("shuffle_depth", np.int32), ("candidate_count", np.int32)):
+    for name, dtype in (
+        ("intervention", np.int8),
+        ("shuffle_depth", np.int32),
+        ("candidate_count", np.int32),
+    ):
         columns.setdefault(name, np.zeros(len(impressions.keys), dtype))
     for name in ("query_id", "user_id"):
         if name in columns and not columns[name].any():
@@ -256,7 +282,10 @@ def _place_outcomes(
     columns["start"] = impressions.of_firsts(offsets_of(impressions.stacked("length"))[:-1])
     if len(irregular):
         outcomes[read:], page = sampled, columns["page"][irregular]
-        columns["start"][irregular], columns["length"][irregular] = read + pages.start[page], pages.length[page]
+        columns["start"][irregular], columns["length"][irregular] = (
+            read + pages.start[page],
+            pages.length[page],
+        )
     columns["clicks"] = count_clicks(outcomes, columns["start"], columns["length"])
     return outcomes
 
@@ -278,11 +307,18 @@ def _gather(
     for piece, owner, shift in zip(impressions.pieces, impressions.by_piece(), shifts, strict=True):
         fragments = np.flatnonzero(is_sample.take(owner))
         page, sizes = columns["page"][owner[fragments]], piece["length"][fragments]
-        source, target = ranges(offsets_of(piece["length"])[fragments], sizes), ranges(cursor[page], sizes)
+        source, target = (
+            ranges(offsets_of(piece["length"])[fragments], sizes),
+            ranges(cursor[page], sizes),
+        )
         cursor[page] += sizes
         given = piece["rows"].take(source)
         kernels.place_rows(
-            given, index.add(piece, given["item"], np.repeat(fragments, sizes), shift), shift, target, rows
+            given,
+            index.add(piece, given["item"], np.repeat(fragments, sizes), shift),
+            shift,
+            target,
+            rows,
         )
         outcomes[target] = piece["outcomes"][source]
     candidates, codes = index.resolve()
@@ -294,28 +330,38 @@ def _gather(
 def _refuse_partly_dated(pieces: Sequence[Piece]) -> None:
     dated = {"time" in piece: piece.facts["source"] for piece in pieces}
     if len(dated) > 1:
-        raise DataError(f"{dated[True]} has timestamps and {dated[False]} has none. Give all files one, or none.")
+        raise DataError(
+            f"{dated[True]} has timestamps and {dated[False]} has none. Give all files one, or none."
+        )
 
 
 def _encode_segments(pieces: Sequence[Piece], columns: dict[str, Array]) -> dict[str, list[str]]:
     labels = {}
     for column in [name for name in columns if name.startswith("segment:")]:
         name = column.removeprefix("segment:")
-        spelt = {"0": ""} | {key: word for piece in pieces for key, word in piece.facts["labels"].get(name, {}).items()}
+        spelt = {"0": ""} | {
+            key: word
+            for piece in pieces
+            for key, word in piece.facts["labels"].get(name, {}).items()
+        }
         codes, hashes = pd.factorize(columns[column])
         words, order = np.unique([spelt[str(key)] for key in hashes], return_inverse=True)
         labels[name], columns[column] = words.tolist(), order.astype(np.int32)[codes]
     return labels
 
 
-def _describe_faults(fault: Array, shared: Array, page: Array, impressions: Impressions) -> dict[str, tuple[int, str]]:
+def _describe_faults(
+    fault: Array, shared: Array, page: Array, impressions: Impressions
+) -> dict[str, tuple[int, str]]:
     faults = {}
     for code, (name, problem, advice) in FAULTS.items():
         if (fault == code).any():
             offenders = np.flatnonzero(fault[page] == code)
             files, example = impressions.locate(offenders[0])
             first = page[offenders[0]]
-            where = f"impression {example}" + (f", position {shared[first]}" if shared[first] else "")
+            where = f"impression {example}" + (
+                f", position {shared[first]}" if shared[first] else ""
+            )
             faults[name] = (
                 len(offenders),
                 f"{files}: {count_of(len(offenders), 'impression')} with {problem} (first: {where}). {advice}",

@@ -86,7 +86,11 @@ class Candidates:
                 table.fill(matrix, table.find(query, doc), _columns(self.names))
         by_origin = np.argsort(self.origin, kind="stable")
         latest = pd.Series(by_origin, self.result_keys(by_origin))
-        shown = latest[~latest.index.duplicated("last")].reindex(combine(query, doc), fill_value=-1).to_numpy()
+        shown = (
+            latest[~latest.index.duplicated("last")]
+            .reindex(combine(query, doc), fill_value=-1)
+            .to_numpy()
+        )
         return np.where(np.isnan(matrix) & (shown >= 0)[:, None], self.features[shown], matrix)
 
     @property
@@ -153,7 +157,9 @@ class CandidateIndex:
 
     def __init__(self, tables: Sequence[FeatureTable], scratch: Scratch) -> None:
         self.tables, self.scratch = tables, scratch
-        self.fixed = [table for table in tables if not table.dated and not table.varies_by_impression]
+        self.fixed = [
+            table for table in tables if not table.dated and not table.varies_by_impression
+        ]
         self.varying = [table for table in tables if table not in self.fixed]
         self.pieces: list[Piece] = []
         self.keys: list[Array] = []
@@ -171,7 +177,11 @@ class CandidateIndex:
             keys = keys + np.where(first_stage > 0, combine(first_stage), np.uint64(0))
         for table in self.varying:
             scope = table.scope_in(piece)[fragment]
-            rows = table.find(scope, piece["candidate_doc"][local], piece["time"][fragment] if table.dated else None)
+            rows = table.find(
+                scope,
+                piece["candidate_doc"][local],
+                piece["time"][fragment] if table.dated else None,
+            )
             keys = keys + np.where(rows >= 0, table.content[rows], np.uint64(0))
             found.append(rows)
         of_row, keys = pd.factorize(keys)
@@ -204,13 +214,18 @@ class CandidateIndex:
 
     def _fill(self, candidates: Candidates, codes: Array) -> None:
         done, start, origin, supplied = np.zeros(len(candidates), bool), 0, 0, []
-        for piece, keys, (local, first_stage, _) in zip(self.pieces, self.keys, self.places, strict=True):
+        for piece, keys, (local, first_stage, _) in zip(
+            self.pieces, self.keys, self.places, strict=True
+        ):
             own = codes[start : start + len(keys)]
             fresh = np.flatnonzero(~done[own]).astype(np.int32)
             fresh = fresh[np.argsort(own[fresh])]
             new, local = own[fresh], local[fresh]
             done[new], candidates.key[new] = True, combine(keys[fresh])
-            candidates.query[new], candidates.doc[new] = piece["candidate_query"][local], piece["candidate_doc"][local]
+            candidates.query[new], candidates.doc[new] = (
+                piece["candidate_query"][local],
+                piece["candidate_doc"][local],
+            )
             candidates.first_stage[new] = first_stage[fresh]
             candidates.origin[new] = local + np.int64(origin)
             supplied.append((new, fresh))
@@ -222,19 +237,34 @@ class CandidateIndex:
             matrix = np.empty((block.stop - block.start, width), np.float32)
             for number, (new, fresh) in enumerate(supplied):
                 if len(new[within := slice(*new.searchsorted([block.start, block.stop]))]):
-                    matrix[new[within] - block.start] = self._features(number, fresh[within], candidates.names)
-            candidates.features[block], candidates.covered[block] = matrix, ~np.isnan(matrix).all(axis=1)
+                    matrix[new[within] - block.start] = self._features(
+                        number, fresh[within], candidates.names
+                    )
+            candidates.features[block], candidates.covered[block] = (
+                matrix,
+                ~np.isnan(matrix).all(axis=1),
+            )
 
     def _features(self, number: int, chosen: Array, names: list[str]) -> Array:
         """(chosen, names), for some of the keys of the piece with this number."""
-        piece, (local, _, found), columns = self.pieces[number], self.places[number], _columns(names)
+        piece, (local, _, found), columns = (
+            self.pieces[number],
+            self.places[number],
+            _columns(names),
+        )
         local, matrix = local[chosen], np.full((len(chosen), len(names)), np.nan, np.float32)
         for table in self.fixed:
-            table.fill(matrix, table.find(piece["candidate_query"][local], piece["candidate_doc"][local]), columns)
+            table.fill(
+                matrix,
+                table.find(piece["candidate_query"][local], piece["candidate_doc"][local]),
+                columns,
+            )
         for table, rows in zip(self.varying, found, strict=True):
             table.fill(matrix, rows[chosen], columns)
         # Last, since what the service was sent is truer than a table.
-        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = coded_features(piece, local)
+        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = coded_features(
+            piece, local
+        )
         return matrix
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
@@ -244,11 +274,17 @@ class CandidateIndex:
         from_tables = [piece for table in self.tables for piece in table.pieces]
         for piece in from_tables:
             if both := inline & set(map(normalise, piece.facts["features"])):
-                raise DataError(f"{piece.facts['source']}: the feature {min(both)} is in the click log too. Keep one.")
+                raise DataError(
+                    f"{piece.facts['source']}: the feature {min(both)} is in the click log too. Keep one."
+                )
         for piece in [*self.pieces, *from_tables]:
             for name in piece.facts["features"]:
                 spelling.setdefault(normalise(name), name)
         if len(spelling) > MAX_FEATURES:
-            raise DataError(f"The log has {len(spelling):,} features, and the limit is {MAX_FEATURES:,}.")
-        levels = {spelling[name]: words for name, words in levels_in([*self.pieces, *from_tables]).items()}
+            raise DataError(
+                f"The log has {len(spelling):,} features, and the limit is {MAX_FEATURES:,}."
+            )
+        levels = {
+            spelling[name]: words for name, words in levels_in([*self.pieces, *from_tables]).items()
+        }
         return [spelling[name] for name in sorted(spelling)], levels

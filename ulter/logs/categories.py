@@ -10,7 +10,10 @@ from ulter.arrays import Array, hash_text
 from ulter.logs.pieces import Piece
 from ulter.sources.schema import normalise
 
-LEVEL_BITS, LOWEST_LEVEL = 30, 1 << 28  # every such pattern of bits is an ordinary float32: no NaN, none tiny
+LEVEL_BITS, LOWEST_LEVEL = (
+    30,
+    1 << 28,
+)  # every such pattern of bits is an ordinary float32: no NaN, none tiny
 
 
 def level_codes(levels: Sequence[str]) -> Array:
@@ -45,7 +48,8 @@ def with_level_codes(*groups: Sequence[Piece]) -> list[list[Piece]]:
 
     def coded(piece: Piece) -> Piece:
         own = {
-            f"codes:{name}": codes[normalise(name)].loc[seen].to_numpy() for name, seen in piece.facts["levels"].items()
+            f"codes:{name}": codes[normalise(name)].loc[seen].to_numpy()
+            for name, seen in piece.facts["levels"].items()
         }
         return replace(piece, parts={**piece.parts, **own})
 

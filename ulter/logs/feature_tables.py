@@ -14,7 +14,12 @@ from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOption
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source
 from ulter.sources.tables.click_table import require_columns
-from ulter.sources.tables.feature_columns import FeatureBlock, content_hashes, matches, read_features
+from ulter.sources.tables.feature_columns import (
+    FeatureBlock,
+    content_hashes,
+    matches,
+    read_features,
+)
 from ulter.sources.tables.mapped import mapped_batches
 from ulter.sources.tables.times import times
 
@@ -42,15 +47,22 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
             if batch.spelling(options.their_name(ours)):
                 reserved |= set(map(normalise, names))
         spelling = {
-            name: own for name in RESERVED if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
+            name: own
+            for name in RESERVED
+            if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
         }
         columns = [name for name in batch.table.column_names if normalise(name) not in reserved]
         # An impression has one query, user, device and ranker, so beside its id those add nothing.
-        scope = ["impression_id"] if "impression_id" in spelling else [name for name in SCOPES if name in spelling]
+        scope = (
+            ["impression_id"]
+            if "impression_id" in spelling
+            else [name for name in SCOPES if name in spelling]
+        )
         other_ids = [
             name
             for name in columns
-            if LOOKS_LIKE_AN_ID.fullmatch(normalise(name)) and not matches(name, options.categorical)
+            if LOOKS_LIKE_AN_ID.fullmatch(normalise(name))
+            and not matches(name, options.categorical)
         ]
         if "doc_id" not in spelling and (not scope or other_ids):
             require_columns(batch, ["doc_id"], options)
@@ -60,7 +72,12 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
         parts = _key_parts(batch, {name: spelling[name] for name in keys}, options)
         if "timestamp" in spelling:
             parts["time"] = times(batch, spelling["timestamp"], options.time_format)
-            batch.refuse(parts["time"] == NO_TIME, spelling["timestamp"], "is empty", "Give every row a time.")
+            batch.refuse(
+                parts["time"] == NO_TIME,
+                spelling["timestamp"],
+                "is empty",
+                "Give every row a time.",
+            )
         block = read_features(batch, columns, options.categorical, skip_text=True)
         if not block.names:
             raise DataError(
@@ -87,12 +104,18 @@ def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
     return hashes[0].astype(np.uint64, copy=False) if hashes else np.zeros(size, np.uint64)
 
 
-def _key_parts(batch: Batch, keys: dict[str, str], options: ReadOptions) -> dict[str, Array | pa.Array]:
+def _key_parts(
+    batch: Batch, keys: dict[str, str], options: ReadOptions
+) -> dict[str, Array | pa.Array]:
     """Each key column is read as the click table reads it, so that equal values get equal hashes."""
     hashes, parts = {}, {}
     for name, own in keys.items():
-        words = values.text(batch, own, options.values.get(name), is_id=name not in ("user_id", *SEGMENTS))
-        hashes[name] = words.hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)[words.codes]
+        words = values.text(
+            batch, own, options.values.get(name), is_id=name not in ("user_id", *SEGMENTS)
+        )
+        hashes[name] = words.hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)[
+            words.codes
+        ]
         if name == "doc_id":
             batch.refuse(words.is_blank()[words.codes], own, "is empty", "Every row needs one.")
             parts["doc_text"] = words.distinct.take(words.codes)
@@ -150,7 +173,11 @@ class FeatureTable:
             row = self.order[np.argmax(clash)]
             number = int(np.searchsorted(self.offsets, row, "right")) - 1
             piece = self.pieces[number]
-            example = f" (first: doc_id {piece['doc_text'][row - self.offsets[number]]})" if self.by_result else ""
+            example = (
+                f" (first: doc_id {piece['doc_text'][row - self.offsets[number]]})"
+                if self.by_result
+                else ""
+            )
             raise DataError(
                 f"{piece.facts['source']}: {count_of(int(clash.sum()), 'row')} give other values for a key that "
                 f"already has some{example}. The key is {' and '.join(self.key_columns)}. Keep one row for each, or "
@@ -183,7 +210,9 @@ class FeatureTable:
         return _scope_hash([piece[SCOPES[name]] for name in self.scope_columns], len(piece["key"]))
 
     def require_keys_in(self, piece: Piece) -> None:
-        needed = {name: SCOPES[name] for name in self.scope_columns} | ({"timestamp": "time"} if self.dated else {})
+        needed = {name: SCOPES[name] for name in self.scope_columns} | (
+            {"timestamp": "time"} if self.dated else {}
+        )
         for column, part in needed.items():
             if part not in piece:
                 raise DataError(
@@ -203,7 +232,12 @@ class FeatureTable:
         keys = combine(scope if self.scope else 0, doc if self.by_result else np.zeros_like(doc))
         by_key = np.argsort(keys)  # searching in order stays in the processor's cache
         keys, time = keys[by_key], self.changes[-1:] if time is None else time[by_key]
-        at = np.searchsorted(self.moments, self._moments(np.searchsorted(self.keys, keys), time), "right") - 1
+        at = (
+            np.searchsorted(
+                self.moments, self._moments(np.searchsorted(self.keys, keys), time), "right"
+            )
+            - 1
+        )
         rows = np.empty(len(keys), np.int64)
         rows[by_key] = np.where((at >= 0) & (self.keys[at] == keys), self.order[at], -1)
         return rows
@@ -230,5 +264,7 @@ def stack(pieces: Sequence[Piece]) -> list[FeatureTable]:
     for piece in pieces:
         for name in piece.facts["text_columns"]:
             if normalise(name) in numeric:
-                raise DataError(f"{piece.facts['source']}: {name} holds text here, and numbers in other rows.")
+                raise DataError(
+                    f"{piece.facts['source']}: {name} holds text here, and numbers in other rows."
+                )
     return [FeatureTable(members) for _, members in groups]

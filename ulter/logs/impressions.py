@@ -21,7 +21,11 @@ class Impressions:
         ranked = np.sort(keys)
         repeated = ranked[1:][ranked[1:] == ranked[:-1]]
         # Few impressions span pieces, so only their fragments need matching and comparing.
-        self.spanning = np.flatnonzero(pd.Series(keys).isin(repeated)) if len(repeated) else np.zeros(0, np.int64)
+        self.spanning = (
+            np.flatnonzero(pd.Series(keys).isin(repeated))
+            if len(repeated)
+            else np.zeros(0, np.int64)
+        )
         code, distinct = pd.factorize(keys[self.spanning])
         head = self.spanning[first_of(code, len(distinct))][code]
         self.is_first = np.ones(len(keys), bool)
@@ -34,7 +38,10 @@ class Impressions:
     def stacked(self, name: str) -> Array:
         dtype = next(piece[name].dtype for piece in self.pieces if name in piece)
         return np.concatenate(
-            [piece[name] if name in piece else np.zeros(len(piece["key"]), dtype) for piece in self.pieces]
+            [
+                piece[name] if name in piece else np.zeros(len(piece["key"]), dtype)
+                for piece in self.pieces
+            ]
         )
 
     def column(self, name: str) -> Array:
@@ -69,7 +76,11 @@ class Impressions:
 
     def irregular(self) -> Array:
         """The impressions whose page is not known until their rows are joined and repeats are dropped."""
-        return np.unique(self.of_fragment[np.concatenate([self.spanning, np.flatnonzero(self.stacked("repeats"))])])
+        return np.unique(
+            self.of_fragment[
+                np.concatenate([self.spanning, np.flatnonzero(self.stacked("repeats"))])
+            ]
+        )
 
     def pages(self, keys: Iterable[Array], apart: Array) -> tuple[Array, Array]:
         """Each impression's page, and one impression for each page.

@@ -7,7 +7,10 @@ from ulter.compilation import kernel
 
 SWAP, SHUFFLE, EXPLORE = 1, 2, 3
 SHARED_POSITION, NO_ORIGINAL, NOT_A_PERMUTATION, BAD_EXPLORE = 1, 2, 3, 4
-CUT_SHORT, SHIFTED = 5, 6  # results came from below the last row; in the second, each from one place lower than a row
+CUT_SHORT, SHIFTED = (
+    5,
+    6,
+)  # results came from below the last row; in the second, each from one place lower than a row
 
 
 @kernel()
@@ -27,7 +30,9 @@ def _sort_by_position(rows: Array, outcomes: Array, first: int, end: int) -> Non
 
 
 @kernel()
-def hash_pages(rows: Array, outcomes: Array, length: Array, candidate_key: Array) -> tuple[Array, Array]:
+def hash_pages(
+    rows: Array, outcomes: Array, length: Array, candidate_key: Array
+) -> tuple[Array, Array]:
     """Sort each fragment by position. Returns a hash of what it shows where, and whether a position repeats."""
     key, repeats, first = np.zeros(len(length), np.uint64), np.zeros(len(length), np.bool_), 0
     for fragment in range(len(length)):
@@ -74,7 +79,9 @@ def _deduplicate(rows: Array, outcomes: Array) -> tuple[int, int]:
 
 
 @kernel()
-def _settle_ranks(rows: Array, kind: int, candidate_count: int, depth: int, mark: Array, stamp: int) -> int:
+def _settle_ranks(
+    rows: Array, kind: int, candidate_count: int, depth: int, mark: Array, stamp: int
+) -> int:
     """Fill in the ranker's own order where the design implies it; return the fault, if any."""
     known = 0
     for row in rows:
@@ -98,17 +105,31 @@ def _settle_ranks(rows: Array, kind: int, candidate_count: int, depth: int, mark
     below, lead = 0, 0
     for row in rows:
         rank = row["logged_rank"]
-        never_loaded = rank > last and (rank <= drawn_from or not drawn_from) and mark[rank] != -2 - stamp
+        never_loaded = (
+            rank > last and (rank <= drawn_from or not drawn_from) and mark[rank] != -2 - stamp
+        )
         if rank < 0 or not (mark[rank] == stamp or never_loaded):
             return NOT_A_PERMUTATION
         mark[rank] = -2 - stamp  # taken
         below, lead = below + never_loaded, lead + rank - row["position"]
-    return 0 if not below else SHIFTED if mark[rows[0]["position"]] == stamp and lead == len(rows) else CUT_SHORT
+    return (
+        0
+        if not below
+        else SHIFTED
+        if mark[rows[0]["position"]] == stamp and lead == len(rows)
+        else CUT_SHORT
+    )
 
 
 @kernel()
 def tidy(
-    rows: Array, outcomes: Array, start: Array, length: Array, kind: Array, candidate_count: Array, depth: Array
+    rows: Array,
+    outcomes: Array,
+    start: Array,
+    length: Array,
+    kind: Array,
+    candidate_count: Array,
+    depth: Array,
 ) -> tuple[Array, Array]:
     """Order each page by position and drop repeated rows. Returns its fault, and the position if that is shared."""
     mark = np.full(2**15, -1, np.int64)
@@ -121,7 +142,12 @@ def tidy(
             fault[page] = SHARED_POSITION
         else:
             fault[page] = _settle_ranks(
-                rows[first : first + length[page]], kind[page], candidate_count[page], depth[page], mark, page
+                rows[first : first + length[page]],
+                kind[page],
+                candidate_count[page],
+                depth[page],
+                mark,
+                page,
             )
     return fault, shared
 
@@ -150,7 +176,11 @@ def collect_items(
     rows: Array, start: Array, length: Array, list_of: Array, candidates: int, item_candidate: Array
 ) -> Array:
     """Gather each list's candidates, in order, from pages that come sorted by list. Returns list offsets."""
-    offsets, latest, items = np.zeros(list_of[-1] + 2, np.int64), np.full(candidates, -1, np.int32), 0
+    offsets, latest, items = (
+        np.zeros(list_of[-1] + 2, np.int64),
+        np.full(candidates, -1, np.int32),
+        0,
+    )
     for page, code in enumerate(list_of):
         for row in rows[start[page] : start[page] + length[page]]:
             if latest[row["item"]] != code:

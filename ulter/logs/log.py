@@ -39,8 +39,12 @@ from ulter.tally import Tally
 
 PAGES_AT_A_TIME = 50_000
 DEPTH_SAMPLE_ROWS = 2_000_000
-STRAY_CLICKS = 0.0002  # of all clicks; so few at one place are a robot's, and do not show that people see it
-USUAL_LISTS = 0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
+STRAY_CLICKS = (
+    0.0002  # of all clicks; so few at one place are a robot's, and do not show that people see it
+)
+USUAL_LISTS = (
+    0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
+)
 
 
 class Rows(NamedTuple):
@@ -76,7 +80,9 @@ def number_lists(
     # Without an explore slot, any one page shows the whole of its list.
     samples = np.argsort(list_of) if explores else first_of(list_of, len(distinct))
     item_candidate = np.empty(int(length[samples].sum()), np.int32)
-    offsets = kernels.collect_items(rows, start[samples], length[samples], list_of[samples], candidates, item_candidate)
+    offsets = kernels.collect_items(
+        rows, start[samples], length[samples], list_of[samples], candidates, item_candidate
+    )
     kernels.number_items(rows, start, length, list_of, offsets, item_candidate)
     return {
         "pages": pages,
@@ -103,7 +109,9 @@ class ClickLog:
     labels: dict[str, list[str]]  # the names behind each segment column's codes
     has_conversions: bool  # whether any file records them
     sales: Sales | None  # None unless some conversion has a value
-    lacking: dict[str, str]  # for "conversion" and "value": a file that does not record it, if there is one
+    lacking: dict[
+        str, str
+    ]  # for "conversion" and "value": a file that does not record it, if there is one
     has_unseen: bool  # whether in_view is 0 anywhere
     cut_short: bool  # whether some pages end before their shuffle does, as the rest never loaded
     feature_coverage: float
@@ -189,7 +197,11 @@ class ClickLog:
     @property
     def versions(self) -> Array:
         """Which registered version ordered each impression: 0 for none, and -1 for one whose number is unknown."""
-        return self["model_version"] if "model_version" in self else np.zeros(self.impressions, np.int32)
+        return (
+            self["model_version"]
+            if "model_version" in self
+            else np.zeros(self.impressions, np.int32)
+        )
 
     def with_versions(self, versions: Array) -> "ClickLog":
         column = np.zeros(len(self.columns["key"]), np.int32)
@@ -199,7 +211,9 @@ class ClickLog:
     @property
     def lists(self) -> Array:
         """Each impression's list, as a place in `items.offsets` and in a Feedback's arrays by list."""
-        return (np.cumsum(self._used("list", len(self.list_keys)), dtype=np.int32) - 1).take(self["list"])
+        return (np.cumsum(self._used("list", len(self.list_keys)), dtype=np.int32) - 1).take(
+            self["list"]
+        )
 
     def features_of(self, candidates: Array) -> Array:
         """(candidates, feature_names) in float32. NaN is a missing value, and a category is a code."""
@@ -245,7 +259,9 @@ class ClickLog:
     @property
     def features_are_fixed(self) -> bool:
         """Whether a result has the same features whenever its query shows it."""
-        changing = any(table.dated or table.scope == "impression_id" for table in self.candidates.tables)
+        changing = any(
+            table.dated or table.scope == "impression_id" for table in self.candidates.tables
+        )
         return not changing and not any(self.features_by_file)
 
     @property
@@ -257,7 +273,9 @@ class ClickLog:
     def period(self) -> str:
         if "time" not in self or not self.impressions:
             return "undated"
-        first, last = (datetime.fromtimestamp(at / 1e6, UTC) for at in (self["time"].min(), self["time"].max()))
+        first, last = (
+            datetime.fromtimestamp(at / 1e6, UTC) for at in (self["time"].min(), self["time"].max())
+        )
         return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
 
     def segment(self, name: str | None) -> tuple[Array, list[str]]:
@@ -321,9 +339,18 @@ class ClickLog:
             used = distinct // len(step_starts)
             columns["page"] = page.astype(np.int32)
         length = self.pages.length[used]
-        pages = Pages(self.scratch.empty((int(length.sum()),), self.pages.rows.dtype), offsets_of(length)[:-1], length)
+        pages = Pages(
+            self.scratch.empty((int(length.sum()),), self.pages.rows.dtype),
+            offsets_of(length)[:-1],
+            length,
+        )
         order = kernels.copy_by_order(
-            self.pages.rows, self.pages.start[used], length, self.item_candidate, self.explores, pages.rows
+            self.pages.rows,
+            self.pages.start[used],
+            length,
+            self.item_candidate,
+            self.explores,
+            pages.rows,
         )
         results = self.list_keys[columns["list"]]
         queries = columns.get("query_id", results)
@@ -343,7 +370,9 @@ class ClickLog:
         keys = np.where(self.queries > 0, self.queries, keys) if by == "query" else keys
         return self.select(lowest_share(combine(keys, Salt.SAMPLE), rows / size))
 
-    def split(self, holdout: float = 0.2, *, max_days: float | None = None) -> tuple["ClickLog", "ClickLog"]:
+    def split(
+        self, holdout: float = 0.2, *, max_days: float | None = None
+    ) -> tuple["ClickLog", "ClickLog"]:
         """The past and the latest `holdout` share of impressions, which spans at most `max_days`."""
         if not 0 < holdout < 1:
             raise SettingsError(f"holdout must be between 0 and 1, not {holdout}.")
@@ -376,12 +405,16 @@ class ClickLog:
 
     def _ages(self) -> Array:
         if "time" not in self:
-            raise SettingsError("window_days and half_life_days need a timestamp column in the log.")
+            raise SettingsError(
+                "window_days and half_life_days need a timestamp column in the log."
+            )
         return (self["time"].max() - self["time"]) / DAY
 
     def rows(self, impressions: slice = slice(None)) -> Rows:
         """The rows of these impressions; of all by default, so take a `sample` of a large log first."""
-        length, page, start = (self.columns[name][self.chosen[impressions]] for name in ("length", "page", "start"))
+        length, page, start = (
+            self.columns[name][self.chosen[impressions]] for name in ("length", "page", "start")
+        )
         rows = self.pages.rows.take(ranges(self.pages.start[page], length))
         outcomes = self.outcomes[ranges(start, length)]
         return Rows(
@@ -406,7 +439,9 @@ class ClickLog:
         whole, deepest = self.whole, 1
         pages = np.unique(whole["page"][whole.randomised])
         for part in blocks(len(pages), PAGES_AT_A_TIME):
-            rows = self.pages.rows.take(ranges(self.pages.start[pages[part]], self.pages.length[pages[part]]))
+            rows = self.pages.rows.take(
+                ranges(self.pages.start[pages[part]], self.pages.length[pages[part]])
+            )
             moved = rows["position"][rows["position"] != rows["logged_rank"]]
             deepest = max(deepest, int(moved.max(initial=1)))
         return deepest
@@ -424,7 +459,9 @@ class ClickLog:
     @cached_property
     def _shown_items(self) -> Array:
         shown = np.zeros(len(self.item_candidate), bool)
-        sums.mark_items(self.pages, np.flatnonzero(self._used("page", len(self.pages.start))), shown)
+        sums.mark_items(
+            self.pages, np.flatnonzero(self._used("page", len(self.pages.start))), shown
+        )
         return shown
 
     @cached_property
@@ -436,7 +473,11 @@ class ClickLog:
     def items(self) -> Items:
         ends = self.item_places[self.list_offsets[1:] - 1] + 1
         lists = np.flatnonzero(np.diff(ends, prepend=0))
-        return Items(self.item_candidate[self._shown_items], np.concatenate([[0], ends[lists]]), self.list_keys[lists])
+        return Items(
+            self.item_candidate[self._shown_items],
+            np.concatenate([[0], ends[lists]]),
+            self.list_keys[lists],
+        )
 
     def items_of(self, part: "ClickLog") -> Array:
         """The place among these items of each item of `part`, a selection from this log."""

@@ -68,7 +68,9 @@ class Piece:
         mapped = pa.memory_map(part.path)
         if part.dtype is None:
             return pa.ipc.open_file(mapped).get_batch(0)[0]
-        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else part.dtype).reshape(part.shape)
+        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else part.dtype).reshape(
+            part.shape
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self.parts
@@ -92,7 +94,10 @@ class Piece:
     @classmethod
     def load(cls, folder: Path) -> "Piece":
         facts, stored = json.loads((folder / "facts.json").read_text())
-        return cls(facts, {name: Stored(f"{folder}/{file}", *layout) for name, (file, *layout) in stored.items()})
+        return cls(
+            facts,
+            {name: Stored(f"{folder}/{file}", *layout) for name, (file, *layout) in stored.items()},
+        )
 
 
 def click_pieces(
@@ -126,7 +131,10 @@ def disagreement(place: str, name: str, count: int, example: str) -> DataError:
 def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     impression, doc = rows.texts["impression_id"], rows.texts["doc_id"]
     fragment, size = impression.codes, len(impression.distinct)
-    parts: dict[str, Array | pa.Array] = {"key": impression.hashes(), "impression_text": impression.distinct}
+    parts: dict[str, Array | pa.Array] = {
+        "key": impression.hashes(),
+        "impression_text": impression.distinct,
+    }
 
     def per_impression(name: str, column: Array) -> Array:
         value, differs = agreed(column, fragment, size)
@@ -146,7 +154,9 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
             parts[name] = per_impression(name, hashes[words.codes])
     if "user_id" in rows.texts:
         # Among many users some share the short hash above, and a join must not give one another's features.
-        parts["user_key"] = per_impression("user_id", rows.texts["user_id"].hashes()[rows.texts["user_id"].codes])
+        parts["user_key"] = per_impression(
+            "user_id", rows.texts["user_id"].hashes()[rows.texts["user_id"].codes]
+        )
     for name in ("shuffle_depth", "candidate_count"):
         if name in rows.numbers:
             parts[name] = per_impression(name, np.nan_to_num(rows.numbers[name]).astype(np.int32))
@@ -167,7 +177,9 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         parts["time"] = np.full(size, np.iinfo(np.int64).max)
         np.minimum.at(parts["time"], fragment, rows.times)
 
-    query = parts["query_id"][fragment] if "query_id" in parts else np.zeros(len(fragment), np.uint64)
+    query = (
+        parts["query_id"][fragment] if "query_id" in parts else np.zeros(len(fragment), np.uint64)
+    )
     doc_hash = doc.hashes()[doc.codes]
     content = content_hashes(rows.features)
     key = identity = combine(query, doc_hash) + content
@@ -184,12 +196,18 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "features": np.ascontiguousarray(rows.features.matrix[first]),
     }
     if "first_stage_position" in rows.numbers:
-        parts["candidate_first_stage"] = first_stage[first]  # on the file's own base; -1 where unknown
+        parts["candidate_first_stage"] = first_stage[
+            first
+        ]  # on the file's own base; -1 where unknown
     if "query_id" in rows.texts:
-        parts["candidate_query_text"] = rows.texts["query_id"].distinct.take(rows.texts["query_id"].codes[first])
+        parts["candidate_query_text"] = rows.texts["query_id"].distinct.take(
+            rows.texts["query_id"].codes[first]
+        )
 
     parts |= _encode_rows(rows, candidate, distinct)
-    parts["page"] = combine(parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0))
+    parts["page"] = combine(
+        parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0)
+    )
     facts: Facts = {
         "source": rows.batch.source,
         "recorded": rows.batch.recorded_features is not None,
@@ -213,17 +231,34 @@ def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dic
     encoded = np.empty(len(fragment), ROW)
     encoded["item"], encoded["position"] = candidate, numbers["position"]
     encoded["logged_rank"] = np.fmax(numbers.get("original_position", -1), -1)
-    clicked, worth = numbers["click"] == 1, np.nan_to_num(numbers.get("conversion_value", np.zeros(1)))
+    clicked, worth = (
+        numbers["click"] == 1,
+        np.nan_to_num(numbers.get("conversion_value", np.zeros(1))),
+    )
     converted = numbers["conversion"] == 1 if "conversion" in numbers else worth > 0
     # Whatever the flag says, a result that was clicked came onto the screen.
     unseen = (numbers.get("in_view", 1) == 0) & ~clicked & ~converted
-    outcomes = clicked * np.uint8(CLICKED) | converted * np.uint8(CONVERTED) | unseen * np.uint8(UNSEEN)
+    outcomes = (
+        clicked * np.uint8(CLICKED) | converted * np.uint8(CONVERTED) | unseen * np.uint8(UNSEEN)
+    )
     sold = np.flatnonzero(converted & (worth > 0))
-    sales = {"sale_fragment": fragment[sold], "sale_position": encoded["position"][sold], "sale_value": worth[sold]}
-    sales["unvalued"] = np.array([np.count_nonzero(converted & np.isnan(numbers.get("conversion_value", 0.0)))])
+    sales = {
+        "sale_fragment": fragment[sold],
+        "sale_position": encoded["position"][sold],
+        "sale_value": worth[sold],
+    }
+    sales["unvalued"] = np.array(
+        [np.count_nonzero(converted & np.isnan(numbers.get("conversion_value", 0.0)))]
+    )
     if (fragment[1:] < fragment[:-1]).any():
         order = np.argsort(fragment, kind="stable")
         encoded, outcomes = encoded[order], outcomes[order]
     length = np.bincount(fragment).astype(np.int32)
     page, repeats = kernels.hash_pages(encoded, outcomes, length, candidate_key)
-    return {"rows": encoded, "outcomes": outcomes, "length": length, "page": page, "repeats": repeats} | sales
+    return {
+        "rows": encoded,
+        "outcomes": outcomes,
+        "length": length,
+        "page": page,
+        "repeats": repeats,
+    } | sales

@@ -20,12 +20,18 @@ from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.tables.batches import Source, name_of, sources_of
 
 
-def read_files(files: Tables, log_format: LogFormat = as_tables, *, whole: bool = False) -> ClickLog:
+def read_files(
+    files: Tables, log_format: LogFormat = as_tables, *, whole: bool = False
+) -> ClickLog:
     """Unless these are the `whole` of what the settings describe, a setting may name something in other files."""
     with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
         tables = log_format(files, Shelf(Path(folder)))
-        clicks = [piece for source in tables.clicks for piece in click_pieces(source, tables.options)]
-        features = [piece for source in tables.features for piece in feature_pieces(source, tables.options)]
+        clicks = [
+            piece for source in tables.clicks for piece in click_pieces(source, tables.options)
+        ]
+        features = [
+            piece for source in tables.features for piece in feature_pieces(source, tables.options)
+        ]
     return assemble(
         clicks,
         features,
@@ -102,14 +108,18 @@ def read_log(
         list_separator=list_separator,
     )
     if click_events is not None and normalise(format) not in ("table", "joined"):
-        raise SettingsError(f"click_events goes with a table of what was shown, not with format {format!r}.")
+        raise SettingsError(
+            f"click_events goes with a table of what was shown, not with format {format!r}."
+        )
     if query and (not is_address(clicks) or is_object_store(clicks)):
         raise SettingsError("query goes with a database's address, such as postgresql://host/shop.")
     with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
 
         def sources(given: Any, label: str, sql: str | None = None) -> list[Source]:
             return (
-                fetch(given, sql, Path(tempfile.mkdtemp(dir=folder))) if is_address(given) else sources_of(given, label)
+                fetch(given, sql, Path(tempfile.mkdtemp(dir=folder)))
+                if is_address(given)
+                else sources_of(given, label)
             )
 
         files = Tables(sources(clicks, "clicks", query), sources(features, "features"), options)

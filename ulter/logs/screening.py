@@ -32,17 +32,27 @@ def screened(log: ClickLog) -> ClickLog:
     if "user_id" in log:
         shared = np.isin(log["user_id"], hash_text(shared_spellings()).astype(np.uint32))
         log = replace(log, columns=log.columns | {"user_id": np.where(shared, 0, log["user_id"])})
-    rules = ((WRONG_CLOCK, _misdated), (CLICKS_EVERYTHING, _greedy), (BUSY_AND_UNLIKE, _busy_and_unlike))
+    rules = (
+        (WRONG_CLOCK, _misdated),
+        (CLICKS_EVERYTHING, _greedy),
+        (BUSY_AND_UNLIKE, _busy_and_unlike),
+    )
     for reason, rule in rules:
         aside = rule(log)
         if aside.any() and log["clicks"][~aside].any():
             dropped = log.select(aside)
-            count = len(dropped) if log.accounting.unit == "rows" else dropped.impressions + dropped.clicks
+            count = (
+                len(dropped)
+                if log.accounting.unit == "rows"
+                else dropped.impressions + dropped.clicks
+            )
             # Every site has bots. Many wrong clocks mean a broken logger, or a pause that the rule mistook.
             accounting = log.accounting.setting_aside(reason, count, harmless=reason != WRONG_CLOCK)
             sound = log.sound.copy()
             sound[dropped.chosen] = False
-            log = replace(log.select(~aside), accounting=accounting, columns=log.columns | {"sound": sound})
+            log = replace(
+                log.select(~aside), accounting=accounting, columns=log.columns | {"sound": sound}
+            )
     return log
 
 
@@ -57,11 +67,15 @@ def _misdated(log: ClickLog) -> Array:
     day = log["time"] // DAY
     traffic = pd.Series(log.weights, dtype=float).groupby(day).sum()
     days, counts = traffic.index.to_numpy(), traffic.to_numpy()
-    usual = float(np.quantile(counts, 0.5, weights=counts, method="inverted_cdf"))  # the median impression's day
+    usual = float(
+        np.quantile(counts, 0.5, weights=counts, method="inverted_cdf")
+    )  # the median impression's day
     last = _last_sound_day(days, counts, usual)
     first = -_last_sound_day(-days[::-1], counts[::-1], usual)
     far = (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
-    return far & (log["recorded"] == 0) if "recorded" in log else far  # the service's clock is no visitor's
+    return (
+        far & (log["recorded"] == 0) if "recorded" in log else far
+    )  # the service's clock is no visitor's
 
 
 def _last_sound_day(days: Array, counts: Array, usual: float) -> int:
@@ -77,7 +91,9 @@ def _greedy(log: ClickLog) -> Array:
     clicks, shown = log["clicks"], log["length"]
     if "user_id" in log:
         user, known = pd.factorize(log["user_id"])[0], log["user_id"] > 0
-        clicks, shown = (np.where(known, np.bincount(user, count)[user], count) for count in (clicks, shown))
+        clicks, shown = (
+            np.where(known, np.bincount(user, count)[user], count) for count in (clicks, shown)
+        )
     greedy = np.zeros(log.impressions, bool)
     for fewest_clicks, share, times in GREEDY_USERS:
         suspect = greedy | ((clicks >= fewest_clicks) & (clicks >= share * shown))
@@ -126,6 +142,8 @@ def _differ(habits: Array, others: Array) -> bool:
     """Is any habit's mean beyond chance from the others'? A two-sample z-test, with Bonferroni's correction."""
     if len(others) < FEWEST_BUSY_IMPRESSIONS:
         return False
-    variance = np.maximum(habits.var(axis=0), others.var(axis=0)) / len(habits) + others.var(axis=0) / len(others)
+    variance = np.maximum(habits.var(axis=0), others.var(axis=0)) / len(habits) + others.var(
+        axis=0
+    ) / len(others)
     distance = np.abs(habits.mean(axis=0) - others.mean(axis=0)) / np.sqrt(variance + 1e-12)
     return bool(distance.max() > stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1]))

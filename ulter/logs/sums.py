@@ -42,12 +42,16 @@ def count_clicks(outcomes: Array, start: Array, length: Array, bit: int = CLICKE
 
 
 @kernel()
-def find_rows(outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, count: int) -> Array:
+def find_rows(
+    outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, count: int
+) -> Array:
     """The `count` rows that have this bit, where each impression's rows are numbered from its `first_row`."""
     rows, found = np.empty(count + 1, np.int32), 0
     for impression in range(len(start)):
         for place in range(length[impression]):
-            rows[found] = first_row[impression] + place  # kept only if `found` moves on: no branch to mispredict
+            rows[found] = (
+                first_row[impression] + place
+            )  # kept only if `found` moves on: no branch to mispredict
             found += outcomes[start[impression] + place] & bit > 0
     return rows[:count]
 

@@ -47,7 +47,9 @@ def prepare(folder: Path) -> Workspace:
 
 def lesson(workspace: Workspace, version: int | None) -> Lesson:
     """The estimated curve beside the true one, and each ranker's true quality."""
-    from ulter.ops.registry.registry import Registry  # MLflow is slow to load, and `prepare` does not need it
+    from ulter.ops.registry.registry import (
+        Registry,  # MLflow is slow to load, and `prepare` does not need it
+    )
 
     registry = Registry(workspace)
     registered = registry.version(version)
@@ -63,6 +65,8 @@ def lesson(workspace: Workspace, version: int | None) -> Lesson:
     }
     curve = [
         CurvePoint(row.position, float(true), row.propensity, row.low, row.high)
-        for row, true in zip(bias.to_frame().itertuples(), USERS.propensity(bias.positions), strict=True)
+        for row, true in zip(
+            bias.to_frame().itertuples(), USERS.propensity(bias.positions), strict=True
+        )
     ]
     return Lesson(curve, true_quality(models))

@@ -41,12 +41,16 @@ class Plan:
     out_of_reach: list[str]  # sentences that say where they stay
 
 
-def forget(workspace: Workspace, users: Sequence[str], approve: Callable[[Plan], bool]) -> tuple[Plan, bool]:
+def forget(
+    workspace: Workspace, users: Sequence[str], approve: Callable[[Plan], bool]
+) -> tuple[Plan, bool]:
     """The plan, and whether it was approved and carried out. It is an error if the users are still there afterwards."""
     users = [plain_id(composed(user).strip()) for user in users]
     shared = set(users) & {"", *shared_spellings()}
     if shared:
-        raise SettingsError(f"{min(shared)!r} stands for everyone whose id is unknown, and not for one user.")
+        raise SettingsError(
+            f"{min(shared)!r} stands for everyone whose id is unknown, and not for one user."
+        )
     with workspace.lock("run"), workspace.lock("data"):
         with archive_of(Registry(workspace)) as archive:
             erasure = Erasure(archive, users)
@@ -83,13 +87,17 @@ class Erasure:
         self.stored = [source for source in stored if records[source]]
 
         digests = {source.digest for source in self.stored}
-        changed = [version for version, listing in self.listings.items() if digests & set(listing.values())]
+        changed = [
+            version for version, listing in self.listings.items() if digests & set(listing.values())
+        ]
         self.plan = Plan(
             people=len({plain_id(user) for user in self.traces.people}),
             records={source.name: records[source] for source in self.current},
             queries=len(self.traces.queries),
             data_versions=changed,
-            model_versions=[version.number for version in self.models if version.tags["data_version"] in changed],
+            model_versions=[
+                version.number for version in self.models if version.tags["data_version"] in changed
+            ],
             remote=archive.has_remote,
             out_of_reach=self._out_of_reach(),
         )
@@ -107,8 +115,16 @@ class Erasure:
         archive.claim()
         self._remove_derived_files()
         for names_them in (False, True):
-            current = [source for source in self.current if (source.path in self.traces.named_in) == names_them]
-            stored = [source for source in self.stored if (source.path in self.traces.named_in) == names_them]
+            current = [
+                source
+                for source in self.current
+                if (source.path in self.traces.named_in) == names_them
+            ]
+            stored = [
+                source
+                for source in self.stored
+                if (source.path in self.traces.named_in) == names_them
+            ]
             for source in current:
                 assert source.path
                 archive.delete_cached_copy(source.path)
@@ -122,11 +138,19 @@ class Erasure:
         if not places:
             try:
                 users = users_in_log(self.workspace.sources("clicks"), self.options)
-                places = [f"{name} still names them." for name, ids in users if any(map(self._is_theirs, ids))]
+                places = [
+                    f"{name} still names them."
+                    for name, ids in users
+                    if any(map(self._is_theirs, ids))
+                ]
             except (DataError, SettingsError) as error:
                 places = [f"The log cannot be read again to check. {error}"]
         if places:
-            raise DataError(" ".join(["Everything within reach was erased, but the work is not complete.", *places]))
+            raise DataError(
+                " ".join(
+                    ["Everything within reach was erased, but the work is not complete.", *places]
+                )
+            )
 
     def _is_theirs(self, user: str) -> bool:
         return plain_id(user) in self.users
@@ -136,9 +160,17 @@ class Erasure:
 
     def _current_files(self) -> list[Source]:
         """A link to another file of data/ is left out, as that file is rewritten under its own name."""
-        sources = [source for role in ("clicks", "features", "judgments") for source in self.workspace.sources(role)]
+        sources = [
+            source
+            for role in ("clicks", "features", "judgments")
+            for source in self.workspace.sources(role)
+        ]
         real = {source.path for source in sources if not is_linked(self.workspace, source.name)}
-        return [own for own in sources if own.path and (own.path in real or own.path.resolve() not in real)]
+        return [
+            own
+            for own in sources
+            if own.path and (own.path in real or own.path.resolve() not in real)
+        ]
 
     def _stored_files(self) -> list[Source]:
         sources = self.archive.files(self.listings.values())
@@ -154,7 +186,9 @@ class Erasure:
             )
         columns = self.options.id_parts.get("user_id", ())
         if len(columns) > 1 and any(len(id_parts(user)) != len(columns) for user in self.users):
-            raise SettingsError(f"A user's id has {len(columns)} parts here. Give it whole, as '{'|'.join(columns)}'.")
+            raise SettingsError(
+                f"A user's id has {len(columns)} parts here. Give it whole, as '{'|'.join(columns)}'."
+            )
 
     def _out_of_reach(self) -> list[str]:
         places = [
@@ -163,7 +197,9 @@ class Erasure:
         ]
         for folder in versioning.linked_folders(self.workspace):
             places.append(f"{folder} is a link to a folder, which was not searched.")
-        shared = [source for source in self.stored if source.digest in self.archive.needed_by_others]
+        shared = [
+            source for source in self.stored if source.digest in self.archive.needed_by_others
+        ]
         if shared:
             places.append(
                 f"Their records stay in {count_of(len(shared), 'DVC object')} that another folder or workspace "
@@ -181,7 +217,10 @@ class Erasure:
             new_digests[source.digest] = self.archive.add_file(draft) if counts.kept else ""
         versions = {}
         for version in self.plan.data_versions:
-            listing = {name: new_digests.get(digest, digest) for name, digest in self.listings[version].items()}
+            listing = {
+                name: new_digests.get(digest, digest)
+                for name, digest in self.listings[version].items()
+            }
             not_empty = {name: digest for name, digest in listing.items() if digest}
             versions[version] = self.archive.add_version(not_empty, scratch)
         return versions
@@ -193,7 +232,9 @@ class Erasure:
             if not is_linked(workspace, folder):
                 shutil.rmtree(workspace.root / folder, ignore_errors=True)
         data = workspace.root / "data"
-        files = [path for path in workspace.root.glob("exports/labels/*") if is_label_file(path.name)]
+        files = [
+            path for path in workspace.root.glob("exports/labels/*") if is_label_file(path.name)
+        ]
         files += data.rglob(f".*{DRAFT_ENDING}")
         files += filter(_is_abandoned, data.rglob(".ulter-*.parquet.partial"))
         for path in files:

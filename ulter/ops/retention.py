@@ -68,7 +68,9 @@ class Expiry:
     def sentences(self) -> list[str]:
         lines = []
         if self.deleted:
-            lines.append(f"Retention deleted {self.size} ({self.freed_bytes / 1e6:,.1f} MB of DVC's cache).")
+            lines.append(
+                f"Retention deleted {self.size} ({self.freed_bytes / 1e6:,.1f} MB of DVC's cache)."
+            )
         elif self.is_due:
             lines.append(
                 f"Retention waits for a person. It would delete {self.size}, where a usual day has "
@@ -83,7 +85,10 @@ class Expiry:
 
 
 def retain(
-    workspace: Workspace, snapshot: Snapshot, suites: dict[str, Suite], approve: Callable[[Expiry], bool]
+    workspace: Workspace,
+    snapshot: Snapshot,
+    suites: dict[str, Suite],
+    approve: Callable[[Expiry], bool],
 ) -> tuple[Snapshot, Expiry | None]:
     """The version of data/ that is left, and what expired. If anything is due, an invalid log raises its error."""
     registry = Registry(workspace)
@@ -101,7 +106,9 @@ def retain(
     return snapshot, expiry
 
 
-def retain_unattended(workspace: Workspace, snapshot: Snapshot, suites: dict[str, Suite]) -> tuple[Snapshot, list[str]]:
+def retain_unattended(
+    workspace: Workspace, snapshot: Snapshot, suites: dict[str, Suite]
+) -> tuple[Snapshot, list[str]]:
     """As a run does it, with what to tell: only a usual amount is deleted, and bad data does not stop the run here."""
     try:
         snapshot, expiry = retain(workspace, snapshot, suites, lambda expiry: not expiry.is_unusual)
@@ -116,12 +123,16 @@ class Calendar:
     def __init__(self, workspace: Workspace) -> None:
         self.path = workspace.private("retention") / "calendar.json"
         self.options = workspace.settings.read_options()
-        self.reading = json.dumps(asdict(self.options), sort_keys=True)  # other settings may give other dates
+        self.reading = json.dumps(
+            asdict(self.options), sort_keys=True
+        )  # other settings may give other dates
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}
         if stored.get("reading") != self.reading:
             stored = {}
         self.last_day: int | None = stored.get("last_day")  # of the log, at the run before
-        self.files = {digest: ByDay(dict(pairs)) for digest, pairs in stored.get("files", {}).items()}
+        self.files = {
+            digest: ByDay(dict(pairs)) for digest, pairs in stored.get("files", {}).items()
+        }
 
     def learn(self, archive: Archive, sources: list[Source]) -> None:
         """Count these files, and forget all others."""
@@ -144,7 +155,10 @@ class Calendar:
 
     def save(self) -> None:
         files = {digest: list(days.items()) for digest, days in self.files.items()}
-        write_atomically(self.path, json.dumps({"reading": self.reading, "last_day": self.last_day, "files": files}))
+        write_atomically(
+            self.path,
+            json.dumps({"reading": self.reading, "last_day": self.last_day, "files": files}),
+        )
 
 
 def _count_days(days: ByDay, keys: Keys) -> None:
@@ -166,9 +180,13 @@ class Retention:
         self.calendar = Calendar(self.workspace)
         self.listings = archive.versions()
         stored = archive.files(self.listings.values())
-        self.calendar.learn(archive, [source for source in stored if role_of(source.name) == "clicks"])
+        self.calendar.learn(
+            archive, [source for source in stored if role_of(source.name) == "clicks"]
+        )
 
-        self.log_files = {source.name: snapshot.hashes[source.name] for source in snapshot.sources("clicks")}
+        self.log_files = {
+            source.name: snapshot.hashes[source.name] for source in snapshot.sources("clicks")
+        }
         self.log = self.calendar.dated(self.log_files.values())
         self.last_day = _last_real_day(self.log)
         self.expiry: Expiry | None = None
@@ -176,14 +194,18 @@ class Retention:
             return
         self.first_day = self.last_day - (self.workspace.settings.retention.days or 0) + 1
 
-        self.expired = {digest for digest in self.calendar.files if self._has_expired_records(digest)}
+        self.expired = {
+            digest for digest in self.calendar.files if self._has_expired_records(digest)
+        }
         old_names = [name for name, digest in self.log_files.items() if digest in self.expired]
         linked = [name for name in old_names if is_linked(self.workspace, name)]
         self.old_names = [name for name in old_names if name not in linked]
         # Every new version would hold a linked file again, so it is no reason to delete one.
         self.expired -= {self.log_files[name] for name in linked}
         self.old_versions = {
-            version: listing for version, listing in self.listings.items() if self.expired & set(listing.values())
+            version: listing
+            for version, listing in self.listings.items()
+            if self.expired & set(listing.values())
         }
         self.expiry = self._measure(archive, tuple(linked))
 
@@ -192,7 +214,9 @@ class Retention:
 
     def _measure(self, archive: Archive, linked: tuple[str, ...]) -> Expiry:
         deletable: list[Listing] = [
-            listing for version, listing in self.old_versions.items() if version not in archive.needed_by_others
+            listing
+            for version, listing in self.old_versions.items()
+            if version not in archive.needed_by_others
         ]
         # Most versions hold the same records, so each day counts as in the version that has most of it.
         by_day = self.calendar.dated(self.log_files[name] for name in self.old_names)
@@ -222,7 +246,9 @@ class Retention:
         workspace, options = self.workspace, self.calendar.options
         hide_drafts(workspace)
         with workspace.lock("data"):
-            with_undated = [name for name, own in self.log_files.items() if UNDATED in self.calendar.files[own]]
+            with_undated = [
+                name for name, own in self.log_files.items() if UNDATED in self.calendar.files[own]
+            ]
             old_pages = self._old_pages() if with_undated else set()
 
             def stays(keys: Keys) -> Array:
@@ -260,7 +286,10 @@ class Retention:
         """Returns the bytes freed. The listings go last, so that a second try finds what is left."""
         dropped = self.old_versions.keys() - {current.version}
         for model in archive.registry.versions():
-            if model.tags.get("data_version") in dropped and model.tags.get("data_changed") != EXPIRED:
+            if (
+                model.tags.get("data_version") in dropped
+                and model.tags.get("data_changed") != EXPIRED
+            ):
                 archive.registry.tag(model.number, {"data_changed": EXPIRED})
         archive.claim()
         files: set[str] = set()

@@ -15,7 +15,13 @@ from ulter.sources.source import KINDS, Source
 from ulter.sources.tables.batches import sources_of
 
 IGNORED = ("/data/", "/mlruns/", "/reports/", "/exports/", "/.ulter/")
-ROLES = {"click": "clicks", "impression": "clicks", "event": "clicks", "feature": "features", "judg": "judgments"}
+ROLES = {
+    "click": "clicks",
+    "impression": "clicks",
+    "event": "clicks",
+    "feature": "features",
+    "judg": "judgments",
+}
 SETTINGS_TEMPLATE = """\
 # Every setting has a default; docs/settings.md in ulter's repository lists them all.
 # To use one, remove the # before it and before its [section].
@@ -53,7 +59,9 @@ def role_of(name: str) -> str | None:
     top = Path(name).parts[1].lower()
     role = next((role for prefix, role in ROLES.items() if top.startswith(prefix)), None)
     if role is None and Path(name.lower().removesuffix(".gz")).suffix in KINDS:
-        raise DataError(f"{name}: move it into data/clicks/, data/features/ or data/judgments/, or out of data/.")
+        raise DataError(
+            f"{name}: move it into data/clicks/, data/features/ or data/judgments/, or out of data/."
+        )
     return role
 
 
@@ -78,7 +86,9 @@ class Workspace:
             raise SettingsError(f"{root} is a file, and a workspace is a folder.")
         for name in ("data/clicks", "data/features", "mlruns"):
             (root / name).mkdir(parents=True, exist_ok=True)
-        files = {f"expectations/{name}": text for name, text in default_suites().items()} | {"ulter.toml": settings}
+        files = {f"expectations/{name}": text for name, text in default_suites().items()} | {
+            "ulter.toml": settings
+        }
         for name, text in files.items():
             if not (root / name).exists():
                 write_atomically(root / name, text)
@@ -130,4 +140,6 @@ class Workspace:
 
 def default_suites() -> dict[str, str]:
     files = resources.files("ulter.expectations").iterdir()
-    return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith(".json")}
+    return {
+        file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith(".json")
+    }

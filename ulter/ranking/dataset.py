@@ -24,14 +24,23 @@ def sample_lists(feedback: Feedback, items: int) -> Feedback:
     """About `items` items, in whole queries, and in whole lists if a few queries hold everything."""
     for whole_queries in (True, False):
         if len(feedback) > items * 1.1:
-            draw = uniform(combine(feedback.unit if whole_queries else np.arange(len(feedback.unit)), Salt.LIST_SAMPLE))
-            feedback = feedback.take(draw <= np.quantile(draw, items / len(feedback), method="higher"))
+            draw = uniform(
+                combine(
+                    feedback.unit if whole_queries else np.arange(len(feedback.unit)),
+                    Salt.LIST_SAMPLE,
+                )
+            )
+            feedback = feedback.take(
+                draw <= np.quantile(draw, items / len(feedback), method="higher")
+            )
     return feedback
 
 
 def sample_queries(feedback: Feedback, share: float, most_items: int) -> Feedback:
     """The same `share` of the queries from any part of a log."""
-    return sample_lists(feedback.take(uniform(combine(feedback.unit, Salt.LIST_SAMPLE)) <= share), most_items)
+    return sample_lists(
+        feedback.take(uniform(combine(feedback.unit, Salt.LIST_SAMPLE)) <= share), most_items
+    )
 
 
 def of_sampled_queries(log: ClickLog, share: float) -> ClickLog:
@@ -62,7 +71,13 @@ class Dataset:
 
     @classmethod
     def of(
-        cls, log: ClickLog, feedback: Feedback, inputs: list[Input], kind: str, *, pooled: bool = False
+        cls,
+        log: ClickLog,
+        feedback: Feedback,
+        inputs: list[Input],
+        kind: str,
+        *,
+        pooled: bool = False,
     ) -> "Dataset":
         reader = InputReader(inputs, log.candidates)
         sample = preparation_sample(log, feedback)
@@ -113,13 +128,20 @@ class Dataset:
     def confidence(self) -> Array:
         """The weight of each item's corrected relevance. It levels off, so no query drowns the rest."""
         exposure = self.feedback.exposure
-        evidence = np.bincount(self.pair, exposure)[self.pair] if self.pooled else exposure * self.copies
+        evidence = (
+            np.bincount(self.pair, exposure)[self.pair] if self.pooled else exposure * self.copies
+        )
         return exposure / (evidence + np.float32(self.half_exposure))
 
     @cached_property
     def mean_relevance(self) -> float:
         exposure = self.feedback.exposure
-        return max(float((self.feedback.relevance * exposure).sum(dtype=float) / exposure.sum(dtype=float)), 0.0)
+        return max(
+            float(
+                (self.feedback.relevance * exposure).sum(dtype=float) / exposure.sum(dtype=float)
+            ),
+            0.0,
+        )
 
     def centre(self, values: Array) -> Array:
         """Only differences within a list matter to a ranking."""
@@ -133,8 +155,13 @@ class Dataset:
         """The weighted products of the features and of these further columns, all centred within lists."""
         offsets, total = self.feedback.offsets, 0
         for run in runs_of(np.diff(offsets), 50_000):
-            items, local = slice(offsets[run.start], offsets[run.stop]), offsets[run.start : run.stop + 1]
-            X = np.column_stack([self.X[items], *(column[items] for column in columns)]).astype(float, copy=False)
+            items, local = (
+                slice(offsets[run.start], offsets[run.stop]),
+                offsets[run.start : run.stop + 1],
+            )
+            X = np.column_stack([self.X[items], *(column[items] for column in columns)]).astype(
+                float, copy=False
+            )
             weight = self.confidence[items].astype(float)
             members = sp.csr_array((weight, np.arange(len(X)), local - local[0]))
             sums = (members @ X) / np.sqrt(np.maximum(members.sum(axis=1), 1e-300))[:, None]
@@ -146,9 +173,15 @@ class Dataset:
         """By list, its part in the correlation of these scores with corrected relevance."""
         scores = self.centre(scores)
         scale = np.sqrt((self.confidence @ scores**2) * (self.confidence @ self.target**2))
-        return np.bincount(self.feedback.list_of, self.confidence * scores * self.target) / max(scale, 1e-300)
+        return np.bincount(self.feedback.list_of, self.confidence * scores * self.target) / max(
+            scale, 1e-300
+        )
 
     def dcg(self, scores: Array) -> float:
         """Corrected DCG@10 for an impression."""
         feedback = self.feedback
-        return float(np.average(dcg(scores, feedback.relevance, feedback.offsets), weights=feedback.impressions))
+        return float(
+            np.average(
+                dcg(scores, feedback.relevance, feedback.offsets), weights=feedback.impressions
+            )
+        )

@@ -30,13 +30,21 @@ class Pairs(NamedTuple):
     def of(cls, data: Dataset, scores: Array, half_exposure: float) -> "Pairs":
         """`scores` are in units of relevance, and `half_exposure` is k."""
         feedback, pair = data.feedback, data.pair
-        residual, no_query = feedback.relevance - scores, data.candidates.query[feedback.candidate] == 0
+        residual, no_query = (
+            feedback.relevance - scores,
+            data.candidates.query[feedback.candidate] == 0,
+        )
         residual -= np.average(residual, weights=data.confidence)
         if no_query.any():  # then only the list tells an easy search from a good result
-            residual = np.where(no_query, centred(residual, feedback.list_of, feedback.exposure), residual)
+            residual = np.where(
+                no_query, centred(residual, feedback.list_of, feedback.exposure), residual
+            )
         exposure = np.bincount(pair, feedback.exposure)
         residual = np.bincount(pair, feedback.exposure * residual) / np.maximum(exposure, 1e-300)
-        candidate, weight = feedback.candidate[first_of(pair, len(exposure))], exposure / (exposure + half_exposure)
+        candidate, weight = (
+            feedback.candidate[first_of(pair, len(exposure))],
+            exposure / (exposure + half_exposure),
+        )
         query = pd.factorize(data.candidates.query[candidate])[0]
         level = np.bincount(query, weight * residual) / (np.bincount(query, weight) + LEVEL_PRIOR)
         return cls(candidate, weight, residual - level[query])
@@ -69,17 +77,27 @@ def category_effects(
     for name in names:
         codes = data.candidates.features[pairs.candidate, data.candidates.names.index(name)]
         index, words = words_of(data.candidates, name, codes)
-        with_input = {item.get("level") for item in data.preparation.inputs if item["feature"] == name}
-        held = [(word, value) for word, text in enumerate(words) for value in sorted(members(text) - with_input)]
+        with_input = {
+            item.get("level") for item in data.preparation.inputs if item["feature"] == name
+        }
+        held = [
+            (word, value)
+            for word, text in enumerate(words)
+            for value in sorted(members(text) - with_input)
+        ]
         if not held:
             continue
         column, values = pd.factorize(np.array([value for _, value in held], object))
-        by_word = sp.csr_array((np.ones(len(held)), ([word for word, _ in held], column)), (len(words), len(values)))
+        by_word = sp.csr_array(
+            (np.ones(len(held)), ([word for word, _ in held], column)), (len(words), len(values))
+        )
         membership = one_hot(index, len(words)) @ by_word
         effects = group_effects(membership, pairs)
         effects[np.argsort(-(effects**2) * (pairs.weight @ membership), kind="stable")[most:]] = 0
         if effects.any():
-            found[name] = dict(zip(values[effects != 0].tolist(), effects[effects != 0].tolist(), strict=True))
+            found[name] = dict(
+                zip(values[effects != 0].tolist(), effects[effects != 0].tolist(), strict=True)
+            )
             pairs = pairs._replace(residual=pairs.residual - membership @ effects)
     return found, pairs
 
@@ -91,7 +109,11 @@ def open_categories(data: Dataset, names: list[str]) -> list[str]:
     return [
         name
         for name in names
-        if any((name, value) not in with_input for word in levels.get(name, ()) for value in members(word))
+        if any(
+            (name, value) not in with_input
+            for word in levels.get(name, ())
+            for value in members(word)
+        )
     ]
 
 

@@ -42,7 +42,9 @@ class Preparation:
             if len(known) and known[0] < known[-1]:
                 varying.append(index)
                 shapes.append(
-                    _steps(known) if kind == "quantile" and inputs[index].get("view") != "log" else _standard(known)
+                    _steps(known)
+                    if kind == "quantile" and inputs[index].get("view") != "log"
+                    else _standard(known)
                 )
             else:
                 shapes.append(
@@ -60,7 +62,10 @@ class Preparation:
 
     def transform(self, matrix: Array) -> Array:
         prepared = np.empty((len(matrix), self.width), np.float32)
-        shapes, varying = [self.shapes[index] for index in self.varying], np.array(self.varying, np.int64)
+        shapes, varying = (
+            [self.shapes[index] for index in self.varying],
+            np.array(self.varying, np.int64),
+        )
         stepped = np.flatnonzero(["edges" in shape for shape in shapes])
         edges, values = np.full((2, len(stepped), BINS), np.nan, np.float32)
         for row, shape in enumerate(shapes[column] for column in stepped):
@@ -70,7 +75,11 @@ class Preparation:
         for column, (index, shape) in enumerate(zip(self.varying, shapes, strict=True)):
             if "slope" in shape:
                 low, high = shape["range"]
-                x = matrix[:, index].astype(float).clip(low - REACH * (high - low), high + REACH * (high - low))
+                x = (
+                    matrix[:, index]
+                    .astype(float)
+                    .clip(low - REACH * (high - low), high + REACH * (high - low))
+                )
                 prepared[:, column] = np.nan_to_num((x - shape["centre"]) * shape["slope"])
         prepared[:, len(self.varying) :] = np.isnan(matrix[:, self.flagged])
         return prepared
@@ -99,11 +108,15 @@ def median(column: Array) -> float:
 
 
 @kernel()
-def _look_up(matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array, places: Array) -> None:
+def _look_up(
+    matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array, places: Array
+) -> None:
     for row in range(len(matrix)):
         for index, column in enumerate(columns):
             x, passed = matrix[row, column], 0
-            for edge in range(edges.shape[1]):  # counting is vectorised, where a search would branch
+            for edge in range(
+                edges.shape[1]
+            ):  # counting is vectorised, where a search would branch
                 passed += edges[index, edge] <= x
             prepared[row, places[index]] = values[index, passed] if x == x else 0.0
 
@@ -116,7 +129,11 @@ def _standard(known: Array) -> Term:
     """
     real = _without_sentinels(known)
     if len(real) == len(known):
-        return {"slope": 1 / known.std(), "centre": float(known.mean()), "range": known[[0, -1]].tolist()}
+        return {
+            "slope": 1 / known.std(),
+            "centre": float(known.mean()),
+            "range": known[[0, -1]].tolist(),
+        }
     held = known.clip(real[0] - real.std(), real[-1] + real.std())
     edges = _steps(known)["edges"]
     bins = np.searchsorted(edges, known, "right")
@@ -145,4 +162,7 @@ def _steps(known: Array) -> Term:
     edges = np.where(edges > below, edges, above.astype(np.float32))
     counts = np.bincount(np.searchsorted(edges, known, "right"))
     values = np.cumsum(counts) - counts / 2 - len(known) / 2
-    return {"edges": edges.tolist(), "values": (values / np.sqrt(np.average(values**2, weights=counts))).tolist()}
+    return {
+        "edges": edges.tolist(),
+        "values": (values / np.sqrt(np.average(values**2, weights=counts))).tolist(),
+    }

@@ -37,7 +37,9 @@ from ulter.state.correction import Correction
 SOLVED = ("svm", "naive")  # by the solver, which can start from an earlier model
 UNCORRECTED = ("naive", "position")  # they need no curve, and so have no relevance to remember
 TUNED_BESIDE = {"svm": ["svm", "naive"], "trees": ["linear", "trees"]}
-WIDEST_FOR_THE_SOLVER = 200  # columns; past this `auto` leaves it out, as its Newton steps cost their square
+WIDEST_FOR_THE_SOLVER = (
+    200  # columns; past this `auto` leaves it out, as its Newton steps cost their square
+)
 MOST_EFFECTS = 500  # for each category: a search engine needs one feature for each
 WARM_START_ITEMS = 5000
 SPARSE_SAMPLE_CELLS = 10_000_000
@@ -91,7 +93,9 @@ def train(
     counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
     counted.require_to_learn(log)
     if counted.value and learner == "position":
-        raise SettingsError('learner="position" learns the chance of a click or a conversion, and not a value.')
+        raise SettingsError(
+            'learner="position" learns the chance of a click or a conversion, and not a value.'
+        )
     correction = _correction(log, click_model, counted)
     untamed, log = log, correction.with_tamed_values(log)
     fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}
@@ -111,8 +115,13 @@ def train(
     if not has_features:
         plain = Form("linear", inputs=[], terms=[])
     elif learner == "position":
-        inputs, no_terms = data.preparation.inputs, data.preparation.terms(np.zeros(data.preparation.width))
-        plain = Form(learner, inputs, no_terms, position_trees(log, inputs, counted, half_life_days, seed))
+        inputs, no_terms = (
+            data.preparation.inputs,
+            data.preparation.terms(np.zeros(data.preparation.width)),
+        )
+        plain = Form(
+            learner, inputs, no_terms, position_trees(log, inputs, counted, half_life_days, seed)
+        )
     else:
         name, setting, trials = _tuned(data, log, corrected, learner, options)
         plain = _fitted(data, name, setting, replace(options, start=_projected(warm_start, data)))
@@ -124,7 +133,9 @@ def train(
     with_context = None
     if wants_context:
         with one_blas_thread():
-            training = ContextTraining(untamed, correction, plain, names, preparation, half_life_days, options)
+            training = ContextTraining(
+                untamed, correction, plain, names, preparation, half_life_days, options
+            )
             with_context = training.form()
         del training  # it holds a copy of every impression
     return Ranker(
@@ -171,9 +182,16 @@ def _sparse(log: ClickLog, names: list[str]) -> list[str]:
 
 
 def _check(
-    log: ClickLog, bias: Bias | None, learner: Any, preparation: str, C: float | None, clip: float | None
+    log: ClickLog,
+    bias: Bias | None,
+    learner: Any,
+    preparation: str,
+    C: float | None,
+    clip: float | None,
 ) -> None:
-    is_regressor = hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
+    is_regressor = (
+        hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
+    )
     if not is_regressor and learner not in ("auto", *LEARNERS, "position"):
         raise SettingsError(
             f"learner must be auto, {', '.join(LEARNERS)}, position, or an object with fit and predict."
@@ -183,7 +201,9 @@ def _check(
     if (C is not None and not C > 0) or (clip is not None and not 0 <= clip <= 1):
         raise SettingsError("C must be positive, and clip between 0 and 1.")
     if bias is None and learner not in UNCORRECTED:
-        raise SettingsError(f'learner="{learner}" needs a bias: from ulter.calibrate, or ulter.Bias.assume.')
+        raise SettingsError(
+            f'learner="{learner}" needs a bias: from ulter.calibrate, or ulter.Bias.assume.'
+        )
     if log.impressions < FEWEST_IMPRESSIONS:
         raise DataError(f"{log.name}: {log.impressions} impressions are too few to train on.")
     require_lists(log)
@@ -208,10 +228,14 @@ def _unused(log: ClickLog, features: Sequence[str] | None) -> list[str]:
     return [name for name in log.feature_names if normalise(name) not in map(normalise, features)]
 
 
-def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]) -> tuple[Dataset, list[str]]:
+def _dataset(
+    log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]
+) -> tuple[Dataset, list[str]]:
     """The data, and the names of the features in it."""
     if not feedback.labels.any():
-        raise DataError(f"{log.name}: the label is 0 on every one of the {len(log):,} training rows.")
+        raise DataError(
+            f"{log.name}: the label is 0 on every one of the {len(log):,} training rows."
+        )
     sample = np.unique(preparation_sample(log, feedback).candidate)
     # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
     with_values = np.flatnonzero(~np.isnan(log.features_of(sample)).all(axis=0))
@@ -220,7 +244,11 @@ def _dataset(log: ClickLog, feedback: Feedback, kind: str, unused: Sequence[str]
 
 
 def _tuned(
-    data: Dataset, log: ClickLog, corrected: Callable[[ClickLog], Feedback], learner: str, options: Options
+    data: Dataset,
+    log: ClickLog,
+    corrected: Callable[[ClickLog], Feedback],
+    learner: str,
+    options: Options,
 ) -> tuple[str, Setting, list[TrialRow]]:
     """The learner and the setting to fit, and everything that was tried."""
     width = data.preparation.width
@@ -235,7 +263,9 @@ def _tuned(
         folds, here = Folds(data, log, corrected), replace(options, placement=on_threads)
         for name in names:
             chosen = {earlier: finalist(tried, width).setting for earlier, tried in trials.items()}
-            trials[name] = folds.trials(name, LEARNERS[name], LEARNERS[name].settings(options, chosen), here)
+            trials[name] = folds.trials(
+                name, LEARNERS[name], LEARNERS[name].settings(options, chosen), here
+            )
     best = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
     return best.learner, best.setting, as_rows(trials, best, width)
 
@@ -245,7 +275,13 @@ def _fitted(data: Dataset, learner: str, setting: Setting, options: Options) -> 
     fit = next(LEARNERS[learner].fits(data, [setting], options))
     parameters = setting | ({} if fit.gap is None else {"duality_gap": fit.gap})
     trees = stored_trees(fit.booster) if fit.booster else []
-    return Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), trees, parameters=parameters)
+    return Form(
+        learner,
+        data.preparation.inputs,
+        data.preparation.terms(fit.coef),
+        trees,
+        parameters=parameters,
+    )
 
 
 def _with_effects(form: Form, data: Dataset, names: list[str]) -> Form:
@@ -254,15 +290,23 @@ def _with_effects(form: Form, data: Dataset, names: list[str]) -> Form:
         return form
     scores = form.score_lists(data.candidates, lists_of(data.feedback))
     unit = relevance_unit(data, scores) if form.learner in SOLVED else 1.0
-    found, _ = category_effects(data, Pairs.of(data, unit * scores, data.half_exposure), categories, MOST_EFFECTS)
-    effects = {name: {value: effect / unit for value, effect in own.items()} for name, own in found.items()}
+    found, _ = category_effects(
+        data, Pairs.of(data, unit * scores, data.half_exposure), categories, MOST_EFFECTS
+    )
+    effects = {
+        name: {value: effect / unit for value, effect in own.items()} for name, own in found.items()
+    }
     # A category stays among the features whether or not it matters tonight, so that what serving must send is steady.
     return replace(form, effects={name: effects.get(name, {}) for name in categories})
 
 
 def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
     """The weights that come closest to an earlier SVM's scores under today's preparation."""
-    if earlier is None or earlier.learner not in SOLVED or earlier.inputs != data.preparation.inputs:
+    if (
+        earlier is None
+        or earlier.learner not in SOLVED
+        or earlier.inputs != data.preparation.inputs
+    ):
         return None
     sample = data.with_feedback(sample_lists(data.feedback, WARM_START_ITEMS))
     return np.asarray(Ridge().fit(sample.X.astype(float), earlier.score_matrix(sample.raw())).coef_)

@@ -19,8 +19,12 @@ MOST_CELLS = 5_000_000
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
 MANY_ITEMS = 120_000
-USUAL_RIDGE = 25.0  # for each column, as the features together explain about as much however many they are
-CLOSE = 2.0  # standard errors; with several rivals, one would often lead by a single error through luck
+USUAL_RIDGE = (
+    25.0  # for each column, as the features together explain about as much however many they are
+)
+CLOSE = (
+    2.0  # standard errors; with several rivals, one would often lead by a single error through luck
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,9 @@ class Trial:
 class Folds:
     """Whole queries are held out, or trees would be rewarded for remembering them."""
 
-    def __init__(self, data: Dataset, log: ClickLog, correct: Callable[[ClickLog], Feedback]) -> None:
+    def __init__(
+        self, data: Dataset, log: ClickLog, correct: Callable[[ClickLog], Feedback]
+    ) -> None:
         most = MOST_CELLS // max(data.preparation.width, 20)
         if len(np.unique(data.feedback.unit[:100_000])) >= FEWEST_QUERIES:
             feedback = sample_lists(data.feedback, most)
@@ -67,20 +73,33 @@ class Folds:
         one_is_enough = len(feedback) > (most / 2 if large else MANY_ITEMS)
         held = np.unique(fold)[: 1 if one_is_enough else 2 if large else FOLDS]
         self.pairs = [
-            (data.take(fold != number), data.take(fold == number)) for number in held if (fold != number).any()
+            (data.take(fold != number), data.take(fold == number))
+            for number in held
+            if (fold != number).any()
         ]
         self.unit = pd.factorize(np.concatenate([unit[fold == number] for number in held]))[0]
 
-    def trials(self, name: str, learner: Learner, settings: Sequence[Setting], options: Options) -> list[Trial]:
+    def trials(
+        self, name: str, learner: Learner, settings: Sequence[Setting], options: Options
+    ) -> list[Trial]:
         progress.say(f"tuning {name}")
         trials: list[Trial] = []
         paths = [learner.fits(training, settings, options) for training, _ in self.pairs]
         for setting, fits in zip(settings, zip(*paths, strict=True), strict=True):
-            scored = [(held, fit.scores(held)) for fit, (_, held) in zip(fits, self.pairs, strict=True)]
-            parts = np.bincount(self.unit, np.concatenate([held.explained(scores) for held, scores in scored])) / len(
-                scored
+            scored = [
+                (held, fit.scores(held)) for fit, (_, held) in zip(fits, self.pairs, strict=True)
+            ]
+            parts = np.bincount(
+                self.unit, np.concatenate([held.explained(scores) for held, scores in scored])
+            ) / len(scored)
+            trials.append(
+                Trial(
+                    name,
+                    setting,
+                    parts,
+                    float(np.mean([held.dcg(scores) for held, scores in scored])),
+                )
             )
-            trials.append(Trial(name, setting, parts, float(np.mean([held.dcg(scores) for held, scores in scored]))))
             if "rounds" in setting and len(trials) > 1 and trials[-1].fit < trials[-2].fit:
                 break  # more trees have begun to fit the noise
         return trials
@@ -92,7 +111,11 @@ def best_of(trials: Sequence[Trial]) -> Trial:
 
 def first_close_to_best(preferred_first: Sequence[Trial], errors: float = CLOSE) -> Trial:
     best = best_of(preferred_first)
-    return next(trial for trial in preferred_first if best.fit - trial.fit <= errors * trial.error_against(best))
+    return next(
+        trial
+        for trial in preferred_first
+        if best.fit - trial.fit <= errors * trial.error_against(best)
+    )
 
 
 def finalist(trials: Sequence[Trial], width: int) -> Trial:
@@ -103,7 +126,9 @@ def finalist(trials: Sequence[Trial], width: int) -> Trial:
     if trials[0].learner != "linear":
         return best_of(trials)
     return first_close_to_best(
-        sorted(trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / (USUAL_RIDGE * width))))
+        sorted(
+            trials, key=lambda trial: abs(np.log(trial.setting["ridge"] / (USUAL_RIDGE * width)))
+        )
     )
 
 
@@ -112,7 +137,9 @@ def choose(trials: dict[str, list[Trial]], width: int) -> Trial:
 
     Trees only add to the linear finalist, at little risk, so a lead of one standard error over it is enough.
     """
-    chosen = finalist(trials[first_close_to_best([best_of(tried) for tried in trials.values()]).learner], width)
+    chosen = finalist(
+        trials[first_close_to_best([best_of(tried) for tried in trials.values()]).learner], width
+    )
     if chosen.learner == "linear" and "trees" in trials:
         boosted = best_of(trials["trees"])
         return boosted if boosted.fit - chosen.fit > boosted.error_against(chosen) else chosen

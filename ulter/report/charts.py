@@ -40,7 +40,10 @@ class Row(NamedTuple):
 
 
 def _laid_out(marks: list[Mark]) -> list[Row]:
-    ends = [0.0, *(end for mark in marks for end in (mark.low, mark.high, mark.value, mark.earlier or 0))]
+    ends = [
+        0.0,
+        *(end for mark in marks for end in (mark.low, mark.high, mark.value, mark.earlier or 0)),
+    ]
     least, span = min(ends), max(ends) - min(ends) or 1
 
     def place(value: float) -> float:
@@ -50,7 +53,9 @@ def _laid_out(marks: list[Mark]) -> list[Row]:
     for mark in marks:
         tone = mark.tone or ("gain" if mark.low > 0 else "loss" if mark.high < 0 else "unclear")
         earlier = None if mark.earlier is None else place(mark.earlier)
-        rows.append(Row(mark, tone, place(0), place(mark.value), place(mark.low), place(mark.high), earlier))
+        rows.append(
+            Row(mark, tone, place(0), place(mark.value), place(mark.low), place(mark.high), earlier)
+        )
     return rows
 
 
@@ -66,7 +71,9 @@ def _in_dcg(estimate: Estimate) -> Mark:
 def lift_chart(estimates: Iterable[Estimate | None], *, in_percent: bool) -> list[Row]:
     """A row for each estimate that there is, in percent or else in DCG."""
     known = [estimate for estimate in estimates if estimate]
-    return _laid_out([_change(own.name, *own.relative) if in_percent else _in_dcg(own) for own in known])
+    return _laid_out(
+        [_change(own.name, *own.relative) if in_percent else _in_dcg(own) for own in known]
+    )
 
 
 def nights_chart(earlier: list[Night], tonight: Night) -> list[Row]:
@@ -88,16 +95,24 @@ def weights_chart(form: Form) -> list[Row]:
     for item, term in zip(form.inputs, form.terms, strict=True):
         lowest, highest = term_values(term, np.array(term.get("range", [-np.inf, np.inf])))
         weight = float(highest - lowest)
-        per_unit = f" ({figure(term['slope'])} a unit)" if "slope" in term and "level" not in item else ""
-        marks.append(Mark(_input_name(item), f"{weight:+.3f}{per_unit}", weight, 0, weight, tone="plain"))
-    largest_first = sorted((mark for mark in marks if mark.value), key=lambda mark: -abs(mark.value))
+        per_unit = (
+            f" ({figure(term['slope'])} a unit)" if "slope" in term and "level" not in item else ""
+        )
+        marks.append(
+            Mark(_input_name(item), f"{weight:+.3f}{per_unit}", weight, 0, weight, tone="plain")
+        )
+    largest_first = sorted(
+        (mark for mark in marks if mark.value), key=lambda mark: -abs(mark.value)
+    )
     return _laid_out(largest_first[:MOST_WEIGHTS])
 
 
 def _input_name(item: Input) -> str:
     if "level" in item:
         return f"{item['feature']} = {item['level']}"
-    view = {"list_rank": ", against the rest of its page", "log": ", as a logarithm"}.get(item.get("view", ""), "")
+    view = {"list_rank": ", against the rest of its page", "log": ", as a logarithm"}.get(
+        item.get("view", ""), ""
+    )
     return item["feature"] + view
 
 
@@ -106,10 +121,24 @@ def curve_charts(bias: Bias, previous: Bias | None) -> dict[str, list[Row]]:
     frame, charts = bias.to_frame(), {}
     for layout, rows in (list(frame.groupby(bias.by)) if bias.by else [("", frame)])[:MOST_LAYOUTS]:
         rows = rows[:MOST_POSITIONS]
-        same_layout = list(previous.layouts).index(layout) if previous and layout in previous.layouts else 0
-        earlier = previous.at(rows["position"].to_numpy()).alpha[same_layout] if previous else [None] * len(rows)
+        same_layout = (
+            list(previous.layouts).index(layout) if previous and layout in previous.layouts else 0
+        )
+        earlier = (
+            previous.at(rows["position"].to_numpy()).alpha[same_layout]
+            if previous
+            else [None] * len(rows)
+        )
         marks = [
-            Mark(f"Position {row.position}", f"{row.propensity:.0%}", row.propensity, row.low, row.high, then, "plain")
+            Mark(
+                f"Position {row.position}",
+                f"{row.propensity:.0%}",
+                row.propensity,
+                row.low,
+                row.high,
+                then,
+                "plain",
+            )
             for row, then in zip(rows.itertuples(), earlier, strict=True)
         ]
         charts[str(layout)] = _laid_out(marks)

@@ -15,8 +15,14 @@ def render(result: RunResult) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"percent": plain.percent, "figure": plain.figure, "with_commands": plain.with_commands}
-    template = environment.from_string((resources.files("ulter.report") / "report.html").read_text(encoding="utf-8"))
+    environment.filters |= {
+        "percent": plain.percent,
+        "figure": plain.figure,
+        "with_commands": plain.with_commands,
+    }
+    template = environment.from_string(
+        (resources.files("ulter.report") / "report.html").read_text(encoding="utf-8")
+    )
     bias = result.bias
     return template.render(
         run=result,
@@ -28,5 +34,9 @@ def render(result: RunResult) -> str:
         nights=charts.nights_chart(result.nights, result.tonight[0]) if result.tonight else [],
         bias=bias,
         curves=charts.curve_charts(bias, result.previous_bias) if bias else {},
-        models=[form for form in (result.model, result.model and result.model.context) if form and form.inputs],
+        models=[
+            form
+            for form in (result.model, result.model and result.model.context)
+            if form and form.inputs
+        ],
     )

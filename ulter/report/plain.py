@@ -40,7 +40,9 @@ def in_percent(change: Estimate, rival: str = "today") -> str:
     """One sentence on a change in clicks, conversions or value, with its range."""
     share, low, high = change.relative
     if low <= 0 <= high:
-        return f"No clear change in {change.name} against {rival} ({percent(low)} to {percent(high)})."
+        return (
+            f"No clear change in {change.name} against {rival} ({percent(low)} to {percent(high)})."
+        )
     direction = "more" if low > 0 else GRAMMAR[change.name]
     least, most = (percent(end, signed=False) for end in sorted((abs(low), abs(high))))
     return f"About {percent(abs(share), signed=False)} {direction} {change.name} than {rival} ({least} to {most})."

@@ -70,7 +70,9 @@ class RunResult:
     drift: list[Drift] = field(default_factory=list)
     true_ndcg: dict[str, float] = field(default_factory=dict)
     judgments_used: str = ""  # how many of them `true_ndcg` rests on
-    retention: list[str] = field(default_factory=list)  # sentences on what was deleted, or waits to be
+    retention: list[str] = field(
+        default_factory=list
+    )  # sentences on what was deleted, or waits to be
 
     def describe(self, log: ClickLog) -> None:
         self.accounting = log.accounting
@@ -127,7 +129,9 @@ class RunResult:
     @property
     def leading(self) -> Verdict | None:
         """The verdict that is put into words: that on the served form, unless only the other passed."""
-        return max(self.forms.values(), key=lambda own: (own.promote, own is self.served), default=None)
+        return max(
+            self.forms.values(), key=lambda own: (own.promote, own is self.served), default=None
+        )
 
     @property
     def has_size(self) -> bool:
@@ -157,7 +161,11 @@ class RunResult:
     @property
     def bias_label(self) -> str:
         return (
-            "no curve" if self.bias is None else "assumption" if self.bias.assumed else f"measured ({self.bias.method})"
+            "no curve"
+            if self.bias is None
+            else "assumption"
+            if self.bias.assumed
+            else f"measured ({self.bias.method})"
         )
 
     def metrics(self) -> dict[str, float]:
@@ -181,34 +189,65 @@ class RunResult:
                 "champion_over_first_stage": served.champion_over_first_stage,
             }
             for name, lift in lifts.items():
-                metrics |= {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high} if lift else {}
+                metrics |= (
+                    {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high}
+                    if lift
+                    else {}
+                )
             for form, own in self.forms.items():
                 metrics[f"lift/{form}"] = own.lift
-                metrics |= {f"lift/{form}/{part.name.split()[0].lower()}": part.lift for part in own.frequencies}
-            changes = {"logged": served.changes_over_logged, "first_stage": served.changes_over_first_stage}
+                metrics |= {
+                    f"lift/{form}/{part.name.split()[0].lower()}": part.lift
+                    for part in own.frequencies
+                }
+            changes = {
+                "logged": served.changes_over_logged,
+                "first_stage": served.changes_over_first_stage,
+            }
             for rival, own_changes in changes.items():
                 for change in self.trusted(own_changes):
                     metrics[f"percent_over_{rival}/{change.name}"] = 100 * change.relative[0]
             for estimate in verdict.metrics[:1]:
-                metrics |= {"dcg_champion": estimate.champion, "dcg_challenger": estimate.challenger}
+                metrics |= {
+                    "dcg_champion": estimate.champion,
+                    "dcg_challenger": estimate.challenger,
+                }
         for trial in self.model.trials if self.model else ():
             if trial["best"]:
                 metrics |= {
                     f"validation_dcg/{trial['learner']}": trial["dcg"],
                     f"validation_fit/{trial['learner']}": trial["fit"],
                 }
-        metrics |= {f"check/{finding.name}": finding.size for finding in (self.bias.findings if self.bias else ())}
+        metrics |= {
+            f"check/{finding.name}": finding.size
+            for finding in (self.bias.findings if self.bias else ())
+        }
         return metrics | {f"true_ndcg/{role}": value for role, value in self.true_ndcg.items()}
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("status", "version", "champion", "data_version", "run_id", "report", "reasons", "retention")
-        verdict = {name: getattr(self.verdict, name, None) for name in ("outcome", "lift", "low", "high", "depth")}
+        names = (
+            "status",
+            "version",
+            "champion",
+            "data_version",
+            "run_id",
+            "report",
+            "reasons",
+            "retention",
+        )
+        verdict = {
+            name: getattr(self.verdict, name, None)
+            for name in ("outcome", "lift", "low", "high", "depth")
+        }
         logged = self.verdict and self.verdict.over_logged
         verdict["lift_over_logged"] = logged and logged.lift
-        verdict["forms"] = self.verdict and {name: own.outcome for name, own in self.verdict.forms.items()}
+        verdict["forms"] = self.verdict and {
+            name: own.outcome for name, own in self.verdict.forms.items()
+        }
         changes = self.trusted(self.leading.changes_over_logged) if self.leading else []
         verdict["changes"] = {
-            own.name: dict(zip(("share", "low", "high"), own.relative, strict=True)) for own in changes
+            own.name: dict(zip(("share", "low", "high"), own.relative, strict=True))
+            for own in changes
         }
         verdict["champion_is_behind"] = self.verdict and self.verdict.champion_is_behind
         over_first_stage = self.served and self.served.over_first_stage

@@ -12,17 +12,26 @@ def as_lines(run: RunResult) -> list[str]:
     top = top_of(run)
     lines = [*top.alarms, f"{top.decision}."]
     lines += [f"{question}: {' '.join(sentences)}" for question, sentences in top.answers.items()]
-    return [*lines, "", *top.other_reasons, *(f"{name + ':':8}{text}" for name, text in _details(run).items())]
+    return [
+        *lines,
+        "",
+        *top.other_reasons,
+        *(f"{name + ':':8}{text}" for name, text in _details(run).items()),
+    ]
 
 
 def as_markdown(run: RunResult, *, details: bool) -> str:
     """Paragraphs, which wrap. The log's text stays text in them."""
     top = top_of(run)
-    paragraphs = [f"**{literal_markdown(sentence)}**" for sentence in (*top.alarms, f"{top.decision}.")]
+    paragraphs = [
+        f"**{literal_markdown(sentence)}**" for sentence in (*top.alarms, f"{top.decision}.")
+    ]
     answers = {question: " ".join(sentences) for question, sentences in top.answers.items()}
     if details:
         answers |= {"Evidence": " ".join(top.other_reasons)} | _details(run)
-    paragraphs += [f"**{question}:** {literal_markdown(text)}" for question, text in answers.items() if text]
+    paragraphs += [
+        f"**{question}:** {literal_markdown(text)}" for question, text in answers.items() if text
+    ]
     return "\n\n".join(paragraphs)
 
 
@@ -37,9 +46,13 @@ def _details(run: RunResult) -> dict[str, str]:
         trust = " Trust bias was found, and corrected." if run.bias.trust == "measured" else ""
         is_said = run.bias.reason in run.reasons
         details["Bias"] = "" if is_said else run.bias.reason + trust
-        details["Noted"] = " ".join(str(finding) for finding in run.bias.findings if finding.level == "noted")
+        details["Noted"] = " ".join(
+            str(finding) for finding in run.bias.findings if finding.level == "noted"
+        )
     if run.model:
-        fits = ", ".join(f"{trial['learner']} {trial['fit']:.3f}" for trial in run.model.trials if trial["best"])
+        fits = ", ".join(
+            f"{trial['learner']} {trial['fit']:.3f}" for trial in run.model.trials if trial["best"]
+        )
         tuning = f" (correlation with validation {run.label.noun}: {fits})" if fits else ""
         details["Model"] = run.model.learner + tuning
     if run.true_ndcg:

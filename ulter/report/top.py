@@ -36,7 +36,9 @@ class Top:
 def top_of(run: RunResult) -> Top:
     """The decision and why, who sees a change, its size, and what to do. An alarm comes before all of them."""
     alarms = [str(outage) for outage in run.outages] + _losing_champion(run)
-    why, other_reasons = ([reason for reason in part if reason not in alarms] for part in _reasons(run))
+    why, other_reasons = (
+        [reason for reason in part if reason not in alarms] for part in _reasons(run)
+    )
     answers = {
         "Why": why,
         "Who sees a change": [_audience(run)],
@@ -44,7 +46,12 @@ def top_of(run: RunResult) -> Top:
         "What to do": _next_steps(run),
         "Retention": run.retention,
     }
-    return Top(alarms, run.decision, {question: text for question, text in answers.items() if text}, other_reasons)
+    return Top(
+        alarms,
+        run.decision,
+        {question: text for question, text in answers.items() if text},
+        other_reasons,
+    )
 
 
 def _losing_champion(run: RunResult) -> list[str]:
@@ -68,7 +75,11 @@ def _reasons(run: RunResult) -> tuple[list[str], list[str]]:
     holds = list(takewhile(lambda reason: not reason.endswith(rulings), run.reasons))
     from_the_gate = {reason for own in run.forms.values() for reason in own.reasons}
     notes = [reason for reason in run.reasons[len(holds) :] if reason not in from_the_gate]
-    notes = [note for note in notes if not any(f"{name} form" in note for name in (CONTEXT, FEATURES_ONLY))]
+    notes = [
+        note
+        for note in notes
+        if not any(f"{name} form" in note for name in (CONTEXT, FEATURES_ONLY))
+    ]
     if run.outages:  # the gate judged by broken clicks, so its reasons would mislead
         return [], notes
     if holds and leading.promote:
@@ -82,7 +93,9 @@ def _audience(run: RunResult) -> str:
         return "Nobody. Pages stay as they are."
     if run.served_pages_stay:
         context = run.model and run.model.context
-        no_query = ", and requests with no query_id" if context and "query_id" in context.needs else ""
+        no_query = (
+            ", and requests with no query_id" if context and "query_id" in context.needs else ""
+        )
         return f"Only search engines that you load with `ulter export`{no_query}. Other pages from `ulter serve` stay."
     served = "Everyone who gets pages from `ulter serve`."
     if run.model is None:
@@ -141,7 +154,9 @@ def _sentence(change: Estimate, rival: str, verdict: Verdict) -> str:
 def _next_steps(run: RunResult) -> list[str]:
     verdict = run.leading
     if run.outages:
-        return ["Find out why clicks no longer reach the log, and mend that. Nothing is promoted until they do."]
+        return [
+            "Find out why clicks no longer reach the log, and mend that. Nothing is promoted until they do."
+        ]
     if run.status == "unchanged":
         return ["Nothing. If you expected new clicks, check that they reach the log."]
     if run.status == "failed" or verdict is None:
@@ -150,11 +165,17 @@ def _next_steps(run: RunResult) -> list[str]:
         return _after_promotion(run, verdict)
     steps = []
     if _losing_champion(run):
-        steps.append("Go back to an earlier champion with `ulter rollback`, or show the first stage's own order.")
+        steps.append(
+            "Go back to an earlier champion with `ulter rollback`, or show the first stage's own order."
+        )
     if verdict.outcome == "better":
-        steps.append(f"The new model waits for a person. If you accept it, run `ulter promote {run.version}`.")
+        steps.append(
+            f"The new model waits for a person. If you accept it, run `ulter promote {run.version}`."
+        )
     elif verdict.more_traffic:
-        steps.append(f"Keep logging: about {rounded(verdict.more_traffic):g} times the traffic would settle it.")
+        steps.append(
+            f"Keep logging: about {rounded(verdict.more_traffic):g} times the traffic would settle it."
+        )
     return steps or ["Keep what you have. The next run tries again with newer clicks."]
 
 

@@ -43,7 +43,9 @@ class Reading(NamedTuple):
     form: FormScorer
     columns: Array  # of each numeric feature in `Results.numbers`; 0 for those in `elsewhere`
     elsewhere: list[int]  # places among the numeric features
-    fields: dict[str, str | None]  # by feature, the caller's spelling of it; None if it was not sent
+    fields: dict[
+        str, str | None
+    ]  # by feature, the caller's spelling of it; None if it was not sent
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ class Entrant:
         numbers = dict(zip(results.numeric, results.numbers.T, strict=True))
         frame = pd.DataFrame(numbers | others | {"doc_id": results.doc_ids}).iloc[top]
         frame = frame.assign(
-            **{name: text or None for name, text in search._asdict().items()}, **{FIRST_STAGE: top + 1}
+            **{name: text or None for name, text in search._asdict().items()},
+            **{FIRST_STAGE: top + 1},
         )
         scores = np.asarray(self.model.predict(frame.reset_index(drop=True)), float)
         if scores.shape != top.shape or not np.isfinite(scores).all():
@@ -101,25 +104,38 @@ class Entrant:
         numbers = source.take(top, axis=0).take(reading.columns, axis=1)
         for index in reading.elsewhere:
             name = form.numeric[index]
-            numbers[:, index] = top + 1 if normalise(name) == FIRST_STAGE else _as_numbers(name, cells(name))
+            numbers[:, index] = (
+                top + 1 if normalise(name) == FIRST_STAGE else _as_numbers(name, cells(name))
+            )
         numbers = numbers.clip(-FLOAT32_MAX, FLOAT32_MAX, out=numbers).astype(np.float32)
         rows = Rows(numbers, {name: coded(cells(name)) for name in form.levels})
         if form.needs:
             hashes = text_hashes(np.array([*results.doc_ids, search.query_id], object))
-            rows = rows._replace(lists=np.zeros(len(top), np.intp), doc=hashes.take(top), query=hashes[-1:])
+            rows = rows._replace(
+                lists=np.zeros(len(top), np.intp), doc=hashes.take(top), query=hashes[-1:]
+            )
         return np.asarray(form.score(rows))
 
     def _reading(self, results: Results, has_query: bool) -> Reading:
         model = self.model
         # With no query and no other form, the context form still knows the list and the first stage.
-        context = ["impression_id", "doc_id", FIRST_STAGE, *["query_id"] * bool(has_query or model.refused)]
+        context = [
+            "impression_id",
+            "doc_id",
+            FIRST_STAGE,
+            *["query_id"] * bool(has_query or model.refused),
+        ]
         form = model.by_context.form_for(context)
         sent = {normalise(name): name for name in (*results.numeric, *results.others)}
         sent.pop(FIRST_STAGE, None)  # the order of the list says that
         fields = {name: sent.get(normalise(name)) for name in (*form.numeric, *form.levels)}
         spared = {*map(normalise, model.sparse), FIRST_STAGE, "device"}
-        if absent := [name for name, own in fields.items() if own is None and normalise(name) not in spared]:
-            raise ValueError(f"no result has the feature {', '.join(absent[:10])}. Send null for a missing value.")
+        if absent := [
+            name for name, own in fields.items() if own is None and normalise(name) not in spared
+        ]:
+            raise ValueError(
+                f"no result has the feature {', '.join(absent[:10])}. Send null for a missing value."
+            )
         column_of = {name: column for column, name in enumerate(results.numeric)}
         columns = [column_of.get(fields[name] or "", -1) for name in form.numeric]
         elsewhere = [index for index, column in enumerate(columns) if column < 0]
@@ -128,9 +144,13 @@ class Entrant:
     def rehearse(self) -> None:
         """Score a made-up list with each form. That compiles and builds all that a request needs, or raises."""
         if isinstance(self.model, Ranker):
-            results = Results.of([{"doc_id": doc, **dict.fromkeys(self.model.features, doc)} for doc in (1, 2)])
+            results = Results.of(
+                [{"doc_id": doc, **dict.fromkeys(self.model.features, doc)} for doc in (1, 2)]
+            )
             for query in ("", "a query"):
-                if not np.isfinite(self.order(results, Search("rehearsal", query), np.arange(2))[1]).all():
+                if not np.isfinite(
+                    self.order(results, Search("rehearsal", query), np.arange(2))[1]
+                ).all():
                     raise DataError(f"Version {self.version} gives scores that are not finite.")
 
 
@@ -145,4 +165,6 @@ def _as_logged(cell: Any) -> Any:
 def _as_numbers(name: str, cells: Sequence[Any]) -> Array:
     if set(map(type, cells)) <= {bool, int, float, type(None)}:
         return as_floats(name, cells)
-    return np.asarray(numbers_in(name, pd.Series(cells, dtype=object)))  # text, read by the log's rules
+    return np.asarray(
+        numbers_in(name, pd.Series(cells, dtype=object))
+    )  # text, read by the log's rules

@@ -12,7 +12,9 @@ from ulter.service.reranker import Reranker
 class Place(TypedDict):
     version: int
     depth: int
-    ranker: dict[str, Any]  # as it is stored; for an outside model, its `folder` and what is known `about` it
+    ranker: dict[
+        str, Any
+    ]  # as it is stored; for an outside model, its `folder` and what is known `about` it
 
 
 class Lineup(NamedTuple):
@@ -28,7 +30,9 @@ class Lineup(NamedTuple):
         """Each model has scored a list by the time this returns."""
         challenger = self.challenger and Reranker(**_options(self.challenger))
         serving = settings.model_dump(exclude={"challenger"})
-        return Reranker(**_options(self.champion), salt=salt, challenger=challenger or None, **serving)
+        return Reranker(
+            **_options(self.champion), salt=salt, challenger=challenger or None, **serving
+        )
 
 
 def _model(stored: dict[str, Any]) -> Any:
@@ -42,4 +46,8 @@ def _model(stored: dict[str, Any]) -> Any:
 def _options(place: Place | None) -> dict[str, Any]:
     if place is None:
         return {}
-    return {"model": _model(place["ranker"]), "rerank_depth": place["depth"], "version": place["version"]}
+    return {
+        "model": _model(place["ranker"]),
+        "rerank_depth": place["depth"],
+        "version": place["version"],
+    }

@@ -45,7 +45,9 @@ class Event(NamedTuple):
 class Recorder:
     """`on_change(kind, written, lost)` counts pages and events. `failure` says why recording has stopped, if it has."""
 
-    def __init__(self, folder: Path, data_lock: FileLock, on_change: Callable[[str, int, int], None]) -> None:
+    def __init__(
+        self, folder: Path, data_lock: FileLock, on_change: Callable[[str, int, int], None]
+    ) -> None:
         self.folder, self.data_lock, self.on_change = folder, data_lock, on_change
         self.failure: str | None = None
         self._pages: deque[Served] = deque()
@@ -53,9 +55,12 @@ class Recorder:
         self._cells_in = self._cells_out = 0  # each has one thread that changes it
         self._real_folder = folder.resolve()
         self._stopping = threading.Event()
-        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(list)  # by kind, and how often merged
+        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(
+            list
+        )  # by kind, and how often merged
         self._threads = [
-            threading.Thread(target=work, daemon=True) for work in (self._keep_writing, self._keep_merging)
+            threading.Thread(target=work, daemon=True)
+            for work in (self._keep_writing, self._keep_merging)
         ]
         for thread in self._threads:
             thread.start()
@@ -109,15 +114,24 @@ class Recorder:
 
     def _write(self, kind: str, table: pa.Table, compression: str = "none") -> Path:
         """Compressing costs more than writing, so it waits for the merge, which a busy service skips."""
-        path = self.folder / f"{kind}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
+        path = (
+            self.folder
+            / f"{kind}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
+        )
         partial = path.with_name(f".{path.name}{PARTIAL}")
-        repetitive = [column.name for column in table.schema if not pa.types.is_floating(column.type)]
+        repetitive = [
+            column.name for column in table.schema if not pa.types.is_floating(column.type)
+        ]
         if self.folder.resolve() != self._real_folder:
             raise OSError(f"{self.folder} has become a link to another folder")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             pyarrow.parquet.write_table(
-                table, partial, use_dictionary=repetitive, compression=compression, write_statistics=["timestamp"]
+                table,
+                partial,
+                use_dictionary=repetitive,
+                compression=compression,
+                write_statistics=["timestamp"],
             )
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
@@ -141,10 +155,16 @@ class Recorder:
             if len(files) < MERGED_AT_ONCE:
                 continue
             with self.data_lock.acquire(blocking=False):
-                parts = [file for file in files[:MERGED_AT_ONCE] if file.exists() and not file.is_symlink()]
+                parts = [
+                    file
+                    for file in files[:MERGED_AT_ONCE]
+                    if file.exists() and not file.is_symlink()
+                ]
                 del files[:MERGED_AT_ONCE]
                 for group in _small_groups(parts):
-                    tables = [pyarrow.parquet.ParquetFile(file).read(use_threads=False) for file in group]
+                    tables = [
+                        pyarrow.parquet.ParquetFile(file).read(use_threads=False) for file in group
+                    ]
                     for table in stacked(tables):
                         self._tiers[kind, tier + 1].append(self._write(kind, table, "zstd"))
                     for file in group:

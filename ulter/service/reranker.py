@@ -86,20 +86,30 @@ class Reranker:
         """From a saved ranker, or an address such as models:/ulter-ranker@champion. `options` are the constructor's."""
         if not str(source).startswith("models:/"):
             return cls(Ranker.load(source), **options)
-        from ulter.ops.registry.registry import registered  # MLflow is slow to import, and a file needs none of it
+        from ulter.ops.registry.registry import (
+            registered,  # MLflow is slow to import, and a file needs none of it
+        )
 
         model, version = registered(str(source))
         return cls(model, **{"version": version.number, "rerank_depth": version.depth, **options})
 
     def rerank(
-        self, results: Any, *, impression_id: Any, query_id: Any = None, user_id: Any = None, device: Any = None
+        self,
+        results: Any,
+        *,
+        impression_id: Any,
+        query_id: Any = None,
+        user_id: Any = None,
+        device: Any = None,
     ) -> Page:
         """`results` are in the first stage's order: mappings with a doc_id and features, or a frame of those.
 
         The page's `results` are copies with a `position` and a `score`. Log its `rows`, each with its click.
         """
         if hasattr(results, "columns"):
-            results = results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
+            results = (
+                results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
+            )
         given = list(results)
         page = self.serve(Results.of(given), search_of(impression_id, query_id, user_id, device))
         shown = [given[place] for place in page.shown.tolist()]
@@ -117,11 +127,17 @@ class Reranker:
 
         original, challenger, teams = np.arange(count)[: settings.cutoff], None, None
         intervention = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
-        if self.challenger and self._is_tested(search) and (teams := self._interleave(results, search, free, ranked)):
+        if (
+            self.challenger
+            and self._is_tested(search)
+            and (teams := self._interleave(results, search, free, ranked))
+        ):
             challenger, teams = self.challenger.version or 0, teams[: settings.cutoff]
         elif settings.design != "none":
             design = settings.design, settings.share, self._salt, settings.cutoff, settings.depth
-            order, intervention = draw_order(count, search.impression_id, *design, np.flatnonzero(pinned).tolist())
+            order, intervention = draw_order(
+                count, search.impression_id, *design, np.flatnonzero(pinned).tolist()
+            )
             original = np.array(order, np.intp)
         shown, now = ranked[original], time.time_ns() // 1000
         placed = shown, original, scores[shown], pinned[shown]
@@ -130,13 +146,18 @@ class Reranker:
     def _pinned(self, results: Results) -> Array:
         if not self._pins or ("pinned" not in results.others and "pinned" not in results.numeric):
             return np.zeros(len(results.doc_ids), bool)
-        return np.array([category_text(cell).lower() not in NOT_PINNED for cell in results.cells("pinned")], bool)
+        return np.array(
+            [category_text(cell).lower() not in NOT_PINNED for cell in results.cells("pinned")],
+            bool,
+        )
 
     def _is_tested(self, search: Search) -> bool:
         draw = hmac.digest(self._salt, f"live test:{search.impression_id}".encode(), "sha256")
         return int.from_bytes(draw[:8]) < self.settings.test_share * 2**64
 
-    def _interleave(self, results: Results, search: Search, free: Array, ranked: Array) -> list[str | None] | None:
+    def _interleave(
+        self, results: Results, search: Search, free: Array, ranked: Array
+    ) -> list[str | None] | None:
         """Mix the challenger's order into `ranked`, and give each slot's team. None if it cannot score the request."""
         entrant = self.challenger and self.challenger._entrant
         try:
@@ -146,7 +167,12 @@ class Reranker:
         # Below both depths the two orders are the same, and a click there says nothing about either.
         ours = ranked[free]
         differs = int(np.flatnonzero(ours != theirs).max(initial=0)) + 1
-        mixed = interleave(ours[:differs].tolist(), theirs[:differs].tolist(), search.impression_id, salt=self._salt)
+        mixed = interleave(
+            ours[:differs].tolist(),
+            theirs[:differs].tolist(),
+            search.impression_id,
+            salt=self._salt,
+        )
         teams: list[str | None] = [None] * len(ranked)
         for slot, row in zip(free.tolist(), mixed.rows, strict=False):
             ranked[slot], teams[slot] = row["doc_id"], row["team"]
@@ -163,7 +189,10 @@ def search_of(impression_id: Any, query_id: Any, user_id: Any, device: Any) -> S
 
 def placings(page: Served) -> list[dict[str, Any]]:
     """For each slot: doc_id as it was sent, position, and score or None."""
-    doc_ids, slots = page.results.others.get("doc_id", ()), zip(page.shown.tolist(), page.scores.tolist(), strict=True)
+    doc_ids, slots = (
+        page.results.others.get("doc_id", ()),
+        zip(page.shown.tolist(), page.scores.tolist(), strict=True),
+    )
     return [
         {"doc_id": doc_ids[place], "position": position, "score": score if score == score else None}
         for position, (place, score) in enumerate(slots, 1)
@@ -171,12 +200,21 @@ def placings(page: Served) -> list[dict[str, Any]]:
 
 
 def _rows(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    shared = {name: text or None for name, text in page.search._asdict().items()} | page.intervention
-    shared |= {"timestamp": datetime.fromtimestamp(page.time / 1e6, UTC).isoformat(), "model_version": page.version}
+    shared = {
+        name: text or None for name, text in page.search._asdict().items()
+    } | page.intervention
+    shared |= {
+        "timestamp": datetime.fromtimestamp(page.time / 1e6, UTC).isoformat(),
+        "model_version": page.version,
+    }
     # A caller's own `click` or `position` would be taken for the log's.
-    dropped = [name for name in (*page.results.numeric, *page.results.others) if normalise(name) in COLUMNS]
+    dropped = [
+        name for name in (*page.results.numeric, *page.results.others) if normalise(name) in COLUMNS
+    ]
     rows = []
-    for slot, (result, place, rank) in enumerate(zip(shown, page.shown.tolist(), page.original.tolist(), strict=True)):
+    for slot, (result, place, rank) in enumerate(
+        zip(shown, page.shown.tolist(), page.original.tolist(), strict=True)
+    ):
         row = dict(result)
         for name in dropped:
             row.pop(name, None)

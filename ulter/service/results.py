@@ -30,13 +30,17 @@ class Results(NamedTuple):
     @classmethod
     def of(cls, results: Sequence[Mapping[str, Any]]) -> "Results":
         if len(results) > MOST_RESULTS:
-            raise DataError(f"results: there are {len(results):,}, and the limit is {MOST_RESULTS:,}.")
+            raise DataError(
+                f"results: there are {len(results):,}, and the limit is {MOST_RESULTS:,}."
+            )
         try:
             numeric, numbers, others = _regular(results)
         except (LookupError, TypeError, AttributeError, OverflowError, struct.error):
             numeric, numbers, others = _irregular(results)
         _require_distinct((*numeric, *others))
-        return cls(checked_doc_ids(others.get("doc_id", [None] * len(results))), numeric, numbers, others)
+        return cls(
+            checked_doc_ids(others.get("doc_id", [None] * len(results))), numeric, numbers, others
+        )
 
     def cells(self, name: str) -> Sequence[Any]:
         """Those of a field that decides the page. Any other field may hold whatever JSON can."""
@@ -45,8 +49,12 @@ class Results(NamedTuple):
         cells = self.others[name]
         if not NESTED.isdisjoint(map(type, cells)):
             for index, cell in enumerate(cells):
-                if type(cell) is dict or (type(cell) is list and not NESTED.isdisjoint(map(type, cell))):
-                    raise DataError(f"results[{index}].{name} must be one value, or a list of values.")
+                if type(cell) is dict or (
+                    type(cell) is list and not NESTED.isdisjoint(map(type, cell))
+                ):
+                    raise DataError(
+                        f"results[{index}].{name} must be one value, or a list of values."
+                    )
         return cells
 
 
@@ -58,16 +66,28 @@ def _regular(results: Sequence[Any]) -> Columns:
     first = results[0]
     if set(map(len, results)) != {len(first)}:
         raise LookupError
-    numeric = tuple([name for name, cell in first.items() if type(cell) in (float, int) and name != "doc_id"])
+    numeric = tuple(
+        [name for name, cell in first.items() if type(cell) in (float, int) and name != "doc_id"]
+    )
     pick, pack = _packer(numeric)
-    numbers = np.frombuffer(b"".join(starmap(pack, map(pick, results)))).reshape(len(results), len(numeric))
-    return numeric, numbers, {name: [result[name] for result in results] for name in sorted(first.keys() - numeric)}
+    numbers = np.frombuffer(b"".join(starmap(pack, map(pick, results)))).reshape(
+        len(results), len(numeric)
+    )
+    return (
+        numeric,
+        numbers,
+        {name: [result[name] for result in results] for name in sorted(first.keys() - numeric)},
+    )
 
 
 @lru_cache(maxsize=256)
 def _packer(numeric: tuple[str, ...]) -> tuple[Callable[[Any], Any], Callable[..., bytes]]:
     """`struct` is the fastest way from Python's numbers to an array, and takes no text for one."""
-    pick = itemgetter(*numeric) if len(numeric) > 1 else lambda result: [result[name] for name in numeric]
+    pick = (
+        itemgetter(*numeric)
+        if len(numeric) > 1
+        else lambda result: [result[name] for name in numeric]
+    )
     return pick, struct.Struct(f"{len(numeric)}d").pack
 
 
@@ -77,10 +97,20 @@ def _irregular(results: Sequence[Any]) -> Columns:
             raise DataError(f"results[{index}] must be an object with a doc_id and features.")
     names = list(dict.fromkeys(chain.from_iterable(results)))
     if len(names) * len(results) > MOST_CELLS:
-        raise DataError(f"results: {len(results):,} with {len(names):,} fields pass the limit of {MOST_CELLS:,} cells.")
-    cells: dict[str, Sequence[Any]] = {name: [result.get(name) for result in results] for name in names}
-    numeric = tuple(name for name in names if name != "doc_id" and all(map(_is_number, set(map(type, cells[name])))))
-    numbers = np.array([as_floats(name, cells.pop(name)) for name in numeric]).reshape(len(numeric), len(results))
+        raise DataError(
+            f"results: {len(results):,} with {len(names):,} fields pass the limit of {MOST_CELLS:,} cells."
+        )
+    cells: dict[str, Sequence[Any]] = {
+        name: [result.get(name) for result in results] for name in names
+    }
+    numeric = tuple(
+        name
+        for name in names
+        if name != "doc_id" and all(map(_is_number, set(map(type, cells[name]))))
+    )
+    numbers = np.array([as_floats(name, cells.pop(name)) for name in numeric]).reshape(
+        len(numeric), len(results)
+    )
     return numeric, numbers.T, cells
 
 
@@ -99,13 +129,19 @@ def _is_number(kind: type) -> bool:
 @lru_cache(maxsize=256)
 def _require_distinct(names: tuple[str, ...]) -> None:
     if len(names) > MAX_FEATURES:
-        raise DataError(f"results: there are {len(names):,} fields, and the limit is {MAX_FEATURES:,}.")
+        raise DataError(
+            f"results: there are {len(names):,} fields, and the limit is {MAX_FEATURES:,}."
+        )
     spelling: dict[str, str] = {}
     for name in names:
         if not isinstance(name, str) or len(name) > LONGEST_ID:
-            raise DataError(f"results: a field's name must be text of up to {LONGEST_ID:,} characters.")
+            raise DataError(
+                f"results: a field's name must be text of up to {LONGEST_ID:,} characters."
+            )
         if (other := spelling.setdefault(normalise(name), name)) != name:
-            raise DataError(f"results: the fields {other!r} and {name!r} would be one feature. Rename one.")
+            raise DataError(
+                f"results: the fields {other!r} and {name!r} would be one feature. Rename one."
+            )
 
 
 def checked_id(value: Any, field: str) -> str:
@@ -126,6 +162,10 @@ def checked_doc_ids(cells: Sequence[Any]) -> list[str]:
         raise DataError(f"results[{ids.index('')}].doc_id is missing or empty.")
     if len(distinct) < len(ids):
         first: dict[str, int] = {}
-        index = next(index for index, doc in enumerate(ids) if first.setdefault(doc, index) != index)
-        raise DataError(f"results[{index}].doc_id is that of results[{first[ids[index]]}]. Send each result once.")
+        index = next(
+            index for index, doc in enumerate(ids) if first.setdefault(doc, index) != index
+        )
+        raise DataError(
+            f"results[{index}].doc_id is that of results[{first[ids[index]]}]. Send each result once."
+        )
     return ids

@@ -22,7 +22,10 @@ from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.worker import PLAN_VARIABLE, RECORD_FOLDER, TOKEN_VARIABLE, Plan
 
 Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
-OWN_ADDRESSES = {"0.0.0.0": LOOPBACK, "::": "::1"}  # where a service that listens on every address finds itself
+OWN_ADDRESSES = {
+    "0.0.0.0": LOOPBACK,
+    "::": "::1",
+}  # where a service that listens on every address finds itself
 TICK_SECONDS = 0.1
 DRAIN_SECONDS = 4  # for requests under way at a stop; the tether's grace must leave time to write the record after
 
@@ -32,7 +35,9 @@ class Scout:
 
     def __init__(self, workspace: Workspace, salt: str) -> None:
         self.workspace, self.salt, self.settings = workspace, salt, workspace.settings.serving
-        self.last = workspace.private("serving") / "last.json"  # for a start while the registry is away
+        self.last = (
+            workspace.private("serving") / "last.json"
+        )  # for a start while the registry is away
         self.lineup, self.complaint = Lineup(), ""
         self._registry: Registry | None = None
         self._in_history: int | None = None  # the latest champion that the history is known to hold
@@ -55,8 +60,14 @@ class Scout:
 
     def _complain(self, error: Exception) -> None:
         if str(error) != self.complaint:
-            serving = f"version {self.lineup.champion['version']}" if self.lineup.champion else "the first stage"
-            progress.LOGGER.warning("Still serving %s, as the registry's model cannot be had: %s", serving, error)
+            serving = (
+                f"version {self.lineup.champion['version']}"
+                if self.lineup.champion
+                else "the first stage"
+            )
+            progress.LOGGER.warning(
+                "Still serving %s, as the registry's model cannot be had: %s", serving, error
+            )
         self.complaint = str(error)
 
     def _follow(self) -> None:
@@ -65,7 +76,8 @@ class Scout:
             champion, wanted = self._champion(registry), self.settings.challenger
             challenger = registry.aliased(wanted) if isinstance(wanted, str) else wanted
             places = [
-                self._place(registry, number) for number in (champion, challenger if challenger != champion else None)
+                self._place(registry, number)
+                for number in (champion, challenger if challenger != champion else None)
             ]
         self.complaint = ""
         if places == list(self.lineup[:2]):
@@ -85,7 +97,9 @@ class Scout:
             moves = registry.history()
         except Exception as error:  # a service that may only read the registry must still follow it
             if str(error) != self._history_complaint:
-                progress.LOGGER.warning("The move to version %s cannot be put in the history: %s", champion, error)
+                progress.LOGGER.warning(
+                    "The move to version %s cannot be put in the history: %s", champion, error
+                )
             self._history_complaint = str(error)
             return champion
         self._in_history = moves[-1].after if moves else None
@@ -100,13 +114,22 @@ class Scout:
                 return place
         version = registry.version(number)
         if version.is_outside:
-            model = {"folder": str(registry.named_folder(version)), "about": registry.stored(version, "about")}
+            model = {
+                "folder": str(registry.named_folder(version)),
+                "about": registry.stored(version, "about"),
+            }
             return Place(version=number, depth=version.depth, ranker=model)
         return Place(version=number, depth=version.depth, ranker=registry.stored(version, "ranker"))
 
 
 def run_service(
-    workspace: Workspace, host: str, port: int, watch_seconds: float, record: bool, workers: int, announce: Announce
+    workspace: Workspace,
+    host: str,
+    port: int,
+    watch_seconds: float,
+    record: bool,
+    workers: int,
+    announce: Announce,
 ) -> None:
     if not _is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
         raise SettingsError(
@@ -124,11 +147,30 @@ def run_service(
         lineup_file = Path(folder, "lineup.json")
         plan = Plan(str(workspace.root), str(lineup_file), record, scout.settings.model_dump())
         write_atomically(lineup_file, json.dumps(published := scout.lineup))
-        arguments = ["-m", "uvicorn", "--factory", "ulter.service.web.worker:application", "--host", host]
-        arguments += ["--port", str(port), "--workers", str(workers), "--no-access-log", "--log-level", "warning"]
+        arguments = [
+            "-m",
+            "uvicorn",
+            "--factory",
+            "ulter.service.web.worker:application",
+            "--host",
+            host,
+        ]
+        arguments += [
+            "--port",
+            str(port),
+            "--workers",
+            str(workers),
+            "--no-access-log",
+            "--log-level",
+            "warning",
+        ]
         arguments += ["--timeout-graceful-shutdown", str(DRAIN_SECONDS), "--no-proxy-headers"]
         arguments += ["--http", "ulter.service.web.protocol:TimedProtocol", "--ws", "none"]
-        env = {PLAN_VARIABLE: json.dumps(plan), SALT_VARIABLE: scout.salt, "PROMETHEUS_MULTIPROC_DIR": folder}
+        env = {
+            PLAN_VARIABLE: json.dumps(plan),
+            SALT_VARIABLE: scout.salt,
+            "PROMETHEUS_MULTIPROC_DIR": folder,
+        }
         with tethered(arguments, env=env) as server:
             announced, next_look = None, time.monotonic() + watch_seconds
             while server.process.poll() is None:
@@ -136,7 +178,9 @@ def run_service(
                     port, f"/ready?generation={published.generation}", own_address
                 ):
                     champion, announced = published.champion, published
-                    version, depth = (champion["version"], champion["depth"]) if champion else (None, None)
+                    version, depth = (
+                        (champion["version"], champion["depth"]) if champion else (None, None)
+                    )
                     announce(url, version, depth)
                 time.sleep(TICK_SECONDS)
                 if watch_seconds and time.monotonic() >= next_look:

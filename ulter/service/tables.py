@@ -52,13 +52,20 @@ def _spelt_alike(tables: Sequence[pa.Table]) -> Iterator[pa.Table]:
     """`Price` and `price` are one field, under its first spelling."""
     spelling: dict[str, str] = {}
     for table in tables:
-        yield table.rename_columns([spelling.setdefault(normalise(name), name) for name in table.column_names])
+        yield table.rename_columns(
+            [spelling.setdefault(normalise(name), name) for name in table.column_names]
+        )
 
 
 def _concatenated(tables: Sequence[pa.Table]) -> pa.Table:
     """A field that is a number here and text there becomes text."""
-    texts = {column.name for table in tables for column in table.schema if column.type == pa.string()}
-    schemas = ([(own.name, pa.string() if own.name in texts else own.type) for own in table.schema] for table in tables)
+    texts = {
+        column.name for table in tables for column in table.schema if column.type == pa.string()
+    }
+    schemas = (
+        [(own.name, pa.string() if own.name in texts else own.type) for own in table.schema]
+        for table in tables
+    )
     alike = [table.cast(pa.schema(schema)) for table, schema in zip(tables, schemas, strict=True)]
     return pa.concat_tables(alike, promote_options="default")
 
@@ -80,7 +87,10 @@ def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
         for page in pages
     ]
     page_of_row = np.repeat(np.arange(len(pages)), lengths)
-    columns = {name: pa.array([own[name] for own in facts], kind).take(page_of_row) for name, kind in OF_A_PAGE.items()}
+    columns = {
+        name: pa.array([own[name] for own in facts], kind).take(page_of_row)
+        for name, kind in OF_A_PAGE.items()
+    }
     shown = np.concatenate([page.shown for page in pages])
     sent = pa.array(list(chain.from_iterable(page.results.doc_ids for page in pages)), pa.string())
     first_sent = offsets_of(np.array([len(page.results.doc_ids) for page in pages]))[page_of_row]
@@ -90,7 +100,9 @@ def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
         "original_position": np.concatenate([page.original for page in pages]) + 1,
         "first_stage_position": shown + 1,
         "pinned": np.concatenate([page.pinned for page in pages]),
-        TEAM: list(chain.from_iterable(page.teams or repeat(None, len(page.shown)) for page in pages)),
+        TEAM: list(
+            chain.from_iterable(page.teams or repeat(None, len(page.shown)) for page in pages)
+        ),
     }
     return columns | {name: pa.array(by_result[name], kind) for name, kind in OF_A_RESULT.items()}
 
@@ -99,21 +111,27 @@ def _fields(pages: Sequence[Served]) -> dict[str, pa.Array]:
     """For pages whose results have the same fields."""
     first = pages[0].results
     by_field = np.empty((len(first.numeric), sum(len(page.shown) for page in pages)))
-    np.concatenate([page.results.numbers.take(page.shown, axis=0).T for page in pages], axis=1, out=by_field)
+    np.concatenate(
+        [page.results.numbers.take(page.shown, axis=0).T for page in pages], axis=1, out=by_field
+    )
     columns = {}
     for name, numbers in zip(first.numeric, by_field, strict=True):
         if column := _column_for(name):
             columns[column] = pa.array(numbers)
     for name in first.others:
         if column := _column_for(name):
-            cells = (page.results.others[name][place] for page in pages for place in page.shown.tolist())
+            cells = (
+                page.results.others[name][place] for page in pages for place in page.shown.tolist()
+            )
             columns[column] = pa.array(map(_text, cells), pa.string())
     return columns
 
 
 def _text(cell: Any) -> str:
     """Objects, vectors and long texts are no features, and are blank. Null is kept for a field that was not sent."""
-    if isinstance(cell, dict) or (isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)):
+    if isinstance(cell, dict) or (
+        isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)
+    ):
         return ""
     text = cell if type(cell) is str else category_text(cell)
     return text if len(text) <= LONGEST_TEXT else ""

@@ -9,7 +9,12 @@ HIDDEN_NOISE = 1.0  # in grades
 
 
 def synthetic_corpus(
-    queries: int = 500, results: int = 10, features: int = 10, *, short_lists: float = 0.0, seed: int = 0
+    queries: int = 500,
+    results: int = 10,
+    features: int = 10,
+    *,
+    short_lists: float = 0.0,
+    seed: int = 0,
 ) -> Judgments:
     """Grades 0 to 2 follow the features by one rule for every seed, with noise.
 
@@ -22,7 +27,9 @@ def synthetic_corpus(
     X = np.round(rng.standard_normal((offsets[-1], features)), 3)
     X[:, 0] += np.repeat(short, lengths) * 2
     weights = 0.75 ** np.arange(features) * np.where(np.arange(features) % 3 == 2, -1, 1)
-    merit = (X * weights).sum(axis=1) / np.sqrt((weights**2).sum()) + 0.5 * rng.standard_normal(len(X))
+    merit = (X * weights).sum(axis=1) / np.sqrt((weights**2).sum()) + 0.5 * rng.standard_normal(
+        len(X)
+    )
     within = np.arange(len(X)) - np.repeat(offsets[:-1], lengths)
     return Judgments(
         X,

@@ -25,8 +25,12 @@ def demo_files() -> dict[str, str]:
         seed=1,
     )
     return {
-        "data/clicks/demo.csv": clicks.to_csv(index=False, lineterminator="\n", date_format="%Y-%m-%dT%H:%M:%SZ"),
-        "data/features/demo.csv": corpus.frame().to_csv(index=False, lineterminator="\n", float_format="%.3f"),
+        "data/clicks/demo.csv": clicks.to_csv(
+            index=False, lineterminator="\n", date_format="%Y-%m-%dT%H:%M:%SZ"
+        ),
+        "data/features/demo.csv": corpus.frame().to_csv(
+            index=False, lineterminator="\n", float_format="%.3f"
+        ),
     }
 
 
@@ -36,4 +40,7 @@ def true_quality(models: dict[str, Any]) -> dict[str, float]:
     scores = {"production": unseen.features @ PRODUCTION} | {
         name: model.predict(unseen.frame()) for name, model in models.items()
     }
-    return {name: float(ndcg(score, unseen.grades, unseen.offsets).mean()) for name, score in scores.items()}
+    return {
+        name: float(ndcg(score, unseen.grades, unseen.offsets).mean())
+        for name, score in scores.items()
+    }

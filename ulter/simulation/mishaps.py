@@ -7,13 +7,17 @@ from ulter.arrays import Array
 from ulter.sources.letor import Judgments
 
 
-def with_logged_features(table: pd.DataFrame, corpus: Judgments, *, jitter: float = 0.1, seed: int = 0) -> pd.DataFrame:
+def with_logged_features(
+    table: pd.DataFrame, corpus: Judgments, *, jitter: float = 0.1, seed: int = 0
+) -> pd.DataFrame:
     """The corpus's features as columns, a little different on every row, as stock and recency are."""
     values = corpus.features[rows_in(corpus, table)]
-    values = values + jitter * np.nanstd(corpus.features, axis=0) * np.random.default_rng([seed, 4]).normal(
-        size=values.shape
+    values = values + jitter * np.nanstd(corpus.features, axis=0) * np.random.default_rng(
+        [seed, 4]
+    ).normal(size=values.shape)
+    return pd.concat(
+        [table, pd.DataFrame(values.astype(np.float32), table.index, corpus.names)], axis=1
     )
-    return pd.concat([table, pd.DataFrame(values.astype(np.float32), table.index, corpus.names)], axis=1)
 
 
 def rows_in(corpus: Judgments, table: pd.DataFrame) -> Array:
@@ -26,27 +30,46 @@ def with_bots(
     table: pd.DataFrame, share: float, chance: Array | float = 1.0, *, ids: int = 1, seed: int = 0
 ) -> pd.DataFrame:
     """Give a `share` of the impressions to `ids` users, who click each row with its `chance` wherever it stands."""
-    rng, (impression, taken) = np.random.default_rng([seed, 5]), _some_impressions(table, share, [seed, 6])
-    users = table["user_id"].astype(str) if "user_id" in table else pd.Series(None, table.index, "str")
-    clicks = table["click"].mask(taken, (rng.random(len(table)) < chance).astype(table["click"].dtype))
-    return table.assign(click=clicks, user_id=users.mask(taken, np.char.add("bot", (impression % ids).astype(str))))
+    rng, (impression, taken) = (
+        np.random.default_rng([seed, 5]),
+        _some_impressions(table, share, [seed, 6]),
+    )
+    users = (
+        table["user_id"].astype(str) if "user_id" in table else pd.Series(None, table.index, "str")
+    )
+    clicks = table["click"].mask(
+        taken, (rng.random(len(table)) < chance).astype(table["click"].dtype)
+    )
+    return table.assign(
+        click=clicks, user_id=users.mask(taken, np.char.add("bot", (impression % ids).astype(str)))
+    )
 
 
-def with_wrong_clocks(table: pd.DataFrame, share: float, days: float = 365, *, seed: int = 0) -> pd.DataFrame:
+def with_wrong_clocks(
+    table: pd.DataFrame, share: float, days: float = 365, *, seed: int = 0
+) -> pd.DataFrame:
     """Move a `share` of the impressions by so many days."""
     wrong = _some_impressions(table, share, [seed, 7])[1]
-    return table.assign(timestamp=table["timestamp"] + wrong * np.timedelta64(round(days * 86_400), "s"))
+    return table.assign(
+        timestamp=table["timestamp"] + wrong * np.timedelta64(round(days * 86_400), "s")
+    )
 
 
 def with_outcome(table: pd.DataFrame, name: str, share: float, *, seed: int = 0) -> pd.DataFrame:
     """A column that is 1 after a `share` of the clicks, as add-to-cart is."""
-    return table.assign(**{name: table["click"] * (np.random.default_rng([seed, 8]).random(len(table)) < share)})
+    return table.assign(
+        **{name: table["click"] * (np.random.default_rng([seed, 8]).random(len(table)) < share)}
+    )
 
 
-def with_changed_column(table: pd.DataFrame, name: str, new_name: str | None, latest: float) -> pd.DataFrame:
+def with_changed_column(
+    table: pd.DataFrame, name: str, new_name: str | None, latest: float
+) -> pd.DataFrame:
     """In the `latest` share of the rows, the column goes by `new_name`, or is gone."""
     late = table["timestamp"] >= table["timestamp"].quantile(1 - latest)
-    return table.assign(**{name: table[name].mask(late)} | ({new_name: table[name].where(late)} if new_name else {}))
+    return table.assign(
+        **{name: table[name].mask(late)} | ({new_name: table[name].where(late)} if new_name else {})
+    )
 
 
 def _some_impressions(table: pd.DataFrame, share: float, seed: list[int]) -> tuple[Array, Array]:

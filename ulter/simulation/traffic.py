@@ -12,7 +12,13 @@ from ulter.simulation.corpus import weak_ranker
 from ulter.simulation.users import Users
 from ulter.sources.letor import Judgments
 
-DESIGNS = {"none": "none", "swap": "swap", "adjacent": "swap", "shuffle": "shuffle", "explore": "explore"}
+DESIGNS = {
+    "none": "none",
+    "swap": "swap",
+    "adjacent": "swap",
+    "shuffle": "shuffle",
+    "explore": "explore",
+}
 
 
 def simulate(
@@ -49,8 +55,14 @@ def simulate(
     """
     rng = np.random.default_rng([seed, 3])
     designs = {"swap": 0.1} if designs is None else designs
-    if set(designs) - set(DESIGNS) or min(designs.values(), default=0) < 0 or sum(designs.values()) > 1 + 1e-9:
-        raise SettingsError(f"designs are {', '.join(DESIGNS)}, with shares that add up to at most 1.")
+    if (
+        set(designs) - set(DESIGNS)
+        or min(designs.values(), default=0) < 0
+        or sum(designs.values()) > 1 + 1e-9
+    ):
+        raise SettingsError(
+            f"designs are {', '.join(DESIGNS)}, with shares that add up to at most 1."
+        )
     if rankers is None:
         rankers = np.nan_to_num(corpus.features) @ weak_ranker(corpus)
     scores = dict(rankers) if isinstance(rankers, Mapping) else {"": rankers}
@@ -63,11 +75,16 @@ def simulate(
     owner = np.repeat(np.arange(impressions), length)
     position = np.arange(offsets[-1]) - offsets[owner] + 1
     names = np.array([*designs, "none"])
-    design = names[np.searchsorted(np.cumsum([*designs.values()]), rng.random(impressions), "right")]
+    design = names[
+        np.searchsorted(np.cumsum([*designs.values()]), rng.random(impressions), "right")
+    ]
     design[(design == "explore") & (available == length)] = "none"
     original = _intervene(design, position, owner, offsets, available, shuffle_depth, rng)
 
-    ranker, device = (rng.integers(len(scores), size=impressions), rng.integers(len(devices), size=impressions))
+    ranker, device = (
+        rng.integers(len(scores), size=impressions),
+        rng.integers(len(devices), size=impressions),
+    )
     tie_break = np.random.default_rng(0).random(len(corpus.grades))
     orders = np.array([np.lexsort((tie_break, -score, corpus.query)) for score in scores.values()])
     result = orders[ranker[owner], corpus.offsets[query][owner] + original - 1]
@@ -99,7 +116,9 @@ def simulate(
         "original_position": original,
     }
     if people:
-        table["user_id"] = labelled(rng.integers(people, size=impressions)[owner], [f"u{n}" for n in range(people)])
+        table["user_id"] = labelled(
+            rng.integers(people, size=impressions)[owner], [f"u{n}" for n in range(people)]
+        )
     if isinstance(users, Mapping):
         table["device"] = labelled(device[owner], list(devices))
     if isinstance(rankers, Mapping):
@@ -115,7 +134,9 @@ def simulate(
     return pd.DataFrame(table)
 
 
-def _queries(count: int, impressions: int, skew: float, repeats: bool, rng: np.random.Generator) -> Array:
+def _queries(
+    count: int, impressions: int, skew: float, repeats: bool, rng: np.random.Generator
+) -> Array:
     if impressions < 1 or (not repeats and impressions > count):
         raise SettingsError(f"Cannot draw {impressions:,} impressions from {count:,} queries.")
     if not repeats:
@@ -140,7 +161,9 @@ def _intervene(
         a, b = (start + drawn)[design == name], (start + partner)[design == name]
         original[a], original[b] = original[b], original[a]
     shuffled = np.flatnonzero((design == "shuffle")[owner] & (position <= (depth or position)))
-    original[shuffled] = original[shuffled[np.lexsort((rng.random(len(shuffled)), owner[shuffled]))]]
+    original[shuffled] = original[
+        shuffled[np.lexsort((rng.random(len(shuffled)), owner[shuffled]))]
+    ]
     explored = design == "explore"
     below = (rng.random(len(design)) * (available - length)).astype(int)
     original[offsets[1:][explored] - 1] = (length + 1 + below)[explored]

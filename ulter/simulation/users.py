@@ -30,7 +30,12 @@ class Users:
     conversion: float = 0.0
 
     def __post_init__(self) -> None:
-        chances = [self.noise, self.cascade, self.conversion, *(() if self.curve is None else self.curve)]
+        chances = [
+            self.noise,
+            self.cascade,
+            self.conversion,
+            *(() if self.curve is None else self.curve),
+        ]
         if self.eta < 0 or not all(0 <= chance <= 1 for chance in chances):
             raise SettingsError("eta cannot be negative, and a probability is between 0 and 1.")
 
@@ -44,7 +49,10 @@ class Users:
         if self.trust:
             if_relevant, if_not = 0.98 - (np.minimum(position, 20) - 1) / 100, 0.65 / position
         else:
-            if_relevant, if_not = (np.ones(np.shape(position)), np.full(np.shape(position), self.noise))
+            if_relevant, if_not = (
+                np.ones(np.shape(position)),
+                np.full(np.shape(position), self.noise),
+            )
         return self.examination(position) * (relevance * if_relevant + (1 - relevance) * if_not)
 
     def propensity(self, position: Array) -> Array:

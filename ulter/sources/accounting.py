@@ -12,7 +12,9 @@ class Accounting:
     set_aside: dict[str, int] = field(default_factory=dict)
     unit: str = "rows"
     harmless: tuple[str, ...] = ()  # reasons that say nothing against the log's quality
-    remarks: tuple[str, ...] = ()  # on cells and columns that were passed over, though their rows are used
+    remarks: tuple[
+        str, ...
+    ] = ()  # on cells and columns that were passed over, though their rows are used
 
     @property
     def lost_share(self) -> float:
@@ -39,5 +41,9 @@ class Accounting:
         return self.read - sum(self.set_aside.values())
 
     def __str__(self) -> str:
-        reasons = "".join(f", {count:,} set aside ({reason})" for reason, count in self.set_aside.items())
-        return "; ".join([f"{self.read:,} {self.unit} read, {self.used:,} used{reasons}", *self.remarks])
+        reasons = "".join(
+            f", {count:,} set aside ({reason})" for reason, count in self.set_aside.items()
+        )
+        return "; ".join(
+            [f"{self.read:,} {self.unit} read, {self.used:,} used{reasons}", *self.remarks]
+        )

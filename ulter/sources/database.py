@@ -111,14 +111,18 @@ def write_parts(parts: Iterable[Part], target: Path) -> bool:
                 for number, name in enumerate(names, 1)
             ]
             rows = f"SELECT {', '.join(columns)} FROM {PARTS} ORDER BY ALL"
-            database.execute(f"COPY ({rows}) TO ? (FORMAT parquet, COMPRESSION zstd)", [str(target)])
+            database.execute(
+                f"COPY ({rows}) TO ? (FORMAT parquet, COMPRESSION zstd)", [str(target)]
+            )
     return True
 
 
 def _parsed(database: duckdb.DuckDBPyConnection, number: int, name: str) -> str:
     """SQL for a column of JSON text as lists and structs, of the one shape that fits all of its rows."""
     column = f"#{number}"
-    shapes = database.execute(f"SELECT json_group_structure(try_cast({column} AS JSON)) FROM {PARTS}").fetchall()
+    shapes = database.execute(
+        f"SELECT json_group_structure(try_cast({column} AS JSON)) FROM {PARTS}"
+    ).fetchall()
     shape = _storable(json.loads(shapes[0][0] or "null"))
     if shape == "VARCHAR":
         return column
@@ -132,7 +136,9 @@ def _storable(shape: object) -> object:
     if isinstance(shape, list):
         return [_storable(shape[0])]
     if isinstance(shape, dict):
-        names = {name.lower() for name in shape if name}  # a struct's fields need names, and ignore case
+        names = {
+            name.lower() for name in shape if name
+        }  # a struct's fields need names, and ignore case
         if 0 < len(names) == len(shape) <= MOST_FIELDS:
             return {name: _storable(shape[name]) for name in sorted(shape)}
     return shape if shape in ("BIGINT", "UBIGINT", "DOUBLE", "BOOLEAN") else "VARCHAR"

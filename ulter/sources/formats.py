@@ -26,7 +26,9 @@ FORMATS: dict[str, LogFormat] = {
 
 def as_tables(files: Tables, shelf: Shelf) -> Tables:
     if (log_format := FORMATS.get(normalise(files.options.format))) is None:
-        raise SettingsError(f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}.")
+        raise SettingsError(
+            f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}."
+        )
     recorded = [source for source in files.clicks if is_recorded(source.name)]
     if not recorded:
         return log_format(files, shelf)

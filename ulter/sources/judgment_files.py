@@ -29,11 +29,16 @@ HIGHEST_GRADE = 30  # a gain is 2^grade - 1
 GRADE = "(grade)"  # the column beside the features, one of which may be called grade
 # Beside a file that numbers its queries or its features, `ulter labels` writes their names.
 QUERY_NAMES, FEATURE_NAMES = ".queries.csv", ".features.csv"
-QRELS_LINE = re.compile(r"\s*(?P<query>[^\s#]+)\s+(?:Q?\d+)\s+(?P<doc>\S+)\s+(?P<grade>-?\d+(?:\.\d+)?)\s*")
+QRELS_LINE = re.compile(
+    r"\s*(?P<query>[^\s#]+)\s+(?:Q?\d+)\s+(?P<doc>\S+)\s+(?P<grade>-?\d+(?:\.\d+)?)\s*"
+)
 
 
 def read_judgments(
-    sources: Sequence[Source], options: ReadOptions, feature_names: Sequence[str], unguarded: Callable[[str], str]
+    sources: Sequence[Source],
+    options: ReadOptions,
+    feature_names: Sequence[str],
+    unguarded: Callable[[str], str],
 ) -> pd.DataFrame:
     """A row for each judgment: query_id, doc_id, GRADE, and any features that its file gives, by normalised name.
 
@@ -48,11 +53,17 @@ def read_judgments(
         companions |= {stem + QUERY_NAMES, stem + FEATURE_NAMES}
         queries = _names(by_name.get(stem + QUERY_NAMES), "qid", "query_id", unguarded)
         features = _names(by_name.get(stem + FEATURE_NAMES), "index", "feature", unguarded)
-        encoding = "utf-8" if queries else options.encoding  # the setting is for the team's own files
+        encoding = (
+            "utf-8" if queries else options.encoding
+        )  # the setting is for the team's own files
         if _is_qrels(source, encoding):
             parts.append(_with_names(_qrels(source, encoding), queries))
         elif queries or features:
-            parts.append(_with_names(_letor([source], encoding, list(features.values()) or feature_names), queries))
+            parts.append(
+                _with_names(
+                    _letor([source], encoding, list(features.values()) or feature_names), queries
+                )
+            )
         else:
             plain_letor.append(source)
     if plain_letor:  # together, as they share their qids and their features
@@ -64,7 +75,9 @@ def read_judgments(
     rows = pd.concat(parts, ignore_index=True)
     rows[GRADE] = rows[GRADE].clip(lower=0)  # TREC marks spam with a negative grade
     if rows[GRADE].max() > HIGHEST_GRADE:
-        raise DataError(f"{name_of(of_lines)}: a grade is above {HIGHEST_GRADE}. Grade from 0, such as 0 to 3.")
+        raise DataError(
+            f"{name_of(of_lines)}: a grade is above {HIGHEST_GRADE}. Grade from 0, such as 0 to 3."
+        )
     return rows
 
 
@@ -73,13 +86,17 @@ def is_in_lines(source: Source) -> bool:
     return source.ending not in KINDS or source.ending == ".txt"
 
 
-def _names(source: Source | None, number: str, name: str, unguarded: Callable[[str], str]) -> dict[str, str]:
+def _names(
+    source: Source | None, number: str, name: str, unguarded: Callable[[str], str]
+) -> dict[str, str]:
     """What each number stands for, from a file that `ulter labels` wrote."""
     found: dict[str, str] = {}
     for batch in read_batches(source, [number], "utf-8") if source else ():
         if batch.table.column_names != [number, name]:
             raise DataError(f"{batch.source}: its columns must be {number} and {name}.")
-        numbers, names = (values.text(batch, column, is_id=True).column() for column in (number, name))
+        numbers, names = (
+            values.text(batch, column, is_id=True).column() for column in (number, name)
+        )
         found.update(zip(numbers, map(unguarded, names), strict=True))
     return found
 
@@ -106,7 +123,9 @@ def _qrels(source: Source, encoding: str) -> pd.DataFrame:
             if found:
                 rows.append((found["query"], found["doc"], float(found["grade"])))
             elif line.strip():
-                raise DataError(f"{source.name}: line {number} is not `query 0 result grade`, as qrels are.")
+                raise DataError(
+                    f"{source.name}: line {number} is not `query 0 result grade`, as qrels are."
+                )
     return pd.DataFrame(rows, columns=["query_id", "doc_id", GRADE])
 
 
@@ -119,8 +138,12 @@ def _letor(sources: list[Source], encoding: str, feature_names: Sequence[str]) -
             )
         judgments = replace(judgments, names=list(map(normalise, feature_names)))
     rows = judgments.frame().assign(**{GRADE: judgments.grades})
-    if not judgments.names:  # so its features must come from the log, which knows a query by its text
-        rows["query_id"] = [judgments.query_texts.get(number, number) for number in rows["query_id"]]
+    if (
+        not judgments.names
+    ):  # so its features must come from the log, which knows a query by its text
+        rows["query_id"] = [
+            judgments.query_texts.get(number, number) for number in rows["query_id"]
+        ]
     return rows
 
 
@@ -141,7 +164,11 @@ def _workbench_table(source: Source, text: str) -> pa.Table:
     """The judgments that OpenSearch's Search Relevance Workbench imports."""
     try:
         rows = [
-            {"query": str(judged["query"]), "docid": str(result["docId"]), "rating": str(result["rating"])}
+            {
+                "query": str(judged["query"]),
+                "docid": str(result["docId"]),
+                "rating": str(result["rating"]),
+            }
             for judged in json.loads(text)["judgmentRatings"]
             for result in judged["ratings"]
         ]
@@ -150,10 +177,14 @@ def _workbench_table(source: Source, text: str) -> pa.Table:
             f"{source.name}: judgmentRatings must list each query with its ratings, each a docId and a rating "
             f"({str(error)[:100]})."
         ) from None
-    return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(["query", "docid", "rating"], pa.string())))
+    return pa.Table.from_pylist(
+        rows, pa.schema(dict.fromkeys(["query", "docid", "rating"], pa.string()))
+    )
 
 
-def _from_table(batch: Batch, options: ReadOptions, unguarded: Callable[[str], str]) -> pd.DataFrame:
+def _from_table(
+    batch: Batch, options: ReadOptions, unguarded: Callable[[str], str]
+) -> pd.DataFrame:
     own = {}
     for ours, names in _spellings(options).items():
         own[ours] = next(filter(None, map(batch.spelling, names)), "")
@@ -163,7 +194,9 @@ def _from_table(batch: Batch, options: ReadOptions, unguarded: Callable[[str], s
             )
     grades = values.numbers(batch, own["grade"])
     outside = (grades < 0) | (grades > HIGHEST_GRADE)
-    batch.refuse(outside, own["grade"], f"is not from 0 to {HIGHEST_GRADE}", "Grade from 0, such as 0 to 3.")
+    batch.refuse(
+        outside, own["grade"], f"is not from 0 to {HIGHEST_GRADE}", "Grade from 0, such as 0 to 3."
+    )
     rows = pd.DataFrame({GRADE: grades})
     for name in ("query_id", "doc_id"):
         ids = values.text(batch, own[name], is_id=True).column()

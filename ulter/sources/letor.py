@@ -41,7 +41,9 @@ class Judgments:
     query_ids: Array  # one for each query
     doc_ids: Array
     costs: Array  # svm_proprank's 1 / propensity; 1 where a line gives none
-    query_texts: dict[str, str] = field(default_factory=dict)  # by qid, where the comments give them
+    query_texts: dict[str, str] = field(
+        default_factory=dict
+    )  # by qid, where the comments give them
 
     @property
     def query(self) -> Array:
@@ -119,7 +121,9 @@ def _lines(source: Source, encoding: str) -> tuple[list[Line], dict[str, str]]:
             doc, query_text = _comment_parts(comment)
             try:
                 if len(line) == MAX_LINE_BYTES:
-                    raise ValueError(f"it is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+                    raise ValueError(
+                        f"it is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB"
+                    )
                 parsed.append(_parse(words, doc))
             except (ValueError, KeyError) as error:
                 cause = "it has no qid" if isinstance(error, KeyError) else str(error)[:100]
@@ -166,7 +170,10 @@ def _parse(words: Sequence[str], doc: str | None) -> Line:
     query, cost, grade = fields.pop("qid"), float(fields.pop("cost", 1)), float(words[0])
     if not np.isfinite(grade):
         raise ValueError("the grade is not a number")
-    values = {int(index): np.nan if value.upper() == "NULL" else float(value) for index, value in fields.items()}
+    values = {
+        int(index): np.nan if value.upper() == "NULL" else float(value)
+        for index, value in fields.items()
+    }
     if values and not 0 <= min(values) <= max(values) <= MAX_FEATURES:
         raise ValueError(f"an index is outside the limit of 0 to {MAX_FEATURES:,}")
     return Line(grade, query, doc, cost, values)
@@ -180,16 +187,25 @@ def read_proprank(paths: Any, *, encoding: str = "utf-8") -> tuple[Array, Array,
     return data.features, data.grades, data.query, 1 / data.costs
 
 
-def write_proprank(path: str | os.PathLike[str], X: Any, clicks: Any, qid: Any, propensity: Any) -> None:
+def write_proprank(
+    path: str | os.PathLike[str], X: Any, clicks: Any, qid: Any, propensity: Any
+) -> None:
     """One qid for each click: that result has label 1 and a cost, and the rest of its list label 0."""
     X, clicks, propensity = np.asarray(X, float), np.asarray(clicks), np.asarray(propensity, float)
     if not np.isfinite(X).all() or (clicks % 1).any() or not (propensity[clicks > 0] > 0).all():
-        raise DataError("svm_proprank needs finite features, whole click counts and positive propensities.")
+        raise DataError(
+            "svm_proprank needs finite features, whole click counts and positive propensities."
+        )
     number = 0
     with open(path, "w", encoding="utf-8", newline="\n") as file:  # noqa: PTH123
         for rows in pd.Series(np.arange(len(X))).groupby(np.asarray(qid)).indices.values():
-            text = {row: " ".join(f"{k}:{value!r}" for k, value in enumerate(X[row].tolist(), 1)) for row in rows}
+            text = {
+                row: " ".join(f"{k}:{value!r}" for k, value in enumerate(X[row].tolist(), 1))
+                for row in rows
+            }
             for clicked in np.repeat(rows, clicks[rows].astype(int)):
                 number += 1
-                file.write(f"1 qid:{number} cost:{float(1 / propensity[clicked])!r} {text[clicked]}\n")
+                file.write(
+                    f"1 qid:{number} cost:{float(1 / propensity[clicked])!r} {text[clicked]}\n"
+                )
                 file.writelines(f"0 qid:{number} {text[row]}\n" for row in rows if row != clicked)

@@ -25,9 +25,19 @@ from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.mapped import filtered, mapped_batches
 
 SEPARATORS = "|,;"  # with none of these, spaces part the values
-BY_RESULT = ("position", "original_position", "first_stage_position", "conversion_value", "pinned", "in_view")
+BY_RESULT = (
+    "position",
+    "original_position",
+    "first_stage_position",
+    "conversion_value",
+    "pinned",
+    "in_view",
+)
 # For each label, the names of a column that gives it: ours, and the others that logs have.
-OUTCOMES = {"click": ("clicked", "click", "clicks"), "conversion": ("converted", "conversion", "conversions")}
+OUTCOMES = {
+    "click": ("clicked", "click", "clicks"),
+    "conversion": ("converted", "conversion", "conversions"),
+}
 FLAG_WORDS = ["0", "1", "true", "false"]
 LISTS_AT_A_TIME = 50_000
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -44,20 +54,30 @@ def _click_rows(file: Source, options: ReadOptions) -> Iterator[Batch]:
     for whole in mapped_batches(file, options, [*map(options.their_name, LIST_COLUMNS)]):
         for start in range(0, len(whole.table), LISTS_AT_A_TIME):
             part = slice(start, start + LISTS_AT_A_TIME)
-            lists = filtered(replace(whole, table=whole.table[part], places=whole.places[part]), options)
+            lists = filtered(
+                replace(whole, table=whole.table[part], places=whole.places[part]), options
+            )
             if len(lists.table):
                 yield _exploded(lists, options)
 
 
 def _first_named(batch: Batch, options: ReadOptions, names: tuple[str, ...]) -> str | None:
     mapped_first = sorted(names, key=lambda name: name not in options.columns)
-    return next(filter(None, (batch.spelling(options.their_name(name)) for name in mapped_first)), None)
+    return next(
+        filter(None, (batch.spelling(options.their_name(name)) for name in mapped_first)), None
+    )
 
 
 def _exploded(batch: Batch, options: ReadOptions) -> Batch:
     shown = _first_named(batch, options, ("shown", "doc_id")) or ""
-    outcomes = {label: own for label, names in OUTCOMES.items() if (own := _first_named(batch, options, names))}
-    require_columns(batch, ["shown"] * (not shown) + ["clicked"] * ("click" not in outcomes), options)
+    outcomes = {
+        label: own
+        for label, names in OUTCOMES.items()
+        if (own := _first_named(batch, options, names))
+    }
+    require_columns(
+        batch, ["shown"] * (not shown) + ["clicked"] * ("click" not in outcomes), options
+    )
     separator = options.list_separator or _separator(batch, shown)
     lengths, docs = _split(batch, shown, separator)
     owner = np.repeat(np.arange(len(lengths)), lengths)
@@ -65,16 +85,25 @@ def _exploded(batch: Batch, options: ReadOptions) -> Batch:
 
     columns = {options.their_name("doc_id"): docs}
     for label, own in outcomes.items():
-        columns[options.their_name(label)], strays = _outcome(batch, own, separator, rows, owner, lengths)
-        rows = replace(rows, set_aside={**rows.set_aside, NOT_SHOWN: rows.set_aside.get(NOT_SHOWN, 0) + strays})
+        columns[options.their_name(label)], strays = _outcome(
+            batch, own, separator, rows, owner, lengths
+        )
+        rows = replace(
+            rows, set_aside={**rows.set_aside, NOT_SHOWN: rows.set_aside.get(NOT_SHOWN, 0) + strays}
+        )
     for name in batch.table.column_names:
         if name not in (shown, *outcomes.values()):
             columns[name] = _beside(batch, name, options, lengths, owner)
     present = set(map(normalise, columns))
     if options.their_name("position") not in present and "position" not in options.columns:
         columns["position"] = np.arange(len(owner)) - offsets_of(lengths)[owner] + 1
-    if options.their_name("impression_id") not in present and "impression_id" not in options.columns:
-        names = pc.binary_join_element_wise(batch.source, pa.array(batch.places).cast(pa.string()), ":")
+    if (
+        options.their_name("impression_id") not in present
+        and "impression_id" not in options.columns
+    ):
+        names = pc.binary_join_element_wise(
+            batch.source, pa.array(batch.places).cast(pa.string()), ":"
+        )
         columns["impression_id"] = names.take(owner)
     return replace(rows, table=pa.table(columns))
 
@@ -92,7 +121,9 @@ def _separator(batch: Batch, column: str) -> str:
     cells = pc.if_else(is_printed, pc.replace_substring_regex(cells, QUOTED, ""), cells)
     found = [mark for mark in SEPARATORS if pc.any(pc.match_substring(cells, mark)).as_py()]
     if len(found) > 1:
-        raise DataError(f"{batch.source}: {column} holds both {found[0]!r} and {found[1]!r}. Set list_separator.")
+        raise DataError(
+            f"{batch.source}: {column} holds both {found[0]!r} and {found[1]!r}. Set list_separator."
+        )
     return found[0] if found else " "
 
 
@@ -104,7 +135,9 @@ def _split(batch: Batch, column: str, separator: str) -> tuple[Array, pa.Array]:
     words, separator = values.text(batch, column), separator or _separator(batch, column)
     distinct = [_members(cell, separator) for cell in words.distinct.to_pylist()]
     lists = [distinct[code] for code in words.codes]
-    return np.array(list(map(len, lists)), np.int64), pa.array(chain.from_iterable(lists), pa.string())
+    return np.array(list(map(len, lists)), np.int64), pa.array(
+        chain.from_iterable(lists), pa.string()
+    )
 
 
 def _members(cell: str, separator: str) -> list[str]:
@@ -122,28 +155,44 @@ def _printed_members(text: str, separator: str) -> list[str]:
     between = re.escape(separator) or r"\s"
     member = rf"\s*(?:({QUOTED})\s*?|(.*?))(?:{between}|$)"
     found = re.findall(member, text + (separator or " "), re.DOTALL)[:-1] if text else []
-    return [re.sub(r"""\\(["'\\])""", r"\1", quoted[1:-1]) if quoted else bare.strip() for quoted, bare in found]
+    return [
+        re.sub(r"""\\(["'\\])""", r"\1", quoted[1:-1]) if quoted else bare.strip()
+        for quoted, bare in found
+    ]
 
 
-def _outcome(batch: Batch, column: str, separator: str, rows: Batch, owner: Array, lengths: Array) -> tuple[Array, int]:
+def _outcome(
+    batch: Batch, column: str, separator: str, rows: Batch, owner: Array, lengths: Array
+) -> tuple[Array, int]:
     """A flag for each row, from flags or from ids; and how many of the ids were not shown."""
     counts, cells = _split(batch, column, separator)
     words = values.text(replace(batch, table=pa.table({column: cells})), column, is_id=True)
     shown = values.text(rows, "doc_id", is_id=True)
     are_flags = words.series().map(values.level_name).isin(FLAG_WORDS).all()
     if are_flags and np.array_equal(counts, lengths):
-        return words.series().map(values.level_name).isin(["1", "true"]).to_numpy(np.int8)[words.codes], 0
+        return words.series().map(values.level_name).isin(["1", "true"]).to_numpy(np.int8)[
+            words.codes
+        ], 0
     if are_flags and not np.isin(words.hashes(), shown.hashes()).all():
-        batch.refuse(counts != lengths, column, "has another length than its list", "Give one flag for each result.")
+        batch.refuse(
+            counts != lengths,
+            column,
+            "has another length than its list",
+            "Give one flag for each result.",
+        )
     wanted = combine(np.repeat(np.arange(len(counts)), counts), words.hashes()[words.codes])
     keys = combine(owner, shown.hashes()[shown.codes])
     flags = np.zeros(len(keys), np.int8)
-    distinct, first = np.unique(keys, return_index=True)  # a result that is shown twice is clicked once
+    distinct, first = np.unique(
+        keys, return_index=True
+    )  # a result that is shown twice is clicked once
     flags[first[np.isin(distinct, wanted)]] = 1
     return flags, int((~np.isin(wanted, distinct)).sum())
 
 
-def _beside(batch: Batch, column: str, options: ReadOptions, lengths: Array, owner: Array) -> pa.Array:
+def _beside(
+    batch: Batch, column: str, options: ReadOptions, lengths: Array, owner: Array
+) -> pa.Array:
     """A column that runs parallel to the list gives each result its own value, and any other is repeated."""
     is_ours = normalise(column) in map(options.their_name, BY_RESULT)
     is_feature, kind = matches(column, options.feature_columns), batch.table[column].type
@@ -152,11 +201,19 @@ def _beside(batch: Batch, column: str, options: ReadOptions, lengths: Array, own
         counts, cells = _split(batch, column, options.list_separator or "")
         if (fits := (counts == lengths) | (counts == 0)).all():
             places = np.where(
-                counts[owner] > 0, np.arange(len(owner)) + (offsets_of(counts) - offsets_of(lengths))[owner], -1
+                counts[owner] > 0,
+                np.arange(len(owner)) + (offsets_of(counts) - offsets_of(lengths))[owner],
+                -1,
             )
             return cells.take(pa.array(places, mask=places < 0))
         # A category may be a list of its own, such as a page's filters. That is seldom as long as the page.
         runs_beside = (counts == lengths)[counts > 1].sum() * 2 > (counts > 1).sum()
-        if is_ours or (is_feature and counts.max() > 1 and (runs_beside or not matches(column, options.categorical))):
-            batch.refuse(~fits, column, "has another length than its list", "Give one value for each result.")
+        if is_ours or (
+            is_feature
+            and counts.max() > 1
+            and (runs_beside or not matches(column, options.categorical))
+        ):
+            batch.refuse(
+                ~fits, column, "has another length than its list", "Give one value for each result."
+            )
     return batch.table[column].take(owner)

@@ -30,7 +30,14 @@ from ulter.sources.tables.mapped import mapped_batches, with_ids
 from ulter.sources.tables.times import times
 
 # Every field in which a known format of events names the visitor, without its underscores.
-VISITOR_FIELDS = {"userid", "clientid", "user", "userpseudoid", "usertoken", "authenticatedusertoken"}
+VISITOR_FIELDS = {
+    "userid",
+    "clientid",
+    "user",
+    "userpseudoid",
+    "usertoken",
+    "authenticatedusertoken",
+}
 # These describe a result, so a user in them is its seller or its subject.
 RESULT_FIELDS = {"object", "items", "objectdata", "features"}
 
@@ -38,7 +45,9 @@ RESULT_FIELDS = {"object", "items", "objectdata", "features"}
 class Keys(NamedTuple):
     """A value for each of some records. An id is "" where the record has none."""
 
-    users: list[Array]  # a record may name its user in several ways, such as by cookie and by account
+    users: list[
+        Array
+    ]  # a record may name its user in several ways, such as by cookie and by account
     impression: Array
     query: Array
     time: Array  # NO_TIME if it has none, or was not asked for
@@ -93,8 +102,13 @@ class KeyReader:
         batch = self._batch(with_partitions(table, self.source))
         return Keys(
             users=self._users(batch, _column(batch, options.their_name("user_id"), "user_id")),
-            impression=_ids(batch, _column(batch, options.their_name("impression_id"), "impression_id")),
-            query=_ids(batch, _column(batch, options.their_name("query_id"), "query_id", "query", "query_text")),
+            impression=_ids(
+                batch, _column(batch, options.their_name("impression_id"), "impression_id")
+            ),
+            query=_ids(
+                batch,
+                _column(batch, options.their_name("query_id"), "query_id", "query", "query_text"),
+            ),
             time=self._times(batch, _column(batch, options.their_name("timestamp"))),
             is_page=np.full(len(table), self._lists_pages()),
         )
@@ -103,7 +117,10 @@ class KeyReader:
         if self.events is None:
             return self.of_table(_text_table(records))
         keys = [self._of_event(self.events, record) for record in records]
-        visitors = [{} if own.is_about_an_item else record for record, own in zip(records, keys, strict=True)]
+        visitors = [
+            {} if own.is_about_an_item else record
+            for record, own in zip(records, keys, strict=True)
+        ]
         stamps = pa.table({"timestamp": pa.array([own.time for own in keys], pa.string())})
         return Keys(
             users=self._event_users(visitors),
@@ -114,7 +131,9 @@ class KeyReader:
         )
 
     def _batch(self, table: pa.Table) -> Batch:
-        return with_ids(Batch(self.source.name, table, np.arange(len(table)) + 1, "record"), self.options)
+        return with_ids(
+            Batch(self.source.name, table, np.arange(len(table)) + 1, "record"), self.options
+        )
 
     def _lists_pages(self) -> bool:
         if not self.is_log or is_recorded(self.source.name, FEEDBACK):
@@ -140,20 +159,31 @@ class KeyReader:
         """From the field that the settings map, or else from each that the formats have for a visitor."""
         options = self.options
         if "user_id" in options.columns:
-            names = [normalise(name) for name in options.id_parts.get("user_id", [options.their_name("user_id")])]
-            columns = {name: [next(_found(record, {name}), None) for record in records] for name in names}
-            batch = self._batch(pa.table({name: pa.array(ids, pa.string()) for name, ids in columns.items()}))
+            names = [
+                normalise(name)
+                for name in options.id_parts.get("user_id", [options.their_name("user_id")])
+            ]
+            columns = {
+                name: [next(_found(record, {name}), None) for record in records] for name in names
+            }
+            batch = self._batch(
+                pa.table({name: pa.array(ids, pa.string()) for name, ids in columns.items()})
+            )
             return self._users(batch, _column(batch, options.their_name("user_id")))
         users = []
         for ids in itertools.zip_longest(*(_found(record, VISITOR_FIELDS) for record in records)):
-            users += self._users(self._batch(pa.table({"user_id": pa.array(ids, pa.string())})), "user_id")
+            users += self._users(
+                self._batch(pa.table({"user_id": pa.array(ids, pa.string())})), "user_id"
+            )
         return users
 
     def _of_event(self, events: EventFormat, record: Record) -> _EventKeys:
         with suppress(*MISSHAPEN):
             for event in events.parse(record, self.options):
                 if isinstance(event, Request):
-                    query = event.columns.get(self.options.their_name("query_id")) or event.columns.get("query_id")
+                    query = event.columns.get(
+                        self.options.their_name("query_id")
+                    ) or event.columns.get("query_id")
                     return _EventKeys(event.id or "", query or "", event.timestamp, is_page=True)
                 if isinstance(event, Action):
                     return _EventKeys(event.request or "", time=event.timestamp)
@@ -199,7 +229,9 @@ def _found(part: object, fields: Collection[str], field: str = "") -> Iterator[s
         label = part.get("key", part.get("name"))
         if "value" in part and isinstance(label, str):
             value = part["value"]
-            yield from _found(list(value.values()) if isinstance(value, dict) else value, fields, label)
+            yield from _found(
+                list(value.values()) if isinstance(value, dict) else value, fields, label
+            )
         else:
             for member_name, member in part.items():
                 yield from _found(member, fields, member_name)

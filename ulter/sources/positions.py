@@ -24,13 +24,17 @@ def declared_base(name: str, setting: int | Mapping[str, int] | None) -> int | N
     return next((base for pattern, base in setting.items() if _is_named(name, pattern)), None)
 
 
-def position_bases(lows: Iterable[tuple[str, int]], setting: int | Mapping[str, int] | None) -> dict[str, int]:
+def position_bases(
+    lows: Iterable[tuple[str, int]], setting: int | Mapping[str, int] | None
+) -> dict[str, int]:
     """`lows` pair a file with the lowest position in a part of it. A file with no 0 or 1 follows the others."""
     lowest = dict(sorted(lows, reverse=True))
     bases = {name: base for name in lowest if (base := declared_base(name, setting)) is not None}
     for name, base in bases.items():
         if lowest[name] < base:
-            raise DataError(f"{name} holds a position 0, but position_base says that it counts from 1.")
+            raise DataError(
+                f"{name} holds a position 0, but position_base says that it counts from 1."
+            )
     found = {low: name for name, low in lowest.items() if name not in bases and low < 2}
     if len(found) > 1:
         raise DataError(

@@ -100,11 +100,15 @@ def read_record(
 
     kept = np.ones(len(pages), bool)
     for reason, is_stray in stray_pages(pages).items():
-        accounting = accounting.setting_aside(reason, int(pages["length"][is_stray].sum()), harmless=True)
+        accounting = accounting.setting_aside(
+            reason, int(pages["length"][is_stray].sum()), harmless=True
+        )
         kept &= ~is_stray
     files = [
         PageFile(source, _sent_columns(source), own["length"].to_numpy(), own_kept)
-        for source, own, own_kept in zip(page_sources, by_file, np.split(kept, file_ends), strict=True)
+        for source, own, own_kept in zip(
+            page_sources, by_file, np.split(kept, file_ends), strict=True
+        )
     ]
 
     # Feedback is joined first, so that feedback on a page that `where` leaves out is not called unmatched.
@@ -112,7 +116,10 @@ def read_record(
     sent_values = outcomes["conversion_value"].to_numpy()
     outcomes = outcomes.assign(conversion_value=with_usual_values(sent_values))
     lowered_values = int((outcomes["conversion_value"] < sent_values).sum())
-    joined = [_outcomes_in(file, own["key"].to_numpy(), outcomes) for file, own in zip(files, by_file, strict=True)]
+    joined = [
+        _outcomes_in(file, own["key"].to_numpy(), outcomes)
+        for file, own in zip(files, by_file, strict=True)
+    ]
     unmatched = len(events) - sum(int(own["events"].sum()) for own in joined)
     accounting = accounting.setting_aside(UNMATCHED, unmatched, harmless=True)
 
@@ -124,12 +131,16 @@ def read_record(
             f"where: the service's record has no field {unfiltered[0]!r}, or has it on very few pages. "
             "Send it with each result, or take it out of `where`."
         )
-    options = replace(options, where={name: own for name, own in options.where.items() if name not in unfiltered})
+    options = replace(
+        options, where={name: own for name, own in options.where.items() if name not in unfiltered}
+    )
     if options.where:
         files = [replace(file, kept=_wanted_pages(file, options)) for file in files]
         fields = settle_fields(files, asked_for)
         wanted = np.concatenate([file.kept for file in files])
-        accounting = accounting.setting_aside(FILTERED, int(pages["length"][kept & ~wanted].sum()), harmless=True)
+        accounting = accounting.setting_aside(
+            FILTERED, int(pages["length"][kept & ~wanted].sum()), harmless=True
+        )
         kept = wanted
 
     blanked = stray_labels(pages, kept)
@@ -160,7 +171,10 @@ def _result_keys(table: pa.Table) -> Array:
 
 def _events(files: Sequence[Source]) -> pd.DataFrame:
     """All feedback, oldest first, with hashes for its ids."""
-    parts = [pa.schema(OF_FEEDBACK).empty_table(), *(_columns(file, list(OF_FEEDBACK)) for file in files)]
+    parts = [
+        pa.schema(OF_FEEDBACK).empty_table(),
+        *(_columns(file, list(OF_FEEDBACK)) for file in files),
+    ]
     table = pa.concat_tables(parts).sort_by("timestamp")
     events = table.select(["type", "value"]).to_pandas()
     return events.assign(key=_hashes(table["impression_id"]), result=_result_keys(table))
@@ -168,7 +182,9 @@ def _events(files: Sequence[Source]) -> pd.DataFrame:
 
 def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
     """A row for each result with feedback, under its page's key. Repeats count once, with the latest value."""
-    flags = events.assign(click=events["type"] == "click", conversion=events["type"] == "conversion")
+    flags = events.assign(
+        click=events["type"] == "click", conversion=events["type"] == "conversion"
+    )
     by_result = flags.groupby("result", as_index=False).agg(
         key=("key", "first"),
         click=("click", "any"),
@@ -182,12 +198,22 @@ def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
 def _sent_columns(source: Source) -> pa.Schema:
     with reading(source, "utf-8"):
         schema = pyarrow.parquet.read_schema(source.path)
-    return pa.schema([own for own in schema if own.name not in OF_A_PAGE and own.name not in OF_A_RESULT])
+    return pa.schema(
+        [own for own in schema if own.name not in OF_A_PAGE and own.name not in OF_A_RESULT]
+    )
 
 
 def _servings(source: Source) -> pd.DataFrame:
     """A row for each page of the file, in its order. A page's rows lie together, from position 1."""
-    names = ["impression_id", "timestamp", "position", "candidate_count", "intervention", "device", "query_id"]
+    names = [
+        "impression_id",
+        "timestamp",
+        "position",
+        "candidate_count",
+        "intervention",
+        "device",
+        "query_id",
+    ]
     table = _columns(source, names)
     starts = np.flatnonzero(table["position"].to_numpy() == 1)
     tops = table.take(starts)
@@ -211,7 +237,9 @@ def _outcomes_in(file: PageFile, keys: Array, outcomes: pd.DataFrame) -> pd.Data
     on_its_pages = outcomes.iloc[ranges(first, end - first)]
     if on_its_pages.empty:
         return on_its_pages
-    shown = _result_keys(_columns(file.source, ["impression_id", "doc_id"]))[np.repeat(file.kept, file.lengths)]
+    shown = _result_keys(_columns(file.source, ["impression_id", "doc_id"]))[
+        np.repeat(file.kept, file.lengths)
+    ]
     return on_its_pages[on_its_pages["result"].isin(shown)]
 
 
@@ -225,7 +253,11 @@ def _lacking(names: Iterable[str], fields: Fields) -> list[str]:
 def _where_columns(file: PageFile, options: ReadOptions) -> dict[str, list[object]]:
     """The wanted values, by this file's spelling of each column that it has."""
     spelling = {normalise(name): name for name in (*OF_A_PAGE, *OF_A_RESULT, *file.fields.names)}
-    return {spelling[normalise(name)]: own for name, own in options.where.items() if normalise(name) in spelling}
+    return {
+        spelling[normalise(name)]: own
+        for name, own in options.where.items()
+        if normalise(name) in spelling
+    }
 
 
 def _wanted_pages(file: PageFile, options: ReadOptions) -> Array:
@@ -233,14 +265,18 @@ def _wanted_pages(file: PageFile, options: ReadOptions) -> Array:
     wanted = _where_columns(file, options)
     if len(wanted) < len(options.where):
         return np.zeros_like(file.kept)
-    matching = [holds(batch, name, wanted[name], exact=False) for name, batch in file.batches(wanted)]
+    matching = [
+        holds(batch, name, wanted[name], exact=False) for name, batch in file.batches(wanted)
+    ]
     return file.pages_with(np.logical_and.reduce(matching))
 
 
 def _kept_batches(plan: FileReading, fields: Sequence[str]) -> Iterator[Batch]:
     """The rows of the kept pages, with the record's own columns and these fields. No other field is read."""
     file, start = plan.file, 0
-    names = list(dict.fromkeys([*OF_A_PAGE, *OF_A_RESULT, *fields, *_where_columns(file, plan.options)]))
+    names = list(
+        dict.fromkeys([*OF_A_PAGE, *OF_A_RESULT, *fields, *_where_columns(file, plan.options)])
+    )
     page_of_row = np.repeat(np.arange(len(file.lengths)), file.lengths)
     stored = pyarrow.parquet.ParquetFile(file.source.path, pre_buffer=False)
     for rows in stored.iter_batches(min(BATCH_ROWS, BATCH_CELLS // len(names)), columns=names):
@@ -271,10 +307,17 @@ def _click_rows(plan: FileReading) -> Iterator[Batch]:
         ours["conversion_value"] = found["conversion_value"].to_numpy(float)
         features = {name: numbers_of(batch, name)[0] for name in numeric}
         features |= {name: batch.table[name] for name in categories}
-        yield replace(batch, table=pa.table(ours | features), recorded_features=list(features), recorded_texts=texts)
+        yield replace(
+            batch,
+            table=pa.table(ours | features),
+            recorded_features=list(features),
+            recorded_texts=texts,
+        )
 
 
-def _remarks(fields: Fields, blanked: Mapping[str, Array], values: int, unfiltered: Sequence[str]) -> Iterator[str]:
+def _remarks(
+    fields: Fields, blanked: Mapping[str, Array], values: int, unfiltered: Sequence[str]
+) -> Iterator[str]:
     if rare := [name for name, kind in fields.kinds.items() if kind == Kind.RARE]:
         yield f"{count_of(len(rare), 'field')} ignored, as few pages have a value ({_some_of(rare)})"
     if words := fields.stray_words:

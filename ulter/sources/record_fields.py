@@ -98,10 +98,16 @@ def numbers_of(batch: Batch, name: str) -> tuple[Array, Array]:
         return batch.table[name].to_numpy(), np.zeros(len(batch.table), bool)
     words = values.text(batch, name)
     spelt = words.series().str.lower().replace(values.TRUTH)
-    has_decimal_comma = spelt.str.match(decimal_pattern(",")) & ~spelt.str.match(thousands_pattern(","))
+    has_decimal_comma = spelt.str.match(decimal_pattern(",")) & ~spelt.str.match(
+        thousands_pattern(",")
+    )
     spelt = spelt.mask(has_decimal_comma, spelt.str.replace(",", "."))
     # pandas fails on an integer that no float can hold, so only Arrow converts.
-    numbers = pa.array(spelt.where(spelt.str.fullmatch(NUMBER))).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    numbers = (
+        pa.array(spelt.where(spelt.str.fullmatch(NUMBER)))
+        .cast(pa.float64())
+        .to_numpy(zero_copy_only=False)
+    )
     return numbers[words.codes], (np.isnan(numbers) & ~words.is_blank())[words.codes]
 
 
@@ -120,7 +126,9 @@ def settle_fields(files: Sequence[PageFile], asked_for: Collection[str]) -> Fiel
     # Words are only in columns of text, so after those, more pages can only speak for a number.
     for file in files:
         texts = [own.name for own in file.fields if not pa.types.is_floating(own.type)]
-        unsettled = [name for name in texts if evidence[normalise(name)].words <= 1 + STRAY_WORDS * pages]
+        unsettled = [
+            name for name in texts if evidence[normalise(name)].words <= 1 + STRAY_WORDS * pages
+        ]
         for name, batch in file.batches(unsettled):
             evidence[normalise(name)].add(file, batch, name)
 
@@ -130,12 +138,20 @@ def settle_fields(files: Sequence[PageFile], asked_for: Collection[str]) -> Fiel
     for file, names in zip(files, floats, strict=True):
         for name in map(normalise, names):
             at_most[name] = at_most.get(name, 0) + int(file.kept.sum())
-    possible = {name for name, count in at_most.items() if count >= STRAY_SHARE * pages or name in asked_for}
+    possible = {
+        name for name, count in at_most.items() if count >= STRAY_SHARE * pages or name in asked_for
+    }
     for file, names in zip(files, floats, strict=True):
-        unsettled = [name for name in names if normalise(name) in possible and kind(normalise(name)) != Kind.NUMBER]
+        unsettled = [
+            name
+            for name in names
+            if normalise(name) in possible and kind(normalise(name)) != Kind.NUMBER
+        ]
         for name, batch in file.batches(unsettled):
             evidence[normalise(name)].add(file, batch, name)
 
     kinds = {name: kind(name) for name in sorted(at_most)}
     numeric = [name for name in kinds if kinds[name] == Kind.NUMBER]
-    return Fields(kinds, {name: evidence[name].word_cells for name in numeric if evidence[name].word_cells})
+    return Fields(
+        kinds, {name: evidence[name].word_cells for name in numeric if evidence[name].word_cells}
+    )

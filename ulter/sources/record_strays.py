@@ -28,7 +28,9 @@ def stray_pages(pages: pd.DataFrame) -> dict[str, Array]:
         return pages[column].to_numpy() > TIMES_USUAL_LENGTH * usual
 
     # An explore slot stands for every result below the page, so there the whole list's length counts.
-    too_long = far_above_usual("length") | (pages["explores"].to_numpy() & far_above_usual("candidates"))
+    too_long = far_above_usual("length") | (
+        pages["explores"].to_numpy() & far_above_usual("candidates")
+    )
     return {COPIED: copied, RETRIED: retried, TOO_LONG: too_long & counted}
 
 

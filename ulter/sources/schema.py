@@ -31,7 +31,14 @@ RESERVED = (
     "conversion",
 )
 # A feature may have one of these names. It is then only a feature, unless `columns` maps the name too.
-UNRESERVED = ("sample_weight", "model_version", "first_stage_position", "conversion_value", "pinned", "in_view")
+UNRESERVED = (
+    "sample_weight",
+    "model_version",
+    "first_stage_position",
+    "conversion_value",
+    "pinned",
+    "in_view",
+)
 COLUMNS = (*RESERVED, *UNRESERVED)
 LIST_COLUMNS = ("shown", "clicked", "converted")  # of a table with one row for each list
 IDS = ("impression_id", "doc_id", "query_id", "user_id")
@@ -51,7 +58,9 @@ DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 MAX_POSITION = 10_000  # as deep as Elasticsearch and OpenSearch page by default
 MAX_COUNT = 2**31 - 1  # counts are stored in 32 bits
 MAX_FEATURES = 5_000  # several times the widest public ranking data, so more is a mistake
-MAX_LINE_BYTES = 16 * 2**20  # a line is held whole, and a quote that is never closed makes one of the whole file
+MAX_LINE_BYTES = (
+    16 * 2**20
+)  # a line is held whole, and a quote that is never closed makes one of the whole file
 MAX_JSON_DEPTH = 64  # far beyond any event's, and well within Python's stack
 
 SOME_VERSION = -1  # a model_version that is text, and no registered number
@@ -99,7 +108,14 @@ class ReadOptions:
     id_parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # taken from `columns`
 
     def __post_init__(self) -> None:
-        for name in ("feature_columns", "categorical", "segments", "click_actions", "conversion_actions", "padding"):
+        for name in (
+            "feature_columns",
+            "categorical",
+            "segments",
+            "click_actions",
+            "conversion_actions",
+            "padding",
+        ):
             if isinstance(getattr(self, name), str | int):
                 object.__setattr__(self, name, [getattr(self, name)])
         for section in ("columns", "values"):
@@ -111,11 +127,16 @@ class ReadOptions:
                     f"the left, and is one of: {', '.join(COLUMNS)}."
                 )
         self._name_composite_ids()
-        listed = {name: list(own) if isinstance(own, list | tuple | set) else [own] for name, own in self.where.items()}
+        listed = {
+            name: list(own) if isinstance(own, list | tuple | set) else [own]
+            for name, own in self.where.items()
+        }
         object.__setattr__(self, "where", listed)
         bases = self.position_base
         if not set(bases.values() if isinstance(bases, Mapping) else [bases]) <= {None, 0, 1}:
-            raise SettingsError("position_base must be 0 or 1, or a table of file patterns to those.")
+            raise SettingsError(
+                "position_base must be 0 or 1, or a table of file patterns to those."
+            )
         if "timestamp" in self.values:
             raise SettingsError("values: timestamp cannot be mapped. Use time_format.")
         if not self.click_actions:
@@ -129,18 +150,28 @@ class ReadOptions:
 
     def _name_composite_ids(self) -> None:
         """An id that is made of several columns becomes one more column, named for its parts."""
-        several = {ours: list(names) for ours, names in self.columns.items() if not isinstance(names, str)}
+        several = {
+            ours: list(names) for ours, names in self.columns.items() if not isinstance(names, str)
+        }
         if wrong := [ours for ours, names in several.items() if ours not in IDS or not names]:
-            raise SettingsError(f"columns: {wrong[0]} takes one name. Only {', '.join(IDS)} may have several.")
+            raise SettingsError(
+                f"columns: {wrong[0]} takes one name. Only {', '.join(IDS)} may have several."
+            )
         object.__setattr__(self, "id_parts", {**self.id_parts, **several})
-        object.__setattr__(self, "columns", {**self.columns, **{ours: "+".join(own) for ours, own in several.items()}})
+        object.__setattr__(
+            self,
+            "columns",
+            {**self.columns, **{ours: "+".join(own) for ours, own in several.items()}},
+        )
 
     def their_name(self, ours: str) -> str:
         return normalise(self.columns.get(ours, ours))
 
     def after_join(self, **changes: Any) -> "ReadOptions":
         """The options for the click table that events were joined into."""
-        plain = replace(self, click_actions=DEFAULT_CLICK_ACTIONS, conversion_actions=DEFAULT_CONVERSION_ACTIONS)
+        plain = replace(
+            self, click_actions=DEFAULT_CLICK_ACTIONS, conversion_actions=DEFAULT_CONVERSION_ACTIONS
+        )
         return replace(plain, format="table", where={}, **changes)
 
 
@@ -148,7 +179,9 @@ def require_encoding(encoding: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except (LookupError, ValueError):
-        raise SettingsError(f"encoding: {encoding!r} is not one. Usual ones are utf-8, cp1252 and utf-16.") from None
+        raise SettingsError(
+            f"encoding: {encoding!r} is not one. Usual ones are utf-8, cp1252 and utf-16."
+        ) from None
 
 
 def _keeps_a_time(time_format: str) -> bool:
@@ -158,4 +191,8 @@ def _keeps_a_time(time_format: str) -> bool:
         back = datetime.strptime(sample.strftime(time_format), time_format)
     except (ValueError, re.error):
         return False
-    return back.date() == sample.date() and back.hour in (0, sample.hour) and back.minute in (0, sample.minute)
+    return (
+        back.date() == sample.date()
+        and back.hour in (0, sample.hour)
+        and back.minute in (0, sample.minute)
+    )

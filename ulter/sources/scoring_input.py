@@ -15,7 +15,10 @@ IDS = ("impression_id", "query_id", "doc_id")
 
 
 def rows_to_score(
-    source: Source, features: Sequence[str] | None, categorical: Sequence[str] | None, options: ReadOptions
+    source: Source,
+    features: Sequence[str] | None,
+    categorical: Sequence[str] | None,
+    options: ReadOptions,
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Batch by batch, whichever id columns the file has, and the features with any first-stage position.
 
@@ -23,14 +26,21 @@ def rows_to_score(
     and the settings name the categories.
     """
     wanted, id_columns = features, [options.their_name(name) for name in IDS]
-    for batch in mapped_batches(source, options, [*map(normalise, wanted or ())], keep_empty_rows=True):
+    for batch in mapped_batches(
+        source, options, [*map(normalise, wanted or ())], keep_empty_rows=True
+    ):
         others = [name for name in batch.table.column_names if normalise(name) not in id_columns]
         features = others if wanted is None else wanted
         texts = (
-            [name for name in features if matches(name, options.categorical)] if categorical is None else categorical
+            [name for name in features if matches(name, options.categorical)]
+            if categorical is None
+            else categorical
         )
         if wanted is None:
-            texts = [*texts, *(name for name in others if values.parse_numbers(batch, name)[1].any())]
+            texts = [
+                *texts,
+                *(name for name in others if values.parse_numbers(batch, name)[1].any()),
+            ]
         own = {name: spelling for name in features if (spelling := batch.spelling(normalise(name)))}
         if absent := [name for name in features if name not in own]:
             raise DataError(

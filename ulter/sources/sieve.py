@@ -66,7 +66,11 @@ def sift(
         return kept
 
     with reading(source, options.encoding):
-        kind = "letor" if role == "judgments" and is_in_lines(source) else source.kind(options.encoding)
+        kind = (
+            "letor"
+            if role == "judgments" and is_in_lines(source)
+            else source.kind(options.encoding)
+        )
         if kind == "parquet":
             _sift_parquet(reader, chosen, target)
         else:
@@ -79,7 +83,9 @@ def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> Non
     with ExitStack() as files:
         writer = None
         if target:
-            writer = files.enter_context(pyarrow.parquet.ParquetWriter(target, file.schema_arrow, compression="zstd"))
+            writer = files.enter_context(
+                pyarrow.parquet.ParquetWriter(target, file.schema_arrow, compression="zstd")
+            )
         for records in file.iter_batches(CHUNK_RECORDS):
             table = pa.Table.from_batches([records])
             if reader.events:
@@ -88,7 +94,9 @@ def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> Non
                 if all(new is None or new is old for old, new in zip(events, kept, strict=True)):
                     table = table.filter(np.array([record is not None for record in kept], bool))
                 else:
-                    table = pa.Table.from_pylist([record for record in kept if record is not None], table.schema)
+                    table = pa.Table.from_pylist(
+                        [record for record in kept if record is not None], table.schema
+                    )
             else:
                 table = table.filter(chosen(reader.of_table(table)))
             if writer:
@@ -96,10 +104,14 @@ def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> Non
 
 
 def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, kind: str) -> None:
-    encoding = reader.options.encoding  # the setting's own codec, so that a byte-order mark is kept as well
+    encoding = (
+        reader.options.encoding
+    )  # the setting's own codec, so that a byte-order mark is kept as well
     with ExitStack() as files:
         text = files.enter_context(io.TextIOWrapper(reader.source.open(), encoding, newline=""))
-        raw: IO[bytes] | gzip.GzipFile = files.enter_context(target.open("wb") if target else io.BytesIO())
+        raw: IO[bytes] | gzip.GzipFile = files.enter_context(
+            target.open("wb") if target else io.BytesIO()
+        )
         if reader.source.compression:
             raw = files.enter_context(gzip.GzipFile("", "wb", fileobj=raw, mtime=0))
         out = files.enter_context(io.TextIOWrapper(raw, encoding, newline=""))
@@ -160,7 +172,9 @@ def _rows(text: io.TextIOWrapper, delimiter: str, width: int) -> Iterator[tuple[
 
 
 def _unclear_rows(source: Source) -> DataError:
-    return DataError(f"{source.name}: it is unclear where its rows end, so it is not changed. Check its quotes.")
+    return DataError(
+        f"{source.name}: it is unclear where its rows end, so it is not changed. Check its quotes."
+    )
 
 
 @dataclass(frozen=True)
@@ -179,7 +193,9 @@ def _bundle_field(record: Record) -> str | None:
     return None
 
 
-def _kept_records(reader: KeyReader, records: list[Record], chosen: Choice) -> Iterator[Record | None]:
+def _kept_records(
+    reader: KeyReader, records: list[Record], chosen: Choice
+) -> Iterator[Record | None]:
     """Each record itself if it stays, None if it goes, and a copy of a bundle that loses only some of its members."""
     bundles = []
     for record in records:
@@ -212,7 +228,9 @@ def _sift_json(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -> Ite
         yield "\n"
         return
     for lines in _chunks(_json_lines(reader.source, itertools.chain([first], text))):
-        for line, record in zip(lines, _kept_records(reader, [line.record for line in lines], chosen), strict=True):
+        for line, record in zip(
+            lines, _kept_records(reader, [line.record for line in lines], chosen), strict=True
+        ):
             if record is line.record:
                 yield line.text
             elif record is not None:
@@ -245,8 +263,12 @@ def _parsed(source: Source, text: str) -> list[Record]:
     try:
         value = json.loads(text.lstrip("\ufeff"))
     except ValueError as error:
-        raise DataError(f"{source.name}: a line is not JSON ({error}). Correct or remove the file.") from None
+        raise DataError(
+            f"{source.name}: a line is not JSON ({error}). Correct or remove the file."
+        ) from None
     records = value if isinstance(value, list) else [value]
     if not all(isinstance(record, dict) for record in records):
-        raise DataError(f"{source.name}: a record is not a JSON object. Correct or remove the file.")
+        raise DataError(
+            f"{source.name}: a record is not a JSON object. Correct or remove the file."
+        )
     return records

@@ -44,7 +44,9 @@ class Source:
     batches: Callable[[], Iterable["Batch"]] | None = None  # where a format makes the rows
     digest: str | None = None  # changes when the content does; `ulter run` caches by it
 
-    def made_by(self, batches: Callable[[], Iterable["Batch"]], depends_on: object = None) -> "Source":
+    def made_by(
+        self, batches: Callable[[], Iterable["Batch"]], depends_on: object = None
+    ) -> "Source":
         """The table that a format makes of this file. `depends_on` is whatever else decides its rows, as JSON."""
         return Source(self.name, batches=batches, digest=json.dumps([self.digest, depends_on]))
 
@@ -74,13 +76,19 @@ class Source:
                 if file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC:
                     return "parquet"
             with self.open_text(encoding) as text:
-                return "json" if re.match(r"\s*\[?\s*\{", text.read(io.DEFAULT_BUFFER_SIZE)) else "text"
+                return (
+                    "json"
+                    if re.match(r"\s*\[?\s*\{", text.read(io.DEFAULT_BUFFER_SIZE))
+                    else "text"
+                )
 
     def open(self) -> Any:
         return pa.input_stream(str(self.path), compression=self.compression)
 
     def open_text(self, encoding: str) -> io.TextIOWrapper:
-        return io.TextIOWrapper(self.open(), encoding="utf-8-sig" if is_utf8(encoding) else encoding)
+        return io.TextIOWrapper(
+            self.open(), encoding="utf-8-sig" if is_utf8(encoding) else encoding
+        )
 
 
 def connect(spill_folder: Path | None = None) -> duckdb.DuckDBPyConnection:
@@ -89,7 +97,11 @@ def connect(spill_folder: Path | None = None) -> duckdb.DuckDBPyConnection:
         "temp_directory": "",
     }
     if spill_folder:
-        config |= {"temp_directory": str(spill_folder / "spill"), "memory_limit": JOIN_MEMORY, "threads": JOIN_THREADS}
+        config |= {
+            "temp_directory": str(spill_folder / "spill"),
+            "memory_limit": JOIN_MEMORY,
+            "threads": JOIN_THREADS,
+        }
     connection = duckdb.connect(config=config | {"preserve_insertion_order": not spill_folder})
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection

@@ -85,7 +85,9 @@ class Correction:
 
     def tamed(self, values: Array) -> Array:
         """Each conversion's own value, as it counts."""
-        return self.value_scale * (values if self.value_cap is None else np.minimum(values, self.value_cap))
+        return self.value_scale * (
+            values if self.value_cap is None else np.minimum(values, self.value_cap)
+        )
 
     def with_tamed_values(self, log: ClickLog) -> ClickLog:
         if not (log.sales and self.label.value):
@@ -99,7 +101,9 @@ class Correction:
         clicks = np.zeros(len(looked))
         exposure = np.zeros(len(looked))
         for response in self._responses:
-            clicks += response.worth * (getattr(outcomes, response.outcome) - looked * response.beta[place])
+            clicks += response.worth * (
+                getattr(outcomes, response.outcome) - looked * response.beta[place]
+            )
             exposure += response.worth * looked * response.alpha[place]
         if self.position_errors:
             clicks -= exposure * np.take(self.position_errors, outcomes.position, mode="clip")
@@ -107,7 +111,9 @@ class Correction:
 
     def to_dict(self) -> StoredCorrection:
         """The curve is stored without its doubts and its checks."""
-        bias = replace(self.bias, draws=Curves(self.bias.alpha[None], self.bias.beta[None]), findings=())
+        bias = replace(
+            self.bias, draws=Curves(self.bias.alpha[None], self.bias.beta[None]), findings=()
+        )
         return StoredCorrection(
             bias=bias.to_dict(),
             label=asdict(self.label),

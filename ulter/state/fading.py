@@ -47,7 +47,9 @@ class FadingSums:
         """(keys, width). A key that was never added has zeros."""
         stored_keys, sums, reference = self._table
         latest = reference if self.latest is None else self.latest
-        return np.asarray(_read(stored_keys, sums, keys, 0.5 ** float(self._halvings(latest - reference))))
+        return np.asarray(
+            _read(stored_keys, sums, keys, 0.5 ** float(self._halvings(latest - reference)))
+        )
 
     def items(self, time: int | None = None) -> tuple[Array, Array]:
         """The keys in rising order, and their sums as they count at this time, or else at `latest`."""

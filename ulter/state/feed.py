@@ -48,7 +48,9 @@ class _Page:
     shown: PageShown | None = None
     clicked: frozenset[int] = frozenset()
     converted: frozenset[int] = frozenset()
-    values: dict[int, tuple[int, float]] = field(default_factory=dict)  # by result: when, and how much
+    values: dict[int, tuple[int, float]] = field(
+        default_factory=dict
+    )  # by result: when, and how much
 
     def after(self, event: PageShown | Outcome) -> "_Page":
         if isinstance(event, PageShown):
@@ -119,7 +121,9 @@ class Feed:
         correction = self.state.correction
         none = np.zeros(len(doc), np.int8)
         rows = Rows(impression, none, none, position, position, click.astype(np.int8), none, none)
-        layout = Layouts(correction.bias.by, correction.bias.layouts).named([page.layout for page in shown])
+        layout = Layouts(correction.bias.by, correction.bias.layouts).named(
+            [page.layout for page in shown]
+        )
         outcomes = _Outcomes(
             layout=layout[impression],
             position=position,
@@ -131,4 +135,6 @@ class Feed:
         )
         query = np.array([page.query for page in shown], np.uint64)
         time = np.array([page.time for page in shown], np.int64)
-        return Showings(query[impression], doc, *correction.clicks_and_exposure(outcomes), time[impression])
+        return Showings(
+            query[impression], doc, *correction.clicks_and_exposure(outcomes), time[impression]
+        )

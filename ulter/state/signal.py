@@ -63,7 +63,10 @@ class Signal(ABC):
     def to_dict(self) -> StoredSignal:
         keys, sums = self._best_known()
         return StoredSignal(
-            settings=self.settings, time=self.sums.latest, keys=encoded(keys, "<u8"), sums=encoded(sums, "<f4")
+            settings=self.settings,
+            time=self.sums.latest,
+            keys=encoded(keys, "<u8"),
+            sums=encoded(sums, "<f4"),
         )
 
     @classmethod

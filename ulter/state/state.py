@@ -28,7 +28,9 @@ class State:
         self._correction = correction
 
     @classmethod
-    def new(cls, correction: Correction, memory_settings: dict[str, float], by_query: bool) -> "State":
+    def new(
+        cls, correction: Correction, memory_settings: dict[str, float], by_query: bool
+    ) -> "State":
         signals = [kind(kind.settings_beside(memory_settings)) for kind in SIGNALS]
         return cls(signals, correction.to_dict(), by_query)
 
@@ -38,7 +40,11 @@ class State:
 
     def emptied(self) -> "State":
         """With the same settings, and no events."""
-        return State([type(signal)(signal.settings) for signal in self.signals], self._correction, self.by_query)
+        return State(
+            [type(signal)(signal.settings) for signal in self.signals],
+            self._correction,
+            self.by_query,
+        )
 
     def update(self, showings: Showings) -> None:
         for signal in self.signals:
@@ -57,7 +63,9 @@ class State:
 
     def to_dict(self) -> StoredState:
         signals = {signal.name: signal.to_dict() for signal in self.signals}
-        return StoredState(signals=signals, correction=dict(self._correction), by_query=self.by_query)
+        return StoredState(
+            signals=signals, correction=dict(self._correction), by_query=self.by_query
+        )
 
     @classmethod
     def from_dict(cls, stored: StoredState) -> "State":

@@ -14,9 +14,13 @@ from ulter.sources.schema import Intervention
 FEWEST_EXPECTED = 20  # of a count, before its absence or shortfall is more than chance
 MISSING_SHARE = 0.05  # of the impressions: the loss of fewer unclicked ones hardly moves a curve
 SAMPLE_CLICKS = 15_000  # give thousands of pairs
-SAMPLE_SLACK = 4  # whole lists are drawn; only if they overshoot by this much are impressions drawn too
+SAMPLE_SLACK = (
+    4  # whole lists are drawn; only if they overshoot by this much are impressions drawn too
+)
 PAIR_DISPERSION = 4  # pairs share clicks, so their count varies more than a Poisson one
-LUMPS_NEEDED = 5  # in a sampled log, a list's size is known only if it is this many times the largest weight
+LUMPS_NEEDED = (
+    5  # in a sampled log, a list's size is known only if it is this many times the largest weight
+)
 
 
 def only_clicked(log: ClickLog) -> bool:
@@ -75,12 +79,23 @@ def _click_pairs(log: ClickLog, group: Array) -> tuple[float, float]:
 
     For a group of n impressions, the second is its pairs across two different impressions, over n - 1.
     """
-    rows, weight, clicks = log.rows(), evidence_weights(log).astype(float), log["clicks"].astype(float)
+    rows, weight, clicks = (
+        log.rows(),
+        evidence_weights(log).astype(float),
+        log["clicks"].astype(float),
+    )
     cell, keys = pd.factorize(combine(group[rows.impression], rows.position))
     cell_clicks = np.bincount(cell, weight[rows.impression] * rows.click)
     same_position = np.bincount(group[rows.impression[first_of(cell, len(keys))]], cell_clicks**2)
     pairs = clicks * (clicks - 1) / 2
-    across = (np.bincount(group, weight * clicks) ** 2 - same_position) / 2 - np.bincount(group, weight**2 * pairs)
+    across = (np.bincount(group, weight * clicks) ** 2 - same_position) / 2 - np.bincount(
+        group, weight**2 * pairs
+    )
     size = np.bincount(group, weight)
-    others, repeated = size - np.bincount(group, weight**2) / size, np.bincount(group) > 1  # n - 1, by weight
-    return np.bincount(group, weight * pairs)[repeated].sum(), (across[repeated] / others[repeated]).sum()
+    others, repeated = (
+        size - np.bincount(group, weight**2) / size,
+        np.bincount(group) > 1,
+    )  # n - 1, by weight
+    return np.bincount(group, weight * pairs)[repeated].sum(), (
+        across[repeated] / others[repeated]
+    ).sum()

@@ -20,7 +20,9 @@ def stability(cells: Cells) -> Finding:
 
     def variance_within(group: Array) -> float:
         code = pd.factorize(group)[0]
-        squares = cells.shown @ centred(np.log(cells.position.astype(float)), code, cells.shown) ** 2
+        squares = (
+            cells.shown @ centred(np.log(cells.position.astype(float)), code, cells.shown) ** 2
+        )
         return float(squares / max(cells.shown.sum() - code.max() - 1, 1))
 
     within_ranker = variance_within(combine(cells.stratum, cells.cluster))
@@ -49,11 +51,17 @@ def identification(bias: Bias) -> Finding:
 
 def drift(bias: Bias, previous: Bias) -> Finding | None:
     """The root-mean-square log change in the click-rate curve over the top measured positions."""
-    positions = np.intersect1d(bias.positions[bias.measured], previous.positions[previous.measured])[1:TOP]
+    positions = np.intersect1d(
+        bias.positions[bias.measured], previous.positions[previous.measured]
+    )[1:TOP]
     if not len(positions):
         return None
-    now, then = (np.log(extend(curve.positions, curve.rate[0], positions)) for curve in (bias, previous))
-    variance = _log_rate_variance(bias, positions) + _log_rate_variance(previous, positions) + NO_SPREAD
+    now, then = (
+        np.log(extend(curve.positions, curve.rate[0], positions)) for curve in (bias, previous)
+    )
+    variance = (
+        _log_rate_variance(bias, positions) + _log_rate_variance(previous, positions) + NO_SPREAD
+    )
     chance = 2 * stats.norm.sf(np.abs(now - then) / np.sqrt(variance)).min() * len(positions)
     return finding(
         "drift",
@@ -66,6 +74,8 @@ def drift(bias: Bias, previous: Bias) -> Finding | None:
 
 def _log_rate_variance(bias: Bias, positions: Array) -> Array:
     """Over the draws, of the log of an average result's click rate: alpha x its relevance + beta."""
-    alpha, beta = (table[:, 0] for table in bias.at(np.append(bias.positions[0], positions), draws=True))
+    alpha, beta = (
+        table[:, 0] for table in bias.at(np.append(bias.positions[0], positions), draws=True)
+    )
     relevance = np.maximum(bias.top_rate[0] - beta[:, :1], LEAST_RELEVANCE)
     return np.log(alpha * relevance + beta)[:, 1:].var(axis=0)

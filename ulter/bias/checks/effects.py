@@ -35,4 +35,6 @@ def finding(name: str, effects: list[Effect], fine: str, wrong: str) -> Finding:
     """The largest effect that is beyond chance, allowing for how many were looked at (Bonferroni)."""
     real = [effect for effect in effects if effect.chance * len(effects) < CHANCE]
     size, _, where = max(real or effects, default=Effect(0.0, 1.0))
-    return Finding(name, float(size), LIMITS[name], bool(real), wrong.format(where) if real else fine)
+    return Finding(
+        name, float(size), LIMITS[name], bool(real), wrong.format(where) if real else fine
+    )

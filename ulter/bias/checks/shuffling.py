@@ -38,12 +38,18 @@ def randomness(log: ClickLog, layouts: Layouts) -> Finding:
 def _dependences(log: ClickLog, rows: Rows, strata: Array, design: Intervention) -> list[Effect]:
     stratum, weight = pd.factorize(strata)[0], log.weights.astype(float)[rows.impression]
     position = centred(rows.position, stratum, weight)
-    effects = [_sticking(position, combine(log.candidates.result_keys(rows.candidate), strata), weight)]
+    effects = [
+        _sticking(position, combine(log.candidates.result_keys(rows.candidate), strata), weight)
+    ]
     if design == Intervention.SHUFFLE and (known := rows.logged_rank > 0).any():
         original = centred(rows.logged_rank[known], stratum[known], weight[known])
-        effects.append(_correlation(position[known], original, weight[known], "its original position"))
+        effects.append(
+            _correlation(position[known], original, weight[known], "its original position")
+        )
     for name, ranks in zip(ranked_features(log), feature_ranks(log, rows.candidate).T, strict=True):
-        effects.append(_correlation(position, centred(ranks, stratum, weight), weight, f"the feature {name}"))
+        effects.append(
+            _correlation(position, centred(ranks, stratum, weight), weight, f"the feature {name}")
+        )
     return effects
 
 

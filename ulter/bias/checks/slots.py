@@ -26,9 +26,16 @@ def pinned(log: ClickLog) -> Finding:
             # Every design moves a slot at least once in as many tries as there are slots.
             chance = 1 - 1 / slots if design == Intervention.SHUFFLE else (slots > 1) / slots
             before = np.where(rows.logged_rank > 0, rows.logged_rank, _shown_before(sample, rows))
-            moves, due = (np.bincount(rows.position, (before > 0) * own) for own in (before != rows.position, chance))
+            moves, due = (
+                np.bincount(rows.position, (before > 0) * own)
+                for own in (before != rows.position, chance)
+            )
             effects += [
-                Effect(max(1 - moves[at] / due[at], 0), stats.poisson.cdf(moves[at], due[at] / 2), str(at))
+                Effect(
+                    max(1 - moves[at] / due[at], 0),
+                    stats.poisson.cdf(moves[at], due[at] / 2),
+                    str(at),
+                )
                 for at in np.flatnonzero(due)
             ]
     return finding(
@@ -41,7 +48,9 @@ def pinned(log: ClickLog) -> Finding:
 
 def _shown_before(log: ClickLog, rows: Rows) -> Array:
     """Where the same result stood in another of these impressions; 0 if in none."""
-    earlier = pd.Series(rows.position).groupby(log.candidates.doc[rows.candidate]).shift(fill_value=0)
+    earlier = (
+        pd.Series(rows.position).groupby(log.candidates.doc[rows.candidate]).shift(fill_value=0)
+    )
     return np.asarray(earlier)
 
 

@@ -19,7 +19,9 @@ QUERY_BUCKETS, TIME_BUCKETS = 32, 10  # few enough that each is well filled
 SLIVER_SHARE, SLIVER_IMPRESSIONS = 0.02, 200
 LEAST_EXPECTED = 5  # in a cell of a chi-squared test, by Cochran's rule
 FEWEST_CLICKS = 20  # for the normal approximation
-CLICK_DISPERSION = 2  # clicks vary up to twice as much as Poisson counts, as one person's go together
+CLICK_DISPERSION = (
+    2  # clicks vary up to twice as much as Poisson counts, as one person's go together
+)
 
 
 def alike(log: ClickLog) -> Finding | None:
@@ -46,7 +48,9 @@ def same_traffic(log: ClickLog) -> Finding:
     log = log.sample(SAMPLE_ROWS)
     traits = {name: trait for name, trait in _traits(log).items() if name != "ranker"}
     if log.times is not None:
-        traits["time"] = np.searchsorted(np.quantile(log.times, np.arange(1, TIME_BUCKETS) / TIME_BUCKETS), log.times)
+        traits["time"] = np.searchsorted(
+            np.quantile(log.times, np.arange(1, TIME_BUCKETS) / TIME_BUCKETS), log.times
+        )
     return finding(
         "traffic",
         list(_mix_differences(traits, log.segment("ranker")[0], log.weights)),
@@ -58,7 +62,9 @@ def same_traffic(log: ClickLog) -> Finding:
 
 def _traits(log: ClickLog) -> dict[str, Array]:
     """Ways to class the impressions."""
-    traits: dict[str, Array] = {name: log.segment(name)[0] for name in ("device", "ranker") if name in log.labels}
+    traits: dict[str, Array] = {
+        name: log.segment(name)[0] for name in ("device", "ranker") if name in log.labels
+    }
     if "query_id" in log:
         query = pd.factorize(log.queries)[0]
         traits["query"] = log.queries % np.uint64(QUERY_BUCKETS)
@@ -78,18 +84,24 @@ def _mix_differences(traits: dict[str, Array], arm: Array, weight: Array) -> Ite
         table = np.bincount(code * arms + arm, weight, (code.max() + 1) * arms).reshape(-1, arms)
         if min(table.shape) == 1:
             continue
-        for one in np.flatnonzero(np.bincount(arm) >= min(SLIVER_SHARE * len(arm), SLIVER_IMPRESSIONS)):
+        for one in np.flatnonzero(
+            np.bincount(arm) >= min(SLIVER_SHARE * len(arm), SLIVER_IMPRESSIONS)
+        ):
             pair = np.column_stack([table[:, one], np.delete(table, one, axis=1).sum(axis=1)])
             pair *= pair.sum(axis=0) / [squares[one], np.delete(squares, one).sum()]
             distance = np.abs(np.subtract(*(pair / pair.sum(axis=0)).T)).sum() / 2
             common = pair.sum(axis=1) * pair.sum(axis=0).min() / pair.sum() >= LEAST_EXPECTED
             if common.sum() > 1 and pair[common].sum(axis=0).all():
-                yield Effect(distance, stats.chi2_contingency(pair[common]).pvalue, f"their mix by {name}")
+                yield Effect(
+                    distance, stats.chi2_contingency(pair[common]).pvalue, f"their mix by {name}"
+                )
 
 
 def _unmoved_click_rate(log: ClickLog) -> Iterator[Effect]:
     """A swap leaves most rows where they were, and those should be clicked as ordinary ones are."""
-    ordinary, swapped = (log.select(log["intervention"] == kind) for kind in (Intervention.NONE, Intervention.SWAP))
+    ordinary, swapped = (
+        log.select(log["intervention"] == kind) for kind in (Intervention.NONE, Intervention.SWAP)
+    )
     if not ordinary.impressions or not swapped.impressions:
         return
     size = log.positions[-1] + 1
@@ -109,12 +121,16 @@ def _unmoved_by_position(log: ClickLog, size: int) -> tuple[Array, Array]:
     rows = log.rows()
     weight = log.weights * evidence_scale(log.weights, log["clicks"])
     unmoved = weight[rows.impression] * (rows.position == rows.logged_rank)
-    return np.bincount(rows.position, unmoved, size), np.bincount(rows.position, unmoved * rows.click, size)
+    return np.bincount(rows.position, unmoved, size), np.bincount(
+        rows.position, unmoved * rows.click, size
+    )
 
 
 def _sampling_variance(log: ClickLog) -> float:
     """The relative variance of a sampled log's total weight; 0 if the weights are equal."""
-    return float(log.weights.var(dtype=float) / log.weights.mean(dtype=float) ** 2 / log.impressions)
+    return float(
+        log.weights.var(dtype=float) / log.weights.mean(dtype=float) ** 2 / log.impressions
+    )
 
 
 def conversions_alike(log: ClickLog) -> Finding | None:
@@ -127,14 +143,22 @@ def conversions_alike(log: ClickLog) -> Finding | None:
     arms = {"randomised and ordinary traffic": log.randomised}
     if "ranker" in log.labels:
         ranker = log.segment("ranker")[0]
-        arms["the busiest ranker and the others"] = ranker == np.bincount(ranker, log.weights).argmax()
+        arms["the busiest ranker and the others"] = (
+            ranker == np.bincount(ranker, log.weights).argmax()
+        )
     effects = []
     for where, in_arm in arms.items():
-        converted, engaged = np.transpose([_converted_and_engaged(log.select(side)) for side in (in_arm, ~in_arm)])
+        converted, engaged = np.transpose(
+            [_converted_and_engaged(log.select(side)) for side in (in_arm, ~in_arm)]
+        )
         if engaged.all() and round(converted.sum()):
             low, high = np.sort(converted / engaged)
-            chance = stats.binomtest(round(converted[0]), round(converted.sum()), engaged[0] / engaged.sum()).pvalue
-            effects.append(Effect(1 - low / high, chance, f"{where} ({low:.1%} against {high:.1%})"))
+            chance = stats.binomtest(
+                round(converted[0]), round(converted.sum()), engaged[0] / engaged.sum()
+            ).pvalue
+            effects.append(
+                Effect(1 - low / high, chance, f"{where} ({low:.1%} against {high:.1%})")
+            )
     return finding(
         "conversion",
         effects,

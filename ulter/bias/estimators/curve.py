@@ -12,15 +12,27 @@ from ulter.bias.cells import Cells
 from ulter.bias.estimators.convergence import warn_unsettled
 from ulter.bias.evidence import evidence_scale
 
-DRAWS = 256  # of the curve; more than there are pooled positions, so that their covariance can be exact
+DRAWS = (
+    256  # of the curve; more than there are pooled positions, so that their covariance can be exact
+)
 # How far one position strays from the smooth curve, as a Student-t: a real step, such as a rising
 # last slot, loosens its own prior and survives, while a position with no evidence follows the rest.
 STRAY, STRAY_FREEDOM = 0.1, 3
-USUAL_EXPONENT = 0.7  # the prior's centre is position^-0.7; its spread of 1 takes in flat and steep curves
-LAYOUT_SLOPE, LAYOUT_BEND = 0.25, 0.1  # how far a layout's curve is expected to be from the pooled one
+USUAL_EXPONENT = (
+    0.7  # the prior's centre is position^-0.7; its spread of 1 takes in flat and steep curves
+)
+LAYOUT_SLOPE, LAYOUT_BEND = (
+    0.25,
+    0.1,
+)  # how far a layout's curve is expected to be from the pooled one
 MOST_STEPS = 100
-SETTLED, STRAY_SETTLED = 1e-5, 1e-2  # a step in log examination, and a relative one in a stray's variance
-FEW_CLICKS = 3  # at a position with this many, half of the model's own noise is added to the measured noise
+SETTLED, STRAY_SETTLED = (
+    1e-5,
+    1e-2,
+)  # a step in log examination, and a relative one in a stray's variance
+FEW_CLICKS = (
+    3  # at a position with this many, half of the model's own noise is added to the measured noise
+)
 
 
 class Likelihood(Protocol):
@@ -46,9 +58,15 @@ class Stratified:
     """
 
     def __init__(self, cells: Cells, positions: Array, damping: float = 0.0) -> None:
-        self.cells, self.slot, self.damping = cells, np.searchsorted(positions, cells.position), damping
+        self.cells, self.slot, self.damping = (
+            cells,
+            np.searchsorted(positions, cells.position),
+            damping,
+        )
         self.stratum, strata = pd.factorize(cells.stratum)
-        self.shown = sp.csr_array((cells.shown, (self.stratum, self.slot)), (len(strata), len(positions)))
+        self.shown = sp.csr_array(
+            (cells.shown, (self.stratum, self.slot)), (len(strata), len(positions))
+        )
         self.totals = np.bincount(self.stratum, cells.clicks)
         self.clicks = np.bincount(self.slot, cells.clicks, len(positions))
 
@@ -80,7 +98,9 @@ class Stratified:
         residual *= self.counts(theta)[self.stratum]
         clusters, (strata, width) = cells.cluster.max() + 1, self.shown.shape
         scores = sp.csr_array((residual, (cells.cluster, self.slot)), (clusters, width))
-        scores -= sp.csr_array((residual, (cells.cluster, self.stratum)), (clusters, strata)) @ self.shares(theta)
+        scores -= sp.csr_array(
+            (residual, (cells.cluster, self.stratum)), (clusters, strata)
+        ) @ self.shares(theta)
         return (scores.T @ scores).toarray()
 
     def connected(self) -> Array:
@@ -104,7 +124,9 @@ class Fit(NamedTuple):
         return draws - draws[:, :1]
 
 
-def smooth_prior(positions: Array, *, level: float = 3.0, slope: float = 1.0, bend: float = 0.3) -> Array:
+def smooth_prior(
+    positions: Array, *, level: float = 3.0, slope: float = 1.0, bend: float = 0.3
+) -> Array:
     """The covariance of a free level, a power law and a slow bend in log position, given their deviations.
 
     With x the log position: level^2 + slope^2 x x' + bend^2 exp(-(x - x')^2).
@@ -146,8 +168,12 @@ def fit_curve(likelihood: Likelihood, positions: Array, toward: Fit | None = Non
 def _prior(positions: Array, toward: Fit | None) -> tuple[Array, Array]:
     """The smooth curve's mean and covariance."""
     if toward is None:
-        return -USUAL_EXPONENT * np.log(positions.astype(float) / positions[0]), smooth_prior(positions)
-    return toward.theta, smooth_prior(positions, slope=LAYOUT_SLOPE, bend=LAYOUT_BEND) + toward.covariance
+        return -USUAL_EXPONENT * np.log(positions.astype(float) / positions[0]), smooth_prior(
+            positions
+        )
+    return toward.theta, smooth_prior(
+        positions, slope=LAYOUT_SLOPE, bend=LAYOUT_BEND
+    ) + toward.covariance
 
 
 def _stray_variances(stray: Array, precision: Array, posterior: Array, deviation: Array) -> Array:

@@ -23,7 +23,9 @@ def feature_ranks(log: ClickLog, candidates: Array) -> Array:
     scikit-learn's QuantileTransformer would put a tie at either end at the extreme, and takes several times as long.
     """
     columns = [log.feature_names.index(name) for name in ranked_features(log)]
-    reference = np.sort(log.features_of(np.arange(min(REFERENCE_CANDIDATES, len(log.candidates)))), axis=0)
+    reference = np.sort(
+        log.features_of(np.arange(min(REFERENCE_CANDIDATES, len(log.candidates)))), axis=0
+    )
     scales = [_scale(reference[:, column]) for column in columns]
     ranks = np.zeros((len(columns), len(candidates)), np.float32)
     for part in blocks(len(candidates), CANDIDATES_AT_A_TIME):
@@ -37,7 +39,9 @@ def _scale(ordered: Array) -> tuple[Array, Array]:
     """Some of a feature's sorted values, and the rank of each."""
     seen = ordered[~np.isnan(ordered)]
     marks = np.unique(seen[:: max(len(seen) // MARKS, 1)])
-    return marks, (np.searchsorted(seen, marks) + np.searchsorted(seen, marks, "right")) / max(len(seen), 1) - 1
+    return marks, (np.searchsorted(seen, marks) + np.searchsorted(seen, marks, "right")) / max(
+        len(seen), 1
+    ) - 1
 
 
 @kernel()

@@ -19,13 +19,17 @@ from ulter.logs.log import ClickLog
 
 POSITION_SHARE = 2 / 3
 SAMPLE_ROWS = 2_000_000
-SMOOTHING_CLICKS = 20  # a position with this many clicks is taken half at its own rate, and half at a power law's
+SMOOTHING_CLICKS = (
+    20  # a position with this many clicks is taken half at its own rate, and half at a power law's
+)
 
 
 def guessed(log: ClickLog) -> Bias:
     sample = log.sample(SAMPLE_ROWS)
     tally = Bias.assume(eta=0).tally(sample, evidence_weights(sample))
-    all_clicks, all_shown = (np.bincount(tally.position, sums) for sums in (tally.click, tally.shown * tally.attention))
+    all_clicks, all_shown = (
+        np.bincount(tally.position, sums) for sums in (tally.click, tally.shown * tally.attention)
+    )
     positions = np.flatnonzero(all_shown)
     clicks, shown = all_clicks[positions] + 0.5, all_shown[positions] + 1  # so that no rate is 0
 

@@ -27,9 +27,14 @@ class Regressed:
     def __init__(self, log: ClickLog, positions: Array) -> None:
         rows = log.rows()
         ranks = feature_ranks(log, rows.candidate).astype(float)
-        self.design = np.column_stack([np.ones(len(ranks)), ranks, ranks**2, ranks**3])  # (rows, terms)
+        self.design = np.column_stack(
+            [np.ones(len(ranks)), ranks, ranks**2, ranks**3]
+        )  # (rows, terms)
         self.slot, self.click = np.searchsorted(positions, knot(rows.position)), rows.click
-        self.impression, self.impression_weight = rows.impression, evidence_weights(log).astype(float)
+        self.impression, self.impression_weight = (
+            rows.impression,
+            evidence_weights(log).astype(float),
+        )
         self.weight = self.impression_weight[rows.impression]
         self.at_position = _membership(self.slot, len(positions))  # (positions, rows)
         self.clicks = self.at_position @ (self.weight * self.click)
@@ -40,7 +45,9 @@ class Regressed:
         """Moves w to its best for this theta. Returns each row's click rate, and the information in w."""
         for _ in range(MOST_STEPS):
             rate = np.exp(theta[self.slot] + self.design @ self.w)
-            information = self.design.T @ (self.design * (self.weight * rate)[:, None]) + np.diag(self.prior)
+            information = self.design.T @ (self.design * (self.weight * rate)[:, None]) + np.diag(
+                self.prior
+            )
             gradient = self.design.T @ (self.weight * (self.click - rate)) - self.prior * self.w
             step = np.linalg.solve(information, gradient)
             self.w += step / max(np.abs(step).max(), 1)
@@ -57,7 +64,9 @@ class Regressed:
     def derivatives(self, theta: Array) -> tuple[Array, Array]:
         rate, information = self._fit_relevance(theta)
         shared, expected = self._shared(rate), self.at_position @ (self.weight * rate)
-        return self.clicks - expected, np.diag(expected) - shared @ np.linalg.solve(information, shared.T)
+        return self.clicks - expected, np.diag(expected) - shared @ np.linalg.solve(
+            information, shared.T
+        )
 
     def noise(self, theta: Array) -> Array:
         """The information, plus what sampling adds: the sum over impressions of (weight^2 - weight) s s'.

@@ -15,7 +15,9 @@ MOST_ROWS = 2_000_000  # more would sharpen the trust fit little, and take secon
 MOST_FITTED_CANDIDATES = 100_000  # ample for a ridge on a few hundred features
 RANKED_AT_A_TIME = 200_000  # candidates; at most 160 MB
 # In showings at the top:
-ENOUGH_EXPOSURE = 5  # a candidate's weight in the ridge levels off here, so that no popular one decides it
+ENOUGH_EXPOSURE = (
+    5  # a candidate's weight in the ridge levels off here, so that no popular one decides it
+)
 FEATURE_RIDGE = 30  # the evidence that a feature needs to get half its weight
 OWN_RIDGE = 3  # the same for a candidate's own clicks
 LEAST_RIDGE = 1e-6  # lets one of the three hints be constant
@@ -30,7 +32,9 @@ def probe_and_source(log: ClickLog) -> tuple[ClickLog, ClickLog]:
     return log.select(probed).sample(MOST_ROWS), log.select(~probed)
 
 
-def relevance_hint(source: ClickLog, bias: Bias, rows: Rows, stratum: Array, examined: Array, weight: Array) -> Array:
+def relevance_hint(
+    source: ClickLog, bias: Bias, rows: Rows, stratum: Array, examined: Array, weight: Array
+) -> Array:
     """Each row's expected relevance above its stratum's mean, as one of BANDS values.
 
     It blends three hints: the features, the result's own clicks in `source`, and the ranker's order.
@@ -38,13 +42,17 @@ def relevance_hint(source: ClickLog, bias: Bias, rows: Rows, stratum: Array, exa
     """
     by_features, by_own_clicks = _candidate_hints(source, bias, rows.candidate)
     by_order = np.log(np.maximum(rows.logged_rank, 1)).astype(float)
-    hints = np.column_stack([centred(hint, stratum, weight) for hint in (by_features, by_own_clicks, by_order)])
+    hints = np.column_stack(
+        [centred(hint, stratum, weight) for hint in (by_features, by_own_clicks, by_order)]
+    )
     evidence = weight * examined
     relevance = centred(rows.click / examined, stratum, evidence)
     blend = hints @ Ridge(LEAST_RIDGE, fit_intercept=False).fit(hints, relevance, evidence).coef_
     # Relevance is not linear in that, and a bend would pass for trust bias. Each band gets its own mean.
     band = np.searchsorted(np.quantile(blend, np.arange(1, BANDS) / BANDS), blend)
-    return (np.bincount(band, relevance * evidence) / np.maximum(np.bincount(band, evidence), TINY))[band]
+    return (
+        np.bincount(band, relevance * evidence) / np.maximum(np.bincount(band, evidence), TINY)
+    )[band]
 
 
 def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[Array, Array]:
@@ -55,7 +63,9 @@ def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[A
         return [tally.by_item(tally.shown * tally.at(alpha)), tally.by_item(tally.click)]
 
     by_item = item_columns(source, bias, evidence_weights(source), exposure_and_clicks)
-    exposure, clicks = (np.bincount(source.items.candidate, total, len(source.candidates)) for total in by_item)
+    exposure, clicks = (
+        np.bincount(source.items.candidate, total, len(source.candidates)) for total in by_item
+    )
     surplus = clicks - exposure * clicks.sum() / exposure.sum()
     by_features = np.zeros(len(exposure))
     if ranked_features(source):

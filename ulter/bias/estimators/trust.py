@@ -30,7 +30,9 @@ DECAYS = np.linspace(0.5, 2.5, 4)
 # Those between, whose misfit is interpolated. The prior is even over them.
 FINE_GAINS, FINE_DECAYS = np.linspace(0, GAINS[-1], 121), np.linspace(DECAYS[0], DECAYS[-1], 41)
 LEAST_LOG_LIKELIHOOD = -700  # exp() of less is 0
-EVIDENCE_NEEDED = 20  # the Bayes factor at which trust bias is switched on: "strong", by Kass and Raftery (1995)
+EVIDENCE_NEEDED = (
+    20  # the Bayes factor at which trust bias is switched on: "strong", by Kass and Raftery (1995)
+)
 BOUND_CHANCE = 0.9  # that the true trust bias is weaker than `trust_bound`
 NEGLIGIBLE = np.log(1.5)  # trust bias that could raise alpha by less, on average, counts as absent
 TOP = 10  # the positions of that average, which hold most clicks
@@ -59,7 +61,9 @@ def add_trust(bias: Bias, log: ClickLog) -> Bias:
     family = _weigh_family(bias, model)
     posterior = family.likelihood / family.likelihood.sum()
     if family.likelihood.mean() >= EVIDENCE_NEEDED * family.likelihood[0]:
-        return _measured(bias, model, posterior @ family.gain, posterior @ family.decay, family.dispersion)
+        return _measured(
+            bias, model, posterior @ family.gain, posterior @ family.decay, family.dispersion
+        )
     by_strength = np.argsort(family.strength)
     bound = by_strength[np.searchsorted(np.cumsum(posterior[by_strength]), BOUND_CHANCE)]
     return replace(
@@ -83,7 +87,10 @@ def _probe(bias: Bias, log: ClickLog) -> Probe | None:
         pd.factorize(stratum[attention > 0])[0],
         attention[attention > 0],
     )
-    layout, weight = bias.layout_of(probed)[rows.impression], evidence_weights(probed).astype(float)[rows.impression]
+    layout, weight = (
+        bias.layout_of(probed)[rows.impression],
+        evidence_weights(probed).astype(float)[rows.impression],
+    )
     examined = bias.at(np.arange(log.positions[-1] + 1)).alpha[layout, rows.position] * attention
     hint = relevance_hint(source, bias, rows, stratum, examined, weight)
     if np.allclose(hint, hint[0], rtol=0):
@@ -95,13 +102,19 @@ def _probe(bias: Bias, log: ClickLog) -> Probe | None:
 
 def _weigh_family(bias: Bias, model: TrustModel) -> Family:
     """likelihood = exp(-misfit / (2 x dispersion)), relative to the best member."""
-    coarse = np.array([[model.fit(model.response(gain, decay)).misfit for decay in DECAYS] for gain in GAINS])
+    coarse = np.array(
+        [[model.fit(model.response(gain, decay)).misfit for decay in DECAYS] for gain in GAINS]
+    )
     dispersion = max(coarse.min() / model.freedom, 1.0)
     # On a large log the misfit spans orders of magnitude, and a spline would invent minima between the nodes.
-    misfit = pchip_interpolate(DECAYS, pchip_interpolate(GAINS, coarse, FINE_GAINS), FINE_DECAYS, axis=1).ravel()
+    misfit = pchip_interpolate(
+        DECAYS, pchip_interpolate(GAINS, coarse, FINE_GAINS), FINE_DECAYS, axis=1
+    ).ravel()
     gain, decay = (grid.ravel() for grid in np.meshgrid(FINE_GAINS, FINE_DECAYS, indexing="ij"))
     rate = bias.rate[0]
-    alpha = with_trust(rate, bias.top_rate[0], bias.positions, np.expm1(gain)[:, None], decay[:, None]).alpha
+    alpha = with_trust(
+        rate, bias.top_rate[0], bias.positions, np.expm1(gain)[:, None], decay[:, None]
+    ).alpha
     allowed = alpha.max(axis=1) <= HIGHEST_ALPHA * rate.max()
     log_likelihood = (misfit[allowed].min() - misfit[allowed]) / (2 * dispersion)
     strength = np.log(alpha[allowed] / rate)[:, :TOP].mean(axis=1)
@@ -113,19 +126,30 @@ def _measured(bias: Bias, model: TrustModel, gain: float, decay: float, dispersi
     """Fit a response for each position, starting from this member of the family."""
     response = model.response(gain, decay)
     # Free along the family, so that its fit is not counted twice, and held close to it otherwise.
-    along = np.log([model.response(gain + FAMILY_STEP, decay), model.response(gain, decay + FAMILY_STEP)] / response)
-    off = smooth_prior(bias.positions, level=0, slope=STRAY_SLOPE, bend=STRAY_BEND) + STRAY**2 * np.eye(len(response))
+    along = np.log(
+        [model.response(gain + FAMILY_STEP, decay), model.response(gain, decay + FAMILY_STEP)]
+        / response
+    )
+    off = smooth_prior(
+        bias.positions, level=0, slope=STRAY_SLOPE, bend=STRAY_BEND
+    ) + STRAY**2 * np.eye(len(response))
     fit = model.fit(response, along.T @ along + off)
-    log_response = Fit(np.log(fit.response / fit.response[0]), from_top(fit.covariance * dispersion * CAUTION))
+    log_response = Fit(
+        np.log(fit.response / fit.response[0]), from_top(fit.covariance * dispersion * CAUTION)
+    )
     shift = np.exp(fit.shift - fit.shift[0])
 
     def split(rate: Array, log_response: Array) -> Curves:
         """alpha = rate x response, and beta is the rest of the mean click rate."""
         alpha, mean = rate * np.exp(log_response), rate * bias.top_rate[:, None]
         # Relevance is known only up to a shift. This is the family's own, unless beta would fall below 0.
-        average = np.minimum(bias.top_rate[:, None] * response[0], (mean / alpha).min(axis=-1, keepdims=True))
+        average = np.minimum(
+            bias.top_rate[:, None] * response[0], (mean / alpha).min(axis=-1, keepdims=True)
+        )
         return Curves(alpha, mean - alpha * average * KEEPS_BETA_POSITIVE)
 
     alpha, beta = split(bias.rate * shift, log_response.theta)
     draws = split(bias.draws.alpha * shift, log_response.draws(len(bias.rate))[:, None])
-    return replace(bias, alpha=alpha, beta=beta, rate=bias.rate * shift, draws=draws, trust="measured")
+    return replace(
+        bias, alpha=alpha, beta=beta, rate=bias.rate * shift, draws=draws, trust="measured"
+    )

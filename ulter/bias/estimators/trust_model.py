@@ -12,8 +12,12 @@ from ulter.bias.estimators.convergence import warn_unsettled
 from ulter.bias.estimators.curve import STRAY
 from ulter.bias.estimators.relevance_hint import BANDS
 
-SLOPE_PRECISION = 1e-2  # a slope on the hint is near 1, so this prior only keeps the equations solvable
-STEPS_TO_COMPARE = 3  # with the response fixed the model is nearly linear, and only its misfit is wanted
+SLOPE_PRECISION = (
+    1e-2  # a slope on the hint is near 1, so this prior only keeps the equations solvable
+)
+STEPS_TO_COMPARE = (
+    3  # with the response fixed the model is nearly linear, and only its misfit is wanted
+)
 STEPS_TO_MEASURE = 7
 LONGEST_STEP = 0.5  # in a log rate; beyond it the linear model of a Gauss-Newton step fails
 SETTLED = STRAY / 2  # a last step in a log rate that is well within the prior's doubt
@@ -69,15 +73,25 @@ class TrustModel:
     def __init__(self, bias: Bias, probe: Probe) -> None:
         self.positions, width = bias.positions, len(bias.positions)
         slot = np.minimum(np.searchsorted(bias.positions, probe.position), width - 1)
-        cell, keys = pd.factorize((probe.stratum * width + slot) * BANDS + pd.factorize(probe.hint)[0])
-        first, self.shown = first_of(cell, len(keys)), np.bincount(cell, probe.weight * probe.attention)
+        cell, keys = pd.factorize(
+            (probe.stratum * width + slot) * BANDS + pd.factorize(probe.hint)[0]
+        )
+        first, self.shown = (
+            first_of(cell, len(keys)),
+            np.bincount(cell, probe.weight * probe.attention),
+        )
         self.slot, self.stratum, self.hint = slot[first], probe.stratum[first], probe.hint[first]
         self.origin = pd.factorize(probe.origin[first])[0]
         self.observed = np.bincount(cell, probe.weight * probe.click) / self.shown
-        self.rate, self.mean = bias.rate[probe.layout[first], self.slot], bias.top_rate[probe.layout[first]]
+        self.rate, self.mean = (
+            bias.rate[probe.layout[first], self.slot],
+            bias.top_rate[probe.layout[first]],
+        )
         self.freedom = max(len(keys) - self.stratum.max() - self.origin.max() - width, 1)
         # How many rows an unclicked and a clicked one stand for: sum(weight^2) / sum(weight).
-        self.lumps = np.bincount(probe.click, probe.weight**2, 2) / (np.bincount(probe.click, probe.weight, 2) + TINY)
+        self.lumps = np.bincount(probe.click, probe.weight**2, 2) / (
+            np.bincount(probe.click, probe.weight, 2) + TINY
+        )
         self.precision = self._precision(self.rate * self.mean)
         pilots = [self.fit(self.response(gain, PILOT_DECAY)) for gain in PILOT_GAINS]
         self.precision = self._precision(min(pilots, key=lambda fit: fit.misfit).rates)
@@ -116,7 +130,9 @@ class TrustModel:
         covariance = np.linalg.inv(step.gram)[-width:, -width:]
         return Fitted(misfit, rates, values[:width], response * np.exp(values[-width:]), covariance)
 
-    def _linearised(self, response: Array, values: Array, levels: Array) -> tuple[Array, list[Term], Array]:
+    def _linearised(
+        self, response: Array, values: Array, levels: Array
+    ) -> tuple[Array, list[Term], Array]:
         """By cell: the click rate, its derivatives in the values, and its derivative in the stratum's level."""
         width, origins = len(self.positions), self.origin.max() + 1
         shift, slopes, bend = np.split(values, [width, width + origins])
@@ -129,7 +145,9 @@ class TrustModel:
             terms.append(Term(width + origins + self.slot, above_mean))
         return rates, terms, by_level
 
-    def _step(self, terms: list[Term], by_level: Array, residual: Array, prior: Array, values: Array) -> Step:
+    def _step(
+        self, terms: list[Term], by_level: Array, residual: Array, prior: Array, values: Array
+    ) -> Step:
         """Solve [gram, cross'; cross, diag(own)] [values; levels] = [right; own_right].
 
         A cell touches a few values and one level, so each block is a sum over cells. The levels' block is
@@ -140,10 +158,14 @@ class TrustModel:
         for parameter, derivative in terms:
             weighted = self.precision * derivative
             right += np.bincount(parameter, weighted * residual, size)
-            cross += np.bincount(self.stratum * size + parameter, weighted * by_level, cross.size).reshape(cross.shape)
+            cross += np.bincount(
+                self.stratum * size + parameter, weighted * by_level, cross.size
+            ).reshape(cross.shape)
             for other in terms:
                 pair = parameter * size + other.parameter
-                gram += np.bincount(pair, weighted * other.derivative, gram.size).reshape(gram.shape)
+                gram += np.bincount(pair, weighted * other.derivative, gram.size).reshape(
+                    gram.shape
+                )
         own = np.bincount(self.stratum, self.precision * by_level**2)
         own_right = np.bincount(self.stratum, self.precision * by_level * residual)
         gram -= cross.T @ (cross / own[:, None])

@@ -20,7 +20,9 @@ def expected(window: Window, bias: Bias, challenger: Array, rival: Array) -> Wei
     reach = bias.reach(window.slots)
     today = window.worth(window.placed(rival, alpha * reach), bias) / window.list_traffic.sum()
     trusted_by_length = np.cumsum(beta * reach)
-    today += window.label.click * np.average(trusted_by_length[window.log["length"] - 1], weights=window.weight)
+    today += window.label.click * np.average(
+        trusted_by_length[window.log["length"] - 1], weights=window.weight
+    )
 
     by_rank = alpha * bias.worth_of_a_click(window.slots)
     weighed = window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
@@ -46,10 +48,14 @@ def change(
     estimates = [Estimate.of(window.label.noun, own, TAIL) for own in weighed]
     fitted = replace(estimates[0], binding=binding)
     if discount:
-        discounted = Estimate.of(fitted.name, discounted_by(discount, weighed[0]), TAIL, binding=binding)
+        discounted = Estimate.of(
+            fitted.name, discounted_by(discount, weighed[0]), TAIL, binding=binding
+        )
         if discount.is_shown:
             return discounted
-        if curves[0].trust == "measured":  # swaps measure trust loosely, and the test does not depend on it
+        if (
+            curves[0].trust == "measured"
+        ):  # swaps measure trust loosely, and the test does not depend on it
             estimates.append(discounted)
     unit = abs(fitted.champion)
     low = min(estimate.relative[1] for estimate in estimates)
@@ -62,4 +68,6 @@ def discounted_by(discount: Discount, weighed: Weighed) -> Weighed:
     lift = weighed.lift
     value = lift.value - discount.share * size
     error = float(np.hypot(lift.error, discount.error * size))
-    return weighed._replace(challenger=weighed.champion + value, lift=replace(lift, value=value, error=error))
+    return weighed._replace(
+        challenger=weighed.champion + value, lift=replace(lift, value=value, error=error)
+    )

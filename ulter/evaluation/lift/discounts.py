@@ -24,7 +24,9 @@ ON_EARLIER_DAYS = "earlier days"
 RAISED_Z = 1.5  # the test is cautious, so an honest model passes this about one night in thirty
 RAISED_Z_UNDER_TRUST = 1.0  # results that are noticed anywhere are easily taken for trust bias
 FEWEST_SHOWINGS = 5  # for a result to be compared with itself
-PRIOR_CLICKS = 2  # a result's appeal is taken half from its own clicks once it should have had this many
+PRIOR_CLICKS = (
+    2  # a result's appeal is taken half from its own clicks once it should have had this many
+)
 SURE = 0.95  # no chance of a click is taken to be higher
 LEAST_NOISE = 1e-9  # what rounding leaves of nothing
 CURVE_DRAWS = 30  # enough for a variance that is the smaller part of the whole
@@ -77,7 +79,9 @@ class RaiseTest:
         window, bias = history.window, history.bias
         ours, theirs = challenger.scores(window), rival.scores(window)
         rate_by_rank = extend(bias.positions, bias.rate[0], window.slots)
-        rise = np.maximum(window.placed(ours, rate_by_rank) - window.placed(theirs, rate_by_rank), 0)
+        rise = np.maximum(
+            window.placed(ours, rate_by_rank) - window.placed(theirs, rate_by_rank), 0
+        )
 
         cells = _Cells.of(history, rise)
         promise = rise * cells.appeal[cells.group_of_item]
@@ -88,7 +92,9 @@ class RaiseTest:
         if not np.isfinite(error):
             return None
         least_z = RAISED_Z_UNDER_TRUST if bias.trust == "measured" else RAISED_Z
-        return cls(window, bias, ours, theirs, promise, shortfall, error, shortfall > least_z * error)
+        return cls(
+            window, bias, ours, theirs, promise, shortfall, error, shortfall > least_z * error
+        )
 
     def discount(self, by_rank: Array, total: float | None = None) -> Discount:
         """For a measure in which each rank is worth `by_rank`, as a share of `total`, or else of the rival's worth."""
@@ -120,20 +126,31 @@ class _Cells:
         window, bias = history.window, history.bias
         log, tally = window.log, window.tally
         weight = evidence_weights(log).astype(float)
-        periods = [tally.reweighted(weight * members) for members in (~history.is_held_out, history.is_held_out)]
+        periods = [
+            tally.reweighted(weight * members)
+            for members in (~history.is_held_out, history.is_held_out)
+        ]
         shown = np.array([period.shown for period in periods])
         clicks = np.array([period.click for period in periods])
-        usual_rank = window.placed(window.logged_order, np.arange(window.longest, dtype=float)).astype(np.intp)
+        usual_rank = window.placed(
+            window.logged_order, np.arange(window.longest, dtype=float)
+        ).astype(np.intp)
 
-        rate = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[tally.layout, tally.position]
+        rate = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[
+            tally.layout, tally.position
+        ]
         exposure = shown * tally.attention * rate
         rank_of_cell = usual_rank[tally.item]
         exposure_by_rank = np.bincount(rank_of_cell, exposure.sum(axis=0))
-        appeal_by_rank = np.bincount(rank_of_cell, clicks.sum(axis=0)) / np.maximum(exposure_by_rank, TINY)
+        appeal_by_rank = np.bincount(rank_of_cell, clicks.sum(axis=0)) / np.maximum(
+            exposure_by_rank, TINY
+        )
         strength = PRIOR_CLICKS * exposure.sum() / max(clicks.sum(), 1)
 
         # A result that does not repeat is compared with others that are lifted alike, on pages that no model has seen.
-        result = pd.factorize(combine(log.candidates.result_keys(log.items.candidate), usual_rank))[0]
+        result = pd.factorize(combine(log.candidates.result_keys(log.items.candidate), usual_rank))[
+            0
+        ]
         repeats = np.bincount(result, tally.by_item(shown.sum(axis=0)))[result] >= FEWEST_SHOWINGS
         lifted_alike = combine(usual_rank, np.round(20 * rise).astype(np.int64))
         group_of_item = pd.factorize(np.where(repeats, result.astype(np.uint64), lifted_alike))[0]
@@ -185,7 +202,8 @@ class _Cells:
         left_over = np.bincount(self.group, before * exposure[0])
         held_out = np.bincount(self.group, exposure[1])
         during = (
-            centred(self.rate, self.group, exposure[1]) - (left_over / np.maximum(held_out, LEAST_NOISE))[self.group]
+            centred(self.rate, self.group, exposure[1])
+            - (left_over / np.maximum(held_out, LEAST_NOISE))[self.group]
         )
         return np.array([before, during]) * (held_out > LEAST_NOISE)[self.group]
 
@@ -216,7 +234,9 @@ class RecentChangeTest:
     latest: Array
 
     @classmethod
-    def of(cls, history: History, challenger: Order, first_stage: Order) -> "RecentChangeTest | None":
+    def of(
+        cls, history: History, challenger: Order, first_stage: Order
+    ) -> "RecentChangeTest | None":
         """None if the log is undated, or too short to have usual days."""
         times = history.window.log.times
         if times is None:
@@ -251,7 +271,9 @@ class RecentChangeTest:
         times = self.history.window.log["time"]
         rise = self._gain(self.earlier, by_rank)[0] - self._gain(self.earliest, by_rank)[0]
         slope = rise / (times[self.earlier].mean() - times[self.earliest].mean())
-        return float(slope * (times[self.latest].mean() - times[self.earliest | self.earlier].mean()))
+        return float(
+            slope * (times[self.latest].mean() - times[self.earliest | self.earlier].mean())
+        )
 
     def _gain(self, members: Array, by_rank: Array) -> tuple[float, float]:
         """On these impressions, as a share of the first stage's figure, and its standard error."""

@@ -27,13 +27,20 @@ from ulter.ranks import discounts, value_of_rank
 
 TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
-MOST_SEGMENTS = 20  # of a column, the busiest; each one more makes a loss in the others harder to show
-FREQUENT = 20  # earlier impressions of a query; from about there its own clicks outweigh the features
+MOST_SEGMENTS = (
+    20  # of a column, the busiest; each one more makes a loss in the others harder to show
+)
+FREQUENT = (
+    20  # earlier impressions of a query; from about there its own clicks outweigh the features
+)
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
 ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
-WHOLE_RANGE = {"flatter": 0.0, "steeper": 1 / POSITION_SHARE}  # position explains none of the fall in clicks, or all
+WHOLE_RANGE = {
+    "flatter": 0.0,
+    "steeper": 1 / POSITION_SHARE,
+}  # position explains none of the fall in clicks, or all
 LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
 LEAST_RELEVANCE = 1e-12  # a divisor in place of 0
 WITHOUT_BUSY_USERS = "loss of the busiest user ids"
@@ -96,7 +103,9 @@ class LiftEstimator:
     def is_first_stage(self, order: Order) -> bool:
         """Whether this order is the first stage's on every list, as the logged one is until a model is live."""
         ranks = np.arange(self.window.longest, dtype=float)
-        own, first_stage = (self.window.placed(one.scores(self.window), ranks) for one in (order, self.first_stage))
+        own, first_stage = (
+            self.window.placed(one.scores(self.window), ranks) for one in (order, self.first_stage)
+        )
         return np.array_equal(own, first_stage)
 
     def lift_of(self, name: str, order: Order, rival: Order) -> Estimate:
@@ -110,20 +119,31 @@ class LiftEstimator:
     def lifts(self, challenger: Order, rival: Order) -> Lifts:
         main = self._dcg(self.window, challenger, rival, self.curve)
         segments = [
-            Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL / len(self._segments), binding=True)
+            Estimate.of(
+                name,
+                self._dcg(part, challenger, rival, self.curve),
+                TAIL / len(self._segments),
+                binding=True,
+            )
             for name, part in self._segments
         ]
         stress_tests = [
-            Estimate.of(name, self._dcg(self.window, challenger, rival, curve), self.tail, binding=binding)
+            Estimate.of(
+                name, self._dcg(self.window, challenger, rival, curve), self.tail, binding=binding
+            )
             for name, curve, binding in self._other_curves
         ]
         if self._without_busy_users:
             weighed = self._dcg(self._without_busy_users, challenger, rival, self.curve)
             stress_tests.append(Estimate.of(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
-        shown = [discount for discount in self._dcg_discounts(challenger, rival) if discount.is_shown]
+        shown = [
+            discount for discount in self._dcg_discounts(challenger, rival) if discount.is_shown
+        ]
         for discount in shown:
             stress_tests.append(
-                Estimate.of(discount.name, changes.discounted_by(discount, main), self.tail, binding=True)
+                Estimate.of(
+                    discount.name, changes.discounted_by(discount, main), self.tail, binding=True
+                )
             )
         headline = Estimate.of(f"DCG@{self.k}", main, self.tail)
         found, objection = self._guarded_changes(challenger, rival)
@@ -138,7 +158,9 @@ class LiftEstimator:
         found = self._holdouts_changes(order, rival)
         if self.history is None or not found:
             return found, None
-        forecaster = Forecaster(self.history, self.label, order, rival, click_change=found[0].relative[0])
+        forecaster = Forecaster(
+            self.history, self.label, order, rival, click_change=found[0].relative[0]
+        )
         guard = RevenueGuard(forecaster, found, self.protect if self.label.click else ())
         return guard.corrected_changes(), guard.objection()
 
@@ -153,12 +175,15 @@ class LiftEstimator:
         found = []
         for window in self._outcomes:
             is_protected = bool(self.label.click and window.label.parts.keys() & self.protect)
-            found.append(changes.change(window, curves, ours, theirs, discount, binding=is_protected))
+            found.append(
+                changes.change(window, curves, ours, theirs, discount, binding=is_protected)
+            )
         return found
 
     def by_frequency(self, challenger: Order, rival: Order) -> list[Estimate]:
         return [
-            Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL) for name, part in self._frequencies
+            Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL)
+            for name, part in self._frequencies
         ]
 
     def other_metrics(self, challenger: Order, rival: Order, lifts: Lifts) -> list[Estimate]:
@@ -170,14 +195,26 @@ class LiftEstimator:
         ips = lifts.weighed
         if bias.trust == "measured":  # plain inverse weights know nothing of trust
             plain = replace(
-                bias, alpha=bias.rate, beta=0 * bias.beta, draws=Curves(bias.rate[None], 0 * bias.beta[None])
+                bias,
+                alpha=bias.rate,
+                beta=0 * bias.beta,
+                draws=Curves(bias.rate[None], 0 * bias.beta[None]),
             )
             ips = self._dcg(window, challenger, rival, plain)
         return [
             Estimate.of(f"DCG@{self.k}, IPS", ips, tail),
-            Estimate.of(f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, LEAST_RELEVANCE)),
-            Estimate.of("Mean rank of relevant results", mean_rank, tail, max(mean_rank.relevance, LEAST_RELEVANCE)),
-            Estimate.of(f"Expected {self.label.noun}", changes.expected(window, bias, ours, theirs), tail),
+            Estimate.of(
+                f"DCG@{self.k}, self-normalised IPS", ips, tail, max(ips.relevance, LEAST_RELEVANCE)
+            ),
+            Estimate.of(
+                "Mean rank of relevant results",
+                mean_rank,
+                tail,
+                max(mean_rank.relevance, LEAST_RELEVANCE),
+            ),
+            Estimate.of(
+                f"Expected {self.label.noun}", changes.expected(window, bias, ours, theirs), tail
+            ),
         ]
 
     @cached_property
@@ -215,17 +252,24 @@ class LiftEstimator:
             found.append(raise_test.discount(by_rank))
         recent_change = RecentChangeTest.of(self.history, challenger, self.first_stage)
         if recent_change:
-            found.append(recent_change.discount(by_rank, allow_for_trend=not self.is_first_stage(rival)))
+            found.append(
+                recent_change.discount(by_rank, allow_for_trend=not self.is_first_stage(rival))
+            )
         return found
 
     @cached_property
     def _segments(self) -> list[tuple[str, Window]]:
         log, parts, columns = self.window.log, [], self.segment_columns
-        for column in [name for name in ["device"] if name in log.labels] if columns is None else columns:
+        for column in (
+            [name for name in ["device"] if name in log.labels] if columns is None else columns
+        ):
             codes, names = log.segment(column)
             sizes = np.bincount(codes)
             parts += [
-                (f"{column} = {names[code] or '(missing)'}", self.window.part(codes == code, self.curve))
+                (
+                    f"{column} = {names[code] or '(missing)'}",
+                    self.window.part(codes == code, self.curve),
+                )
                 for code in np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
                 if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
             ]
@@ -237,8 +281,17 @@ class LiftEstimator:
         queries, others = self.log.queries, self.judged.rest()
         if not queries.any() or not others.impressions:
             return []
-        asked = pd.Series(others.queries).value_counts(sort=False).reindex(queries, fill_value=0).to_numpy()
-        groups = {"Frequent": asked >= FREQUENT, "Rare": (asked > 0) & (asked < FREQUENT), "New": asked == 0}
+        asked = (
+            pd.Series(others.queries)
+            .value_counts(sort=False)
+            .reindex(queries, fill_value=0)
+            .to_numpy()
+        )
+        groups = {
+            "Frequent": asked >= FREQUENT,
+            "Rare": (asked > 0) & (asked < FREQUENT),
+            "New": asked == 0,
+        }
         return [
             (f"{name} queries ({mine.mean():.0%} of searches)", self.window.part(mine, self.curve))
             for name, group in groups.items()
@@ -263,9 +316,14 @@ class LiftEstimator:
         log, bias = self.window.log, self.bias
         if bias is None:
             return []
-        bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(bias.method, BENDS)
+        bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(
+            bias.method, BENDS
+        )
         unsure = bias.trust == "unmeasured"
-        curves = [(f"{name} curve (to the power {power:g})", bias.bent(power), unsure) for name, power in bends.items()]
+        curves = [
+            (f"{name} curve (to the power {power:g})", bias.bent(power), unsure)
+            for name, power in bends.items()
+        ]
         if bias.trust != "measured":
             curves.append((MOST_TRUSTING, bias.most_trusting(top_rates(log, bias)), True))
         return curves
@@ -286,8 +344,10 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
     query, result, features = pool
     queries, sizes = np.unique(query, return_counts=True)
     known = pd.Index(result).isin(log.candidates.result_keys(window.items.candidate[window.judged]))
-    scores = known.astype(float) if model is None else model.score_features(log.candidates, features)
-    in_top = value_of_rank(scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)) * np.repeat(
-        traffic[queries].to_numpy(), sizes
+    scores = (
+        known.astype(float) if model is None else model.score_features(log.candidates, features)
     )
+    in_top = value_of_rank(
+        scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)
+    ) * np.repeat(traffic[queries].to_numpy(), sizes)
     return float(in_top[~known].sum() / in_top.sum())

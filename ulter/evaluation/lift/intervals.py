@@ -32,7 +32,9 @@ class Clusters:
     def __init__(self, query: Array, user: Array | None, weight: Array) -> None:
         self.query, self.weight = pd.factorize(query)[0], weight
         self.user = None if user is None else pd.factorize(user)[0]
-        self.both = None if self.user is None else pd.factorize(self.query * len(query) + self.user)[0]
+        self.both = (
+            None if self.user is None else pd.factorize(self.query * len(query) + self.user)[0]
+        )
         self.stratum = None
         if (is_fixed := np.bincount(self.query, weight) > FIXED_SHARE * weight.sum()).any():
             fixed = is_fixed[self.query]
@@ -54,7 +56,8 @@ class Clusters:
         """
         residual = self._residuals(values)
         by_query, by_user, by_both = (
-            np.square(_cluster_sums(code, residual)).sum() for code in (self.query, self.user, self.both)
+            np.square(_cluster_sums(code, residual)).sum()
+            for code in (self.query, self.user, self.both)
         )
         total = max(by_query + by_user - by_both, by_query, by_user)
         return float(np.sqrt(total * (self.freedom + 1) / self.freedom) / self.weight.sum())
@@ -67,7 +70,9 @@ class Clusters:
         """
         sums = _cluster_sums(self.query, self._residuals(values))
         sums = sums / max(np.linalg.norm(sums), TINY)
-        return min(self.freedom, max(1 / max(np.sum(sums**4), TINY), LEAST_FREEDOM)), float(np.sum(sums**3))
+        return min(self.freedom, max(1 / max(np.sum(sums**4), TINY), LEAST_FREEDOM)), float(
+            np.sum(sums**3)
+        )
 
 
 @dataclass(frozen=True)
@@ -83,18 +88,25 @@ class Lift:
     freedom: float
     shifts: Array = field(default_factory=lambda: np.zeros(1))
     stretches: Array = field(default_factory=lambda: np.ones(1))
-    skew: float = 0.0  # a sample that lacks the rare large values has both a low mean and a small error
+    skew: float = (
+        0.0  # a sample that lacks the rare large values has both a low mean and a small error
+    )
 
     def quantile(self, chance: float) -> float:
         if self.error == 0 and not self.shifts.any():
             return self.value
         error = max(self.error, LEAST_ERROR)
         noise = error * (2 * abs(special.stdtrit(self.freedom, chance)) + 1)
-        reach = (abs(self.value) + np.abs(self.shifts).max() + noise) * self.stretches.max()  # brackets the answer
+        reach = (
+            abs(self.value) + np.abs(self.shifts).max() + noise
+        ) * self.stretches.max()  # brackets the answer
 
         def excess(x: float) -> float:
             return float(
-                special.stdtr(self.freedom, (x / self.stretches - self.value - self.shifts) / error).mean() - chance
+                special.stdtr(
+                    self.freedom, (x / self.stretches - self.value - self.shifts) / error
+                ).mean()
+                - chance
             )
 
         return float(optimize.brentq(excess, -reach, reach, xtol=reach * QUANTILE_TOLERANCE))

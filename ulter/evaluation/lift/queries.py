@@ -19,9 +19,13 @@ from ulter.ranks import discounts
 
 LISTED, PAGE_TOP = 10, 5
 FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
-FEWEST_SEARCHES = 10  # in the holdout; fewer can show nothing, and would only raise the bar for the others
+FEWEST_SEARCHES = (
+    10  # in the holdout; fewer can show nothing, and would only raise the bar for the others
+)
 FALSE_SHARE = 0.1
-MOST_CONSIDERED = 1000  # of the queries that moved most; counting the people behind every query takes seconds
+MOST_CONSIDERED = (
+    1000  # of the queries that moved most; counting the people behind every query takes seconds
+)
 
 
 def moved_most(
@@ -41,8 +45,14 @@ def moved_most(
     query_of_item = query_of_list[window.list_of]
     searches = np.bincount(query_of_list, window.list_traffic)
     usual = max(window.worth(before, estimator.curve) / searches.sum(), TINY)
-    change = np.bincount(query_of_item, moved * window.relevance(estimator.curve)) / searches / usual
-    error = np.sqrt(np.bincount(query_of_item, moved**2 * window.noise(estimator.curve))) / searches / usual
+    change = (
+        np.bincount(query_of_item, moved * window.relevance(estimator.curve)) / searches / usual
+    )
+    error = (
+        np.sqrt(np.bincount(query_of_item, moved**2 * window.noise(estimator.curve)))
+        / searches
+        / usual
+    )
     tested = np.flatnonzero((queries > 0) & (error > 0) & (searches >= FEWEST_SEARCHES))
     if not len(tested):
         return [], []
@@ -72,7 +82,10 @@ def moved_most(
         sure_size = size - Z95 * doubt
         ranked = np.argsort(-sure_size, kind="stable")
         chosen = tested[ranked[(is_found & (sure_size > 0))[ranked]]][:MOST_CONSIDERED]
-        return [described(query) for query in chosen[_may_be_named(queries[chosen], estimator.judged)][:LISTED]]
+        return [
+            described(query)
+            for query in chosen[_may_be_named(queries[chosen], estimator.judged)][:LISTED]
+        ]
 
     return named(1), named(-1)
 

@@ -64,19 +64,27 @@ class Window:
         self.depth = log.usual_depth
         if log.explores:
             self._reach_below_the_cutoff(depth)
-        self.offsets = offsets_of(np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64))
+        self.offsets = offsets_of(
+            np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64)
+        )
         self.longest = int(max(np.diff(self.offsets).max(), log["length"].max()))
-        self.clusters = Clusters(log["topic"], people(log) if "user_id" in log else None, self.weight)
+        self.clusters = Clusters(
+            log["topic"], people(log) if "user_id" in log else None, self.weight
+        )
         self._by_curve: dict[Bias, list[Corrected]] = {}
 
     def _reach_below_the_cutoff(self, depth: int | None) -> None:
         """Judge as far down as nearly every list has shown its results; one lucky draw is not enough."""
         whole, tally = self.log.whole, self.tally
         cutoff = int(whole["length"][whole["intervention"] == Intervention.EXPLORE].max())
-        in_explore = tally.reweighted(1.0 * (self.log["intervention"] == Intervention.EXPLORE)).shown > 0
+        in_explore = (
+            tally.reweighted(1.0 * (self.log["intervention"] == Intervention.EXPLORE)).shown > 0
+        )
         from_below = in_explore & (tally.logged_rank > tally.position)
         explored_rank = np.zeros(len(self.list_of), np.int32)  # 0 for a result above the cutoff
-        explored_rank[tally.item[from_below]] = cutoff + (tally.logged_rank - tally.position)[from_below]
+        explored_rank[tally.item[from_below]] = (
+            cutoff + (tally.logged_rank - tally.position)[from_below]
+        )
         self.depth = self._covered_depth(explored_rank, cutoff) if depth is None else depth
         self.judged = explored_rank <= self.depth
 
@@ -88,7 +96,8 @@ class Window:
         available[(available == 0) & (np.diff(self.items.offsets) >= cutoff)] = counts.max()
         depth, shown = cutoff, np.bincount(explored_rank, self.traffic)
         while (
-            depth + 1 < len(shown) and shown[depth + 1] > COVERAGE_NEEDED * self.list_traffic[available > depth].sum()
+            depth + 1 < len(shown)
+            and shown[depth + 1] > COVERAGE_NEEDED * self.list_traffic[available > depth].sum()
         ):
             depth += 1
         return depth
@@ -113,7 +122,9 @@ class Window:
 
     def _corrected(self, bias: Bias) -> list[Corrected]:
         if bias not in self._by_curve:
-            fitted, drawn = (responses(self.log, bias, self.label, draws=draws) for draws in (False, True))
+            fitted, drawn = (
+                responses(self.log, bias, self.label, draws=draws) for draws in (False, True)
+            )
             self._by_curve[bias] = list(map(self._correct, fitted, drawn))
         return self._by_curve[bias]
 
@@ -133,9 +144,12 @@ class Window:
         """That an item came onto the screen at least once. Those that did stand in for those that did not."""
         tally = self.tally.reweighted(np.ones(self.log.impressions))
         unseen, shown = (
-            np.bincount(tally.position, sums) for sums in (tally.shown * (tally.attention == 0), tally.shown)
+            np.bincount(tally.position, sums)
+            for sums in (tally.shown * (tally.attention == 0), tally.shown)
         )
-        never = tally.by_item(tally.shown * np.log(unseen / np.maximum(shown, 1) + TINY)[tally.position])
+        never = tally.by_item(
+            tally.shown * np.log(unseen / np.maximum(shown, 1) + TINY)[tally.position]
+        )
         return -np.expm1(never)
 
     def counting(self, label: Label) -> "Window":
@@ -153,17 +167,28 @@ class Window:
         return float((self.traffic * gains) @ self.relevance(bias))
 
     def relevance(self, bias: Bias) -> Array:
-        return np.sum([part.response.worth * part.relevance for part in self._corrected(bias)], axis=0)
+        return np.sum(
+            [part.response.worth * part.relevance for part in self._corrected(bias)], axis=0
+        )
 
     def noise(self, bias: Bias) -> Array:
         """The variance of each item's relevance. It is at least an average result's: no hits are no proof of none."""
         sizes = self.tally.values_of_conversions()
         variance = np.zeros(len(self.list_of))
         for part in self._corrected(bias):
-            rate = getattr(self.tally, part.response.outcome).sum() / part.exposure[np.isfinite(part.exposure)].sum()
-            size = sizes @ sizes / max(sizes.sum(), TINY) if part.response.outcome == "value" else 1.0
+            rate = (
+                getattr(self.tally, part.response.outcome).sum()
+                / part.exposure[np.isfinite(part.exposure)].sum()
+            )
+            size = (
+                sizes @ sizes / max(sizes.sum(), TINY) if part.response.outcome == "value" else 1.0
+            )
             variance += (
-                part.response.worth**2 * np.maximum(rate, part.relevance) * size * self.weight.mean() / part.exposure
+                part.response.worth**2
+                * np.maximum(rate, part.relevance)
+                * size
+                * self.weight.mean()
+                / part.exposure
             )
         return variance
 
@@ -185,7 +210,9 @@ class Window:
         stretches = self._stretches(parts[0])
         shifts = np.zeros(len(stretches))
         for part in parts:
-            pull = (part.response.worth * self.traffic * change / part.exposure).take(self.tally.item)
+            pull = (part.response.worth * self.traffic * change / part.exposure).take(
+                self.tally.item
+            )
             by_impression += self._surprise(part, pull)
             shifts += self._shifts(part, pull, stretches) / size
         share = self.traffic * relevance / size
@@ -193,15 +220,21 @@ class Window:
         value, *worths, total = (
             float((column * share).sum()) for column in (change, champion, challenger, self.judged)
         )
-        freedom, skew = self.clusters.tails(by_impression) if self.label.value else (self.clusters.freedom, 0.0)
-        return Weighed(worths[0], worths[1], Lift(value, error, freedom, shifts, stretches, skew), total)
+        freedom, skew = (
+            self.clusters.tails(by_impression) if self.label.value else (self.clusters.freedom, 0.0)
+        )
+        return Weighed(
+            worths[0], worths[1], Lift(value, error, freedom, shifts, stretches, skew), total
+        )
 
     def _surprise(self, part: Corrected, pull: Array) -> Array:
         """(impressions,): the sum over its rows of pull x (outcome - expected), by the delta method.
 
         `pull` (cells,) is how much one more hit in a cell adds to the summed lift.
         """
-        return self.tally.by_impression(pull, part.response.outcome) - self.tally.by_impression(pull * part.expected)
+        return self.tally.by_impression(pull, part.response.outcome) - self.tally.by_impression(
+            pull * part.expected
+        )
 
     def _stretches(self, part: Corrected) -> Array:
         """(draws,): how much larger every relevance would be, had that curve been the truth."""
@@ -216,5 +249,9 @@ class Window:
         tally, (_, _, alpha, beta), drawn = self.tally, part.response, part.drawn
         pulled = pull * tally.shown
         earned = alpha * tally.by_position(pulled * part.relevance.take(tally.item), alpha.shape)
-        redrawn = (earned + tally.by_position(pulled, alpha.shape) * (beta - drawn.beta)) * alpha / drawn.alpha
+        redrawn = (
+            (earned + tally.by_position(pulled, alpha.shape) * (beta - drawn.beta))
+            * alpha
+            / drawn.alpha
+        )
         return redrawn.sum(axis=(1, 2)) / stretches - earned.sum()

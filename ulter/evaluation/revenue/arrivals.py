@@ -17,7 +17,9 @@ BAND_EDGES = (1 / 3, 2 / 3, 0.9)  # quantiles of the orders' values
 CLEAR = 3.0  # standard deviations, for a shortage that is no accident
 NEARLY_ALL = 0.9  # of the usual orders for each click; days with more are complete
 HARDLY_ANY = 0.25  # of the same; with fewer, orders were not being recorded
-LEAST_KEPT = 1 / 3  # of the recorded days' clicks. A fall that began earlier is the shop's new normal
+LEAST_KEPT = (
+    1 / 3
+)  # of the recorded days' clicks. A fall that began earlier is the shop's new normal
 LEAST_PERIODS = 14  # a log of fewer days is cut into this many periods
 
 
@@ -100,7 +102,9 @@ def _unripe_periods(orders: Array, clicks: Array) -> int:
         later_orders = np.cumsum(orders[:, unripe:], axis=1)
         all_clicks, all_orders = later_clicks[-1], later_orders[:, -1:]
         share = later_clicks / max(all_clicks, TINY)
-        shortage = (share * all_orders - later_orders) / np.sqrt(all_orders * share * (1 - share) + TINY)
+        shortage = (share * all_orders - later_orders) / np.sqrt(
+            all_orders * share * (1 - share) + TINY
+        )
         is_large = later_orders * (1 - share) < NEARLY_ALL * (all_orders - later_orders) * share
         leaves_enough = all_clicks - later_clicks >= least_clicks
         clearest = (shortage * is_large * leaves_enough).max(axis=0)

@@ -53,7 +53,8 @@ class Earnings:
         """`worth` is what each order counts for."""
         orders = self.orders
         totals = [
-            np.bincount(orders.impression, worth * pull[orders.cell], len(self.part)) for pull in self._order_pulls
+            np.bincount(orders.impression, worth * pull[orders.cell], len(self.part))
+            for pull in self._order_pulls
         ]
         return self._ratio(*totals)
 
@@ -85,4 +86,6 @@ class Earnings:
     def _ratio(self, ours: Array, theirs: Array) -> Ratio:
         our_total, their_total = (max(float(self._weight @ own), TINY) for own in (ours, theirs))
         influence = self._weight * (ours / our_total - theirs / their_total)
-        return Ratio(our_total / their_total, influence, their_total / max(self._weight.sum(), TINY))
+        return Ratio(
+            our_total / their_total, influence, their_total / max(self._weight.sum(), TINY)
+        )

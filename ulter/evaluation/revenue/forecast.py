@@ -84,7 +84,11 @@ class Forecaster:
         estimate = self._from_the_holdout if is_learnt else self._from_complete_days
         ratios = [estimate(outcome, worth) for worth in worths]
         count = int(is_known.sum())
-        return [Forecast(ratio.value - 1, self._error(ratio), count, ratio.rivals) for ratio in ratios if ratio]
+        return [
+            Forecast(ratio.value - 1, self._error(ratio), count, ratio.rivals)
+            for ratio in ratios
+            if ratio
+        ]
 
     def _from_the_holdout(self, outcome: str, worth: Array) -> Ratio | None:
         """The orders that have come stand in for those of their band that have not."""
@@ -114,7 +118,11 @@ class Forecaster:
     def _earnings(self, part: Array) -> Earnings:
         window = self.history.window
         return Earnings(
-            self._orders, self.history.bias, self.challenger.scores(window), self.rival.scores(window), part
+            self._orders,
+            self.history.bias,
+            self.challenger.scores(window),
+            self.rival.scores(window),
+            part,
         )
 
     @cached_property

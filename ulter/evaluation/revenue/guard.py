@@ -51,10 +51,19 @@ class RevenueGuard:
         share = min(forecast.share for forecast in forecasts)
         clicks, fewest_clicks, most_clicks = self.changes[0].relative
         low = min(share + fewest_clicks - clicks, *(forecast.bound(TAIL) for forecast in forecasts))
-        high = max(share + most_clicks - clicks, *(forecast.bound(1 - TAIL) for forecast in forecasts))
+        high = max(
+            share + most_clicks - clicks, *(forecast.bound(1 - TAIL) for forecast in forecasts)
+        )
         rivals = forecasts[0].rivals
         is_binding = outcome in self.protected
-        return Estimate(OUTCOMES[outcome].noun, rivals, rivals * (1 + share), rivals * low, rivals * high, is_binding)
+        return Estimate(
+            OUTCOMES[outcome].noun,
+            rivals,
+            rivals * (1 + share),
+            rivals * low,
+            rivals * high,
+            is_binding,
+        )
 
     def _clearly_gains(self, outcome: str) -> bool:
         lows = [forecast.bound(TAIL) for forecast in self.forecaster.forecasts(outcome)]
@@ -66,7 +75,11 @@ class RevenueGuard:
         forecasts = self.forecaster.forecasts(outcome)
         if not forecasts:
             return f"The log has too few complete orders to tell whether the challenger loses {noun} against {rival}."
-        worrying = [forecast for forecast in forecasts if forecast.share < 0 or forecast.bound(RISK) < -LARGE_LOSS]
+        worrying = [
+            forecast
+            for forecast in forecasts
+            if forecast.share < 0 or forecast.bound(RISK) < -LARGE_LOSS
+        ]
         if not worrying:
             return None
         worst = min(worrying, key=lambda forecast: forecast.share)

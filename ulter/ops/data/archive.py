@@ -65,7 +65,12 @@ class Archive:
         }
         tracked = tracking.data_versions_of_runs(self.registry.client, self.workspace)
         current = versioning.current_version(self.workspace)
-        return ownership.recorded(self.workspace) | registered | tracked | ({current} if current else set())
+        return (
+            ownership.recorded(self.workspace)
+            | registered
+            | tracked
+            | ({current} if current else set())
+        )
 
     def path(self, digest: str) -> Path:
         return versioning.object_path(self.repo, digest)
@@ -80,12 +85,19 @@ class Archive:
     def versions(self) -> dict[str, Listing]:
         """Each of this workspace's versions that still exists, with its files."""
         self.fetch(self._own)
-        intact = [version for version in sorted(self._own) if versioning.is_intact(self.repo, version)]
+        intact = [
+            version for version in sorted(self._own) if versioning.is_intact(self.repo, version)
+        ]
         return {version: versioning.listing(self.repo, version) for version in intact}
 
     def files(self, listings: Iterable[Listing]) -> list[Source]:
         """Each file that ulter reads in these versions, once, under a name that it had. It may need fetching."""
-        names = {digest: name for listing in listings for name, digest in listing.items() if is_data(name)}
+        names = {
+            digest: name
+            for listing in listings
+            for name, digest in listing.items()
+            if is_data(name)
+        }
         return [Source(name, self.path(digest), digest=digest) for digest, name in names.items()]
 
     @cached_property
@@ -93,7 +105,9 @@ class Archive:
         """Every object that is named by another folder in the cache or remote, a claim, or another DVC file here."""
         owner = self.registry.identity()
         in_cache = set(self.cache.all())
-        needed = {digest for digest in in_cache | self._on_remote if _is_listing(digest)} - self._own
+        needed = {
+            digest for digest in in_cache | self._on_remote if _is_listing(digest)
+        } - self._own
         needed |= versioning.other_outputs(self.repo)
         needed |= ownership.claimed_by_others(self.cache, owner)
         with versioning.reaching_remote(self.repo, "read"):
@@ -125,7 +139,10 @@ class Archive:
 
     def add_version(self, listing: Listing, scratch: Path) -> str:
         """Store a listing under the hash that DVC itself would give it."""
-        entries = [{"md5": listing[name], "relpath": name.removeprefix("data/")} for name in sorted(listing)]
+        entries = [
+            {"md5": listing[name], "relpath": name.removeprefix("data/")}
+            for name in sorted(listing)
+        ]
         path = scratch / "listing"
         path.write_text(json.dumps(entries, sort_keys=True))
         version = versioning.hash_of(path) + ".dir"
@@ -146,7 +163,11 @@ class Archive:
         """Send the remote a new version for each old one that it has."""
         for old in self._on_remote.intersection(replacements):
             new = replacements[old]
-            files = [digest for digest in versioning.listing(self.repo, new).values() if self.path(digest).exists()]
+            files = [
+                digest
+                for digest in versioning.listing(self.repo, new).values()
+                if self.path(digest).exists()
+            ]
             versioning.transfer(self.repo, "push", [new, *files])
 
     def delete_cached_copy(self, path: Path) -> None:

@@ -19,12 +19,19 @@ IdTest = Callable[[str], bool]
 
 
 def sifted(
-    source: Source, options: ReadOptions, stays: Choice, target: Path | None = None, *, timed: bool = False
+    source: Source,
+    options: ReadOptions,
+    stays: Choice,
+    target: Path | None = None,
+    *,
+    timed: bool = False,
 ) -> Counts:
     return sift(source, options, role_of(source.name), stays, target, timed=timed)
 
 
-def scan(source: Source, options: ReadOptions, visit: Callable[[Keys], None], *, timed: bool = False) -> None:
+def scan(
+    source: Source, options: ReadOptions, visit: Callable[[Keys], None], *, timed: bool = False
+) -> None:
     """Show `visit` the keys of every record, some at a time."""
 
     def keep_all(keys: Keys) -> Array:
@@ -69,7 +76,9 @@ class Traces:
     """What some users left: their own records, those of their impressions, and those of queries that only they made."""
 
     is_theirs: IdTest  # for a user's id
-    was_their_page: IdTest | None = None  # for the id of an impression that these files may no longer hold
+    was_their_page: IdTest | None = (
+        None  # for the id of an impression that these files may no longer hold
+    )
     people: set[str] = field(default_factory=set)  # the ids that matched
     impressions: set[str] = field(default_factory=set)
     queries: set[str] = field(default_factory=set)

@@ -86,7 +86,9 @@ class CachedShelf(Shelf):
 def _cache_key(source: Source, options: ReadOptions, purpose: object) -> str:
     # With no digest to go by, a source must never be taken for one that was read before.
     content = source.digest or uuid.uuid4().hex
-    key = json.dumps([source.name, content, asdict(options), purpose, _code_version()], sort_keys=True)
+    key = json.dumps(
+        [source.name, content, asdict(options), purpose, _code_version()], sort_keys=True
+    )
     return hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
@@ -128,7 +130,9 @@ def _code_version() -> str:
         Path(__file__),
     ]
     libraries = [version(name) for name in ("pyarrow", "pandas", "duckdb", "great-expectations")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files) + " ".join(libraries).encode()).hexdigest()
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in files) + " ".join(libraries).encode()
+    ).hexdigest()
 
 
 def ingest(
@@ -147,10 +151,17 @@ def ingest(
         raise DataError("data/clicks/ holds 0 files. Put the click log there.")
     options, kept = settings.read_options(), workspace.private("cache")
     with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as scratch:
-        tables = as_tables(Tables(sources, tables_of_features, options), CachedShelf(Path(scratch), kept, options))
+        tables = as_tables(
+            Tables(sources, tables_of_features, options), CachedShelf(Path(scratch), kept, options)
+        )
         clicks, features = (
             [
-                Job(source, tables.options, suite, kept / _cache_key(source, options, [suite, asdict(tables.options)]))
+                Job(
+                    source,
+                    tables.options,
+                    suite,
+                    kept / _cache_key(source, options, [suite, asdict(tables.options)]),
+                )
                 for source in of_role
             ]
             for of_role, suite in ((tables.clicks, suites["clicks"]), (tables.features, None))
@@ -166,7 +177,9 @@ def ingest(
         accounting=tables.accounting,
         record=tables.record,
     )
-    return assembly.log, inspect_log(suites["log"], assembly, [piece.facts["inspection"] for piece in pieces])
+    return assembly.log, inspect_log(
+        suites["log"], assembly, [piece.facts["inspection"] for piece in pieces]
+    )
 
 
 def _run_jobs(jobs: list[Job], settings: Settings, runner: Runner | None) -> None:
@@ -192,7 +205,9 @@ def warm_up() -> None:
 def trim_cache(workspace: Workspace, gigabytes: float, used_since: float = 0) -> None:
     """Keep the most recently used files' pieces, up to the limit. Call it when no log is open."""
     room = gigabytes * 2**30
-    for folder in sorted(workspace.private("cache").iterdir(), key=lambda folder: -folder.stat().st_mtime):
+    for folder in sorted(
+        workspace.private("cache").iterdir(), key=lambda folder: -folder.stat().st_mtime
+    ):
         if not (unfinished := folder.name.startswith("draft-")):
             room -= sum(path.stat().st_size for path in folder.glob("*/*"))
         if unfinished or room < 0 or folder.stat().st_mtime < used_since:

@@ -18,7 +18,9 @@ from ulter.sources.schema import normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import name_of
 
-LEAST_SHARE = 0.3  # of the judgments; with fewer in use, the NDCG would describe other lists than were judged
+LEAST_SHARE = (
+    0.3  # of the judgments; with fewer in use, the NDCG would describe other lists than were judged
+)
 IDS = ["query_id", "doc_id"]
 
 
@@ -38,12 +40,18 @@ class GradedResults:
         """NDCG@k of each model's features-only form."""
         grades, results = self.rows[GRADE].to_numpy(float), self.rows.drop(columns=GRADE)
         offsets = offsets_of(np.bincount(pd.factorize(results["query_id"])[0]))
-        usable = {role: model for role, model in models.items() if model and not getattr(model, "refused", None)}
+        usable = {
+            role: model
+            for role, model in models.items()
+            if model and not getattr(model, "refused", None)
+        }
         try:
             scores = {role: model.predict(results) for role, model in usable.items()}
         except DataError as error:
             raise DataError(f"{self.source}: {error}") from None
-        return {role: float(ndcg(score, grades, offsets, k).mean()) for role, score in scores.items()}
+        return {
+            role: float(ndcg(score, grades, offsets, k).mean()) for role, score in scores.items()
+        }
 
 
 def graded_results(
@@ -56,22 +64,29 @@ def graded_results(
     if not sources:
         return None
     source = name_of(sources)
-    judged = read_judgments(sources, settings.read_options(), settings.judgment_features, without_apostrophe)
+    judged = read_judgments(
+        sources, settings.read_options(), settings.judgment_features, without_apostrophe
+    )
     if not (judged[GRADE] > 0).any():
         raise DataError(f"{source}: no result has a grade above 0.")
     if not needed:
         return None
 
     no_query = int(judged["query_id"].isna().sum())
-    pairs = judged.groupby(IDS, as_index=False).mean()  # several judges' grades for one pair are averaged
+    pairs = judged.groupby(
+        IDS, as_index=False
+    ).mean()  # several judges' grades for one pair are averaged
     rows = _with_features(source, pairs, log, needed)
     # A result that is alone in its query is first in any order.
-    results = GradedResults(source, rows[rows.duplicated("query_id", keep=False)], len(pairs) + no_query)
+    results = GradedResults(
+        source, rows[rows.duplicated("query_id", keep=False)], len(pairs) + no_query
+    )
     if len(results.rows) < LEAST_SHARE * results.given:
         causes = {
             "have an empty query; write it on every row": no_query,
             "have no features in the log; spell the ids as the log does": len(pairs) - len(rows),
-            "are alone in their query; judge several results for each": len(rows) - len(results.rows),
+            "are alone in their query; judge several results for each": len(rows)
+            - len(results.rows),
         }
         raise DataError(
             f"{source}: only {results.coverage} can be used, and at least {LEAST_SHARE:.0%} must be."
@@ -84,7 +99,9 @@ def graded_results(
     return results
 
 
-def _with_features(source: str, pairs: pd.DataFrame, log: ClickLog, needed: Sequence[str]) -> pd.DataFrame:
+def _with_features(
+    source: str, pairs: pd.DataFrame, log: ClickLog, needed: Sequence[str]
+) -> pd.DataFrame:
     """The pairs that have features: those that their own file gives, or else the log's."""
     query = np.where(pairs["query_id"] == "", np.uint64(0), hash_text(pairs["query_id"]))
     features = log.candidates.decode(log.candidates.lookup(query, hash_text(pairs["doc_id"])))

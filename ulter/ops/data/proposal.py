@@ -90,34 +90,53 @@ def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
     }
     if "position" not in found and (shown := plain.get("shown") or _array_of_ids(batch, found)):
         lines += ['format = "lists"', "", "[columns]   # our name = yours"]
-        found = {ours: own for ours, own in found.items() if ours not in ("doc_id", "click", "conversion")}
+        found = {
+            ours: own
+            for ours, own in found.items()
+            if ours not in ("doc_id", "click", "conversion")
+        }
         lines += [
-            f"{ours} = {_quoted(own)}" for ours, own in (found | {"shown": shown}).items() if normalise(own) != ours
+            f"{ours} = {_quoted(own)}"
+            for ours, own in (found | {"shown": shown}).items()
+            if normalise(own) != ours
         ]
-        return "\n".join([*lines, ""]), ["possibly the names of `clicked` and of features. See docs/logs.md on lists."]
+        return "\n".join([*lines, ""]), [
+            "possibly the names of `clicked` and of features. See docs/logs.md on lists."
+        ]
     others = [name for name in batch.table.column_names if name not in found.values()]
     if "query_id" not in found and (query := _likely_query(batch, others, found)):
         found["query_id"] = query
         others.remove(query)
     outcomes = [name for name in others if _is_outcome(batch, name, found.get("click"))]
     categories = [name for name in others if name not in outcomes and _is_category(batch, name)]
-    numeric = [name for name in others if name in categories or (name not in outcomes and _is_numeric(batch, name))]
+    numeric = [
+        name
+        for name in others
+        if name in categories or (name not in outcomes and _is_numeric(batch, name))
+    ]
     missing = []
     if "timestamp" in found:
         try:
             times(batch, found["timestamp"], None)
         except DataError as error:
-            lines += ['# time_format = "%d/%m/%Y %H:%M"   # needed: change it to how your times are written', ""]
+            lines += [
+                '# time_format = "%d/%m/%Y %H:%M"   # needed: change it to how your times are written',
+                "",
+            ]
             missing.append(f"time_format. {error}")
     if numeric:
         lines += ["# Keep only those that are known before the page is shown."]
         lines += [f"# feature_columns = [{', '.join(map(_quoted, numeric))}]"]
         lines += [f"# categorical = [{', '.join(map(_quoted, categories))}]"] * bool(categories)
-        lines += [f"# Left out, as outcomes: {', '.join(map(_quoted, outcomes))}"] * bool(outcomes) + [""]
+        lines += [f"# Left out, as outcomes: {', '.join(map(_quoted, outcomes))}"] * bool(
+            outcomes
+        ) + [""]
     lines += ["[columns]   # our name = yours"]
     lines += [f"{ours} = {_quoted(own)}" for ours, own in found.items() if normalise(own) != ours]
     lines += [f'# {ours} = "?"   # needed, and not found' for ours in REQUIRED if ours not in found]
-    missing += [f"a column for {ours}; name it under [columns]." for ours in REQUIRED if ours not in found]
+    missing += [
+        f"a column for {ours}; name it under [columns]." for ours in REQUIRED if ours not in found
+    ]
     if "click" not in found:
         missing.append('if clicks are a table of their own, set format = "joined" instead.')
     if "intervention" in found:
@@ -126,7 +145,10 @@ def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
         missing.append(NO_RANDOMISATION)
     if "timestamp" not in found:
         missing.append("a timestamp. Without one the holdout is chosen by a hash, not by time.")
-    missing.append("features: a table in data/features/" + (", or feature_columns in ulter.toml." if numeric else "."))
+    missing.append(
+        "features: a table in data/features/"
+        + (", or feature_columns in ulter.toml." if numeric else ".")
+    )
     return "\n".join([*lines, ""]), missing
 
 
@@ -140,9 +162,13 @@ def _likely_query(batch: Batch, columns: list[str], found: dict[str, str]) -> st
         return None
     impression = values.text(batch, found["impression_id"]).codes
     for name in columns:
-        if re.search("query|term|keyword|phrase|destination|search_?text", normalise(name)) and _is_plain(batch, name):
+        if re.search(
+            "query|term|keyword|phrase|destination|search_?text", normalise(name)
+        ) and _is_plain(batch, name):
             by_impression = pd.Series(values.text(batch, name).codes).groupby(impression)
-            if (by_impression.nunique() == 1).all() and 1 < by_impression.first().nunique() < by_impression.ngroups:
+            if (
+                by_impression.nunique() == 1
+            ).all() and 1 < by_impression.first().nunique() < by_impression.ngroups:
                 return name
     return None
 
@@ -159,7 +185,9 @@ def _is_outcome(batch: Batch, column: str, click: str | None) -> bool:
         return False
     codes, clicked = values.text(batch, column).codes, values.parse_numbers(batch, click)[0] > 0
     unusual = codes != np.bincount(codes, ~clicked).argmax()
-    return bool(unusual.sum() >= FEWEST_ROWS and clicked[unusual].mean() > CLICKED_SHARE > clicked.mean())
+    return bool(
+        unusual.sum() >= FEWEST_ROWS and clicked[unusual].mean() > CLICKED_SHARE > clicked.mean()
+    )
 
 
 def _is_category(batch: Batch, column: str) -> bool:
@@ -167,7 +195,10 @@ def _is_category(batch: Batch, column: str) -> bool:
     if not _is_plain(batch, column):
         return pa.types.is_string(getattr(batch.table[column].type, "value_type", pa.null()))
     repeats = 1 < len(values.text(batch, column).distinct) <= MOST_DISTINCT_SHARE * len(batch.table)
-    return repeats and (not _is_numeric(batch, column) or bool(re.search("(_id|_code|category)$", normalise(column))))
+    return repeats and (
+        not _is_numeric(batch, column)
+        or bool(re.search("(_id|_code|category)$", normalise(column)))
+    )
 
 
 def _is_numeric(batch: Batch, column: str) -> bool:
@@ -181,12 +212,16 @@ def _event_format(source: Source, encoding: str) -> str | None:
     if source.kind(encoding) != "json":
         return None
     sample = [
-        record.get("_source", record) for _, record in itertools.islice(records(source, encoding), SAMPLE_RECORDS)
+        record.get("_source", record)
+        for _, record in itertools.islice(records(source, encoding), SAMPLE_RECORDS)
     ]
     keys = {key for record in sample if isinstance(record, dict) for key in fields_of(record)}
     if {"event", "id"} <= keys:
         return "metarank"
-    is_ubi = keys & {"action_name", "user_query", "query_response", *HIT_LISTS} and "position" not in keys
+    is_ubi = (
+        keys & {"action_name", "user_query", "query_response", *HIT_LISTS}
+        and "position" not in keys
+    )
     return "ubi" if is_ubi else None
 
 
@@ -200,7 +235,9 @@ def _intervention_values(batch: Batch, column: str) -> list[str]:
         return []
     guesses = {"0": "none", "false": "none", "1": "shuffle", "true": "shuffle"}
     lines = [
-        f'{_quoted(word)} = "{guesses[word.lower()]}"' if word.lower() in guesses else f'# {_quoted(word)} = "?"'
+        f'{_quoted(word)} = "{guesses[word.lower()]}"'
+        if word.lower() in guesses
+        else f'# {_quoted(word)} = "?"'
         for word in sorted(seen)[:MOST_VALUES]
     ]
     return ["", "[values.intervention]   # your value = none, swap, shuffle or explore", *lines]

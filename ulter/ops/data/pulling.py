@@ -42,12 +42,18 @@ def pull(workspace: Workspace, since: date | None = None) -> list[str]:
     """The names of the files that are new or changed. Hold the workspace's run lock."""
     source = workspace.settings.source
     if not (address := source.address or os.environ.get(source.address_variable or "", "")):
-        absent = f"the variable {source.address_variable} is not set" if source.is_set else "[source] names none"
+        absent = (
+            f"the variable {source.address_variable} is not set"
+            if source.is_set
+            else "[source] names none"
+        )
         raise SettingsError(f"There is no source to pull from: {absent}.")
     forgotten = Forgotten.open_if_any(workspace)
     with _drafts(workspace) as drafts:
         copies = Copies(workspace, drafts, forgotten)
-        changed = _objects(copies, address) if is_object_store(address) else _days(copies, address, since)
+        changed = (
+            _objects(copies, address) if is_object_store(address) else _days(copies, address, since)
+        )
         return [path.relative_to(workspace.root).as_posix() for path in changed]
 
 
@@ -121,14 +127,18 @@ def _days(copies: Copies, address: str, since: date | None) -> Iterator[Path]:
         raise SettingsError("A database needs `query` and `since` under [source].")
     held = {date.fromisoformat(path.stem): path for path in sorted(folder.glob(DAY_FILE))}
     late_days = LATE_DAYS if source.late_days is None else source.late_days
-    first = since or max(source.since or date.min, max(held) - timedelta(late_days) if held else date.min)
+    first = since or max(
+        source.since or date.min, max(held) - timedelta(late_days) if held else date.min
+    )
     days = [first + timedelta(count) for count in range((today - first).days)]
     if since is None and source.late_days is None:
         days = [day for day in _awaiting_orders(copies.workspace, held) if day < first] + days
     for day in days:
         progress.say(f"fetching {day}")
         start, draft = datetime.combine(day, time(), UTC), copies.drafts / f"{day}.parquet"
-        has_rows = write_query(address, source.query, {"start": start, "end": start + timedelta(1)}, draft)
+        has_rows = write_query(
+            address, source.query, {"start": start, "end": start + timedelta(1)}, draft
+        )
         if has_rows and copies.put(draft, draft.name, may_shrink=since is not None):
             yield copies.path(draft.name)
     if not any(folder.glob(DAY_FILE)):
@@ -169,7 +179,9 @@ def _objects(copies: Copies, address: str) -> Iterator[Path]:
         fetched[stored.name] = stored.stamp
         write_atomically(manifest, json.dumps(fetched))
 
-    replaced = replaced_copies(copies.workspace, FOLDER, list(fetched), {stored.name for stored in objects})
+    replaced = replaced_copies(
+        copies.workspace, FOLDER, list(fetched), {stored.name for stored in objects}
+    )
     if replaced:
         size = sum(copies.path(name).stat().st_size for name in replaced)
         for name in replaced:

@@ -21,7 +21,9 @@ REPLACED_SHARE = 0.5  # of a copy's records; a day is often written again in ord
 Identity = tuple[object, ...]
 
 
-def replaced_copies(workspace: Workspace, folder: str, fetched: Sequence[str], present: Collection[str]) -> list[str]:
+def replaced_copies(
+    workspace: Workspace, folder: str, fetched: Sequence[str], present: Collection[str]
+) -> list[str]:
     """Those of the `fetched` names that have left the bucket, and whose records are in other objects of their day."""
     by_day = defaultdict(list)
     for name in fetched:
@@ -48,11 +50,17 @@ def replaced_copies(workspace: Workspace, folder: str, fetched: Sequence[str], p
 def _identities(workspace: Workspace, name: str) -> set[Identity]:
     """What tells a file's pages and outcomes from those of another. A file that cannot be read shows nothing."""
     options = workspace.settings.read_options()
-    ids_are_unique = options.format in ("table", "lists", "joined")  # events may use one id for several pages
+    ids_are_unique = options.format in (
+        "table",
+        "lists",
+        "joined",
+    )  # events may use one id for several pages
     found: set[Identity] = set()
 
     def note(keys: Keys) -> None:
-        for is_page, impression, query, time in zip(keys.is_page, keys.impression, keys.query, keys.time, strict=True):
+        for is_page, impression, query, time in zip(
+            keys.is_page, keys.impression, keys.query, keys.time, strict=True
+        ):
             if impression and ids_are_unique:
                 found.add((is_page, impression))
             else:

@@ -25,7 +25,14 @@ from ulter.sources.tables.click_table import ClickRows
 # These look at one value at a time, so a column passes them exactly when its distinct values do.
 BY_VALUE = {
     f"expect_column_values_to_{rule}"
-    for rule in ("not_be_null", "be_between", "be_in_set", "not_be_in_set", "match_regex", "not_match_regex")
+    for rule in (
+        "not_be_null",
+        "be_between",
+        "be_in_set",
+        "not_be_in_set",
+        "match_regex",
+        "not_match_regex",
+    )
 }
 _HELD: set[str] = set()  # expectations, each with a set of values that has passed it
 _ONE_AT_A_TIME = threading.Lock()  # Great Expectations keeps its context in a global
@@ -62,13 +69,17 @@ def load_suites(workspace: Workspace) -> dict[str, Suite]:
                 f"expectations/{name} is not a valid suite: {' '.join(str(error).split())[:300]}"
             ) from None
         if not suite:
-            raise SettingsError(f"expectations/{name} has 0 expectations, so it would pass anything.")
+            raise SettingsError(
+                f"expectations/{name} has 0 expectations, so it would pass anything."
+            )
         suites[name.removesuffix(".json")] = suite
     return suites
 
 
 def _built(expectation: dict[str, Any]) -> Any:
-    return ExpectationConfiguration(**{key: value for key, value in expectation.items() if key != "id"}).to_domain_obj()
+    return ExpectationConfiguration(
+        **{key: value for key, value in expectation.items() if key != "id"}
+    ).to_domain_obj()
 
 
 @cache
@@ -76,7 +87,11 @@ def _batches() -> Any:
     logging.getLogger("great_expectations").setLevel(logging.CRITICAL)
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
-    return context.data_sources.add_pandas("log").add_dataframe_asset("log").add_batch_definition_whole_dataframe("log")
+    return (
+        context.data_sources.add_pandas("log")
+        .add_dataframe_asset("log")
+        .add_batch_definition_whole_dataframe("log")
+    )
 
 
 def _run(suite: Suite, frame: pd.DataFrame) -> list[Any]:
@@ -85,8 +100,13 @@ def _run(suite: Suite, frame: pd.DataFrame) -> list[Any]:
         return []
     with _ONE_AT_A_TIME, warnings.catch_warnings(action="ignore"):
         batch = _batches().get_batch({"dataframe": frame})
-        numbered = [_built({**expectation, "meta": {"number": number}}) for number, expectation in enumerate(suite)]
-        outcome = batch.validate(gx.ExpectationSuite("suite", expectations=numbered), result_format="SUMMARY")
+        numbered = [
+            _built({**expectation, "meta": {"number": number}})
+            for number, expectation in enumerate(suite)
+        ]
+        outcome = batch.validate(
+            gx.ExpectationSuite("suite", expectations=numbered), result_format="SUMMARY"
+        )
     results = {result.expectation_config.meta["number"]: result for result in outcome.results}
     # The library keeps only the first of two equal expectations.
     return [
@@ -97,7 +117,10 @@ def _run(suite: Suite, frame: pd.DataFrame) -> list[Any]:
 
 def _columns(expectation: dict[str, Any]) -> list[str]:
     named = expectation.get("kwargs", {})
-    return [*(named[key] for key in ("column", "column_A", "column_B") if key in named), *named.get("column_list", ())]
+    return [
+        *(named[key] for key in ("column", "column_A", "column_B") if key in named),
+        *named.get("column_list", ()),
+    ]
 
 
 def _check(suite: str, expectation: dict[str, Any], passed: bool, detail: str = "") -> Check:
@@ -107,16 +130,23 @@ def _check(suite: str, expectation: dict[str, Any], passed: bool, detail: str = 
 
 def _title(expectation: dict[str, Any]) -> str:
     return (
-        expectation.get("description") or f"{expectation['type']} on {', '.join(_columns(expectation)) or 'the table'}"
+        expectation.get("description")
+        or f"{expectation['type']} on {', '.join(_columns(expectation)) or 'the table'}"
     )
 
 
 def _holds_for_each_value(expectation: dict[str, Any], rows: ClickRows) -> bool:
     values = rows.distinct(expectation["kwargs"]["column"])
     if expectation["type"] == "expect_column_values_to_not_be_null":
-        values = pd.Series([None if missing else "a value" for missing in values.isna().unique()], dtype="str")
+        values = pd.Series(
+            [None if missing else "a value" for missing in values.isna().unique()], dtype="str"
+        )
     # Day after day a column has the same few values, and each call to the library takes 50 ms.
-    key = json.dumps([expectation, values.sort_values().tolist()], default=str) if len(values) <= 1000 else None
+    key = (
+        json.dumps([expectation, values.sort_values().tolist()], default=str)
+        if len(values) <= 1000
+        else None
+    )
     if key not in _HELD:
         (result,) = _run([expectation], pd.DataFrame({expectation["kwargs"]["column"]: values}))
         if not result.success or result.result.get("unexpected_count"):
@@ -130,13 +160,19 @@ def inspect_rows(suite: Suite, rows: ClickRows) -> list[dict[str, Any]]:
     names = {name for expectation in suite for name in _columns(expectation)}
     if any(not _columns(e) or e["kwargs"].get("row_condition") for e in suite):
         names |= set(rows.spelling)
-    columns = {name for name in names if name in rows.spelling or rows.batch.spelling(normalise(name))}
-    suite = [e for e in suite if not e.get("meta", {}).get("if_present") or set(_columns(e)) <= columns]
+    columns = {
+        name for name in names if name in rows.spelling or rows.batch.spelling(normalise(name))
+    }
+    suite = [
+        e for e in suite if not e.get("meta", {}).get("if_present") or set(_columns(e)) <= columns
+    ]
 
     quick = [
         e
         for e in suite
-        if e["type"] in BY_VALUE and not e["kwargs"].get("row_condition") and e["kwargs"]["column"] in columns
+        if e["type"] in BY_VALUE
+        and not e["kwargs"].get("row_condition")
+        and e["kwargs"]["column"] in columns
     ]
     passed = [expectation for expectation in quick if _holds_for_each_value(expectation, rows)]
 
@@ -145,7 +181,9 @@ def inspect_rows(suite: Suite, rows: ClickRows) -> list[dict[str, Any]]:
     frame = pd.DataFrame({name: rows.column(name) for name in columns if rest})
     for expectation, result in zip(rest, _run(rest, frame), strict=True):
         detail = (
-            "" if result.success else f"{rows.batch.source}: {_row_failure(expectation, result.result, rows, columns)}"
+            ""
+            if result.success
+            else f"{rows.batch.source}: {_row_failure(expectation, result.result, rows, columns)}"
         )
         checks.append(_check("clicks", expectation, bool(result.success), detail))
     if any(check.blocking for check in checks):
@@ -153,21 +191,41 @@ def inspect_rows(suite: Suite, rows: ClickRows) -> list[dict[str, Any]]:
     return [asdict(check) for check in checks]
 
 
-def _row_failure(expectation: dict[str, Any], result: dict[str, Any], rows: ClickRows, columns: set[str]) -> str:
+def _row_failure(
+    expectation: dict[str, Any], result: dict[str, Any], rows: ClickRows, columns: set[str]
+) -> str:
     title = _title(expectation)
     if absent := [name for name in _columns(expectation) if name not in columns]:
-        return f'no column {absent[0]} in its {len(rows.batch.table):,} rows, which "{title}" needs.'
+        return (
+            f'no column {absent[0]} in its {len(rows.batch.table):,} rows, which "{title}" needs.'
+        )
     private = {"user_id", rows.spelling.get("user_id")} & set(_columns(expectation))
     if not (offenders := result.get("partial_unexpected_index_list")):
-        return f'fails "{title}"' + ("." if private else f" (observed: {str(result.get('observed_value'))[:80]}).")
+        return f'fails "{title}"' + (
+            "." if private else f" (observed: {str(result.get('observed_value'))[:80]})."
+        )
     value = result["partial_unexpected_list"][0]
-    shown = "empty" if np.all(pd.isna(value)) else f"{value:g}" if isinstance(value, float) else repr(value)[:60]
-    where = f"{rows.batch.unit} {rows.batch.places[offenders[0]]}" + ("" if private else f", {shown}")
-    advice = " That looks like a totals row: remove it." if rows.batch.is_totals_row(offenders[0]) else ""
+    shown = (
+        "empty"
+        if np.all(pd.isna(value))
+        else f"{value:g}"
+        if isinstance(value, float)
+        else repr(value)[:60]
+    )
+    where = f"{rows.batch.unit} {rows.batch.places[offenders[0]]}" + (
+        "" if private else f", {shown}"
+    )
+    advice = (
+        " That looks like a totals row: remove it."
+        if rows.batch.is_totals_row(offenders[0])
+        else ""
+    )
     return f'"{title}" fails on {count_of(result["unexpected_count"], "row")} (first: {where}).{advice}'
 
 
-def inspect_log(suite: Suite, assembly: Assembly, by_batch: Sequence[list[dict[str, Any]]]) -> list[Check]:
+def inspect_log(
+    suite: Suite, assembly: Assembly, by_batch: Sequence[list[dict[str, Any]]]
+) -> list[Check]:
     """Validate the whole log, and return its checks together with those of its batches."""
     log, accounting = assembly.log, assembly.log.accounting
     summary = {
@@ -176,12 +234,16 @@ def inspect_log(suite: Suite, assembly: Assembly, by_batch: Sequence[list[dict[s
         "clicks": log.clicks,
         "click_rate": log.clicks / len(log),
         "features": len(log.feature_names),
-        "feature_coverage": log.feature_coverage if log.feature_names else 1.0,  # features are optional
+        "feature_coverage": log.feature_coverage
+        if log.feature_names
+        else 1.0,  # features are optional
         "randomised_share": float(log.randomised.mean()),
         "set_aside_share": accounting.lost_share,
     } | {name: assembly.faults.get(name, (0, ""))[0] for name, _, _ in FAULTS.values()}
     if unknown := {name for expectation in suite for name in _columns(expectation)} - set(summary):
-        raise SettingsError(f"expectations/log.json: no column {min(unknown)}. There are: {', '.join(summary)}.")
+        raise SettingsError(
+            f"expectations/log.json: no column {min(unknown)}. There are: {', '.join(summary)}."
+        )
 
     worst: dict[str, Check] = {}
     for check in (Check(**check) for checks in by_batch for check in checks):
@@ -215,7 +277,8 @@ def inspect_log(suite: Suite, assembly: Assembly, by_batch: Sequence[list[dict[s
         checks.append(check)
     # No suite can allow a log that the estimators cannot use.
     checks = [
-        Check("log", name.replace("_", " "), False, True, message) for name, (_, message) in unclaimed.items()
+        Check("log", name.replace("_", " "), False, True, message)
+        for name, (_, message) in unclaimed.items()
     ] + checks
     if any(check.blocking for check in checks):
         raise ValidationError(checks)

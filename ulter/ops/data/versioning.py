@@ -15,7 +15,12 @@ from pathlib import Path
 
 import psutil
 from dvc.config import Config, ConfigError
-from dvc.exceptions import CyclicGraphError, OutputDuplicationError, OverlappingOutputPathsError, PrettyDvcException
+from dvc.exceptions import (
+    CyclicGraphError,
+    OutputDuplicationError,
+    OverlappingOutputPathsError,
+    PrettyDvcException,
+)
 from dvc.fs import AuthError, RemoteMissingDepsError
 from dvc.lock import LockError
 from dvc.repo import Repo
@@ -47,7 +52,9 @@ class Snapshot:
     paths: dict[str, Path]
 
     def sources(self, role: str) -> list[Source]:
-        return [Source(name, self.paths[name]) for name in sorted(self.hashes) if role_of(name) == role]
+        return [
+            Source(name, self.paths[name]) for name in sorted(self.hashes) if role_of(name) == role
+        ]
 
 
 @contextmanager
@@ -68,10 +75,14 @@ def repository(workspace: Workspace) -> Iterator[Repo]:
         core = {"no_scm": True, "autostage": False, "check_update": False, "site_cache_dir": state}
         try:
             _follow_git(workspace)
-            with Repo(str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}) as repo:
+            with Repo(
+                str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}
+            ) as repo:
                 yield repo
         except LockError:
-            raise PassingError("Another DVC command is at work in this workspace, and holds its lock.") from None
+            raise PassingError(
+                "Another DVC command is at work in this workspace, and holds its lock."
+            ) from None
         except ConfigError as error:
             raise SettingsError(f"DVC cannot use its settings in .dvc/: {error}") from None
         except (OverlappingOutputPathsError, OutputDuplicationError) as error:
@@ -79,7 +90,9 @@ def repository(workspace: Workspace) -> Iterator[Repo]:
                 f"ulter records all of data/ in data.dvc, so no other DVC file may track a part of it. {error}"
             ) from None
         except (CyclicGraphError, PrettyDvcException) as error:
-            raise SettingsError(f"DVC cannot use a pipeline file in this workspace: {error}") from None
+            raise SettingsError(
+                f"DVC cannot use a pipeline file in this workspace: {error}"
+            ) from None
 
 
 def _follow_git(workspace: Workspace) -> None:
@@ -113,7 +126,9 @@ def _record(workspace: Workspace) -> Snapshot:
     data, pointer = workspace.root / "data", workspace.root / "data.dvc"
     linked = linked_folders(workspace)
     if linked:
-        raise DataError(f"{linked[0]} is a link to a folder, which DVC does not follow. Copy its files.")
+        raise DataError(
+            f"{linked[0]} is a link to a folder, which DVC does not follow. Copy its files."
+        )
     for _ in range(ATTEMPTS):
         before = _settled(data)
         if not before:
@@ -124,7 +139,9 @@ def _record(workspace: Workspace) -> Snapshot:
         if previous:
             ownership.note_recorded(workspace, [previous])
         else:
-            pointer.unlink(missing_ok=True)  # cut short by a crash; everything in it is about to be computed again
+            pointer.unlink(
+                missing_ok=True
+            )  # cut short by a crash; everything in it is about to be computed again
         with repository(workspace) as repo:
             try:
                 (stage,) = repo.add(str(data), relink=False)
@@ -157,12 +174,16 @@ def current_version(workspace: Workspace) -> str | None:
         return version
     if "data".startswith(path):
         return None
-    raise SettingsError(f"data.dvc tracks {path}, and ulter needs that name for data/. Rename the file.")
+    raise SettingsError(
+        f"data.dvc tracks {path}, and ulter needs that name for data/. Rename the file."
+    )
 
 
 def other_outputs(repo: Repo) -> set[str]:
     """The objects that the team's own DVC files and pipelines in this workspace name."""
-    outputs = [output for output in repo.index.outs if Path(output.fs_path) != Path(repo.root_dir, "data")]
+    outputs = [
+        output for output in repo.index.outs if Path(output.fs_path) != Path(repo.root_dir, "data")
+    ]
     return {output.hash_info.value for output in outputs if output.hash_info}
 
 
@@ -179,8 +200,14 @@ def _settled(data: Path) -> dict[Path, tuple[int, int]]:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         stamps = _stamps(data, data.rglob("*"))
-        fresh = [path for path, (_, changed) in stamps.items() if abs(time.time() - changed / 1e9) < QUIET_SECONDS]
-        busy = [path for path in fresh if not is_recorded(path.name)]  # the service's files appear whole
+        fresh = [
+            path
+            for path, (_, changed) in stamps.items()
+            if abs(time.time() - changed / 1e9) < QUIET_SECONDS
+        ]
+        busy = [
+            path for path in fresh if not is_recorded(path.name)
+        ]  # the service's files appear whole
         for process in psutil.process_iter(["open_files"]):
             busy += [
                 Path(file.path)
@@ -218,7 +245,10 @@ def is_intact(repo: Repo, digest: str) -> bool:
 
 
 def listing(repo: Repo, version: str) -> Listing:
-    return {f"data/{entry['relpath']}": entry["md5"] for entry in json.loads(object_path(repo, version).read_bytes())}
+    return {
+        f"data/{entry['relpath']}": entry["md5"]
+        for entry in json.loads(object_path(repo, version).read_bytes())
+    }
 
 
 def _verified(repo: Repo, version: str) -> Snapshot | None:
@@ -228,7 +258,9 @@ def _verified(repo: Repo, version: str) -> Snapshot | None:
     if [digest for digest in set(files.values()) if not is_intact(repo, digest)]:
         return None
     hashes = {name: digest for name, digest in files.items() if not is_stray(Path(name))}
-    return Snapshot(version, hashes, {name: object_path(repo, digest) for name, digest in hashes.items()})
+    return Snapshot(
+        version, hashes, {name: object_path(repo, digest) for name, digest in hashes.items()}
+    )
 
 
 @contextmanager
@@ -237,7 +269,9 @@ def reaching_remote(repo: Repo, direction: str) -> Iterator[None]:
         yield
     except (RemoteMissingDepsError, ImportError):
         scheme = repo.config["remote"][repo.config["core"]["remote"]]["url"].partition(":")[0]
-        raise SettingsError(f'The DVC remote needs its plugin: pip install "dvc[{scheme}]"') from None
+        raise SettingsError(
+            f'The DVC remote needs its plugin: pip install "dvc[{scheme}]"'
+        ) from None
     except AuthError as error:
         raise SettingsError(f"The DVC remote refuses this user: {error}") from None
     except (ConfigError, LockError):
@@ -248,7 +282,9 @@ def reaching_remote(repo: Repo, direction: str) -> Iterator[None]:
 
 def transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
     with reaching_remote(repo, direction):
-        failed = getattr(repo.cloud, direction)([HashInfo("md5", digest) for digest in digests]).failed
+        failed = getattr(repo.cloud, direction)(
+            [HashInfo("md5", digest) for digest in digests]
+        ).failed
     if failed:
         raise PassingError(f"Could not {direction} {len(failed)} files with the DVC remote.")
 
@@ -258,7 +294,14 @@ def push(workspace: Workspace, versions: Iterable[str]) -> None:
     with repository(workspace) as repo:
         if repo.config["core"].get("remote"):
             held = [version for version in set(versions) if is_intact(repo, version)]
-            transfer(repo, "push", {*held, *(digest for version in held for digest in listing(repo, version).values())})
+            transfer(
+                repo,
+                "push",
+                {
+                    *held,
+                    *(digest for version in held for digest in listing(repo, version).values()),
+                },
+            )
 
 
 def recall(workspace: Workspace, version: str) -> Snapshot:

@@ -13,7 +13,9 @@ FEWEST_SHARDS = 2  # a problem of one shard is solved before a message would arr
 
 
 def _load(path: Path) -> Shard:
-    return pickle.loads(path.read_bytes())  # written a moment ago by this run, in its own scratch folder
+    return pickle.loads(
+        path.read_bytes()
+    )  # written a moment ago by this run, in its own scratch folder
 
 
 def on_cluster(client: Any, shared_folder: Path) -> Placement:
@@ -32,7 +34,11 @@ def on_cluster(client: Any, shared_folder: Path) -> Placement:
             held = [client.submit(_load, path, pure=False) for path in paths]
 
             def ask_workers(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-                return list(client.gather([client.submit(function, shard, *arguments, pure=False) for shard in held]))
+                return list(
+                    client.gather(
+                        [client.submit(function, shard, *arguments, pure=False) for shard in held]
+                    )
+                )
 
             yield ask_workers
 

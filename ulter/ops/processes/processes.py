@@ -23,7 +23,9 @@ def free_port(wanted: int = 0, host: str = LOOPBACK) -> int:
         with socket.create_server((host, wanted), family=family) as probe:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
-        raise SettingsError(f"Cannot listen on {host}:{wanted} ({error}). Choose another with --port.") from None
+        raise SettingsError(
+            f"Cannot listen on {host}:{wanted} ({error}). Choose another with --port."
+        ) from None
 
 
 def answers(port: int, path: str, host: str = LOOPBACK) -> bool:
@@ -50,18 +52,31 @@ class Tethered:
 
     def failure(self) -> PassingError:
         tail = self.log.read_text(errors="replace").strip().splitlines()[-3:] if self.log else []
-        return PassingError("\n".join([f"A server that ulter needs has stopped; see {self.log or 'above'}.", *tail]))
+        return PassingError(
+            "\n".join([f"A server that ulter needs has stopped; see {self.log or 'above'}.", *tail])
+        )
 
 
 @contextmanager
 def tethered(
-    arguments: Sequence[str], *, env: Mapping[str, str] | None = None, log: Path | None = None, cwd: Path | None = None
+    arguments: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    log: Path | None = None,
+    cwd: Path | None = None,
 ) -> Iterator[Tethered]:
     """Run `python ARGUMENTS` for as long as the block, or this process, lasts."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     with log.open("wb") if log else nullcontext(sys.__stderr__) as output:
         process = subprocess.Popen(
-            [sys.executable, "-I", str(Path(__file__).with_name("tether.py")), sys.executable, "-P", *arguments],
+            [
+                sys.executable,
+                "-I",
+                str(Path(__file__).with_name("tether.py")),
+                sys.executable,
+                "-P",
+                *arguments,
+            ],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

@@ -52,7 +52,9 @@ def rejected(moves: Sequence[Move]) -> set[int]:
     for move in moves:
         if move.action == "gate":
             continue
-        if move.before is not None and (move.action == "rollback" or (move.after or 0) < move.before):
+        if move.before is not None and (
+            move.action == "rollback" or (move.after or 0) < move.before
+        ):
             versions = (versions | {move.before}) - {move.after}
         else:
             versions = set()

@@ -38,11 +38,18 @@ class Standing:
     champions: Sequence[int] = ()  # every version that has been one
 
     def made_from(self, fingerprint: str) -> Version | None:
-        return next((v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint), None)
+        return next(
+            (v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint),
+            None,
+        )
 
     @property
     def data_versions(self) -> list[str]:
-        return [version.tags["data_version"] for version in self.versions if "data_version" in version.tags]
+        return [
+            version.tags["data_version"]
+            for version in self.versions
+            if "data_version" in version.tags
+        ]
 
     @property
     def nights(self) -> list[Night]:
@@ -60,20 +67,41 @@ def read_standing(registry: Registry) -> Standing:
     moves, every_version = registry.history(), registry.versions()
     notes = tracking.notes_by_run(registry.client, registry.workspace)
     originals = [version for version in every_version if not version.copy_of]
-    versions = [replace(version, tags=version.tags | notes.get(version.run_id, {})) for version in originals]
-    refused = {v.number: registry.model(v) for v in every_version if v.number in rejected(moves) and v.is_ours}
-    windows = [version.tags["window"] for version in versions if version.settled and "window" in version.tags]
+    versions = [
+        replace(version, tags=version.tags | notes.get(version.run_id, {})) for version in originals
+    ]
+    refused = {
+        v.number: registry.model(v)
+        for v in every_version
+        if v.number in rejected(moves) and v.is_ours
+    }
+    windows = [
+        version.tags["window"]
+        for version in versions
+        if version.settled and "window" in version.tags
+    ]
     former = partial(registry.rankers, {move.before for move in moves if move.before})
     if not moves or moves[-1].after is None:
         return Standing(versions, len(moves), Precedent(None, None, former, windows, refused))
     champion = registry.version(moves[-1].after)
     bias = registry.stored(champion, "bias")
-    precedent = Precedent(registry.model(champion), bias and Bias.from_dict(bias), former, windows, refused)
+    precedent = Precedent(
+        registry.model(champion), bias and Bias.from_dict(bias), former, windows, refused
+    )
     champions = sorted({move.after for move in moves if move.after})
-    return Standing(versions, len(moves), precedent, champion.number, registry.stored(champion, "profile"), champions)
+    return Standing(
+        versions,
+        len(moves),
+        precedent,
+        champion.number,
+        registry.stored(champion, "profile"),
+        champions,
+    )
 
 
-def fingerprint(snapshot: Snapshot, settings: Settings, suites: dict[str, Any], outside: object = None) -> str:
+def fingerprint(
+    snapshot: Snapshot, settings: Settings, suites: dict[str, Any], outside: object = None
+) -> str:
     """Equal for two runs that would train, or judge, the same model."""
     inputs = [snapshot.hashes, settings.decisive(), suites, ulter.__version__, outside]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
@@ -92,7 +120,11 @@ def register(
     `notes` are what later runs need to know about this one.
     """
     assert result.verdict
-    companions = {"bias": result.bias and result.bias.to_dict(), "profile": profile, "recipe": recipe}
+    companions = {
+        "bias": result.bias and result.bias.to_dict(),
+        "profile": profile,
+        "recipe": recipe,
+    }
     if outside:
         registry.client.log_artifacts(result.run_id, str(outside[0]), "model")
         for name, content in (companions | {"about": outside[1]}).items():
@@ -100,10 +132,19 @@ def register(
     else:
         assert result.model
         with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as folder:
-            registry.client.log_artifacts(result.run_id, str(package(result.model, companions, Path(folder))), "model")
+            registry.client.log_artifacts(
+                result.run_id, str(package(result.model, companions, Path(folder))), "model"
+            )
     verdict = result.verdict
     figures = [
-        [result.forms[night.form].promote, night.form, night.noun, night.share, night.low, night.high]
+        [
+            result.forms[night.form].promote,
+            night.form,
+            night.noun,
+            night.share,
+            night.low,
+            night.high,
+        ]
         for night in result.tonight
     ]
     tracking.keep_notes(registry.client, result.run_id, notes | {NIGHT_TAG: json.dumps(figures)})
@@ -129,11 +170,15 @@ def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
         if registry.promote_if_unchanged(result.version, why, standing.moves):
             result.status = "promoted"
         else:
-            result.reasons.insert(0, "The champion changed while this run was under way, so it promotes nothing.")
+            result.reasons.insert(
+                0, "The champion changed while this run was under way, so it promotes nothing."
+            )
     result.champion = registry.champion()
     decision = "promoted" if result.status == "promoted" else NOT_PROMOTED
     # MLflow's table shows a version's description raw, and its page as Markdown, so it is plain and our own.
     alarm = "Click tracking looks broken. " if result.outages else ""
-    description = f"{alarm}{result.decision}. {tracking.report_link(registry.client, result.run_id)}"
+    description = (
+        f"{alarm}{result.decision}. {tracking.report_link(registry.client, result.run_id)}"
+    )
     registry.client.update_model_version(registry.name, str(result.version), description)
     registry.settle(result.version, decision, " ".join(top_of(result).reasons))

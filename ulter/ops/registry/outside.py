@@ -46,9 +46,13 @@ class About(TypedDict):
 def digest_of(folder: Path) -> str:
     total = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
-        if path.is_file() and not set(NOT_THE_MODEL) & set((name := path.relative_to(folder)).parts):
+        if path.is_file() and not set(NOT_THE_MODEL) & set(
+            (name := path.relative_to(folder)).parts
+        ):
             with path.open("rb") as file:
-                total.update(name.as_posix().encode() + b"\0" + hashlib.file_digest(file, "sha256").digest())
+                total.update(
+                    name.as_posix().encode() + b"\0" + hashlib.file_digest(file, "sha256").digest()
+                )
     return total.hexdigest()
 
 
@@ -61,7 +65,10 @@ def kept(workspace: Workspace, folder: Path) -> Path:
 
 def name_it(workspace: Workspace, folder: Path) -> None:
     with workspace.lock("models"):
-        add_lines(workspace.root / NAMED_FILE, ["# Hashes of the outside models that ulter may run.", folder.name])
+        add_lines(
+            workspace.root / NAMED_FILE,
+            ["# Hashes of the outside models that ulter may run.", folder.name],
+        )
 
 
 def require_named(workspace: Workspace, folder: Path, version: int) -> None:
@@ -87,16 +94,22 @@ def entry(workspace: Workspace, address: str, trained_until: str | None) -> tupl
         try:
             found = Path(mlflow.artifacts.download_artifacts(address, dst_path=str(folder)))
         except (MlflowException, OSError) as error:
-            raise DataError(f"{address}: no model can be fetched from there ({str(error)[:200]}).") from None
+            raise DataError(
+                f"{address}: no model can be fetched from there ({str(error)[:200]})."
+            ) from None
         if not (found / "MLmodel").is_file():
-            raise DataError(f"{address} is not an MLflow model: it has no MLmodel. Save it with mlflow's save_model.")
+            raise DataError(
+                f"{address} is not an MLflow model: it has no MLmodel. Save it with mlflow's save_model."
+            )
         name_it(workspace, home := kept(workspace, found))
     label = Label.named(workspace.settings.train.label, workspace.settings.train.conversion_weight)
     return home, About(trained_until=trained_until, seen=None, columns=None, label=asdict(label))
 
 
 def flavour_of(folder: Path) -> str:
-    flavours = [name for name in mlflow.models.Model.load(str(folder)).flavors if name != "python_function"]
+    flavours = [
+        name for name in mlflow.models.Model.load(str(folder)).flavors if name != "python_function"
+    ]
     return f"outside {re.sub(r'[^a-z_]', '', flavours[0]) if flavours else 'pyfunc'}"
 
 
@@ -126,22 +139,35 @@ def load(folder: Path, about: About) -> Outside:
     except SettingsError:
         raise
     except Exception as error:  # it is the team's own code
-        raise DataError(f"The outside model cannot be loaded here: {type(error).__name__}: {error}") from error
+        raise DataError(
+            f"The outside model cannot be loaded here: {type(error).__name__}: {error}"
+        ) from error
     seen = Seen(**about["seen"]) if about["seen"] else None
     columns, label = about["columns"] or model.columns, Label(**about["label"])
     score = code.in_force()(model.score)
-    return replace(model, score=score, columns=columns, trained_until=about["trained_until"], seen=seen, label=label)
+    return replace(
+        model,
+        score=score,
+        columns=columns,
+        trained_until=about["trained_until"],
+        seen=seen,
+        label=label,
+    )
 
 
 def teams_learner(workspace: Workspace) -> Regressor:
     """The settings name a regressor, or what makes one, as module:attribute. The module may be in the workspace."""
     name = workspace.settings.train.learner
-    unimport({path.stem for path in _own_code(workspace)})  # it may have been edited since this process's last run
+    unimport(
+        {path.stem for path in _own_code(workspace)}
+    )  # it may have been edited since this process's last run
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
         raise SettingsError(f"train.learner: {name} cannot be imported ({error}).") from None
-    return cast(Regressor, found() if inspect.isclass(found) or inspect.isfunction(found) else found)
+    return cast(
+        Regressor, found() if inspect.isclass(found) or inspect.isfunction(found) else found
+    )
 
 
 def _own_code(workspace: Workspace) -> list[Path]:
@@ -158,7 +184,9 @@ def code_digest(workspace: Workspace) -> list[str]:
     ]
 
 
-def package(workspace: Workspace, model: RegressorRanker, trained_with: list[str]) -> tuple[Path, About]:
+def package(
+    workspace: Workspace, model: RegressorRanker, trained_with: list[str]
+) -> tuple[Path, About]:
     """As a pickle, which needs ulter and the team's library to load. Their code in the workspace goes with it.
 
     `trained_with` is the `code_digest` from before the learner was imported.
@@ -169,9 +197,18 @@ def package(workspace: Workspace, model: RegressorRanker, trained_with: list[str
 
     with download_folder(workspace) as folder:
         code = list(map(str, _own_code(workspace))) or None
-        mlflow.pyfunc.save_model(str(folder), python_model=predict, code_paths=code, pip_requirements=["mlflow"])
+        mlflow.pyfunc.save_model(
+            str(folder), python_model=predict, code_paths=code, pip_requirements=["mlflow"]
+        )
         if code_digest(workspace) != trained_with:
-            raise DataError("The learner's code changed during the run, and is not what was judged. Run again.")
+            raise DataError(
+                "The learner's code changed during the run, and is not what was judged. Run again."
+            )
         home = kept(workspace, folder)
     name_it(workspace, home)  # the settings name its learner
-    return home, About(trained_until=None, seen=asdict(model.seen), columns=model.features, label=asdict(model.label))
+    return home, About(
+        trained_until=None,
+        seen=asdict(model.seen),
+        columns=model.features,
+        label=asdict(model.label),
+    )

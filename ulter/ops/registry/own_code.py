@@ -43,7 +43,9 @@ class BundledCode:
 
 def unimport(names: Collection[str]) -> dict[str, ModuleType]:
     """Make Python forget these top-level modules and all below them. Returns what it had."""
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+    return {
+        name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names
+    }
 
 
 def needed_by(module: str, root: Path) -> list[Path]:

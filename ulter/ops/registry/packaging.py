@@ -54,7 +54,10 @@ def _levels(form: Form) -> list[tuple[str, str]]:
 def _is_lost_in_csv(name: str, level: str) -> bool:
     """Whether a level such as 007, 1.50 or 1e3 stops matching once MLflow has guessed its column's type."""
     rows = pd.DataFrame({name: [level, None]}).to_csv()
-    return scoring.coded(pd.read_csv(io.StringIO(rows), index_col=0).iloc[:, 0].tolist())[1][0] != level
+    return (
+        scoring.coded(pd.read_csv(io.StringIO(rows), index_col=0).iloc[:, 0].tolist())[1][0]
+        != level
+    )
 
 
 def package(ranker: Ranker, companions: dict[str, Any], folder: Path) -> Path:

@@ -23,7 +23,10 @@ from ulter.ranking.model.ranker import Ranker
 HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year of moves would bury the versions
 HIDDEN = "mlflow.ulter."
 NOT_PROMOTED = "not promoted"
-ERASED, EXPIRED = "users were erased from it", "it passed the retention limit"  # as the tag `data_changed`
+ERASED, EXPIRED = (
+    "users were erased from it",
+    "it passed the retention limit",
+)  # as the tag `data_changed`
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,13 @@ class Version:
     @property
     def decision(self) -> str:
         recorded = self.tags.get("decision", "unfinished")
-        return f"a copy of {self.copy_of}" if self.copy_of else NOT_PROMOTED if recorded == "kept" else recorded
+        return (
+            f"a copy of {self.copy_of}"
+            if self.copy_of
+            else NOT_PROMOTED
+            if recorded == "kept"
+            else recorded
+        )
 
     @property
     def depth(self) -> int:
@@ -92,7 +101,11 @@ class Catalogue:
 
     def data_versions_in_use(self) -> set[str]:
         ours = [version for version in self.versions() if version.is_ours]
-        return {version.tags["data_version"] for version in ours if version.tags.get("data_changed") != EXPIRED}
+        return {
+            version.tags["data_version"]
+            for version in ours
+            if version.tags.get("data_changed") != EXPIRED
+        }
 
     def champion(self) -> int | None:
         return self.aliased("champion")
@@ -105,9 +118,17 @@ class Catalogue:
         """Newest first."""
         found, token = [], None
         while True:
-            page = self.client.search_model_versions(f"name = '{self.name}'", 1000, page_token=token)
+            page = self.client.search_model_versions(
+                f"name = '{self.name}'", 1000, page_token=token
+            )
             found += [
-                Version(int(v.version), v.run_id, v.source, _moment(v.creation_timestamp / 1000), _unhidden(v.tags))
+                Version(
+                    int(v.version),
+                    v.run_id,
+                    v.source,
+                    _moment(v.creation_timestamp / 1000),
+                    _unhidden(v.tags),
+                )
                 for v in page
             ]
             if not (token := page.token):
@@ -117,10 +138,14 @@ class Catalogue:
         """The champion, if no number is given."""
         number = self.champion() if number is None else number
         if number is None:
-            raise SettingsError("There is no champion yet. Run `ulter run`, or `ulter promote VERSION`.")
+            raise SettingsError(
+                "There is no champion yet. Run `ulter run`, or `ulter promote VERSION`."
+            )
         versions = {version.number: version for version in self.versions()}
         if number not in versions:
-            raise SettingsError(f"{self.name} has no version {number}. The newest is {max(versions, default='none')}.")
+            raise SettingsError(
+                f"{self.name} has no version {number}. The newest is {max(versions, default='none')}."
+            )
         return versions[number]
 
     def stored(self, version: Version, name: str) -> Any:
@@ -145,7 +170,9 @@ class Catalogue:
     def rankers(self, numbers: Collection[int]) -> list[Ranker]:
         """Those of these versions that still exist, and are ulter's own rankers."""
         wanted = [version for version in self.versions() if version.number in numbers]
-        return [self.ranker(version) for version in wanted if version.is_ours and not version.is_outside]
+        return [
+            self.ranker(version) for version in wanted if version.is_ours and not version.is_outside
+        ]
 
 
 def registered(address: str) -> tuple[Ranker, Version]:
@@ -170,11 +197,15 @@ class Registry(Catalogue):
 
     def _outside_folder(self, version: Version) -> Path:
         with outside.download_folder(self.workspace) as folder:
-            return outside.kept(self.workspace, store.download(self.client, version.run_id, "model", str(folder)))
+            return outside.kept(
+                self.workspace, store.download(self.client, version.run_id, "model", str(folder))
+            )
 
     def named_folder(self, version: Version) -> Path:
         """An outside model's files, if a person has named them."""
-        outside.require_named(self.workspace, folder := self._outside_folder(version), version.number)
+        outside.require_named(
+            self.workspace, folder := self._outside_folder(version), version.number
+        )
         return folder
 
     def model(self, version: Version) -> Any:
@@ -190,11 +221,15 @@ class Registry(Catalogue):
                 self.name,
                 description="A ranker trained by ulter. `ulter status` lists every move of the champion.",
             )
-        number = next((version.number for version in self.versions() if version.run_id == run_id), None)
+        number = next(
+            (version.number for version in self.versions() if version.run_id == run_id), None
+        )
         if number is None:
             source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
             number = int(
-                self.client.create_model_version(self.name, source, run_id, tags, description=description).version
+                self.client.create_model_version(
+                    self.name, source, run_id, tags, description=description
+                ).version
             )
         self.client.set_registered_model_alias(self.name, "challenger", str(number))
         return number
@@ -205,7 +240,9 @@ class Registry(Catalogue):
     def attach_live_test(self, number: int, result: dict[str, Any], summary: str) -> None:
         run_id = self.version(number).run_id
         self.client.log_dict(run_id, result, f"online/{_moment(time.time()).replace(':', '')}.json")
-        self.tag(number, {"online_outcome": result["outcome"], "online": " ".join(summary.splitlines())})
+        self.tag(
+            number, {"online_outcome": result["outcome"], "online": " ".join(summary.splitlines())}
+        )
 
     def tag(self, number: int, tags: dict[str, str]) -> None:
         for key, value in tags.items():
@@ -216,24 +253,32 @@ class Registry(Catalogue):
         with self.workspace.lock("champion"):
             model = self._model()
             tags = model.tags if model else {}
-            moves = [Move.from_json(tags[key]) for key in sorted(tags) if key.startswith(HISTORY_TAG)]
+            moves = [
+                Move.from_json(tags[key]) for key in sorted(tags) if key.startswith(HISTORY_TAG)
+            ]
             recorded, actual = moves[-1].after if moves else None, self.champion()
             if recorded != actual:
                 why = "The alias was found here: moved in MLflow itself, or by a run that was then killed."
                 moves.append(
-                    self._record(Move("outside", recorded, actual, "unknown", _moment(time.time()), why), len(moves))
+                    self._record(
+                        Move("outside", recorded, actual, "unknown", _moment(time.time()), why),
+                        len(moves),
+                    )
                 )
             return moves
 
     def _record(self, move: Move, earlier: int) -> Move:
-        self.client.set_registered_model_tag(self.name, f"{HISTORY_TAG}{earlier + 1:05}", move.to_json())
+        self.client.set_registered_model_tag(
+            self.name, f"{HISTORY_TAG}{earlier + 1:05}", move.to_json()
+        )
         return move
 
     def _move(self, action: Any, number: int, why: str, moves: list[Move]) -> Move:
         self.client.set_registered_model_alias(self.name, "champion", str(number))
         before = moves[-1].after if moves else None
         return self._record(
-            Move(action, before, number, getpass.getuser(), _moment(time.time()), why[:600]), len(moves)
+            Move(action, before, number, getpass.getuser(), _moment(time.time()), why[:600]),
+            len(moves),
         )
 
     def promote_if_unchanged(self, number: int, why: str, moves_seen: int) -> bool:
@@ -253,7 +298,9 @@ class Registry(Catalogue):
         if isinstance(ranker, Ranker) and ranker.refused and ranker.inputs:
             # Plain MLflow reads only the model's own files, so the person's word must go there.
             self.client.log_dict(
-                version.run_id, ranker.with_every_form_allowed().to_dict(), "model/artifacts/ranker.json"
+                version.run_id,
+                ranker.with_every_form_allowed().to_dict(),
+                "model/artifacts/ranker.json",
             )
             self.tag(number, {"features_only": f"allowed by {getpass.getuser()}"})
         with self.workspace.lock("champion"):
@@ -268,7 +315,9 @@ class Registry(Catalogue):
         with self.workspace.lock("champion"):
             moves, champion = self.history(), self.champion()
             existing = {version.number for version in self.versions()}
-            earlier = [number for number in succession(moves) if number in existing and number != champion]
+            earlier = [
+                number for number in succession(moves) if number in existing and number != champion
+            ]
             if not earlier:
                 raise SettingsError(
                     "There is no earlier champion to go back to. `ulter promote VERSION` picks any version."

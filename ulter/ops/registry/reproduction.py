@@ -35,9 +35,13 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     version = registry.version(number)
     original, recipe = registry.ranker(version, "reproduced"), registry.stored(version, "recipe")
     if why := version.tags.get("data_changed"):
-        raise DataError(f"Version {number} can no longer be reproduced exactly, as its data have changed: {why}.")
+        raise DataError(
+            f"Version {number} can no longer be reproduced exactly, as its data have changed: {why}."
+        )
     settings = parse_settings(recipe["settings"], f"version {number}")
-    gate = settings.gate.model_copy(update={"holdout_days": recipe.get("holdout_days", settings.gate.holdout_days)})
+    gate = settings.gate.model_copy(
+        update={"holdout_days": recipe.get("holdout_days", settings.gate.holdout_days)}
+    )
     settings = settings.model_copy(update={"compute": workspace.settings.compute, "gate": gate})
     start = _warm_start(registry, recipe["warm_start"])
     start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
@@ -45,17 +49,31 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
         snapshot = versioning.recall(workspace, version.tags["data_version"])
         log, _ = ingest(workspace, settings, snapshot, recipe["suites"])
         # The champions of the day tell which impressions they ordered; the solver's start is one of them.
-        study = Study(log, settings, Precedent(start, former=partial(registry.rankers, recipe.get("champions", ()))))
+        study = Study(
+            log,
+            settings,
+            Precedent(start, former=partial(registry.rankers, recipe.get("champions", ()))),
+        )
         study.calibrate()
         study.train()
         compared = study.recent.sample(MOST_COMPARED).by_logged_order()
         own = original.with_every_form_allowed().forms.items()
-        pairs = [(form, study.model.forms[name]) for name, form in own if name not in recipe.get("carried", ())]
-        then, now = (np.concatenate([pair[side].score_items(compared) for pair in pairs]) for side in (0, 1))
+        pairs = [
+            (form, study.model.forms[name])
+            for name, form in own
+            if name not in recipe.get("carried", ())
+        ]
+        then, now = (
+            np.concatenate([pair[side].score_items(compared) for pair in pairs]) for side in (0, 1)
+        )
     difference = float(np.abs(then - now).max())
     allowed = (COLD_TOLERANCE if start_is_lost else TOLERANCE) * then.std()
     return Reproduction(
-        number, snapshot.version, len(compared.items.candidate), difference, bool(difference <= allowed)
+        number,
+        snapshot.version,
+        len(compared.items.candidate),
+        difference,
+        bool(difference <= allowed),
     )
 
 

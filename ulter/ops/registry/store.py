@@ -28,7 +28,9 @@ from ulter.ops.workspace import Workspace
 
 DATABASE_ADDRESS = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-DEFAULT_EXPERIMENT = "0"  # made with the database, so its location tells where the workspace was then
+DEFAULT_EXPERIMENT = (
+    "0"  # made with the database, so its location tells where the workspace was then
+)
 BUSY_SECONDS = 60  # how long to wait for another process that is writing to SQLite
 # MLflow stores absolute paths in these, so they have to follow a workspace that moves. It has no call that
 # changes them, which is why `_repoint` writes to its tables, and why pyproject.toml caps its version.
@@ -71,7 +73,9 @@ def artifact_root(workspace: Workspace) -> str:
 def tracking_uri(workspace: Workspace) -> str:
     """The store's address. The embedded one is made, or follows a move, on the way."""
     logging.getLogger("alembic").setLevel(logging.ERROR)
-    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it logs what it is about to raise
+    logging.getLogger("mlflow.store.db.utils").setLevel(
+        logging.CRITICAL
+    )  # it logs what it is about to raise
     if uri := shared_uri():
         return uri
     with workspace.lock("store"):
@@ -87,7 +91,9 @@ def connect(workspace: Workspace) -> MlflowClient:
     try:
         client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
     except ModuleNotFoundError as error:
-        raise SettingsError(f"MLFLOW_TRACKING_URI needs the module {error.name}. Install its package.") from None
+        raise SettingsError(
+            f"MLFLOW_TRACKING_URI needs the module {error.name}. Install its package."
+        ) from None
     if shared_uri() and not names_a_server():
         with workspace.lock("store"):
             _rescue_models(workspace, client)
@@ -102,7 +108,11 @@ def connect_as_set() -> MlflowClient:
 def download(client: MlflowClient, run_id: str, path: str, folder: str) -> Path:
     """A run's file or folder. The client's own way reports every failure, a 503 too, as a file that is not there."""
     address = f"{client.get_run(run_id).info.artifact_uri}/{path}"
-    return Path(mlflow.artifacts.download_artifacts(address, dst_path=folder, tracking_uri=client.tracking_uri))
+    return Path(
+        mlflow.artifacts.download_artifacts(
+            address, dst_path=folder, tracking_uri=client.tracking_uri
+        )
+    )
 
 
 def _address(path: Path) -> str:
@@ -122,7 +132,9 @@ def _draft(workspace: Workspace) -> Iterator[Path]:
 
 @contextmanager
 def _engine(uri: str) -> Iterator[sqlalchemy.Engine]:
-    engine = sqlalchemy.create_engine(uri, connect_args={"timeout": BUSY_SECONDS} if uri.startswith("sqlite") else {})
+    engine = sqlalchemy.create_engine(
+        uri, connect_args={"timeout": BUSY_SECONDS} if uri.startswith("sqlite") else {}
+    )
     try:
         yield engine
     finally:
@@ -142,11 +154,18 @@ def _follow_upgrade(workspace: Workspace) -> None:
     if revision == migrations.get_current_head():
         return
     if revision not in {migration.revision for migration in migrations.walk_revisions()}:
-        raise SettingsError("mlruns/mlflow.db was written by a later MLflow than this one. Upgrade mlflow.")
+        raise SettingsError(
+            "mlruns/mlflow.db was written by a later MLflow than this one. Upgrade mlflow."
+        )
     with _draft(workspace) as draft:
-        with closing(sqlite3.connect(database(workspace))) as source, closing(sqlite3.connect(draft)) as copy:
+        with (
+            closing(sqlite3.connect(database(workspace))) as source,
+            closing(sqlite3.connect(draft)) as copy,
+        ):
             source.backup(copy)
-        mlflow.db.commands.main(["upgrade", _address(draft)], standalone_mode=False)  # `mlflow db upgrade`
+        mlflow.db.commands.main(
+            ["upgrade", _address(draft)], standalone_mode=False
+        )  # `mlflow db upgrade`
 
 
 def _follow_move(workspace: Workspace) -> None:
@@ -174,7 +193,9 @@ def _artifact_locations(client: MlflowClient) -> Iterator[str]:
     token = None
     while True:
         page = client.search_experiments(ViewType.ALL, page_token=token)
-        yield from (experiment.artifact_location for experiment in page if experiment.artifact_location)
+        yield from (
+            experiment.artifact_location for experiment in page if experiment.artifact_location
+        )
         if not (token := page.token):
             return
 
@@ -195,7 +216,11 @@ def _status(error: MlflowException | RequestException) -> int:
     """The HTTP status behind a failure. A failed download keeps it only in its message."""
     if found := re.search(r"\b([45]\d\d) (?:Client|Server) Error", str(error)):
         return int(found[1])
-    return int(error.get_http_status_code()) if isinstance(error, MlflowException) else HTTPStatus.SERVICE_UNAVAILABLE
+    return (
+        int(error.get_http_status_code())
+        if isinstance(error, MlflowException)
+        else HTTPStatus.SERVICE_UNAVAILABLE
+    )
 
 
 @contextmanager

@@ -71,7 +71,9 @@ def _runs(client: MlflowClient, workspace: Workspace, condition: str) -> Iterato
         return
     token = None
     while True:
-        page = client.search_runs([experiment.experiment_id], condition, ViewType.ALL, page_token=token)
+        page = client.search_runs(
+            [experiment.experiment_id], condition, ViewType.ALL, page_token=token
+        )
         yield from page
         token = page.token
         if not token:
@@ -81,7 +83,11 @@ def _runs(client: MlflowClient, workspace: Workspace, condition: str) -> Iterato
 def data_versions_of_runs(client: MlflowClient, workspace: Workspace) -> set[str]:
     """The data of this workspace's runs, the failed ones too. A shared server also has other workspaces' runs."""
     mine = f"tags.workspace = '{_workspace_tag(workspace)}'" if store.shared_uri() else ""
-    return {run.data.tags["data_version"] for run in _runs(client, workspace, mine) if "data_version" in run.data.tags}
+    return {
+        run.data.tags["data_version"]
+        for run in _runs(client, workspace, mine)
+        if "data_version" in run.data.tags
+    }
 
 
 def keep_notes(client: MlflowClient, run_id: str, notes: Mapping[str, str]) -> None:
@@ -120,27 +126,42 @@ def note_unchanged(client: MlflowClient, workspace: Workspace, result: RunResult
     client.set_terminated(run_id)
 
 
-def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, object], report: Path) -> None:
+def finish_run(
+    client: MlflowClient, result: RunResult, settings: Mapping[str, object], report: Path
+) -> None:
     run_id, now = result.run_id, int(time.time() * 1000)
     parameters = {"data_version": result.data_version, **_flattened(settings)}
     reasons = " ".join(top_of(result).reasons)
-    tags = {"status": result.status, "mlflow.runName": result.title, "reasons": reasons[:LONGEST_TAG]}
+    tags = {
+        "status": result.status,
+        "mlflow.runName": result.title,
+        "reasons": reasons[:LONGEST_TAG],
+    }
     tags["mlflow.note.content"] = _description(client, result)
     metrics = [Metric(name, float(value), now, 0) for name, value in result.metrics().items()]
     if result.checks:
-        tags["validation"] = "failed" if any(check.blocking for check in result.checks) else "passed"
-        client.log_dict(run_id, {"checks": [asdict(check) for check in result.checks]}, "validation.json")
+        tags["validation"] = (
+            "failed" if any(check.blocking for check in result.checks) else "passed"
+        )
+        client.log_dict(
+            run_id, {"checks": [asdict(check) for check in result.checks]}, "validation.json"
+        )
     if result.bias:
         parameters["bias_method"] = result.bias.method
         pooled = zip(result.bias.positions, result.bias.alpha[0], strict=True)
-        metrics += [Metric("propensity", float(alpha), now, int(position)) for position, alpha in pooled]
+        metrics += [
+            Metric("propensity", float(alpha), now, int(position)) for position, alpha in pooled
+        ]
         client.log_dict(run_id, {"curve": result.bias.to_frame().to_dict("records")}, "curve.json")
     parameters["learner"] = result.learner
     if result.model:
         parameters |= _flattened({"chosen": result.model.parameters})
         for learner in dict.fromkeys(trial["learner"] for trial in result.model.trials):
             trials = [trial for trial in result.model.trials if trial["learner"] == learner]
-            metrics += [Metric(f"tuning/{learner}", trial["fit"], now, step) for step, trial in enumerate(trials)]
+            metrics += [
+                Metric(f"tuning/{learner}", trial["fit"], now, step)
+                for step, trial in enumerate(trials)
+            ]
         rows = [{**trial, "parameters": str(trial["parameters"])} for trial in result.model.trials]
         client.log_table(run_id, pd.DataFrame(rows), "trials.json")
     if result.verdict:
@@ -152,11 +173,19 @@ def finish_run(client: MlflowClient, result: RunResult, settings: Mapping[str, o
         params=[Param(name, str(value)[:LONGEST_PARAMETER]) for name, value in parameters.items()],
         tags=[RunTag(*tag) for tag in tags.items()],
     )
-    source = json.dumps({"uri": "data.dvc", "md5": result.data_version, "files": result.files[:MOST_FILES_NAMED]})
-    dataset = Dataset(
-        "clicks", result.data_version.removesuffix(".dir"), "local", source, profile=json.dumps(result.counts)
+    source = json.dumps(
+        {"uri": "data.dvc", "md5": result.data_version, "files": result.files[:MOST_FILES_NAMED]}
     )
-    client.log_inputs(run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
+    dataset = Dataset(
+        "clicks",
+        result.data_version.removesuffix(".dir"),
+        "local",
+        source,
+        profile=json.dumps(result.counts),
+    )
+    client.log_inputs(
+        run_id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])]
+    )
     client.log_text(run_id, report.read_text(encoding="utf-8"), "report.html")
     client.set_terminated(run_id, "FAILED" if result.status == "failed" else "FINISHED")
 

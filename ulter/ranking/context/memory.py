@@ -16,7 +16,9 @@ from ulter.state.signal import encoded
 
 HALF_LIFE_DAYS = 30.0
 USUAL_STRENGTH, MOST_STRENGTH = 2.0, 100.0  # k, in expected clicks
-POSITION_PRIOR = 10.0  # well-measured results that a position needs before half of its error is believed
+POSITION_PRIOR = (
+    10.0  # well-measured results that a position needs before half of its error is believed
+)
 MOST_RESULT_EFFECTS = 200_000  # 3 MB when stored
 
 
@@ -49,7 +51,9 @@ def usual_position(data: Dataset) -> Array:
     return np.rint(np.exp(data.feedback.depth)).astype(np.intp)
 
 
-def likely_strength(earlier: Dataset, earlier_scores: Array, later: Dataset, later_scores: Array) -> float:
+def likely_strength(
+    earlier: Dataset, earlier_scores: Array, later: Dataset, later_scores: Array
+) -> float:
     """The usual k, or a higher one if the scores leave little to remember.
 
     The best k is mean relevance squared, over the variance of what the scores miss. That variance is the mean
@@ -59,7 +63,9 @@ def likely_strength(earlier: Dataset, earlier_scores: Array, later: Dataset, lat
     before = Pairs.of(earlier, earlier_scores, USUAL_STRENGTH / mean)
     after = Pairs.of(later, later_scores, USUAL_STRENGTH / mean)
     keys_of = earlier.candidates.result_keys
-    _, in_before, in_after = np.intersect1d(keys_of(before.candidate), keys_of(after.candidate), return_indices=True)
+    _, in_before, in_after = np.intersect1d(
+        keys_of(before.candidate), keys_of(after.candidate), return_indices=True
+    )
     weight = before.weight[in_before] * after.weight[in_after]
     if not weight.any():
         return USUAL_STRENGTH

@@ -20,12 +20,17 @@ from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.effects import one_hot
 
-FALL, FALL_DOUBT = 0.5, 0.15  # of mean relevance, for each unit of log rank; a good first stage falls about so
+FALL, FALL_DOUBT = (
+    0.5,
+    0.15,
+)  # of mean relevance, for each unit of log rank; a good first stage falls about so
 CURVE_DOUBT_SHARE = 0.5  # the same clicks measured the curve, so its whole doubt would count twice
 USUAL_RIDGE = 25.0  # for each column
 RIDGE_DOUBT = 1.5  # the standard deviation of the ridge's logarithm, before any clicks
 RIDGE_STEPS = 2.0 ** np.arange(-8, 8)
-CAUTION = 1.5  # on the likeliest ridge: new queries differ from old ones by more than the model says
+CAUTION = (
+    1.5  # on the likeliest ridge: new queries differ from old ones by more than the model says
+)
 
 
 class Prior(NamedTuple):
@@ -54,10 +59,15 @@ def fit_prior(data: Dataset, curve_doubt: float, trust: float = 1.0) -> Prior:
     own_inverse = np.linalg.inv(gram[np.ix_(own, own)] + np.diag(variance / doubt[own] ** 2))
     shared = gram[np.ix_(free, own)]
     spectrum, basis = np.linalg.eigh(gram[np.ix_(free, free)] - shared @ own_inverse @ shared.T)
-    spectrum, pull = np.maximum(spectrum, 0), basis.T @ (surprise[free] - shared @ own_inverse @ surprise[own])
+    spectrum, pull = (
+        np.maximum(spectrum, 0),
+        basis.T @ (surprise[free] - shared @ own_inverse @ surprise[own]),
+    )
     ridges = USUAL_RIDGE * width * RIDGE_STEPS[:, None]
     evidence = (pull**2 / (spectrum + ridges) / variance - np.log1p(spectrum / ridges)).sum(axis=1)
-    ridge = CAUTION * float(ridges[np.argmax(evidence - (np.log(RIDGE_STEPS) / RIDGE_DOUBT) ** 2), 0])
+    ridge = CAUTION * float(
+        ridges[np.argmax(evidence - (np.log(RIDGE_STEPS) / RIDGE_DOUBT) ** 2), 0]
+    )
 
     coef = start.copy()
     coef[free] = basis @ (pull / (spectrum + ridge))
@@ -72,15 +82,22 @@ def _products(data: Dataset) -> Array:
     """
     feedback, k = data.feedback, data.half_exposure
     Z = np.column_stack([data.X, feedback.depth, feedback.relevance]).astype(np.float32, copy=False)
-    share = data.confidence / np.maximum(np.bincount(feedback.list_of, data.confidence), 1e-300)[feedback.list_of]
+    share = (
+        data.confidence
+        / np.maximum(np.bincount(feedback.list_of, data.confidence), 1e-300)[feedback.list_of]
+    )
     by_list = sp.csr_array((share.astype(np.float32), np.arange(len(Z)), feedback.offsets))
     Z -= (by_list @ Z)[feedback.list_of]
 
     # That difference is taken as two sums of squares, between pairs and within them, so that float32 is enough.
     exposure = np.bincount(data.pair, feedback.exposure)
-    by_pair = one_hot(data.pair, len(exposure)).T * (feedback.exposure / np.maximum(exposure, 1e-300)[data.pair])
+    by_pair = one_hot(data.pair, len(exposure)).T * (
+        feedback.exposure / np.maximum(exposure, 1e-300)[data.pair]
+    )
     means = by_pair.astype(np.float32) @ Z
     split = np.flatnonzero(np.bincount(data.pair)[data.pair] > 1)
-    within = (Z[split] - means[data.pair[split]]) * np.sqrt(feedback.exposure[split] / k)[:, None].astype(np.float32)
+    within = (Z[split] - means[data.pair[split]]) * np.sqrt(feedback.exposure[split] / k)[
+        :, None
+    ].astype(np.float32)
     means *= np.sqrt(exposure / (exposure + k))[:, None]
     return (means.T @ means).astype(float) + within.T @ within

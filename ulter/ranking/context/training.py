@@ -22,7 +22,13 @@ from ulter.ranking.context.memory import (
     usual_position,
 )
 from ulter.ranking.context.prior import fit_prior
-from ulter.ranking.dataset import Dataset, lists_of, of_sampled_queries, sample_lists, sample_queries
+from ulter.ranking.dataset import (
+    Dataset,
+    lists_of,
+    of_sampled_queries,
+    sample_lists,
+    sample_queries,
+)
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
 from ulter.ranking.learners import svm, trees
 from ulter.ranking.learners.base import Fit, Options
@@ -61,7 +67,9 @@ class ContextTraining:
     def form(self) -> ContextForm:
         progress.say("fitting the context form")
         everything = self._feedback(self.log, self.half_life_days)
-        data = Dataset.of(self.log, everything, self._inputs(everything), self.preparation, pooled=True)
+        data = Dataset.of(
+            self.log, everything, self._inputs(everything), self.preparation, pooled=True
+        )
         strength, rounds, trials = self._tuned(data)
 
         most = max(PRIOR_CELLS // data.reader.width, FEWEST_PRIOR_ITEMS)
@@ -78,7 +86,9 @@ class ContextTraining:
         form, state = self._with_effects(prior, faded, scores, curve_error, strength)
         replay(state, self.whole, self._queries)
         parameters = setting | {"memory": strength}
-        return with_importance(replace(form, parameters=parameters, trials=trials, state=state.to_dict()), data)
+        return with_importance(
+            replace(form, parameters=parameters, trials=trials, state=state.to_dict()), data
+        )
 
     @cached_property
     def log(self) -> ClickLog:
@@ -102,7 +112,10 @@ class ContextTraining:
     def _inputs(self, feedback: Feedback) -> list[Input]:
         numeric = {item["feature"] for item in self.plain.inputs if "level" not in item}
         ranked = [name for name in self.plain.importance if name in numeric][:MOST_LIST_RANKS]
-        inputs: list[Input] = [*self.plain.inputs, *(Input(feature=name, view="list_rank") for name in sorted(ranked))]
+        inputs: list[Input] = [
+            *self.plain.inputs,
+            *(Input(feature=name, view="list_rank") for name in sorted(ranked)),
+        ]
         is_a_feature = FIRST_STAGE in map(normalise, self.plain.features)
         if np.nanmax(feedback.rank, initial=0) > 1 and not is_a_feature:
             inputs.append({"feature": FIRST_STAGE, "view": "log"})
@@ -113,7 +126,9 @@ class ContextTraining:
             )
         return inputs
 
-    def _priors(self, data: Dataset, rounds: list[int], trust: float = 1.0) -> Iterator[tuple[Fit, float, Setting]]:
+    def _priors(
+        self, data: Dataset, rounds: list[int], trust: float = 1.0
+    ) -> Iterator[tuple[Fit, float, Setting]]:
         """For each rising number of trees: a fit in units of relevance, its `curve_error`, and its setting."""
         if self.plain.learner == "svm":
             setting = {name: self.plain.parameters[name] for name in ("C", "clip")}
@@ -125,9 +140,14 @@ class ContextTraining:
         if 0 in rounds:
             yield Fit(prior.coef), prior.curve_error, {"ridge": prior.ridge}
         # The trees must not learn back what the prior put down to the curve.
-        cleaned = replace(data.feedback, relevance=data.feedback.relevance - prior.curve_error * data.feedback.depth)
+        cleaned = replace(
+            data.feedback,
+            relevance=data.feedback.relevance - prior.curve_error * data.feedback.depth,
+        )
         rounds = [count for count in rounds if count]
-        fits = trees.boosted(data.relabelled(cleaned), prior.coef, rounds, self.options.seed, TREE_CELLS)
+        fits = trees.boosted(
+            data.relabelled(cleaned), prior.coef, rounds, self.options.seed, TREE_CELLS
+        )
         for count, fit in zip(rounds, fits, strict=False):
             yield fit, prior.curve_error, {"ridge": prior.ridge, "rounds": count}
 
@@ -137,7 +157,9 @@ class ContextTraining:
         if bias.assumed or len(bias.positions) < 2:
             return ASSUMED_CURVE_DOUBT
         top = slice(10)
-        slopes = np.polyfit(np.log(bias.positions[top]), np.log(bias.draws.alpha[:, 0, top]).T, 1)[0]
+        slopes = np.polyfit(np.log(bias.positions[top]), np.log(bias.draws.alpha[:, 0, top]).T, 1)[
+            0
+        ]
         return float(slopes.std())
 
     def _with_effects(
@@ -148,7 +170,9 @@ class ContextTraining:
         expected = scores + errors[usual_position(data)]
         half_exposure = strength / max(data.mean_relevance, 1e-12)
         pairs = Pairs.of(data, expected, half_exposure)
-        effects, pairs = category_effects(data, pairs, open_categories(data, self.names), MOST_EFFECTS)
+        effects, pairs = category_effects(
+            data, pairs, open_categories(data, self.names), MOST_EFFECTS
+        )
 
         has_queries = bool(self.log.queries.any())
         needs = ["doc_id"]
@@ -157,10 +181,16 @@ class ContextTraining:
         if len(data.reader.first_stage):
             needs.append(FIRST_STAGE)
         parts = replace(prior, effects=effects).parts()
-        form = ContextForm(**parts, needs=needs, result_effects=result_effects(pairs, data.candidates))
+        form = ContextForm(
+            **parts, needs=needs, result_effects=result_effects(pairs, data.candidates)
+        )
 
         level = np.average(data.feedback.relevance - expected, weights=data.confidence)
-        settings = {"half_life_days": self._fading or 0.0, "strength": half_exposure, "level": float(level)}
+        settings = {
+            "half_life_days": self._fading or 0.0,
+            "strength": half_exposure,
+            "level": float(level),
+        }
         correction = replace(self.correction, position_errors=errors.tolist())
         return form, State.new(correction, settings, by_query=has_queries)
 
@@ -169,7 +199,9 @@ class ContextTraining:
     ) -> tuple[Array, Array]:
         """With memory of the earlier items only. Also the relevance that each later item's position seems to add."""
         no_terms = Form("", [], [])
-        form, state = self._with_effects(no_terms, earlier, fit.scores(earlier), curve_error, strength)
+        form, state = self._with_effects(
+            no_terms, earlier, fit.scores(earlier), curve_error, strength
+        )
         candidates, feedback = earlier.candidates, earlier.feedback
         errors = np.array(state.correction.position_errors)
         showings = Showings(
@@ -183,30 +215,45 @@ class ContextTraining:
 
         ids = form.ids_of(candidates, lists_of(later.feedback))
         scores = fit.scores(later) + form.scorer.result_effect(ids.query, ids.doc)
-        scores = sum(form.effects_on(candidates, candidates.features, later.feedback.candidate).values(), scores)
+        scores = sum(
+            form.effects_on(candidates, candidates.features, later.feedback.candidate).values(),
+            scores,
+        )
         return sum(state.added(ids, scores).values(), scores), errors[usual_position(later)]
 
     def _tuned(self, data: Dataset) -> tuple[float, int, list[TrialRow]]:
         """Memory's strength and the number of trees, from later impressions: tomorrow's mix of old and new queries."""
-        most_rounds = int(self.plain.parameters.get("rounds", 0)) if self.plain.learner == "trees" else 0
+        most_rounds = (
+            int(self.plain.parameters.get("rounds", 0)) if self.plain.learner == "trees" else 0
+        )
         parts = self._earlier_and_later(data)
         if parts is None:
             return USUAL_STRENGTH, most_rounds, []
         earlier, later = parts
         unit = np.unique(later.feedback.unit, return_inverse=True)[1]
 
-        priors = self._priors(earlier, [0, *(count for count in trees.ROUNDS if count <= most_rounds)])
+        priors = self._priors(
+            earlier, [0, *(count for count in trees.ROUNDS if count <= most_rounds)]
+        )
         linear = next(priors)
         linear_fit, slope_error, _ = linear
-        errors = position_errors(earlier, linear_fit.scores(earlier), slope_error, self.log.positions[-1])
-        expected = [linear_fit.scores(part) + errors[usual_position(part)] for part in (earlier, later)]
+        errors = position_errors(
+            earlier, linear_fit.scores(earlier), slope_error, self.log.positions[-1]
+        )
+        expected = [
+            linear_fit.scores(part) + errors[usual_position(part)] for part in (earlier, later)
+        ]
         likely = likely_strength(earlier, expected[0], later, expected[1])
 
         def trial(fit: Fit, curve_error: float, setting: Setting, strength: float) -> Trial:
-            scores, from_position = self._scores_on_later(earlier, later, fit, curve_error, strength)
+            scores, from_position = self._scores_on_later(
+                earlier, later, fit, curve_error, strength
+            )
             parts = np.bincount(unit, later.explained(scores + from_position))
             learner = "trees" if "rounds" in setting else "memory"
-            return Trial(learner, setting | {"memory": strength}, parts, later.dcg(scores + from_position))
+            return Trial(
+                learner, setting | {"memory": strength}, parts, later.dcg(scores + from_position)
+            )
 
         likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
         by_strength = [trial(*linear, strength) for strength in likeliest_first]
@@ -237,7 +284,9 @@ class ContextTraining:
         most = TUNING_CELLS // max(data.reader.width, 20)
         share = most / len(data.feedback)
         sampled = [
-            sample_queries(self._feedback(of_sampled_queries(part, share), self._fading), share, 2 * most)
+            sample_queries(
+                self._feedback(of_sampled_queries(part, share), self._fading), share, 2 * most
+            )
             for part in parts
         ]
         if not all(feedback.labels.any() for feedback in sampled):

@@ -26,7 +26,9 @@ class Fit:
 
 @dataclass(frozen=True)
 class Options:
-    fixed: Setting = field(default_factory=dict)  # what the user has set, and tuning must leave alone
+    fixed: Setting = field(
+        default_factory=dict
+    )  # what the user has set, and tuning must leave alone
     seed: int = 0
     start: Array | None = None  # weights to begin from; they change the work, not the optimum
     placement: Placement = on_threads

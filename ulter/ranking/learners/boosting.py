@@ -24,11 +24,18 @@ COMMON = {
 
 class Booster(lightgbm.Booster):
     medians: list[float]  # of each column that it is trained on
-    scored: dict[int, tuple[Dataset, Array, int, Array]]  # by data: itself, its inputs, and so many trees' scores
+    scored: dict[
+        int, tuple[Dataset, Array, int, Array]
+    ]  # by data: itself, its inputs, and so many trees' scores
 
     def scores(self, data: Dataset) -> Array:
         """Tuning asks again as trees are added, so only the new ones are evaluated."""
-        _, matrix, done, scores = self.scored.get(id(data)) or (data, data.raw(), 0, np.zeros(len(data.feedback)))
+        _, matrix, done, scores = self.scored.get(id(data)) or (
+            data,
+            data.raw(),
+            0,
+            np.zeros(len(data.feedback)),
+        )
         if (count := self.current_iteration()) > done:
             scores = scores + self.predict(matrix, start_iteration=done, num_threads=1)
         self.scored[id(data)] = data, matrix, count, scores
@@ -49,7 +56,9 @@ def stored_trees(booster: Booster, *, without: int | None = None) -> list[Tree]:
     """`without` drops the trees that split on that column."""
     trees = []
     for dumped in booster.dump_model()["tree_info"]:
-        tree = Tree(input=[], threshold=[], missing_left=[], left=[], right=[], leaves=[], counts=[])
+        tree = Tree(
+            input=[], threshold=[], missing_left=[], left=[], right=[], leaves=[], counts=[]
+        )
         _add(dumped["tree_structure"], tree, booster.medians)
         if tree["input"] and without not in tree["input"]:
             trees.append(tree)
@@ -70,7 +79,9 @@ def _add(node: dict[str, Any], tree: Tree, medians: list[float]) -> int:
     tree["input"].append(node["split_feature"])
     # For a feature that was never missing in training, LightGBM would read a missing value as 0.
     as_median = medians[node["split_feature"]] <= threshold
-    tree["missing_left"].append(node["default_left"] if node["missing_type"] == "NaN" else as_median)
+    tree["missing_left"].append(
+        node["default_left"] if node["missing_type"] == "NaN" else as_median
+    )
     tree["left"].append(0)
     tree["right"].append(0)
     tree["left"][index] = _add(node["left_child"], tree, medians)

@@ -35,7 +35,9 @@ def position_trees(
         "seed": seed,
     }
     rate = np.clip(labels / np.maximum(shown, 1e-300), 0, 1)
-    booster = start_booster(np.column_stack([features, rows.position[first]]), parameters, label=rate, weight=shown)
+    booster = start_booster(
+        np.column_stack([features, rows.position[first]]), parameters, label=rate, weight=shown
+    )
     for _ in range(ROUNDS):
         booster.update()
     return stored_trees(booster, without=len(inputs))

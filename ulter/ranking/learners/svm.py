@@ -33,7 +33,10 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
     """A setting with no `clip` counts raw clicks."""
-    feedback, seen = data.feedback, data.feedback.exposure > 0  # a result that never came into view is no negative
+    feedback, seen = (
+        data.feedback,
+        data.feedback.exposure > 0,
+    )  # a result that never came into view is no negative
     rows = np.flatnonzero(seen).astype(np.int32)
     offsets = np.unique(np.searchsorted(rows, feedback.offsets))
     latest = options.start

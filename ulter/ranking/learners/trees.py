@@ -26,12 +26,19 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
     """The settings share a ridge, and rise in `rounds`."""
     coef = next(linear.fits(data, settings[:1], options)).coef
-    return boosted(data, coef, [int(setting["rounds"]) for setting in settings], options.seed, MOST_CELLS)
+    return boosted(
+        data, coef, [int(setting["rounds"]) for setting in settings], options.seed, MOST_CELLS
+    )
 
 
-def boosted(data: Dataset, coef: Array, rounds: Sequence[int], seed: int, most_cells: int) -> Iterator[Fit]:
+def boosted(
+    data: Dataset, coef: Array, rounds: Sequence[int], seed: int, most_cells: int
+) -> Iterator[Fit]:
     """The linear model `coef` with each of these rising numbers of rounds."""
-    inputs, stride = len(data.preparation.inputs), ROUNDS_A_TREE if len(data.feedback) > MANY_ITEMS else 1
+    inputs, stride = (
+        len(data.preparation.inputs),
+        ROUNDS_A_TREE if len(data.feedback) > MANY_ITEMS else 1,
+    )
     data = data.with_feedback(sample_lists(data.feedback, most_cells // max(inputs, 20)))
     residual, weight = data.target - data.linear_scores(coef), data.confidence.astype(np.float32)
     parameters = {

@@ -31,8 +31,14 @@ class CompiledScorer(FormScorer):
             np.zeros((len(terms), count.max(initial=0) + 1)),
         )
         for row, term in enumerate(terms):
-            edges[row, : count[row]], values[row, : count[row] + 1] = term.get("edges", ()), term.get("values", 0.0)
-        lines = np.array([[term.get(part, 0.0) for part in ("slope", "centre", "missing")] for term in terms], float)
+            edges[row, : count[row]], values[row, : count[row] + 1] = (
+                term.get("edges", ()),
+                term.get("values", 0.0),
+            )
+        lines = np.array(
+            [[term.get(part, 0.0) for part in ("slope", "centre", "missing")] for term in terms],
+            float,
+        )
         return count, edges, values, lines.reshape(-1, 3)
 
     def score_inputs(self, matrix: Array) -> Array:
@@ -83,7 +89,9 @@ def _score(
             low, high = filled[index], filled[width + index]
             for row in range(len(block)):
                 x = block[row, index]
-                low[row], high[row] = (x, x) if x == x else (np.float32(-np.inf), np.float32(np.inf))
+                low[row], high[row] = (
+                    (x, x) if x == x else (np.float32(-np.inf), np.float32(np.inf))
+                )
             passed[:] = 0
             for edge in edges[index, : count[index]]:
                 for row in range(padded):
@@ -97,7 +105,11 @@ def _score(
         for tree in range(len(column)):
             standing[:] = all_leaves
             for split in range(column.shape[1]):
-                source, cut, kept = np.uintp(column[tree, split]), threshold[tree, split], keep[tree, split]
+                source, cut, kept = (
+                    np.uintp(column[tree, split]),
+                    threshold[tree, split],
+                    keep[tree, split],
+                )
                 for row in range(padded):
                     standing[row] &= kept if filled[source, row] >= cut else all_leaves
             for row in range(len(block)):
@@ -110,7 +122,10 @@ def list_ranks(values: Array, offsets: Array) -> Array:
     """For (items, features): the share of the list's known values below each one, with ties counted as half."""
     ranks = np.empty_like(values)
     for code in range(len(offsets) - 1):
-        mine, halves = values[offsets[code] : offsets[code + 1]], ranks[offsets[code] : offsets[code + 1]]
+        mine, halves = (
+            values[offsets[code] : offsets[code + 1]],
+            ranks[offsets[code] : offsets[code + 1]],
+        )
         if len(mine) <= SHORT_LIST:
             _count_pairs(mine, halves)
         else:
@@ -151,4 +166,6 @@ def _count_sorted(values: Array, halves: Array) -> None:
     for column in range(values.shape[1]):
         own = values[:, column].copy()
         ordered = np.sort(own[~np.isnan(own)])
-        halves[:, column] = np.searchsorted(ordered, own, "left") + np.searchsorted(ordered, own, "right")
+        halves[:, column] = np.searchsorted(ordered, own, "left") + np.searchsorted(
+            ordered, own, "right"
+        )

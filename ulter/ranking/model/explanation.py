@@ -40,24 +40,39 @@ def _from_trees(form: FormScorer, matrix: Array) -> tuple[Array, float]:
         return by_input, 0.0
     first_leaf = np.arange(len(trees)) * forest.leaf.shape[1]
     steps: list[tuple[int, int, float]] = []
-    rest = sum(_credit(tree, 0, first, steps)[1] for tree, first in zip(trees, first_leaf.tolist(), strict=True))
+    rest = sum(
+        _credit(tree, 0, first, steps)[1]
+        for tree, first in zip(trees, first_leaf.tolist(), strict=True)
+    )
     leaf, column, step = zip(*steps, strict=True)
     by_leaf = sp.csr_array((step, (leaf, column)), (forest.leaf.size, matrix.shape[1]))
     for rows in blocks(len(matrix), BLOCK_ROWS):
-        leaves = np.take_along_axis(forest.leaf, forest.reached(matrix[rows]), axis=1).T + first_leaf  # (rows, trees)
+        leaves = (
+            np.take_along_axis(forest.leaf, forest.reached(matrix[rows]), axis=1).T + first_leaf
+        )  # (rows, trees)
         starts = np.arange(len(leaves) + 1) * len(trees)
-        reached = sp.csr_array((np.ones(leaves.size), leaves.ravel(), starts), (len(leaves), forest.leaf.size))
+        reached = sp.csr_array(
+            (np.ones(leaves.size), leaves.ravel(), starts), (len(leaves), forest.leaf.size)
+        )
         by_input[rows] = (reached @ by_leaf).toarray()
     return by_input, rest
 
 
-def _credit(tree: Tree, node: int, first: int, steps: list[tuple[int, int, float]]) -> tuple[list[int], float, float]:
+def _credit(
+    tree: Tree, node: int, first: int, steps: list[tuple[int, int, float]]
+) -> tuple[list[int], float, float]:
     """Add each (leaf, input, step) below the node to `steps`. Returns its leaves, their mean, and their weight."""
     if node < 0:
         weight = max(tree["counts"][-node - 1], 1) if "counts" in tree else 1
         return [first - node - 1], tree["leaves"][-node - 1], weight
-    children = [_credit(tree, child, first, steps) for child in (tree["left"][node], tree["right"][node])]
+    children = [
+        _credit(tree, child, first, steps) for child in (tree["left"][node], tree["right"][node])
+    ]
     total = sum(weight for _, _, weight in children)
     mean = sum(value * weight for _, value, weight in children) / total
-    steps += [(leaf, tree["input"][node], value - mean) for leaves, value, _ in children for leaf in leaves]
+    steps += [
+        (leaf, tree["input"][node], value - mean)
+        for leaves, value, _ in children
+        for leaf in leaves
+    ]
     return children[0][0] + children[1][0], mean, total

@@ -56,7 +56,11 @@ class Form:
 
     @property
     def categorical(self) -> list[str]:
-        return list(dict.fromkeys([*(item["feature"] for item in self.inputs if "level" in item), *self.effects]))
+        return list(
+            dict.fromkeys(
+                [*(item["feature"] for item in self.inputs if "level" in item), *self.effects]
+            )
+        )
 
     def parts(self) -> dict[str, Any]:
         return {part.name: getattr(self, part.name) for part in fields(self)}
@@ -71,7 +75,9 @@ class Form:
         for name in self.features:
             if given.get(normalise(name)) != (name in categorical):
                 kind = "categorical" if name in categorical else "numeric"
-                raise DataError(f"The model needs the {kind} feature {name}, which the log does not have.")
+                raise DataError(
+                    f"The model needs the {kind} feature {name}, which the log does not have."
+                )
         return InputReader(self.inputs, candidates)
 
     def score_matrix(self, matrix: Array) -> Array:
@@ -87,14 +93,18 @@ class Form:
         for name, effects in self.effects.items():
             column = column_of[normalise(name)]
             index, words = words_of(candidates, candidates.names[column], features[rows, column])
-            added[name] = np.array([scoring.effect_of(effects, word) for word in words], float)[index]
+            added[name] = np.array([scoring.effect_of(effects, word) for word in words], float)[
+                index
+            ]
         return added
 
     def score_lists(self, candidates: Candidates, lists: Lists) -> Array:
         reader, scores = self.reader(candidates), np.empty(len(lists.candidate))
         for items, run in lists.runs(reader.width):
             scores[items] = self.score_matrix(reader.of_lists(run))
-        return sum(self.effects_on(candidates, candidates.features, lists.candidate).values(), scores)
+        return sum(
+            self.effects_on(candidates, candidates.features, lists.candidate).values(), scores
+        )
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -114,11 +124,15 @@ class ContextForm(Form):
         """All that a state reads of these lists."""
         list_of = np.repeat(np.arange(len(lists.offsets) - 1), np.diff(lists.offsets))
         shown = lists.candidate
-        return self.scorer.as_read(Rows(None, {}, list_of, candidates.doc[shown], candidates.query[shown]))
+        return self.scorer.as_read(
+            Rows(None, {}, list_of, candidates.doc[shown], candidates.query[shown])
+        )
 
     def prior_of_lists(self, candidates: Candidates, lists: Lists) -> Array:
         ids = self.ids_of(candidates, lists)
-        return np.asarray(super().score_lists(candidates, lists) + self.scorer.result_effect(ids.query, ids.doc))
+        return np.asarray(
+            super().score_lists(candidates, lists) + self.scorer.result_effect(ids.query, ids.doc)
+        )
 
     def score_lists(self, candidates: Candidates, lists: Lists) -> Array:
         prior = self.prior_of_lists(candidates, lists)

@@ -25,7 +25,9 @@ def with_importance(form: AnyForm, data: Dataset) -> AnyForm:
         lists = Lists(shown, sample.feedback.offsets, np.full(len(shown), np.nan))
         ids = form.ids_of(data.candidates, lists)
         prior = sum(effects.values(), form.score_matrix(sample.raw()))
-        added = form.scorer.beyond_features(ids, prior + form.scorer.result_effect(ids.query, ids.doc))
+        added = form.scorer.beyond_features(
+            ids, prior + form.scorer.result_effect(ids.query, ids.doc)
+        )
     parts = contributions(form.scorer, sample.raw(), effects, added).drop(columns=REST)
     spread = (parts - parts.groupby(sample.feedback.list_of).transform("mean")).std(ddof=0)
     shares = spread.sort_values(ascending=False, kind="stable") / (spread.sum() or 1.0)

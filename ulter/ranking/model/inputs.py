@@ -12,7 +12,9 @@ from ulter.ranking.model.compiled import list_ranks
 from ulter.scoring import SEPARATOR, Input, levels_of, members
 from ulter.sources.schema import normalise
 
-MOST_LEVELS = 32  # of one category that get an input each, which trees can split on; the rest get `effects`
+MOST_LEVELS = (
+    32  # of one category that get an input each, which trees can split on; the rest get `effects`
+)
 FEWEST_OF_A_LEVEL = 3
 RUN_CELLS = 2_000_000
 
@@ -41,7 +43,10 @@ def words_of(candidates: Candidates, name: str, codes: Array) -> tuple[Array, li
     words = candidates.levels[name]
     known = candidates.codes[name].to_numpy()
     order = np.argsort(known)
-    return np.append(order, len(words))[np.searchsorted(known[order], codes)], [*words, ""]  # NaN sorts last
+    return np.append(order, len(words))[np.searchsorted(known[order], codes)], [
+        *words,
+        "",
+    ]  # NaN sorts last
 
 
 def choose_inputs(candidates: Candidates, sample: Array, names: Sequence[str]) -> list[Input]:
@@ -51,15 +56,23 @@ def choose_inputs(candidates: Candidates, sample: Array, names: Sequence[str]) -
         if name not in candidates.levels:
             inputs.append({"feature": name})
             continue
-        index, words = words_of(candidates, name, candidates.features[sample, candidates.names.index(name)])
+        index, words = words_of(
+            candidates, name, candidates.features[sample, candidates.names.index(name)]
+        )
         is_list = any(SEPARATOR in word for word in words)
         counts: Counter[str] = Counter()
-        for word, count in zip(words[:-1], np.bincount(index, minlength=len(words)).tolist(), strict=False):
+        for word, count in zip(
+            words[:-1], np.bincount(index, minlength=len(words)).tolist(), strict=False
+        ):
             counts.update(dict.fromkeys(sorted(members(word)) if is_list else [word], count))
-        common = sorted(level for level, count in counts.most_common(MOST_LEVELS) if count >= FEWEST_OF_A_LEVEL)
+        common = sorted(
+            level for level, count in counts.most_common(MOST_LEVELS) if count >= FEWEST_OF_A_LEVEL
+        )
         for level in common:
             inputs.append(
-                {"feature": name, "level": level, "view": "member"} if is_list else {"feature": name, "level": level}
+                {"feature": name, "level": level, "view": "member"}
+                if is_list
+                else {"feature": name, "level": level}
             )
     return inputs
 
@@ -69,8 +82,14 @@ class InputReader:
         self.candidates, self.width = candidates, len(inputs)
         column_of = {normalise(name): column for column, name in enumerate(candidates.names)}
         views = np.array([item.get("view", "") for item in inputs])
-        self.ranked, self.first_stage = np.flatnonzero(views == "list_rank"), np.flatnonzero(views == "log")
-        self.columns = [0 if item.get("view") == "log" else column_of[normalise(item["feature"])] for item in inputs]
+        self.ranked, self.first_stage = (
+            np.flatnonzero(views == "list_rank"),
+            np.flatnonzero(views == "log"),
+        )
+        self.columns = [
+            0 if item.get("view") == "log" else column_of[normalise(item["feature"])]
+            for item in inputs
+        ]
         self.matching: dict[int, Array] = {}  # by input: the stored codes for which it is 1
         listed: dict[int, list[tuple[str, set[str]]]] = {}
         for index, (level, column) in enumerate(zip(levels_of(inputs), self.columns, strict=True)):
@@ -92,7 +111,9 @@ class InputReader:
 
     def of_lists(self, lists: Lists) -> Array:
         """(items, inputs)."""
-        if len(self.first_stage) == self.width:  # the form reads no feature, and the log may have none
+        if (
+            len(self.first_stage) == self.width
+        ):  # the form reads no feature, and the log may have none
             matrix = np.empty((len(lists.candidate), self.width), np.float32)
         else:
             matrix = self.of_features(self.candidates.features[lists.candidate])

@@ -53,18 +53,28 @@ class Ranker(Form):
     fitted_on: Seen | None = None
 
     def __repr__(self) -> str:
-        context = f"; with context, {self.context.learner} and {', '.join(self.context.needs)}" if self.context else ""
+        context = (
+            f"; with context, {self.context.learner} and {', '.join(self.context.needs)}"
+            if self.context
+            else ""
+        )
         head = f"Ranker({self.learner}, {len(self.features)} features, {len(self.trees)} trees{context})"
         return f"{head}\n{self.leaderboard.to_string(index=False)}" if self.trials else head
 
     @property
     def features(self) -> list[str]:
         """All that either form reads."""
-        return list(dict.fromkeys([*super().features, *(self.context.features if self.context else ())]))
+        return list(
+            dict.fromkeys([*super().features, *(self.context.features if self.context else ())])
+        )
 
     @property
     def categorical(self) -> list[str]:
-        return list(dict.fromkeys([*super().categorical, *(self.context.categorical if self.context else ())]))
+        return list(
+            dict.fromkeys(
+                [*super().categorical, *(self.context.categorical if self.context else ())]
+            )
+        )
 
     @property
     def label(self) -> Label:
@@ -85,7 +95,11 @@ class Ranker(Form):
     def forms(self) -> dict[str, "Ranker"]:
         """Each form that may be used, as a ranker that scores a log with that form."""
         forms = {CONTEXT: self} if self.context else {}
-        return forms if self.refused else forms | {FEATURES_ONLY: replace(self, context=None) if forms else self}
+        return (
+            forms
+            if self.refused
+            else forms | {FEATURES_ONLY: replace(self, context=None) if forms else self}
+        )
 
     def with_every_form_allowed(self) -> "Ranker":
         """Without the gate's refusal. A model that learnt from no feature still has only its context form."""
@@ -122,7 +136,9 @@ class Ranker(Form):
 
     def score_candidates(self, candidates: Candidates, which: Array) -> Array:
         parts = (candidates.features[which[part]] for part in blocks(len(which), 200_000))
-        return np.concatenate([np.zeros(0), *(self.score_features(candidates, part) for part in parts)])
+        return np.concatenate(
+            [np.zeros(0), *(self.score_features(candidates, part) for part in parts)]
+        )
 
     def score_items(self, log: ClickLog, depth: int | None = None) -> Array:
         """One score for each of `log.items`, with context if the log has it. Give a log `by_logged_order()`.
@@ -136,7 +152,9 @@ class Ranker(Form):
             lists = Lists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
             return self.context.score_lists(log.candidates, lists.where(chosen))
         if self.refused:
-            raise DataError(f"{self.refused} The log has no query_id, which the context form needs.")
+            raise DataError(
+                f"{self.refused} The log has no query_id, which the context form needs."
+            )
         candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
         return self.score_candidates(log.candidates, candidates)[of_item]
 
@@ -149,7 +167,11 @@ class Ranker(Form):
             return self
         state = State.from_dict(self.context.state)
         replay(state, later, storable_queries(log.whole))
-        return replace(self, context=replace(self.context, state=state.to_dict()), seen=self.seen.with_later(later))
+        return replace(
+            self,
+            context=replace(self.context, state=state.to_dict()),
+            seen=self.seen.with_later(later),
+        )
 
     def with_memory_of(self, log: ClickLog) -> "Ranker":
         """A copy that remembers the pages of `log`, and no others."""
@@ -157,7 +179,9 @@ class Ranker(Form):
             return replace(self, seen=Seen.of(log))
         state = State.from_dict(self.context.state).emptied()
         replay(state, log, storable_queries(log.whole))
-        return replace(self, context=replace(self.context, state=state.to_dict()), seen=Seen.of(log))
+        return replace(
+            self, context=replace(self.context, state=state.to_dict()), seen=Seen.of(log)
+        )
 
     def with_forms_of(self, champion: "Ranker | None", failed: Mapping[str, str]) -> "Ranker":
         """With the champion's forms in place of those that `failed`, for which that gives the reason.
@@ -169,10 +193,16 @@ class Ranker(Form):
         if FEATURES_ONLY not in failed:
             return self
         if champion and not champion.refused:
-            return replace(self, refused=None, **{part.name: getattr(champion, part.name) for part in fields(Form)})
+            return replace(
+                self,
+                refused=None,
+                **{part.name: getattr(champion, part.name) for part in fields(Form)},
+            )
         if self.refused:
             return self
-        refused = f"This model's features-only form has never passed the gate. {failed[FEATURES_ONLY]}"
+        refused = (
+            f"This model's features-only form has never passed the gate. {failed[FEATURES_ONLY]}"
+        )
         return replace(self, refused=f"{refused} `ulter promote` allows it all the same.")
 
     def for_engines(self) -> "Ranker":
@@ -180,12 +210,16 @@ class Ranker(Form):
         if self.refused:
             raise DataError(f"{self.refused} A search engine cannot be given the context form.")
         inputs, terms = list(self.inputs), list(self.terms)
-        is_linear = any("slope" in term for term in terms)  # an engine takes weights or steps, and not both
+        is_linear = any(
+            "slope" in term for term in terms
+        )  # an engine takes weights or steps, and not both
         for name, effects in self.effects.items():
             for level, effect in effects.items():
                 inputs.append({"feature": name, "level": level, "view": "member"})
                 weight = Term(slope=effect, centre=0.0, range=[0.0, 1.0], missing=0.0)
-                terms.append(weight if is_linear else Term(edges=[0.5], values=[0.0, effect], missing=0.0))
+                terms.append(
+                    weight if is_linear else Term(edges=[0.5], values=[0.0, effect], missing=0.0)
+                )
         return replace(self, inputs=inputs, terms=terms, effects={}, context=None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -196,7 +230,9 @@ class Ranker(Form):
         require_format(stored, "ulter ranker", FORMAT_VERSION)
         parts = {name: value for name, value in stored.items() if name not in ("format", "version")}
         parts["seen"] = stored["seen"] and Seen(**stored["seen"])
-        parts["fitted_on"] = Seen(**stored["fitted_on"]) if stored.get("fitted_on") else parts["seen"]
+        parts["fitted_on"] = (
+            Seen(**stored["fitted_on"]) if stored.get("fitted_on") else parts["seen"]
+        )
         if stored.get("context"):
             context = dict(stored["context"])
             if stored["version"] == 2:

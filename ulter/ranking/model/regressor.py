@@ -32,7 +32,9 @@ class RegressorRanker:
     seen: Seen
 
     @classmethod
-    def fit(cls, regressor: Regressor, data: Dataset, label: Label, seen: Seen) -> "RegressorRanker":
+    def fit(
+        cls, regressor: Regressor, data: Dataset, label: Label, seen: Seen
+    ) -> "RegressorRanker":
         """A copy of `regressor` learns relevance, centred within each list, from scaled features with no gaps."""
         fitted = deepcopy(regressor)
         fitted.fit(data.X, data.target, sample_weight=data.confidence / data.confidence.mean())

@@ -75,7 +75,10 @@ class PropensitySVMRank(BaseEstimator):
         previous = getattr(self, "coef_", None) if self.warm_start else None
         solution = solve(
             make_shards(
-                X, np.arange(len(clicks)) if rows is None else rows, offsets, weight if rows is None else weight[rows]
+                X,
+                np.arange(len(clicks)) if rows is None else rows,
+                offsets,
+                weight if rows is None else weight[rows],
             ),
             X.shape[1],
             tol=self.tol,
@@ -98,7 +101,11 @@ class PropensitySVMRank(BaseEstimator):
     decision_function = predict
 
     def score(
-        self, X: ArrayLike, y: ArrayLike, qid: ArrayLike | None = None, propensity: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        qid: ArrayLike | None = None,
+        propensity: ArrayLike | None = None,
     ) -> float:
         """Minus the mean rank of the clicked rows, each weighted by 1 / propensity. The best possible is -1.
 
@@ -139,17 +146,25 @@ class PropensitySVMRank(BaseEstimator):
         return tags
 
 
-def _feedback(y: ArrayLike, propensity: ArrayLike | None, rows: int, clip: float) -> tuple[Array, Array]:
+def _feedback(
+    y: ArrayLike, propensity: ArrayLike | None, rows: int, clip: float
+) -> tuple[Array, Array]:
     """Each row's clicks and its propensity, checked. A row with no click gets a propensity of 1."""
     clicks = _column(y, "clicks", rows, float)
     if not (clicks.min() >= 0 and 0 < clicks.sum() < np.inf):
-        raise DataError("clicks must be counts, none negative or missing, and at least one above 0.")
+        raise DataError(
+            "clicks must be counts, none negative or missing, and at least one above 0."
+        )
     if propensity is None:
         return clicks, np.ones(rows)
-    examined = np.where(clicks > 0, np.maximum(_column(propensity, "propensity", rows, float), clip), 1.0)
+    examined = np.where(
+        clicks > 0, np.maximum(_column(propensity, "propensity", rows, float), clip), 1.0
+    )
     unusable = np.count_nonzero(~((examined > 0) & np.isfinite(examined)))
     if unusable:
-        raise DataError(f"propensity must be positive on every clicked row, and is not on {unusable:,}.")
+        raise DataError(
+            f"propensity must be positive on every clicked row, and is not on {unusable:,}."
+        )
     return clicks, examined
 
 

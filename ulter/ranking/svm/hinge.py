@@ -16,7 +16,9 @@ FAST = {"reassoc", "contract", "arcp", "nsz"}
 
 
 @kernel(fastmath=True)
-def _sweep_directly(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
+def _sweep_directly(
+    score: Array, weight: Array, h: float, slope: Array, band: Array
+) -> tuple[float, float]:
     loss, dual = 0.0, 0.0
     per_h = 1.0 / h
     own = min(per_h + 0.5, 1.0)  # the loop also pairs a row with itself
@@ -43,7 +45,9 @@ def _sweep_directly(score: Array, weight: Array, h: float, slope: Array, band: A
 
 
 @kernel()
-def _sweep_sorted(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
+def _sweep_sorted(
+    score: Array, weight: Array, h: float, slope: Array, band: Array
+) -> tuple[float, float]:
     loss, dual, size = 0.0, 0.0, len(score)
     own = min(1.0 / h + 0.5, 1.0)
     for sign in (1.0, -1.0):
@@ -97,7 +101,15 @@ def sweep_lists(
 
 @kernel(fastmath=FAST)
 def dense_pass(
-    X: Array, rows: Array, offsets: Array, stride: int, weight: Array, w: Array, h: float, score: Array, band: Array
+    X: Array,
+    rows: Array,
+    offsets: Array,
+    stride: int,
+    weight: Array,
+    w: Array,
+    h: float,
+    score: Array,
+    band: Array,
 ) -> tuple[float, float, Array]:
     """Scores, loss and gradient in one reading of X: a list is used while it is in the cache."""
     width = len(w)
@@ -110,7 +122,9 @@ def dense_pass(
             for k in range(width):
                 total += x[k] * w[k]
             score[index], slope[index - start] = total, 0.0
-        sums = _sweep(score[start:stop], weight[start:stop], h, slope[: stop - start], band[start:stop])
+        sums = _sweep(
+            score[start:stop], weight[start:stop], h, slope[: stop - start], band[start:stop]
+        )
         loss, dual = loss + sums[0], dual + sums[1]
         for index in range(start, stop):
             x, factor = X[rows[index]], slope[index - start]

@@ -55,7 +55,9 @@ class Shard:
             self.evaluate(w, h, stride)  # a line search went back, or a lost worker was replaced
         assert self._latest is not None
         _, score, band = self._latest
-        first, second, share = hinge.sample_band(self.offsets, stride, score, self.weight, band, h, wanted)
+        first, second, share = hinge.sample_band(
+            self.offsets, stride, score, self.weight, band, h, wanted
+        )
         first, second, width = self.rows[first], self.rows[second], self.X.shape[1]
         if sp.issparse(self.X):
             root = sp.diags(np.sqrt(share)) @ (self.X[first].astype(float) - self.X[second])
@@ -80,7 +82,11 @@ def make_shards(X: Any, rows: Array, offsets: Array, weight: Array) -> list[Shar
     shards = []
     for run in runs_of(lengths, size // count + 1):
         first, last = starts[run.start], starts[run.stop - 1] + lengths[run.stop - 1]
-        mine: Any = slice(first, last) if last - first == lengths[run].sum() else ranges(starts[run], lengths[run])
+        mine: Any = (
+            slice(first, last)
+            if last - first == lengths[run].sum()
+            else ranges(starts[run], lengths[run])
+        )
         shards.append(Shard(X, rows[mine], offsets_of(lengths[run]), weight[mine]))
     return shards
 
@@ -98,4 +104,6 @@ def on_threads(shards: Sequence[Shard], threads: int | None = None) -> Iterator[
     threads = min(threads or numba.config.NUMBA_NUM_THREADS, len(shards))
     with one_blas_thread(), ThreadPoolExecutor(max(threads, 1)) as pool:
         run: Any = pool.map if threads > 1 else map
-        yield lambda function, *arguments: list(run(lambda shard: function(shard, *arguments), shards))
+        yield lambda function, *arguments: list(
+            run(lambda shard: function(shard, *arguments), shards)
+        )

@@ -62,9 +62,13 @@ class _Newton:
 
     def evaluate(self, w: Array, h: float) -> Point:
         answers = self.ask(Shard.evaluate, w, h, self.stride)
-        loss, dual, gradient = (self.stride * np.sum(part, axis=0) for part in zip(*answers, strict=True))
+        loss, dual, gradient = (
+            self.stride * np.sum(part, axis=0) for part in zip(*answers, strict=True)
+        )
         if not np.isfinite(gradient).all():
-            raise DataError("X holds NaN or infinity. Fill those in, or use ulter.train, which does.")
+            raise DataError(
+                "X holds NaN or infinity. Fill those in, or use ulter.train, which does."
+            )
         point = Point(w, h, w @ w / 2 + loss, dual - gradient @ gradient / 2, w + gradient)
         self.passes += 1
         self.bound = max(self.bound, point.dual)
@@ -73,7 +77,9 @@ class _Newton:
         return point
 
     def direction(self, point: Point) -> Array:
-        parts = self.ask(Shard.curvature, point.w, point.h, self.stride, self.pairs // self.shards + 1)
+        parts = self.ask(
+            Shard.curvature, point.w, point.h, self.stride, self.pairs // self.shards + 1
+        )
         width = len(point.w)
         if width > WIDEST_HESSIAN:
             return self._hessian_free(parts, point.gradient)
@@ -89,7 +95,9 @@ class _Newton:
 
     def _hessian_free(self, roots: list[Array], gradient: Array) -> Array:
         squares = (root.multiply(root) if hasattr(root, "multiply") else root**2 for root in roots)
-        unit = (1 + self.stride * sum(np.asarray(square.sum(axis=0)).ravel() for square in squares)) ** -0.5
+        unit = (
+            1 + self.stride * sum(np.asarray(square.sum(axis=0)).ravel() for square in squares)
+        ) ** -0.5
 
         def product(v: Array) -> Array:
             v = unit * v
@@ -159,7 +167,9 @@ def solve(
         lists = sum(len(shard.offsets) for shard in shards)
         if start is None and lists > REHEARSAL_STRIDE * max(10 * width, 500):
             # Most of the way to the answer shows in a sample of the lists.
-            rehearsal = _Newton(ask, len(shards), width, REHEARSAL_STRIDE).run(w, h, max(3 * tol, 3e-3), 8)
+            rehearsal = _Newton(ask, len(shards), width, REHEARSAL_STRIDE).run(
+                w, h, max(3 * tol, 3e-3), 8
+            )
             w, h = rehearsal.w, rehearsal.h
         newton = _Newton(ask, len(shards), width, 1)
         newton.run(w, h, tol, max_iter)

@@ -23,24 +23,42 @@ def parsed(body: bytes, model: type[Parsed]) -> Parsed:
         return model.model_validate(msgspec.json.decode(body))
     except ValidationError as error:
         faults = error.errors(include_input=False)[:5]
-        named = (f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}." for fault in faults)
+        named = (
+            f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}."
+            for fault in faults
+        )
         raise DataError(" ".join(named)) from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise DataError(f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN.") from None
+        raise DataError(
+            f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN."
+        ) from None
 
 
 class Shape:
     """Decodes a request whose results all have exactly these fields."""
 
     def __init__(self, numeric: tuple[str, ...], others: tuple[str, ...]) -> None:
-        self.numeric, self.others, self.pack = numeric, others, struct.Struct(f"{len(numeric)}d").pack
+        self.numeric, self.others, self.pack = (
+            numeric,
+            others,
+            struct.Struct(f"{len(numeric)}d").pack,
+        )
         kinds: list[Any] = [float | None] * len(numeric) + [Any] * len(others)
         names = {f"field{index}": name for index, name in enumerate((*numeric, *others))}
         result: Any = msgspec.defstruct(
-            "Result", list(zip(names, kinds, strict=True)), rename=names, forbid_unknown_fields=True, gc=False
+            "Result",
+            list(zip(names, kinds, strict=True)),
+            rename=names,
+            forbid_unknown_fields=True,
+            gc=False,
         )
-        fields: list[Any] = [("results", list[result]), *((name, Any, None) for name in Search._fields)]
-        self.decode = msgspec.json.Decoder(msgspec.defstruct("Request", fields, forbid_unknown_fields=True)).decode
+        fields: list[Any] = [
+            ("results", list[result]),
+            *((name, Any, None) for name in Search._fields),
+        ]
+        self.decode = msgspec.json.Decoder(
+            msgspec.defstruct("Request", fields, forbid_unknown_fields=True)
+        ).decode
 
     def read(self, body: bytes) -> tuple[Results, Search] | None:
         """None for any other request, which the general way then reads or refuses."""
@@ -55,9 +73,13 @@ class Shape:
             numbers = np.frombuffer(b"".join([self.pack(*row[:width]) for row in rows]))
         except struct.error:  # a null
             numbers = np.array([row[:width] for row in rows], float)
-        others: dict[str, Any] = {name: [row[at] for row in rows] for at, name in enumerate(self.others, width)}
+        others: dict[str, Any] = {
+            name: [row[at] for row in rows] for at, name in enumerate(self.others, width)
+        }
         doc_ids = checked_doc_ids(others["doc_id"])
-        return Results(doc_ids, self.numeric, numbers.reshape(len(rows), width), others), search_of(*ids)
+        return Results(doc_ids, self.numeric, numbers.reshape(len(rows), width), others), search_of(
+            *ids
+        )
 
 
 @lru_cache(maxsize=64)

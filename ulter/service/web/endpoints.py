@@ -46,7 +46,9 @@ async def body_of(request: Request, path: str) -> bytes:
                 break
         else:
             return b"".join(parts)
-    raise Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is larger than the limit of {most:,} bytes.")
+    raise Refused(
+        HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is larger than the limit of {most:,} bytes."
+    )
 
 
 class Service:
@@ -61,9 +63,16 @@ class Service:
         self.metrics.version.set(reranker.version or 0)
 
     def routes(self) -> list[Route]:
-        posts = {"/rerank": self.rerank, "/feedback": self.feedback, "/invocations": self.invocations}
+        posts = {
+            "/rerank": self.rerank,
+            "/feedback": self.feedback,
+            "/invocations": self.invocations,
+        }
         return [
-            *(Route(path, self._guarded(path, endpoint), methods=["POST"]) for path, endpoint in posts.items()),
+            *(
+                Route(path, self._guarded(path, endpoint), methods=["POST"])
+                for path, endpoint in posts.items()
+            ),
             Route("/metrics", self._guarded("/metrics", self.prometheus)),
             *(Route(path, self.health) for path in ("/health", "/ping")),
             Route("/ready", self.ready),
@@ -72,7 +81,10 @@ class Service:
         ]
 
     def _guarded(self, path: str, endpoint: Endpoint) -> Endpoint:
-        seconds, succeeded = self.metrics.seconds.labels(path), self.metrics.requests.labels(path, "200")
+        seconds, succeeded = (
+            self.metrics.seconds.labels(path),
+            self.metrics.requests.labels(path, "200"),
+        )
 
         async def guarded(request: Request) -> Response:
             began = time.perf_counter()
@@ -82,8 +94,14 @@ class Service:
             except (Refused, DataError, ClientDisconnect) as error:
                 status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
                 self.metrics.requests.labels(path, str(status.value)).inc()
-                message = str(error).encode(errors="backslashreplace").decode()  # it may quote half a character
-                as_mlflow = {"error_code": status.name, "message": message} if path == "/invocations" else {}
+                message = (
+                    str(error).encode(errors="backslashreplace").decode()
+                )  # it may quote half a character
+                as_mlflow = (
+                    {"error_code": status.name, "message": message}
+                    if path == "/invocations"
+                    else {}
+                )
                 return answer({"error": message} | as_mlflow, status)
             except Exception:
                 self.metrics.requests.labels(path, "500").inc()
@@ -96,10 +114,18 @@ class Service:
 
     def _admit(self, request: Request) -> None:
         if self._authorization:
-            if not hmac.compare_digest(request.headers.get("authorization", "").encode("latin-1"), self._authorization):
-                raise Refused(HTTPStatus.UNAUTHORIZED, "Authorization must be Bearer and the service's token.")
-        elif "origin" in request.headers:  # or any page open on this machine could write to the record
-            raise Refused(HTTPStatus.FORBIDDEN, "Origin: a web page may not call a service that has no token.")
+            if not hmac.compare_digest(
+                request.headers.get("authorization", "").encode("latin-1"), self._authorization
+            ):
+                raise Refused(
+                    HTTPStatus.UNAUTHORIZED, "Authorization must be Bearer and the service's token."
+                )
+        elif (
+            "origin" in request.headers
+        ):  # or any page open on this machine could write to the record
+            raise Refused(
+                HTTPStatus.FORBIDDEN, "Origin: a web page may not call a service that has no token."
+            )
 
     async def rerank(self, request: Request) -> Response:
         results, search = self._decoder.read(await body_of(request, "/rerank"))
@@ -114,16 +140,23 @@ class Service:
         if not (doc_id := checked_id(given.doc_id, "doc_id")):
             raise DataError("doc_id is missing or empty.")
         if self.recorder:
-            self.recorder.add_event(Event(impression_id, time.time_ns() // 1000, doc_id, given.type, given.value))
+            self.recorder.add_event(
+                Event(impression_id, time.time_ns() // 1000, doc_id, given.type, given.value)
+            )
         return answer({"recorded": self.recorder is not None})
 
     async def invocations(self, request: Request) -> Response:
-        model, kind = self.reranker.model, request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        model, kind = (
+            self.reranker.model,
+            request.headers.get("content-type", "").partition(";")[0].strip().lower(),
+        )
         if model is None:
             raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, "There is no champion yet.")
         if kind not in invocations.CONTENT_TYPES:
             allowed = ", ".join(invocations.CONTENT_TYPES)
-            raise Refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, f"Content-Type must be one of {allowed}.")
+            raise Refused(
+                HTTPStatus.UNSUPPORTED_MEDIA_TYPE, f"Content-Type must be one of {allowed}."
+            )
         body = await body_of(request, "/invocations")
 
         def score() -> list[float]:
@@ -133,7 +166,9 @@ class Service:
             except UNSCORABLE as error:
                 raise DataError(str(error)) from error
 
-        return answer({"predictions": await asyncio.to_thread(score)})  # it may be large, and pages must not wait
+        return answer(
+            {"predictions": await asyncio.to_thread(score)}
+        )  # it may be large, and pages must not wait
 
     async def prometheus(self, _: Request) -> Response:
         return Response(self.metrics.text(), media_type=CONTENT_TYPE_LATEST)
@@ -144,6 +179,8 @@ class Service:
 
     async def ready(self, request: Request) -> Response:
         """The supervisor adds a `generation`, to learn when a new lineup has been taken up."""
-        is_ready = request.query_params.get("generation", str(self.generation)) == str(self.generation)
+        is_ready = request.query_params.get("generation", str(self.generation)) == str(
+            self.generation
+        )
         status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
         return answer({"ready": is_ready, "version": self.reranker.version}, status)

@@ -23,7 +23,9 @@ def frame_of(body: bytes, content_type: str, categorical: Sequence[str]) -> pd.D
         if content_type == "text/csv":
             texts = {*map(normalise, categorical), "doc_id", "query_id", "impression_id"}
             header = pd.read_csv(io.BytesIO(body), nrows=0).columns
-            return pd.read_csv(io.BytesIO(body), dtype={name: str for name in header if normalise(name) in texts})
+            return pd.read_csv(
+                io.BytesIO(body), dtype={name: str for name in header if normalise(name) in texts}
+            )
         return pd.read_parquet(io.BytesIO(body))
     except (*UNSCORABLE, OSError, pa.ArrowException) as error:
         raise DataError(f"The body cannot be read as {content_type}: {str(error)[:300]}") from None
@@ -36,5 +38,7 @@ def _from_json(body: Any) -> pd.DataFrame:
     rows = body[keys[0]]
     if keys == ["dataframe_split"]:
         return pd.DataFrame(rows["data"], columns=rows["columns"])
-    is_one_row = isinstance(rows, dict) and not any(isinstance(cell, list) for cell in rows.values())
+    is_one_row = isinstance(rows, dict) and not any(
+        isinstance(cell, list) for cell in rows.values()
+    )
     return pd.DataFrame([rows] if is_one_row else rows)

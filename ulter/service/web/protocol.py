@@ -25,7 +25,9 @@ class TimedProtocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        if self.cycle and not self.cycle.response_complete:  # a refusal may be sent before the body ends
+        if (
+            self.cycle and not self.cycle.response_complete
+        ):  # a refusal may be sent before the body ends
             self._request_due = math.inf
 
     def on_response_complete(self) -> None:
@@ -37,4 +39,6 @@ class TimedProtocol(HttpToolsProtocol):
         if remaining <= 0:
             self.transport.close()
         else:
-            self._request_timer = self.loop.call_later(min(remaining, REQUEST_SECONDS), self._close_if_overdue)
+            self._request_timer = self.loop.call_later(
+                min(remaining, REQUEST_SECONDS), self._close_if_overdue
+            )

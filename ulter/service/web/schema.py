@@ -22,8 +22,12 @@ class Body(BaseModel):
 
 
 class RerankRequest(Body):
-    impression_id: Id = Field(description="New for each page, and the same for a retry.", examples=["r1"])
-    query_id: MaybeId = Field(None, description="The same for repeats of a query.", examples=["lamp"])
+    impression_id: Id = Field(
+        description="New for each page, and the same for a retry.", examples=["r1"]
+    )
+    query_id: MaybeId = Field(
+        None, description="The same for repeats of a query.", examples=["lamp"]
+    )
     user_id: MaybeId = Field(None, description="Who will see the page.")
     device: SkipValidation[str | None] = Field(None, description="The layout, such as phone.")
     results: list[SkipValidation[dict[str, Any]]] = Field(
@@ -41,14 +45,20 @@ class Placing(Body):
 
 class RerankAnswer(Body):
     version: int | None = Field(description="The champion's; null if there is none.")
-    results: list[Placing] = Field(description="The page: doc_id, position from 1, and score, or null if not reranked.")
+    results: list[Placing] = Field(
+        description="The page: doc_id, position from 1, and score, or null if not reranked."
+    )
 
 
 class FeedbackRequest(Body):
     impression_id: Id = Field(description="As sent to /rerank.", examples=["r1"])
     doc_id: Id = Field(description="The result.", examples=["a"])
-    type: Literal["click", "conversion"] = Field(description="click or conversion.", examples=["click"])
-    value: Annotated[float, Field(ge=0, le=LARGEST_VALUE)] | None = Field(None, description="A conversion's worth.")
+    type: Literal["click", "conversion"] = Field(
+        description="click or conversion.", examples=["click"]
+    )
+    value: Annotated[float, Field(ge=0, le=LARGEST_VALUE)] | None = Field(
+        None, description="A conversion's worth."
+    )
 
     @model_validator(mode="after")
     def _only_conversions_have_values(self) -> Self:
@@ -74,9 +84,14 @@ def example_request(model: object) -> dict[str, object]:
     """A whole /rerank request that this model can score. Its values are made up, as the page needs no token."""
     categories = getattr(model, "categorical", None) or ()
     sent_elsewhere = (FIRST_STAGE, "doc_id", *RerankRequest.model_fields)
-    features = [name for name in getattr(model, "features", None) or () if normalise(name) not in sent_elsewhere]
+    features = [
+        name
+        for name in getattr(model, "features", None) or ()
+        if normalise(name) not in sent_elsewhere
+    ]
     results = [
-        {"doc_id": doc_id} | {name: "example" if name in categories else number for name in features}
+        {"doc_id": doc_id}
+        | {name: "example" if name in categories else number for name in features}
         for doc_id, number in (("a", 1.0), ("b", 0.0))
     ]
     return {"impression_id": "r1", "query_id": "lamp", "results": results}
@@ -94,10 +109,16 @@ def openapi(champion: object = None) -> dict[str, Any]:
         return {method: {"summary": summary, "responses": {"200": {"description": "Done."}}}}
 
     paths = post("/rerank", "Order a page", RerankRequest, RerankAnswer)
-    paths["/rerank"]["post"]["requestBody"]["content"]["application/json"]["example"] = example_request(champion)
-    paths |= post("/feedback", "Report a click or a conversion, however late", FeedbackRequest, FeedbackAnswer)
+    paths["/rerank"]["post"]["requestBody"]["content"]["application/json"]["example"] = (
+        example_request(champion)
+    )
+    paths |= post(
+        "/feedback", "Report a click or a conversion, however late", FeedbackRequest, FeedbackAnswer
+    )
     paths |= {
-        "/invocations": plain("post", "Score rows, as MLflow's scoring server does. Nothing is recorded"),
+        "/invocations": plain(
+            "post", "Score rows, as MLflow's scoring server does. Nothing is recorded"
+        ),
         "/health": plain("get", "Whether the process is alive, and whether it is recording"),
         "/ready": plain("get", "Whether it can take traffic, and with which version"),
         "/metrics": plain("get", "Prometheus metrics"),
@@ -111,7 +132,10 @@ def openapi(champion: object = None) -> dict[str, Any]:
         "info": {"title": "ulter", "version": ulter.__version__},
         "paths": paths,
         "security": [{}, {"token": []}],
-        "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
     }
 
 

@@ -34,7 +34,11 @@ class Plan(NamedTuple):
 def application() -> Starlette:
     logging.basicConfig(format="ulter: %(message)s")
     plan = Plan(*json.loads(os.environ[PLAN_VARIABLE]))
-    workspace, settings, path = Workspace(Path(plan.workspace)), ServingSettings(**plan.serving), Path(plan.lineup)
+    workspace, settings, path = (
+        Workspace(Path(plan.workspace)),
+        ServingSettings(**plan.serving),
+        Path(plan.lineup),
+    )
     service = Service(os.environ.get(TOKEN_VARIABLE, ""))
 
     def load() -> None:

@@ -10,14 +10,60 @@ from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.values import Text
 
-NAMING_COLUMN = re.compile(r"(event|action|interaction|activity|behaviou?r)[_.-]?(name|type|kind|action)?")
+NAMING_COLUMN = re.compile(
+    r"(event|action|interaction|activity|behaviou?r)[_.-]?(name|type|kind|action)?"
+)
 # Words in the names that sites give to their events. They only ever lead to a refusal, or to a column
 # being read as names; what counts as a click is up to `click_actions` alone.
-CLICK_WORDS = {"click", "clicked", "tap", "tapped", "select", "selected", "open", "opened", "press", "touch"}
+CLICK_WORDS = {
+    "click",
+    "clicked",
+    "tap",
+    "tapped",
+    "select",
+    "selected",
+    "open",
+    "opened",
+    "press",
+    "touch",
+}
 OTHER_WORDS = {
-    *("view", "viewed", "pageview", "impression", "seen", "shown", "hover", "mouseover", "scroll", "dismiss"),
-    *("add", "added", "remove", "removed", "cart", "addtocart", "basket", "wishlist", "like", "share", "bookmark"),
-    *("purchase", "purchased", "buy", "order", "checkout", "transaction", "conversion", "booking", "refund"),
+    *(
+        "view",
+        "viewed",
+        "pageview",
+        "impression",
+        "seen",
+        "shown",
+        "hover",
+        "mouseover",
+        "scroll",
+        "dismiss",
+    ),
+    *(
+        "add",
+        "added",
+        "remove",
+        "removed",
+        "cart",
+        "addtocart",
+        "basket",
+        "wishlist",
+        "like",
+        "share",
+        "bookmark",
+    ),
+    *(
+        "purchase",
+        "purchased",
+        "buy",
+        "order",
+        "checkout",
+        "transaction",
+        "conversion",
+        "booking",
+        "refund",
+    ),
 }
 MOST_NAMES = 100  # a column with more values holds ids or free text
 
@@ -36,7 +82,9 @@ def event_names(batch: Batch, options: ReadOptions, *, has_flags: bool) -> Text 
     }
     named = [name for name in columns if NAMING_COLUMN.fullmatch(normalise(name))]
     named.sort(key=lambda name: normalise(name) != "action")
-    few_valued = [name for name in columns if name not in named and len(columns[name].distinct) <= MOST_NAMES]
+    few_valued = [
+        name for name in columns if name not in named and len(columns[name].distinct) <= MOST_NAMES
+    ]
     seen = {name: columns[name].distinct.to_pylist() for name in [*named, *few_valued]}
 
     for name in [*named, *few_valued]:
@@ -69,12 +117,16 @@ def _look_like_events(names: Iterable[str], options: ReadOptions) -> bool:
     return 2 * sum(known) > len(known)
 
 
-def _refuse_if_all_could_be_clicks(batch: Batch, column: str, names: list[str], options: ReadOptions) -> None:
+def _refuse_if_all_could_be_clicks(
+    batch: Batch, column: str, names: list[str], options: ReadOptions
+) -> None:
     """A column such as `input`, of click and tap, holds the word without naming kinds of event."""
     if tuple(options.click_actions) != DEFAULT_CLICK_ACTIONS:
         return  # the user has said which of its values count
     listed = set(map(normalise, [*options.click_actions, *options.conversion_actions]))
-    if doubtful := [name for name in names if normalise(name) not in listed and not _words(name) & OTHER_WORDS]:
+    if doubtful := [
+        name for name in names if normalise(name) not in listed and not _words(name) & OTHER_WORDS
+    ]:
         raise DataError(
             f"{batch.source}: {column} holds click, and also {', '.join(map(repr, sorted(doubtful)[:12]))}. If those "
             "are clicks too, list them in click_actions or remove the column. If not, call the column `action`."

@@ -16,7 +16,11 @@ from ulter.sources.tables.feature_columns import matches
 
 NOT_SET = ("(not set)", "", None)
 TYPED = ("string_value", "int_value", "double_value", "float_value")
-BATCH_ORDER = ("batch_page_id", "batch_ordering_id", "batch_event_index")  # of the events that share a timestamp
+BATCH_ORDER = (
+    "batch_page_id",
+    "batch_ordering_id",
+    "batch_event_index",
+)  # of the events that share a timestamp
 
 
 def _given(value: Any) -> Any:
@@ -26,7 +30,8 @@ def _given(value: Any) -> Any:
 def _parameters(listed: Any) -> Record:
     typed = {normalise(entry["key"]): entry.get("value") or {} for entry in listed or ()}
     return {
-        name: next((own[kind] for kind in TYPED if own.get(kind) not in NOT_SET), None) for name, own in typed.items()
+        name: next((own[kind] for kind in TYPED if own.get(kind) not in NOT_SET), None)
+        for name, own in typed.items()
     }
 
 
@@ -39,19 +44,32 @@ def _origin(record: Record, parameters: Record) -> Origin:
     return Origin(user, visitor, sequence=SEPARATOR.join(f"{counter:020}" for counter in counters))
 
 
-def _by_list(record: Record, parameters: Record, options: ReadOptions) -> dict[tuple[str | None, Origin], list[Record]]:
+def _by_list(
+    record: Record, parameters: Record, options: ReadOptions
+) -> dict[tuple[str | None, Origin], list[Record]]:
     """The items, by their request's id and origin. GA4 has no id for a showing, but a team may send its own."""
     shared, id_field = _origin(record, parameters), options.their_name("impression_id")
     items: dict[tuple[str | None, str | None, str | None], list[Record]] = {}
     for item in record["items"]:
-        own_id = parameters.get(id_field) or _parameters(item.get("item_params")).get(id_field) or item.get(id_field)
+        own_id = (
+            parameters.get(id_field)
+            or _parameters(item.get("item_params")).get(id_field)
+            or item.get(id_field)
+        )
         list_id = _given(item.get("item_list_id")) or parameters.get("item_list_id")
         list_name = _given(item.get("item_list_name")) or parameters.get("item_list_name")
-        key = (as_text(own_id), None, None) if own_id else (None, as_text(list_id), as_text(list_name))
+        key = (
+            (as_text(own_id), None, None)
+            if own_id
+            else (None, as_text(list_id), as_text(list_name))
+        )
         items.setdefault(key, []).append(item)
     person = opaque(shared.visitor or shared.user)
     return {
-        (own_id or person, shared._replace(list_id=list_id, list_name=list_name, by_person=not own_id)): own
+        (
+            own_id or person,
+            shared._replace(list_id=list_id, list_name=list_name, by_person=not own_id),
+        ): own
         for (own_id, list_id, list_name), own in items.items()
     }
 
@@ -62,7 +80,11 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     if not record.get("items"):
         yield None
         return
-    action = "click" if name == "select_item" and tuple(options.click_actions) == DEFAULT_CLICK_ACTIONS else name
+    action = (
+        "click"
+        if name == "select_item" and tuple(options.click_actions) == DEFAULT_CLICK_ACTIONS
+        else name
+    )
     is_click = normalise(action) in map(normalise, options.click_actions)
     for (identity, origin), items in _by_list(record, parameters, options).items():
         if name == "view_item_list":
@@ -108,17 +130,32 @@ def _request(
     given = [index for index in indexes if index is not None]
     if given:  # a tile with no index among those with one is a banner or the like
         items = [item for item, index in zip(items, indexes, strict=True) if index is not None]
-    named = [name for name in items[0] if name != "item_params" and matches(name, options.feature_columns)]
-    rows = [{name: _given(item.get(name)) for name in named} | _parameters(item.get("item_params")) for item in items]
-    results = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+    named = [
+        name
+        for name in items[0]
+        if name != "item_params" and matches(name, options.feature_columns)
+    ]
+    rows = [
+        {name: _given(item.get(name)) for name in named} | _parameters(item.get("item_params"))
+        for item in items
+    ]
+    results = {
+        name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}
+    }
     columns = {name: as_text(value) for name, value in parameters.items()}
     columns["query_id"] = columns.get("query_id") or columns.get("search_term")
     columns["user_id"] = origin.user
-    columns["device"] = columns.get("device") or as_text((record.get("device") or {}).get("category"))
+    columns["device"] = columns.get("device") or as_text(
+        (record.get("device") or {}).get("category")
+    )
     positions, skipped = given or range(1, len(items) + 1), min(given, default=1) - 1
     results["doc_id"] = list(map(_doc, items))
     time = as_text(record["event_timestamp"])
-    return Request(identity, time, columns, results, {}, positions, skipped, bool(given), not given, origin)
+    return Request(
+        identity, time, columns, results, {}, positions, skipped, bool(given), not given, origin
+    )
 
 
-GA4 = EventFormat("a GA4 event", _events, "a view_item_list with items", Client(sends_on_scroll=True))
+GA4 = EventFormat(
+    "a GA4 event", _events, "a view_item_list with items", Client(sends_on_scroll=True)
+)

@@ -45,12 +45,18 @@ def gather(events: Path, client: Client, folder: Path) -> Counter[str]:
     aside: Counter[str] = Counter()
     rows: Rows = {name: [] for name in TABLES}
     with ExitStack() as files:
-        writers = {name: files.enter_context(pq.ParquetWriter(folder / name, TABLES[name])) for name in TABLES}
+        writers = {
+            name: files.enter_context(pq.ParquetWriter(folder / name, TABLES[name]))
+            for name in TABLES
+        }
         for _, group in groupby(_entries(events), key=lambda entry: entry.id):
             entries = list(group)
             showings = put_together(entries, client, aside)
             _add_showings(showings, rows)
-            rows["targets"] += [(action.number, own.first.number) for action, own in find_showings(entries, showings)]
+            rows["targets"] += [
+                (action.number, own.first.number)
+                for action, own in find_showings(entries, showings)
+            ]
             if sum(map(len, rows.values())) >= BATCH_ROWS:
                 _flush(rows, writers)
         _flush(rows, writers)
@@ -75,7 +81,16 @@ def _add_showings(showings: list[Showing], rows: Rows) -> None:
             suffix += f"#{suffixes[suffix]}"
         size, views = len(showing.slots), len(showing.parts)
         rows["showings"].append(
-            (first.number, first.id, first.time, showing.skipped, showing.broken, size, views, suffix)
+            (
+                first.number,
+                first.id,
+                first.time,
+                showing.skipped,
+                showing.broken,
+                size,
+                views,
+                suffix,
+            )
         )
         for view, moved, overlap in showing.parts:
             if moved or view is not first:
@@ -86,5 +101,7 @@ def _add_showings(showings: list[Showing], rows: Rows) -> None:
 def _flush(rows: Rows, writers: dict[str, pq.ParquetWriter]) -> None:
     for name, held in rows.items():
         if held:
-            writers[name].write_table(pa.table(list(map(list, zip(*held, strict=True))), schema=TABLES[name]))
+            writers[name].write_table(
+                pa.table(list(map(list, zip(*held, strict=True))), schema=TABLES[name])
+            )
             held.clear()

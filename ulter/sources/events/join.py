@@ -35,7 +35,9 @@ PART = 2**32  # a request's or an action's number is its part times this, plus i
 class Join:
     """`parts` are the staged folders, each with the name of the file that it came from."""
 
-    def __init__(self, parts: Sequence[tuple[str, Path]], options: ReadOptions, scratch: Path) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[str, Path]], options: ReadOptions, scratch: Path
+    ) -> None:
         self.files, self.options = [name for name, _ in parts], options
         self.scratch = scratch
         self.aside: Counter[str] = Counter()
@@ -64,12 +66,17 @@ class Join:
         return position_bases(lows, self.options.position_base)
 
     def action_names(self) -> Counter[str]:
-        return Counter(dict(self._run("SELECT name, count(*) FROM staged_actions GROUP BY name ORDER BY name")))
+        return Counter(
+            dict(self._run("SELECT name, count(*) FROM staged_actions GROUP BY name ORDER BY name"))
+        )
 
     def label_actions(self, sighting: str | None) -> None:
         """`sighting` is the action that says that a result was on the page."""
         names = list(self.action_names())
-        for label, wanted in (("click", self.options.click_actions), ("conversion", self.options.conversion_actions)):
+        for label, wanted in (
+            ("click", self.options.click_actions),
+            ("conversion", self.options.conversion_actions),
+        ):
             wanted = [name for name in map(normalise, wanted) if name != sighting]
             self._set(label, [name for name in names if normalise(name) in wanted])
         self._set("seen", [name for name in names if normalise(name) == sighting])
@@ -82,7 +89,9 @@ class Join:
     def settle_requests(self, client: Client) -> None:
         """A view that has its id to itself, and knows its positions, is a showing. The others are put together."""
         self._set_by_part(
-            "base", self._bases("SELECT part, min(position) FROM staged_shown WHERE numbered GROUP BY 1"), 1
+            "base",
+            self._bases("SELECT part, min(position) FROM staged_shown WHERE numbered GROUP BY 1"),
+            1,
         )
         self._run("""
             CREATE TABLE unsettled AS
@@ -153,7 +162,9 @@ class Join:
 
     def drop_lucene_numbers(self, has_features: bool, name: str) -> None:
         """Without `object_id_field`, OpenSearch's plugin logs Lucene's own numbers as hits, which name no result."""
-        if self._run("SELECT 1 FROM shown WHERE NOT regexp_full_match(coalesce(doc, ''), '[0-9]+') LIMIT 1"):
+        if self._run(
+            "SELECT 1 FROM shown WHERE NOT regexp_full_match(coalesce(doc, ''), '[0-9]+') LIMIT 1"
+        ):
             return
         self.match()
         ((named, events, sightings),) = self._run("""
@@ -207,7 +218,10 @@ class Join:
             FROM actions LEFT JOIN once USING (number) WHERE latest NOT NULL GROUP BY part"""):
             lead_of_zero[self.files[part]] += lead
         declared = {file: declared_base(file, self.options.position_base) for file in lead_of_zero}
-        bases = {file: int(lead_of_zero[file] <= 0) if base is None else base for file, base in declared.items()}
+        bases = {
+            file: int(lead_of_zero[file] <= 0) if base is None else base
+            for file, base in declared.items()
+        }
         self._set_by_part("ordinal_base", bases, 1)
 
     def place_actions(self) -> None:
@@ -239,7 +253,11 @@ class Join:
 
         The person is known by their user id or by their browser's, so that signing in to pay loses nothing.
         """
-        unmapped = [str(theirs).lower() for theirs, ours in self.options.values.get("user_id", {}).items() if not ours]
+        unmapped = [
+            str(theirs).lower()
+            for theirs, ours in self.options.values.get("user_id", {}).items()
+            if not ours
+        ]
         self._set("unknown_users", ["", *SHARED_NAMES, *unmapped])
         self._run(f"""
             CREATE TABLE credited AS
@@ -291,11 +309,17 @@ class Join:
             FROM valued a LEFT JOIN placed ON action = a.number
             LEFT JOIN requests r ON r.number = coalesce(request, latest)
             GROUP BY ALL""")
-        for reason, events, distinct in self._run("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"):
+        for reason, events, distinct in self._run(
+            "SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"
+        ):
             self.aside[reason or reasons.REPEATED] += events if reason else events - distinct
-        ((lost_values,),) = self._run("SELECT count(*) FROM fates WHERE conversion AND lost_value AND reason IS NULL")
+        ((lost_values,),) = self._run(
+            "SELECT count(*) FROM fates WHERE conversion AND lost_value AND reason IS NULL"
+        )
         self.aside[reasons.OTHER_CURRENCY] += lost_values
-        for broken, count in self._run("SELECT broken, sum(views) FROM requests WHERE broken OR size = 0 GROUP BY 1"):
+        for broken, count in self._run(
+            "SELECT broken, sum(views) FROM requests WHERE broken OR size = 0 GROUP BY 1"
+        ):
             self.aside[reasons.CONTRADICTORY if broken else reasons.NO_RESULTS] += count
 
     def outcomes(self) -> list[str]:

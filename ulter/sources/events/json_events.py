@@ -11,14 +11,29 @@ import pyarrow.parquet
 from pydantic_core import from_json
 
 from ulter.errors import DataError, SettingsError
-from ulter.sources.schema import MAX_COUNT, MAX_JSON_DEPTH, MAX_LINE_BYTES, ReadOptions, composed, normalise
+from ulter.sources.schema import (
+    MAX_COUNT,
+    MAX_JSON_DEPTH,
+    MAX_LINE_BYTES,
+    ReadOptions,
+    composed,
+    normalise,
+)
 from ulter.sources.source import Source, empty_file, long_line, reading, wrong_encoding
 from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.values import level_name, list_category
 
 Record = dict[str, Any]  # a JSON object as someone else wrote it: nothing of its shape is sure
 # What Python raises when a record's parts have other types than its format says.
-MISSHAPEN = (SettingsError, LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+MISSHAPEN = (
+    SettingsError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ValueError,
+    OverflowError,
+    RecursionError,
+)
 PARQUET_ROWS = 2000  # as Python objects at once
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')  # brackets within one do not nest
 
@@ -26,7 +41,9 @@ STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')  # brackets within one do not n
 def records(source: Source, encoding: str) -> Iterator[tuple[int, Record]]:
     """Each object, with its line; in an array, with its number."""
     if source.path is None:
-        raise DataError(f"{source.name}: events are read from JSON or Parquet files, not from a data frame.")
+        raise DataError(
+            f"{source.name}: events are read from JSON or Parquet files, not from a data frame."
+        )
     if source.ending in (".parquet", ".pq"):
         with reading(source, encoding):
             batches = pyarrow.parquet.ParquetFile(source.path).iter_batches(PARQUET_ROWS)
@@ -58,13 +75,17 @@ def _parse(source: Source, line: int, text: str) -> Any:
         for bracket in re.finditer(r"[\[\]{}]", STRING.sub("", text)):
             depth += 1 if bracket[0] in "[{" else -1
             if depth > MAX_JSON_DEPTH:
-                raise DataError(f"{source.name}: line {line} nests deeper than the limit of {MAX_JSON_DEPTH}.")
+                raise DataError(
+                    f"{source.name}: line {line} nests deeper than the limit of {MAX_JSON_DEPTH}."
+                )
     try:
         return from_json(text, cache_strings=False)  # three times as fast as the standard library
     except ValueError:
         pass
     try:
-        return json.loads(text)  # it takes half an emoji, which a search box can send, and says where a fault is
+        return json.loads(
+            text
+        )  # it takes half an emoji, which a search box can send, and says where a fault is
     except ValueError as error:
         place = line + text.rstrip().count("\n", 0, getattr(error, "pos", 0))
         raise DataError(
@@ -107,7 +128,9 @@ def is_wanted(record: Record, options: ReadOptions, *, required: bool) -> bool:
             value = value.get(step) if isinstance(value, dict) else None
         if isinstance(value, dict):  # GA4 gives each value a field for its type
             value = next((own for own in value.values() if own is not None), None)
-        if (value is not None or required) and level_name(as_text(value) or "") not in map(as_text, wanted):
+        if (value is not None or required) and level_name(as_text(value) or "") not in map(
+            as_text, wanted
+        ):
             return False
     return True
 

@@ -23,7 +23,9 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
         yield Action(request, time, name, item, _position(record), origin=_origin(record))
     elif kind in ("item", "metadata"):  # the second is its older name
         yield Update(
-            as_text(record["item"]) or "", as_text(record["timestamp"]), single_values(_fields(record), options)
+            as_text(record["item"]) or "",
+            as_text(record["timestamp"]),
+            single_values(_fields(record), options),
         )
     else:
         raise ValueError(f"there is no kind of event called {kind!r}")
@@ -49,7 +51,10 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     given = [position for item in items if (position := _position(item)) is not None]
     if 0 < len(given) < len(items):
         raise ValueError("some of its items have a position, and some have none")
-    rows = [single_values({"relevancy": item.get("relevancy")} | _fields(item), options) for item in items]
+    rows = [
+        single_values({"relevancy": item.get("relevancy")} | _fields(item), options)
+        for item in items
+    ]
     names = {name for row in rows for name, value in row.items() if value is not None}
     fields = {name: [row.get(name) for row in rows] for name in names}
     results = {"doc_id": [as_text(item["id"]) for item in items]}
@@ -57,7 +62,9 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     for rank in {"original_position", options.columns.get("first_stage_position")} & names:
         results[str(rank)] = fields.pop(str(rank))
     features = {name: column for name, column in fields.items() if normalise(name) not in RESERVED}
-    columns = {normalise(name): value for name, value in single_values(_fields(record), options).items()}
+    columns = {
+        normalise(name): value for name, value in single_values(_fields(record), options).items()
+    }
     user = as_text(record.get("user")) or columns.get("user_id")
     columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": user}
     positions = given or range(1, len(items) + 1)

@@ -3,10 +3,21 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 
-from ulter.sources.events.showings import AT_ONCE, LOOK_BACK, MINUTE, SECOND, Entry, Part, Showing, agree
+from ulter.sources.events.showings import (
+    AT_ONCE,
+    LOOK_BACK,
+    MINUTE,
+    SECOND,
+    Entry,
+    Part,
+    Showing,
+    agree,
+)
 
 NEXT_PAGE = 5 * MINUTE  # the longest that a person is taken to stay on a page before the next
-LATE_END = 2 * SECOND  # so soon after a full part, a short one is more likely its end than a new search
+LATE_END = (
+    2 * SECOND
+)  # so soon after a full part, a short one is more likely its end than a new search
 MOST_ORDERS = 120  # every order of a page in five parts
 
 Starts = dict[tuple[str, ...], int]  # by a view's results, how many results came before them
@@ -30,7 +41,9 @@ def place(entries: Sequence[Entry], part_size: int | None) -> tuple[list[Showing
         if page:
             pages.append(page)
         elif is_known and len(views) > 1:  # the clicks say that these are no parts of one page
-            pages += [_by_known_starts([view], starts, part_size) or _page([view], 0) for view in views]
+            pages += [
+                _by_known_starts([view], starts, part_size) or _page([view], 0) for view in views
+            ]
         else:
             ordered = next(_orders(views, part_size))
             is_next = not is_known and bool(pages) and _is_next_page(views, pages[-1])
@@ -40,7 +53,9 @@ def place(entries: Sequence[Entry], part_size: int | None) -> tuple[list[Showing
     return pages, repeats
 
 
-def _sent_together(entries: Sequence[Entry], part_size: int | None) -> tuple[list[list[Entry]], int]:
+def _sent_together(
+    entries: Sequence[Entry], part_size: int | None
+) -> tuple[list[list[Entry]], int]:
     """The views in groups that may each be one page, and how many copies were left out of those."""
     groups: list[list[Entry]] = []
     latest: list[Entry] = []
@@ -82,7 +97,9 @@ def _starts_by_clicks(entries: Sequence[Entry]) -> Starts:
         if entry.is_view:
             views.append(entry)
         elif entry.click and entry.ordinal and entry.doc:
-            view = next((view for view in reversed(views[-LOOK_BACK:]) if entry.doc in view.docs), None)
+            view = next(
+                (view for view in reversed(views[-LOOK_BACK:]) if entry.doc in view.docs), None
+            )
             if view and view.unplaced and view.docs.count(entry.doc) == 1:
                 starts.setdefault(tuple(view.docs), entry.ordinal - 1 - view.docs.index(entry.doc))
     return starts

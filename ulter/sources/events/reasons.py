@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 from ulter.errors import DataError
 from ulter.sources.accounting import Accounting
-from ulter.sources.schema import DEFAULT_CLICK_ACTIONS, DEFAULT_CONVERSION_ACTIONS, FILTERED, ReadOptions, normalise
+from ulter.sources.schema import (
+    DEFAULT_CLICK_ACTIONS,
+    DEFAULT_CONVERSION_ACTIONS,
+    FILTERED,
+    ReadOptions,
+    normalise,
+)
 
 REPEATED = "repeats of another event"
 OTHER = "other kinds of event"
@@ -40,9 +46,14 @@ def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> No
         refuse("click_actions", options.click_actions)
     excused = {*present, *DEFAULT_CLICK_ACTIONS, *DEFAULT_CONVERSION_ACTIONS}
     for setting in ("click_actions", "conversion_actions"):
-        refuse(setting, [action for action in getattr(options, setting) if normalise(action) not in excused])
+        refuse(
+            setting,
+            [action for action in getattr(options, setting) if normalise(action) not in excused],
+        )
 
 
 def accounting_of(read: int, aside: Counter[str], options: ReadOptions) -> Accounting:
-    harmless = (*HARMLESS, FILTERED, NO_REQUEST) if options.where else HARMLESS  # its request may have been left out
+    harmless = (
+        (*HARMLESS, FILTERED, NO_REQUEST) if options.where else HARMLESS
+    )  # its request may have been left out
     return Accounting(read, dict(sorted((+aside).items())), "events", harmless=harmless)

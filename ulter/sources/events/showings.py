@@ -9,7 +9,9 @@ from ulter.sources.events.staging import SEPARATOR
 SECOND = 1_000_000
 MINUTE = 60 * SECOND
 VISIT = 30 * MINUTE  # analytics tools end a session after so long a pause
-AT_ONCE = SECOND // 2  # a client sends the parts of a page in one loop, but each is a request of its own
+AT_ONCE = (
+    SECOND // 2
+)  # a client sends the parts of a page in one loop, but each is a request of its own
 LOOK_BACK = 50  # views or lists; it bounds the work on a robot's events
 
 
@@ -70,7 +72,9 @@ class Showing:
     parts: list[Part]
     page_start: int = 0  # how many results came before it, if the views did not say so themselves
     search: int = 0  # the same for the pages of one search
-    sighted: set[str | None] = field(default_factory=set)  # results that actions say were on the page
+    sighted: set[str | None] = field(
+        default_factory=set
+    )  # results that actions say were on the page
 
     def __post_init__(self) -> None:
         views = [part.view for part in self.parts]
@@ -89,19 +93,25 @@ class Showing:
 
     def extend(self, other: "Showing") -> None:
         for part in other.parts:
-            overlap = [position for position in part.view.positions if position + part.moved in self.slots]
+            overlap = [
+                position for position in part.view.positions if position + part.moved in self.slots
+            ]
             self.parts.append(part._replace(overlap=overlap))
         self.slots |= other.slots
         self.skipped = min(self.skipped, other.skipped)
         self.broken |= other.broken
         self.last = other.last
         if self.about != other.about:
-            self.about = SEPARATOR.join(own or theirs for own, theirs in _fields(self.about, other.about))
+            self.about = SEPARATOR.join(
+                own or theirs for own, theirs in _fields(self.about, other.about)
+            )
 
 
 def agree(about: str, other: str) -> bool:
     """Whether two views may be of one search. A field that either lacks says nothing against it."""
-    return about == other or all(own == theirs for own, theirs in _fields(about, other) if own and theirs)
+    return about == other or all(
+        own == theirs for own, theirs in _fields(about, other) if own and theirs
+    )
 
 
 def _fields(about: str, other: str) -> list[tuple[str, str]]:

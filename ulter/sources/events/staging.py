@@ -24,7 +24,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine, hash_text
-from ulter.sources.events.json_events import MISSHAPEN, Record, as_text, is_wanted, misshapen, records
+from ulter.sources.events.json_events import (
+    MISSHAPEN,
+    Record,
+    as_text,
+    is_wanted,
+    misshapen,
+    records,
+)
 from ulter.sources.schema import SEGMENTS, ReadOptions, normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
@@ -53,7 +60,15 @@ SCHEMAS = {
 }
 Columns = dict[str, pa.Array]
 # Views that differ in one of these are never parts of one list. `about` holds their values, the query first.
-ABOUT = ("query_id", "user_id", *SEGMENTS, "intervention", "shuffle_depth", "candidate_count", "model_version")
+ABOUT = (
+    "query_id",
+    "user_id",
+    *SEGMENTS,
+    "intervention",
+    "shuffle_depth",
+    "candidate_count",
+    "model_version",
+)
 SEPARATOR = "\x1f"
 
 
@@ -64,8 +79,12 @@ class Origin(NamedTuple):
     visitor: str | None = None  # the browser or the device, if the format tells that from the user
     list_id: str | None = None
     list_name: str | None = None
-    sequence: str = ""  # sorts the events that share a time; up to a SEPARATOR, it names the page load
-    by_person: bool = False  # the event has no id for its request, so it carries one that stands for the person
+    sequence: str = (
+        ""  # sorts the events that share a time; up to a SEPARATOR, it names the page load
+    )
+    by_person: bool = (
+        False  # the event has no id for its request, so it carries one that stands for the person
+    )
 
 
 class Request(NamedTuple):
@@ -82,7 +101,9 @@ class Request(NamedTuple):
     positions: Sequence[int]
     skipped: int = 0  # how many results came on earlier pages
     numbered: bool = False  # the log gave the positions, so they may count from 0
-    unplaced: bool = False  # nothing says where its first result stood, so the positions count from 1 for now
+    unplaced: bool = (
+        False  # nothing says where its first result stood, so the positions count from 1 for now
+    )
     origin: Origin = Origin()
 
 
@@ -123,14 +144,18 @@ class Staged:
     filtered: int = 0
     filtered_requests: int = 0
     fields: list[str] = field(default_factory=list)
-    number_lead: dict[str, int] = field(default_factory=dict)  # by feature, its numbers minus its words
+    number_lead: dict[str, int] = field(
+        default_factory=dict
+    )  # by feature, its numbers minus its words
 
     @classmethod
     def load(cls, folder: Path) -> "Staged":
         return cls(**json.loads((folder / "staged.json").read_text()))
 
 
-def stage(source: Source, parse: Parser, unpack: Unpacker, kind: str, options: ReadOptions, folder: Path) -> None:
+def stage(
+    source: Source, parse: Parser, unpack: Unpacker, kind: str, options: ReadOptions, folder: Path
+) -> None:
     """`kind` names a record in messages, as in "a Metarank event"."""
     staged, part = Staged(), _Part(source, kind, options)
     for place, record in records(source, options.encoding):
@@ -197,10 +222,30 @@ class _Part:
             self.unused += 1
 
     def _add_request(self, request: Request, place: int) -> None:
-        identity, time, columns, results, features, positions, skipped, numbered, unplaced, origin = request
+        (
+            identity,
+            time,
+            columns,
+            results,
+            features,
+            positions,
+            skipped,
+            numbered,
+            unplaced,
+            origin,
+        ) = request
         number, start = len(self.cells["requests"]) // len(SCHEMAS["requests"]), len(self.positions)
         broken = numbered and len(set(positions)) < len(positions)
-        self.cells["requests"] += place, time, identity or None, skipped, len(positions), numbered, unplaced, broken
+        self.cells["requests"] += (
+            place,
+            time,
+            identity or None,
+            skipped,
+            len(positions),
+            numbered,
+            unplaced,
+            broken,
+        )
         self.cells["requests"] += origin
         self.positions += positions
         self.size += len(positions)
@@ -229,30 +274,46 @@ class _Part:
         folder = parent / f"{staged.parts:06}"
         folder.mkdir()
         for name, columns in tables.items():
-            pq.write_table(pa.table(columns), folder / name, use_dictionary=False, write_statistics=False)
+            pq.write_table(
+                pa.table(columns), folder / name, use_dictionary=False, write_statistics=False
+            )
         staged.parts += 1
         staged.unused += self.unused
         staged.fields = sorted({*staged.fields, *tables["columns"], *tables["results"]})
 
     def _parse_times(self, tables: list[Columns]) -> None:
         """All kinds of event at once, because one order of day and month must fit them all."""
-        stamps, places = (pa.concat_arrays([table[name] for table in tables]) for name in ("time", "place"))
-        batch = Batch(self.source.name, pa.table({"timestamp": stamps}), places.to_numpy(), "record")
-        parsed = times(batch, "timestamp", self.options.time_format) if len(stamps) else np.zeros(0, np.int64)
+        stamps, places = (
+            pa.concat_arrays([table[name] for table in tables]) for name in ("time", "place")
+        )
+        batch = Batch(
+            self.source.name, pa.table({"timestamp": stamps}), places.to_numpy(), "record"
+        )
+        parsed = (
+            times(batch, "timestamp", self.options.time_format)
+            if len(stamps)
+            else np.zeros(0, np.int64)
+        )
         for table in tables:
             table["time"], parsed = np.split(parsed, [len(table["time"])])
 
     def _request_tables(self, requests: Columns, staged: Staged) -> dict[str, Columns]:
         count = len(requests["size"])
         staged.requests += count
-        owner, position = np.repeat(np.arange(count), requests["size"]), pa.array(self.positions, pa.int64())
+        owner, position = (
+            np.repeat(np.arange(count), requests["size"]),
+            pa.array(self.positions, pa.int64()),
+        )
         places = requests["place"].to_numpy()[owner]
         features, results = (
             {name: self._column(name, cells, places) for name, cells in sorted(fields.items())}
             for fields in (self.features, self.results)
         )
         results = features | results
-        columns = {name: pa.array(_pad(cells, count), pa.string()) for name, cells in sorted(self.columns.items())}
+        columns = {
+            name: pa.array(_pad(cells, count), pa.string())
+            for name, cells in sorted(self.columns.items())
+        }
         lead = Counter(staged.number_lead)
         lead.update({name: number_lead(column) for name, column in features.items()})
         staged.number_lead = dict(lead)
@@ -261,7 +322,11 @@ class _Part:
         content = _row_hashes(columns, count, numeric=())
         of_results = _row_hashes(results, len(owner), numeric=set(results) - {"doc_id"})
         np.add.at(content, owner, combine(of_results, position))
-        shown = {"request": owner, "position": position, "numbered": requests["numbered"].take(owner)}
+        shown = {
+            "request": owner,
+            "position": position,
+            "numbered": requests["numbered"].take(owner),
+        }
         docs = results.pop("doc_id")
         bounds = pa.array(np.append(0, np.cumsum(requests["size"])), pa.int32())
         lists = {
@@ -269,7 +334,9 @@ class _Part:
             "positions": pa.ListArray.from_arrays(bounds, position),
         }
         return {
-            "requests": requests | lists | {"content": content, "about": self._about(columns, count)},
+            "requests": requests
+            | lists
+            | {"content": content, "about": self._about(columns, count)},
             "columns": columns,
             "shown": shown | {"doc": docs},
             "results": results,
@@ -278,7 +345,9 @@ class _Part:
     def _about(self, columns: Columns, count: int) -> pa.Array:
         absent = pa.nulls(count, pa.string())
         names = [*ABOUT, *map(normalise, self.options.segments or ())]
-        fields = [columns.get(self.options.their_name(name), columns.get(name, absent)) for name in names]
+        fields = [
+            columns.get(self.options.their_name(name), columns.get(name, absent)) for name in names
+        ]
         return pc.binary_join_element_wise(*fields, SEPARATOR, null_handling="replace")
 
     def _column(self, name: str, cells: list[Any], places: Array) -> pa.Array:
@@ -290,7 +359,9 @@ class _Part:
             column = column.cast(pa.string())
         except (pa.ArrowException, OverflowError):  # values of several types
             column = pa.array(map(self._text, cells, places), pa.string())
-        words = values.text(Batch(self.source.name, pa.table({name: column}), places), name, is_id=True)
+        words = values.text(
+            Batch(self.source.name, pa.table({name: column}), places), name, is_id=True
+        )
         return words.distinct.take(pa.array(words.codes, mask=words.is_blank()[words.codes]))
 
     def _text(self, cell: Any, place: int) -> str | None:
@@ -314,9 +385,15 @@ def _row_hashes(columns: Columns, size: int, numeric: Collection[str]) -> Array:
     for name, column in columns.items():
         encoded = column.dictionary_encode()
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-        hashes = hash_text(distinct) if column.type == pa.string() else np.zeros(len(distinct), np.uint64)
+        hashes = (
+            hash_text(distinct)
+            if column.type == pa.string()
+            else np.zeros(len(distinct), np.uint64)
+        )
         if name in numeric:
-            numbers = np.clip(pd.to_numeric(distinct, errors="coerce").astype(float), -FLOAT32_MAX, FLOAT32_MAX)
+            numbers = np.clip(
+                pd.to_numeric(distinct, errors="coerce").astype(float), -FLOAT32_MAX, FLOAT32_MAX
+            )
             hashes = np.where(np.isnan(numbers), hashes, numbers.astype(np.float32).view(np.uint32))
         hashes = np.append(combine(hash_text([name]), hashes), np.uint64(0))
         total += hashes[encoded.indices.fill_null(-1).to_numpy()]

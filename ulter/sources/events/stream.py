@@ -51,7 +51,11 @@ class EventFormat:
             for source in sources
         ]
         staged = [Staged.load(folder) for folder in folders]
-        parts = [(source, part) for source, at in zip(sources, folders, strict=True) for part in sorted(at.glob("*/"))]
+        parts = [
+            (source, part)
+            for source, at in zip(sources, folders, strict=True)
+            for part in sorted(at.glob("*/"))
+        ]
         lead: Counter[str] = Counter()
         for file in staged:
             lead.update(file.number_lead)
@@ -74,19 +78,36 @@ class EventFormat:
             hashes = join.write_rows(rows)
 
         if not hashes:
-            raise DataError(f"{name}: 0 lists are left to learn from. The events set aside: {names_seen(+join.aside)}.")
+            raise DataError(
+                f"{name}: 0 lists are left to learn from. The events set aside: {names_seen(+join.aside)}."
+            )
 
         fields = sorted({field for file in staged for field in file.fields})
         items, repeats = _item_table([part for _, part in parts], options)
         features = list(files.features)
         if items.num_columns > 2:
             digest = json.dumps(
-                [source.digest for source, part in parts if pq.read_metadata(part / "updates").num_rows]
+                [
+                    source.digest
+                    for source, part in parts
+                    if pq.read_metadata(part / "updates").num_rows
+                ]
             )
-            features.append(Source(f"the item events of {sources[0].name}", table=items, digest=digest))
-        _require_mapped([*fields, "impression_id", "doc_id", "position", "timestamp", *labels], features, options, name)
-        own = _feature_names(lead, options) if self.skips_words else sorted(set(lead) - set(RESERVED))
-        joined = options.after_join(position_base=1, feature_columns=[*options.feature_columns, *own])
+            features.append(
+                Source(f"the item events of {sources[0].name}", table=items, digest=digest)
+            )
+        _require_mapped(
+            [*fields, "impression_id", "doc_id", "position", "timestamp", *labels],
+            features,
+            options,
+            name,
+        )
+        own = (
+            _feature_names(lead, options) if self.skips_words else sorted(set(lead) - set(RESERVED))
+        )
+        joined = options.after_join(
+            position_base=1, feature_columns=[*options.feature_columns, *own]
+        )
 
         of_source = defaultdict(list)
         for number in sorted(hashes):
@@ -101,9 +122,16 @@ class EventFormat:
         ]
         join.aside[FILTERED] += sum(file.filtered for file in staged)
         join.aside.update({OTHER: sum(file.unused for file in staged), REPEATED: repeats})
-        return Tables(clicks, features, joined, accounting_of(sum(file.events for file in staged), join.aside, options))
+        return Tables(
+            clicks,
+            features,
+            joined,
+            accounting_of(sum(file.events for file in staged), join.aside, options),
+        )
 
-    def _require_requests(self, staged: list[Staged], actions: Counter[str], options: ReadOptions, name: str) -> None:
+    def _require_requests(
+        self, staged: list[Staged], actions: Counter[str], options: ReadOptions, name: str
+    ) -> None:
         if any(file.requests for file in staged):
             return
         if any(file.filtered_requests for file in staged):
@@ -114,10 +142,14 @@ class EventFormat:
         )
 
 
-def _require_mapped(fields: list[str], features: list[Source], options: ReadOptions, name: str) -> None:
+def _require_mapped(
+    fields: list[str], features: list[Source], options: ReadOptions, name: str
+) -> None:
     for ours, theirs in options.columns.items():
         if not features and normalise(theirs) not in map(normalise, fields):
-            raise SettingsError(f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has.")
+            raise SettingsError(
+                f"columns: {ours} is mapped to {theirs!r}, which no event of {name} has."
+            )
 
 
 def _click_rows(
@@ -133,11 +165,15 @@ def _click_rows(
         rows = pq.read_table(joined, filters=pc.field("part") == number, partitioning=None)
         rows = rows.sort_by([("request", "ascending"), ("position", "ascending")])
         requests = pq.ParquetFile(folder / "requests").read(["id", "place"])
-        columns, results, shown = (pq.ParquetFile(folder / table).read() for table in ("columns", "results", "shown"))
+        columns, results, shown = (
+            pq.ParquetFile(folder / table).read() for table in ("columns", "results", "shown")
+        )
         request, result, table = rows["request"], rows["row_in_part"], {}
         for field in fields:
             found = [
-                own[field].take(at) for own, at in ((results, result), (columns, request)) if field in own.column_names
+                own[field].take(at)
+                for own, at in ((results, result), (columns, request))
+                if field in own.column_names
             ]
             if len(found) > 1:
                 found = [pc.coalesce(found[0].cast(pa.string()), found[1])]
@@ -145,26 +181,39 @@ def _click_rows(
         are_moved = pc.max(rows["shift"]).as_py() or pc.max(rows["page_start"]).as_py()
         for rank in ("original_position", "first_stage_position"):
             if rank in table and are_moved and not matches(rank, options.feature_columns):
-                table[rank] = _shifted(table[rank].cast(pa.string()), rows["shift"], rows["page_start"])
+                table[rank] = _shifted(
+                    table[rank].cast(pa.string()), rows["shift"], rows["page_start"]
+                )
         time = rows["time"]
         table |= {
-            "impression_id": pc.binary_join_element_wise(requests["id"].take(request), rows["id_suffix"], ""),
+            "impression_id": pc.binary_join_element_wise(
+                requests["id"].take(request), rows["id_suffix"], ""
+            ),
             "doc_id": pc.coalesce(shown["doc"].take(result), rows["rebuilt_doc"]),
             "position": rows["position"],
             "timestamp": pc.if_else(pc.equal(time, NO_TIME), None, time).cast(pa.timestamp("us")),
             **{label: rows[label] for label in labels},
         }
         # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
-        names = [column if options.their_name(column) in table else options.their_name(column) for column in table]
+        names = [
+            column if options.their_name(column) in table else options.their_name(column)
+            for column in table
+        ]
         places = requests["place"].take(request).to_numpy()
         yield Batch(name, pa.table(list(table.values()), names=names), places, "record")
 
 
-def _shifted(ranks: pa.ChunkedArray, shift: pa.ChunkedArray, page_start: pa.ChunkedArray) -> pa.ChunkedArray:
+def _shifted(
+    ranks: pa.ChunkedArray, shift: pa.ChunkedArray, page_start: pa.ChunkedArray
+) -> pa.ChunkedArray:
     """Ranks as text, counted from 1 and across pages. What is no whole number stays, to be refused with its place."""
-    whole = pc.if_else(pc.match_substring_regex(ranks, "^[0-9]{1,9}$"), ranks, None).cast(pa.int64())
+    whole = pc.if_else(pc.match_substring_regex(ranks, "^[0-9]{1,9}$"), ranks, None).cast(
+        pa.int64()
+    )
     from_one = pc.add(whole, shift)
-    across_pages = pc.if_else(pc.less_equal(from_one, page_start), pc.add(from_one, page_start), from_one)
+    across_pages = pc.if_else(
+        pc.less_equal(from_one, page_start), pc.add(from_one, page_start), from_one
+    )
     return pc.coalesce(across_pages.cast(pa.string()), ranks)
 
 
@@ -185,8 +234,14 @@ def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]
         repeats += (item, time) in rows and fields.items() <= state[item].items()
         rows[item, time] = state[item] = state[item] | fields
     names = {name for row in state.values() for name in row}
-    columns = {name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names}
-    lead = {name: number_lead(column) for name, column in columns.items() if column.null_count < len(column)}
+    columns = {
+        name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names
+    }
+    lead = {
+        name: number_lead(column)
+        for name, column in columns.items()
+        if column.null_count < len(column)
+    }
     keys = {
         "doc_id": pa.array([item for item, _ in rows], pa.string()),
         "timestamp": pa.array([time for _, time in rows], pa.timestamp("us")),

@@ -59,11 +59,16 @@ def _places(batch: Batch, options: ReadOptions) -> pd.DataFrame:
     own = {name: batch.spelling(options.their_name(name)) for name in ("impression_id", "doc_id")}
     require_columns(batch, [name for name, spelling in own.items() if not spelling], options)
     impression, doc = (
-        (ids := values.text(batch, spelling or "", is_id=True)).hashes()[ids.codes] for spelling in own.values()
+        (ids := values.text(batch, spelling or "", is_id=True)).hashes()[ids.codes]
+        for spelling in own.values()
     )
     column = batch.spelling(options.their_name("position"))
-    position = values.parse_numbers(batch, column, options.values.get("position"))[0] if column else np.nan
-    return pd.DataFrame({"impression": impression, "key": combine(impression, doc), "position": position})
+    position = (
+        values.parse_numbers(batch, column, options.values.get("position"))[0] if column else np.nan
+    )
+    return pd.DataFrame(
+        {"impression": impression, "key": combine(impression, doc), "position": position}
+    )
 
 
 def _flags(batch: Batch, label: str, options: ReadOptions) -> Array | None:
@@ -95,12 +100,17 @@ def _events(batch: Batch, options: ReadOptions) -> pd.DataFrame:
 
 def holds_impressions(source: Source) -> bool:
     """The last part of its path that speaks of impressions or clicks decides."""
-    parts = [part for part in Path(source.name.lower()).parts if "impression" in part or "click" in part]
+    parts = [
+        part for part in Path(source.name.lower()).parts if "impression" in part or "click" in part
+    ]
     return bool(parts) and "impression" in parts[-1]
 
 
 def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
-    shown, clicked = ([file for file in files.clicks if holds_impressions(file) == wanted] for wanted in (True, False))
+    shown, clicked = (
+        [file for file in files.clicks if holds_impressions(file) == wanted]
+        for wanted in (True, False)
+    )
     if not shown or not clicked:
         raise DataError(
             f'{name_of(files.clicks)}: format "joined" needs files with "impression" in their name or '
@@ -115,7 +125,10 @@ def _batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
 
 
 def _stage(
-    source: Source, reduce: Callable[[Batch, ReadOptions], pd.DataFrame], options: ReadOptions, folder: Path
+    source: Source,
+    reduce: Callable[[Batch, ReadOptions], pd.DataFrame],
+    options: ReadOptions,
+    folder: Path,
 ) -> None:
     """All that the join needs of a file, as one Parquet file for each batch."""
     (folder / "rows").mkdir()
@@ -132,18 +145,28 @@ def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
     for source in shown[:1] if options.where else ():
         filtered(next(mapped_batches(source, options)), options)  # refuses a name that is no column
     if not shown or not clicked:
-        raise DataError(f"There are 0 files of {'click events' if shown else 'results shown'} to read.")
+        raise DataError(
+            f"There are 0 files of {'click events' if shown else 'results shown'} to read."
+        )
     marks = shelf.scratch() / "marks"
     with connect(marks.parent) as database:
         for view, sources, reduce in (("events", clicked, _events), ("shown", shown, _places)):
-            folders = [shelf.keep(source, partial(_stage, source, reduce, options)) for source in sources]
-            parts = [(file, literal_path(part)) for file, at in enumerate(folders) for part in at.glob("rows/*")]
+            folders = [
+                shelf.keep(source, partial(_stage, source, reduce, options)) for source in sources
+            ]
+            parts = [
+                (file, literal_path(part))
+                for file, at in enumerate(folders)
+                for part in at.glob("rows/*")
+            ]
             for name, value in zip(("files", "paths"), zip(*parts, strict=True), strict=True):
                 database.execute(f"SET VARIABLE {view}_{name} = ?", [list(value)])
             database.execute(f"""
                 CREATE VIEW {view} AS SELECT *, getvariable('{view}_files')[file_index::BIGINT + 1] AS file
                 FROM read_parquet(getvariable('{view}_paths'), hive_partitioning = false, union_by_name = true)""")
-        names = database.sql("SELECT action::VARCHAR, count(*) FROM events GROUP BY 1 ORDER BY min(row), 1").fetchall()
+        names = database.sql(
+            "SELECT action::VARCHAR, count(*) FROM events GROUP BY 1 ORDER BY min(row), 1"
+        ).fetchall()
         reasons.require_actions(Counter(dict(names)), options, name_of(clicked))
         database.execute(JOIN)
         database.execute("COPY (FROM marks ORDER BY file, row) TO ? (FORMAT parquet)", [str(marks)])
@@ -152,15 +175,29 @@ def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
                 "SELECT file, sum(hash(row, click, conversion, conversion_value)) FROM marks GROUP BY 1"
             ).fetchall()
         )
-        fates = database.sql("SELECT reason, sum(events), count(*) FROM fates GROUP BY 1").fetchall()
+        fates = database.sql(
+            "SELECT reason, sum(events), count(*) FROM fates GROUP BY 1"
+        ).fetchall()
         ((read, has_conversions, has_values),) = database.sql(
             """SELECT count(*) + (SELECT count(*) FROM shown), bool_or(conversion OR can_convert),
                       bool_or(conversion AND value > 0) FROM events"""
         ).fetchall()
-    aside = Counter({why or reasons.REPEATED: events if why else events - distinct for why, events, distinct in fates})
-    labels = ("click", *["conversion"] * bool(has_conversions), *["conversion_value"] * bool(has_values))
+    aside = Counter(
+        {
+            why or reasons.REPEATED: events if why else events - distinct
+            for why, events, distinct in fates
+        }
+    )
+    labels = (
+        "click",
+        *["conversion"] * bool(has_conversions),
+        *["conversion_value"] * bool(has_values),
+    )
     tables = [
-        source.made_by(partial(_with_outcomes, source, file, marks, labels, options), [hashes.get(file), labels])
+        source.made_by(
+            partial(_with_outcomes, source, file, marks, labels, options),
+            [hashes.get(file), labels],
+        )
         for file, source in enumerate(shown)
     ]
     unapplied = {name: mapping for name, mapping in options.values.items() if name not in labels}
@@ -176,8 +213,12 @@ def _with_outcomes(
         table, rows = batch.table, np.arange(start, start + len(batch.table))
         for label in labels:
             if own := batch.spelling(options.their_name(label)):
-                raise DataError(f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one.")
-            marks_here = pd.Series(mine[label].to_numpy(), mine["row"].to_numpy(), float).reindex(rows, fill_value=0)
+                raise DataError(
+                    f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one."
+                )
+            marks_here = pd.Series(mine[label].to_numpy(), mine["row"].to_numpy(), float).reindex(
+                rows, fill_value=0
+            )
             table = table.append_column(options.their_name(label), pa.array(marks_here.to_numpy()))
         yield replace(batch, table=table)
         start += len(rows)

@@ -28,13 +28,20 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     if len(record) == 1 and ("index" in record or "create" in record):
         return  # a bulk instruction, not a record
     record = fields_of(record.get("_source", record))
-    yield _action(record) if "action_name" in record or "event_attributes" in record else _request(record, options)
+    yield (
+        _action(record)
+        if "action_name" in record or "event_attributes" in record
+        else _request(record, options)
+    )
 
 
 @lru_cache(maxsize=1024)  # every record has one of a few sets of keys
 def _snake_case(keys: tuple[str, ...]) -> list[str] | None:
     """None if they are in snake case already."""
-    names = [re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower().removeprefix("query_response.") for key in keys]
+    names = [
+        re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower().removeprefix("query_response.")
+        for key in keys
+    ]
     return None if names == list(keys) else names
 
 
@@ -56,9 +63,19 @@ def _request(record: Record, options: ReadOptions) -> Request:
     if QUERY_FIELDS.isdisjoint(record):
         raise ValueError("it has no action_name, query_id, user_query or hit list")
     hits = _decoded(next(filter(None, map(record.get, HIT_LISTS)), []))
-    attributes = {normalise(name): value for name, value in (_decoded(record.get("query_attributes")) or {}).items()}
-    features = {name: _decoded(column) for name, column in (_decoded(attributes.pop("features", None)) or {}).items()}
-    results = {name: ranks for listed, name in RANKS.items() if (ranks := _decoded(attributes.pop(listed, None)))}
+    attributes = {
+        normalise(name): value
+        for name, value in (_decoded(record.get("query_attributes")) or {}).items()
+    }
+    features = {
+        name: _decoded(column)
+        for name, column in (_decoded(attributes.pop("features", None)) or {}).items()
+    }
+    results = {
+        name: ranks
+        for listed, name in RANKS.items()
+        if (ranks := _decoded(attributes.pop(listed, None)))
+    }
     results["doc_id"] = hits
     for column in (*results.values(), *features.values()):
         if not isinstance(column, list) or len(column) != len(hits):
@@ -71,7 +88,9 @@ def _request(record: Record, options: ReadOptions) -> Request:
         # They count within the page, as `intervene` gives them when it is handed one page.
         results["original_position"] = [int(rank) + skipped for rank in originals]
     columns = single_values(attributes, options)
-    columns["user_id"] = as_text(record.get("client_id") or record.get("user_id") or columns.get("user_id"))
+    columns["user_id"] = as_text(
+        record.get("client_id") or record.get("user_id") or columns.get("user_id")
+    )
     columns["query_id"] = as_text(record.get("user_query"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
     origin = _origin(record) if record.get("user_id") else Origin(columns["user_id"])
@@ -105,7 +124,9 @@ def _action(record: Record) -> Action:
     doc = as_text(fields_of(attributes.get("object")).get("object_id"))
     request, time = as_text(record.get("query_id")), as_text(record.get("timestamp"))
     place = max(-MAX_COUNT, min(int(ordinal), MAX_COUNT)) if ordinal else None
-    return Action(request, time, as_text(record["action_name"]) or "", doc, place, origin=_origin(record))
+    return Action(
+        request, time, as_text(record["action_name"]) or "", doc, place, origin=_origin(record)
+    )
 
 
 UBI = EventFormat("a UBI query or event", _events, "a query", sighting="impression")

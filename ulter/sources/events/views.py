@@ -10,7 +10,16 @@ from dataclasses import dataclass
 
 from ulter.sources.events import reasons
 from ulter.sources.events.placing import place
-from ulter.sources.events.showings import AT_ONCE, LOOK_BACK, MINUTE, SECOND, VISIT, Entry, Showing, agree
+from ulter.sources.events.showings import (
+    AT_ONCE,
+    LOOK_BACK,
+    MINUTE,
+    SECOND,
+    VISIT,
+    Entry,
+    Showing,
+    agree,
+)
 
 REPEAT = 30 * SECOND  # the same list after a longer pause is a new showing,
 RETURN = 5 * MINUTE  # unless the person has come back to it within this long of a click
@@ -22,7 +31,9 @@ class Client:
     """How a format's clients send a list."""
 
     part_size: int | None = None  # they cut a longer page into views of this many results
-    sends_on_scroll: bool = False  # a part is sent when it comes onto the screen, so long after the others
+    sends_on_scroll: bool = (
+        False  # a part is sent when it comes onto the screen, so long after the others
+    )
 
 
 def put_together(entries: Sequence[Entry], client: Client, aside: Counter[str]) -> list[Showing]:
@@ -37,7 +48,10 @@ def put_together(entries: Sequence[Entry], client: Client, aside: Counter[str]) 
     for views in views_by_list.values():
         docs = {doc for view in views for doc in view.docs}
         clicks = sorted(
-            click for doc in docs for click in clicks_by_doc.get(doc, ()) if click.may_share_a_list(views[0])
+            click
+            for doc in docs
+            for click in clicks_by_doc.get(doc, ())
+            if click.may_share_a_list(views[0])
         )
         pages, repeats = place(sorted(views + clicks), client.part_size)
         aside[reasons.REPEATED] += repeats
@@ -54,7 +68,9 @@ class _OneList:
     def __init__(self, clicks: list[Entry], client: Client, aside: Counter[str]) -> None:
         self.clicks, self.client, self.aside = clicks, client, aside
         self.showings: list[Showing] = []
-        self.pages: dict[int, Showing] = {}  # of the current search, by how many results came before each
+        self.pages: dict[
+            int, Showing
+        ] = {}  # of the current search, by how many results came before each
         self.repeated: list[Showing] = []  # what was left out as a repeat since anything new came
 
     def add(self, page: Showing) -> None:
@@ -96,7 +112,11 @@ class _OneList:
 
     def _repeats(self, page: Showing, current: Showing) -> bool:
         view = page.first
-        if not view.numbered and _same_moment(view, current.last) and view.content == current.last.content:
+        if (
+            not view.numbered
+            and _same_moment(view, current.last)
+            and view.content == current.last.content
+        ):
             return True
         pause = view.time - current.last.time
         if not page.slots or pause > VISIT:
@@ -119,11 +139,21 @@ class _OneList:
 
     def _continues(self, page: Showing, current: Showing) -> bool:
         view = page.first
-        if not (view.numbered and current.first.numbered) or view.page_load != current.last.page_load:
+        if (
+            not (view.numbered and current.first.numbered)
+            or view.page_load != current.last.page_load
+        ):
             return False
-        is_soon = view.time - current.last.time <= (VISIT if self.client.sends_on_scroll else AT_ONCE)
+        is_soon = view.time - current.last.time <= (
+            VISIT if self.client.sends_on_scroll else AT_ONCE
+        )
         adds_results = not page.slots.keys() <= current.slots.keys()
-        return is_soon and adds_results and agree(page.about, current.about) and not current.clashes_with(page)
+        return (
+            is_soon
+            and adds_results
+            and agree(page.about, current.about)
+            and not current.clashes_with(page)
+        )
 
     def _with_its_top(self, page: Showing) -> Showing:
         """A new list may begin as the last one did. Its first parts were then taken for repeats."""
@@ -143,7 +173,9 @@ def _same_moment(view: Entry, other: Entry) -> bool:
     return (view.time, view.sequence) == (other.time, other.sequence)
 
 
-def find_showings(entries: Sequence[Entry], showings: list[Showing]) -> Iterator[tuple[Entry, Showing]]:
+def find_showings(
+    entries: Sequence[Entry], showings: list[Showing]
+) -> Iterator[tuple[Entry, Showing]]:
     """Each action with the showing that it is about, if there is one."""
     turns = [showing.first.turn for showing in showings]
     for action in entries:
@@ -162,9 +194,15 @@ def find_showings(entries: Sequence[Entry], showings: list[Showing]) -> Iterator
 def _candidates(action: Entry, showings: list[Showing], begun: int) -> list[Showing]:
     """The showings that an action may be about, the likeliest first. `begun` of them began before it."""
     earlier = [
-        showing for showing in showings[max(begun - LOOK_BACK, 0) : begun] if action.may_share_a_list(showing.first)
+        showing
+        for showing in showings[max(begun - LOOK_BACK, 0) : begun]
+        if action.may_share_a_list(showing.first)
     ]
-    later = [showing for showing in showings[begun : begun + LOOK_BACK] if action.may_share_a_list(showing.first)]
+    later = [
+        showing
+        for showing in showings[begun : begun + LOOK_BACK]
+        if action.may_share_a_list(showing.first)
+    ]
     earlier.reverse()
     if not earlier and len(later) == 1:
         return later  # with one showing there is no doubt, whatever the clocks say

@@ -67,29 +67,41 @@ class Batch:
     places: Array
     unit: str = "row"
     delimiter: str | None = None
-    recorded_features: Sequence[str] | None = None  # set if `ulter serve` wrote the rows, under our own names
+    recorded_features: Sequence[str] | None = (
+        None  # set if `ulter serve` wrote the rows, under our own names
+    )
     recorded_texts: Sequence[str] = ()  # the fields that it left out, as they hold words
-    set_aside: Mapping[str, int] = field(default_factory=dict)  # by reason, the rows that it no longer holds
+    set_aside: Mapping[str, int] = field(
+        default_factory=dict
+    )  # by reason, the rows that it no longer holds
 
     @cached_property
     def decimal_marks(self) -> set[str]:
         """The marks that a text file plainly uses for decimals. Where commas part the values, that is the point."""
         if self.delimiter in (None, ","):
             return {"."}
-        cells = [cell for column in self.table.slice(0, SAMPLE_ROWS).columns for cell in column.chunks]
+        cells = [
+            cell for column in self.table.slice(0, SAMPLE_ROWS).columns for cell in column.chunks
+        ]
         texts = pa.chunked_array([cell for cell in cells if cell.type == pa.string()], pa.string())
-        numbers = {mark: texts.filter(pc.match_substring_regex(texts, decimal_pattern(mark))) for mark in ".,"}
+        numbers = {
+            mark: texts.filter(pc.match_substring_regex(texts, decimal_pattern(mark)))
+            for mark in ".,"
+        }
         return {
             mark
             for mark, found in numbers.items()
-            if len(found) and not pc.all(pc.match_substring_regex(found, thousands_pattern(mark))).as_py()
+            if len(found)
+            and not pc.all(pc.match_substring_regex(found, thousands_pattern(mark))).as_py()
         }
 
     def spelling(self, name: str) -> str | None:
         return next((own for own in self.table.column_names if normalise(own) == name), None)
 
     def is_totals_row(self, row: int) -> bool:
-        cells = (str(cell).strip().lower() for cell in self.table.slice(row, 1).to_pylist()[0].values())
+        cells = (
+            str(cell).strip().lower() for cell in self.table.slice(row, 1).to_pylist()[0].values()
+        )
         return any(re.fullmatch(r"(grand |sub)?(totals?|sum):?", cell) for cell in cells)
 
     def refuse(self, bad: Array, column: str, problem: str, advice: str) -> None:
@@ -114,7 +126,9 @@ def name_of(sources: list[Source]) -> str:
 
 def is_stray(relative: Path) -> bool:
     """Markers and hidden files that writers leave beside data, such as _SUCCESS and .DS_Store."""
-    is_hidden = any(part.startswith((".", "_", "~$")) and "=" not in part for part in relative.parts)
+    is_hidden = any(
+        part.startswith((".", "_", "~$")) and "=" not in part for part in relative.parts
+    )
     return is_hidden or bool(SIDE_FILE.fullmatch(relative.name.lower()))
 
 
@@ -125,7 +139,11 @@ def sources_of(given: Any, label: str) -> list[Source]:
     if isinstance(given, Source):
         return [given]
     if isinstance(given, list | tuple):
-        return [source for number, part in enumerate(given, 1) for source in sources_of(part, f"{label} {number}")]
+        return [
+            source
+            for number, part in enumerate(given, 1)
+            for source in sources_of(part, f"{label} {number}")
+        ]
     if not isinstance(given, str | os.PathLike):
         return [Source(label, table=_arrow_table(given, label))]
     path = Path(given)
@@ -140,12 +158,18 @@ def sources_of(given: Any, label: str) -> list[Source]:
 def _arrow_table(frame: Any, label: str) -> pa.Table:
     if not isinstance(frame, pd.DataFrame):
         if not hasattr(frame, "__arrow_c_stream__"):
-            raise DataError(f"{label}: expected a path or a data frame, not {type(frame).__name__}.")
+            raise DataError(
+                f"{label}: expected a path or a data frame, not {type(frame).__name__}."
+            )
         table = pa.table(frame)
-        return table.cast(pa.schema([own.with_type(_without_views(own.type)) for own in table.schema]))
+        return table.cast(
+            pa.schema([own.with_type(_without_views(own.type)) for own in table.schema])
+        )
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index()
-    return pa.table([_arrow_column(column) for _, column in frame.items()], names=list(map(str, frame.columns)))
+    return pa.table(
+        [_arrow_column(column) for _, column in frame.items()], names=list(map(str, frame.columns))
+    )
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
@@ -163,7 +187,10 @@ def _arrow_column(column: pd.Series) -> pa.Array:
         return pa.array(column, from_pandas=True)
     if not any(issubclass(kind, LIST_TYPES) for kind in set(map(type, column))):
         return pa.array(column.map(str, na_action="ignore").astype("string"), from_pandas=True)
-    cells = (cell if isinstance(cell, LIST_TYPES) else [] if pd.isna(cell) is True else [cell] for cell in column)
+    cells = (
+        cell if isinstance(cell, LIST_TYPES) else [] if pd.isna(cell) is True else [cell]
+        for cell in column
+    )
     lists = [[None if pd.isna(x) is True else str(x) for x in cell] or None for cell in cells]
     return pa.array(lists, pa.list_(pa.string()))
 
@@ -173,10 +200,15 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Every row of `source`. The header of a text file is its first line with an `expected` name."""
     with reading(source, encoding):
-        for batch in source.batches() if source.batches else _stored_batches(source, expected, encoding):
+        for batch in (
+            source.batches() if source.batches else _stored_batches(source, expected, encoding)
+        ):
             names = batch.table.column_names
             _refuse_repeated_names(source, names)
-            table, places = batch.table.select([i for i, name in enumerate(names) if not _is_index(name)]), batch.places
+            table, places = (
+                batch.table.select([i for i, name in enumerate(names) if not _is_index(name)]),
+                batch.places,
+            )
             # In a table with no ids, a row of missing values is still a row.
             if not keep_empty_rows or "doc_id" in map(normalise, names):
                 table, places = _without_empty_rows(table, places)
@@ -214,7 +246,9 @@ def _is_index(name: str) -> bool:
 def _refuse_repeated_names(source: Source, names: list[str]) -> None:
     named = pd.Index([normalise(name) for name in names if not _is_index(name)])
     if named.has_duplicates:
-        raise DataError(f"{source.name}: two columns are called {named[named.duplicated()][0]!r}. Rename one.")
+        raise DataError(
+            f"{source.name}: two columns are called {named[named.duplicated()][0]!r}. Rename one."
+        )
 
 
 def _gathered(schema: pa.Schema, records: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
@@ -249,7 +283,9 @@ def with_partitions(table: pa.Table, source: Source) -> pa.Table:
     return table
 
 
-def header_of(source: Source, expected: Collection[str], encoding: str) -> tuple[int, str, list[str]]:
+def header_of(
+    source: Source, expected: Collection[str], encoding: str
+) -> tuple[int, str, list[str]]:
     with source.open_text(encoding) as text:
         reads = iter(lambda: text.readline(MAX_LINE_BYTES), "")
         lines = []
@@ -264,7 +300,11 @@ def header_of(source: Source, expected: Collection[str], encoding: str) -> tuple
         with suppress(csv.Error):  # a cell too long for this parser is no column's name
             if line.strip():
                 readings.append(
-                    (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+                    (
+                        number,
+                        delimiter,
+                        next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)),
+                    )
                 )
     if not readings:
         raise empty_file(source, "rows")
@@ -305,7 +345,10 @@ def _text_records(
                 encoding="utf8" if is_utf8(encoding) else encoding,
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )

@@ -71,28 +71,56 @@ class ClickRows:
     def check(self) -> None:
         """Refuse values that no estimator could use, whatever the suites allow."""
         for name in ("impression_id", "doc_id"):
-            self._refuse(self.texts[name].is_blank()[self.texts[name].codes], name, "is empty", "Every row needs one.")
+            self._refuse(
+                self.texts[name].is_blank()[self.texts[name].codes],
+                name,
+                "is empty",
+                "Every row needs one.",
+            )
         for name, column in self.numbers.items():
             absent = np.isnan(column)
             if name in REQUIRED:
-                self._refuse(absent, name, "is empty", "Every row needs one; a result with no click has a click of 0.")
+                self._refuse(
+                    absent,
+                    name,
+                    "is empty",
+                    "Every row needs one; a result with no click has a click of 0.",
+                )
             if name in FLAGS:
                 bad = (column != 0) & (column != 1) & ~absent
-                self._refuse(bad, name, "is not 0 or 1", f"Correct it, or map it under [values.{name}].")
+                self._refuse(
+                    bad, name, "is not 0 or 1", f"Correct it, or map it under [values.{name}]."
+                )
             elif name == "conversion_value":
                 bad = ~((column >= 0) & (column <= FLOAT32.max)) & ~absent
-                self._refuse(bad, name, "is not a finite number of 0 or more", "Log a refunded order as 0.")
+                self._refuse(
+                    bad, name, "is not a finite number of 0 or more", "Log a refunded order as 0."
+                )
             elif name == "sample_weight":
                 bad = ~((column >= FLOAT32.tiny) & (column <= FLOAT32.max)) & ~absent
                 self._refuse(
-                    bad, name, "is not a finite number above 0", "It counts the impressions that one stands for."
+                    bad,
+                    name,
+                    "is not a finite number above 0",
+                    "It counts the impressions that one stands for.",
                 )
             else:
-                most = MAX_COUNT if name in ("candidate_count", "first_stage_position") else MAX_POSITION
+                most = (
+                    MAX_COUNT
+                    if name in ("candidate_count", "first_stage_position")
+                    else MAX_POSITION
+                )
                 bad = ((column != np.floor(column)) | (column < 0) | (column > most)) & ~absent
-                self._refuse(bad, name, f"is not a whole number from 0 to the limit of {most:,}", "Correct those rows.")
+                self._refuse(
+                    bad,
+                    name,
+                    f"is not a whole number from 0 to the limit of {most:,}",
+                    "Correct those rows.",
+                )
         if self.times is not None and (self.times != NO_TIME).any():
-            self._refuse(self.times == NO_TIME, "timestamp", "is empty", "Give every row a time, or none.")
+            self._refuse(
+                self.times == NO_TIME, "timestamp", "is empty", "Give every row a time, or none."
+            )
         if "intervention" in self.texts:
             self._refuse(
                 self.interventions() < 0,
@@ -103,7 +131,10 @@ class ClickRows:
 
     def interventions(self) -> Array:
         codes, distinct = self.texts["intervention"]
-        known = [Intervention.__members__.get(word.upper() or "NONE", -1) for word in distinct.to_pylist()]
+        known = [
+            Intervention.__members__.get(word.upper() or "NONE", -1)
+            for word in distinct.to_pylist()
+        ]
         return np.array(known, np.int8)[codes]
 
     def model_versions(self) -> Array:
@@ -125,7 +156,9 @@ class ClickRows:
         for name in self.batch.table.column_names:
             column = self.batch.table[name]
             if name not in [*ours, *self.features.names] and not values.is_compound(column.type):
-                with suppress(pa.ArrowNotImplementedError):  # a type that Arrow cannot pick from is no key
+                with suppress(
+                    pa.ArrowNotImplementedError
+                ):  # a type that Arrow cannot pick from is no key
                     if column.take(rows).equals(column.take(first)):
                         found.append(normalise(name))
         return found
@@ -137,11 +170,17 @@ class ClickRows:
 def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     if batch.recorded_features is not None:  # the team's mappings are for the team's own files
         named = options.feature_columns or list(map(glob.escape, batch.recorded_features))
-        options = ReadOptions(feature_columns=named, categorical=options.categorical, segments=options.segments or ())
+        options = ReadOptions(
+            feature_columns=named, categorical=options.categorical, segments=options.segments or ()
+        )
     spelling = {name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)))}
     require_columns(batch, [name for name in REQUIRED if name not in spelling], options)
     for name in UNRESERVED:
-        if name in spelling and name not in options.columns and matches(name, options.feature_columns):
+        if (
+            name in spelling
+            and name not in options.columns
+            and matches(name, options.feature_columns)
+        ):
             del spelling[name]
     taken = [own for name, own in spelling.items() if name in RESERVED]
     others = [name for name in batch.table.column_names if name not in taken]
@@ -165,15 +204,23 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     # Our own columns are outcomes, ids or the bias itself; only a segment can double as a feature.
     eligible = [name for name in others if normalise(name) not in RESERVED]
     eligible += [
-        spelling[name] for name in SEGMENTS if name in spelling and matches(spelling[name], options.categorical)
+        spelling[name]
+        for name in SEGMENTS
+        if name in spelling and matches(spelling[name], options.categorical)
     ]
     chosen = [name for name in eligible if matches(name, options.feature_columns)]
     if options.segments is None:
-        layouts = _layout_columns(batch, [name for name in eligible if name not in chosen], texts["impression_id"])
+        layouts = _layout_columns(
+            batch, [name for name in eligible if name not in chosen], texts["impression_id"]
+        )
         layouts = {name: words for name, words in layouts.items() if name not in numbers}
         texts = layouts | texts
         segments = sorted({*segments, *layouts})
-    stamps = times(batch, spelling["timestamp"], options.time_format) if "timestamp" in spelling else None
+    stamps = (
+        times(batch, spelling["timestamp"], options.time_format)
+        if "timestamp" in spelling
+        else None
+    )
     features = read_features(batch, chosen, options.categorical, skip_text=False)
     return ClickRows(batch, spelling, texts, numbers, stamps, segments, features)
 
@@ -181,7 +228,8 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
 def require_columns(batch: Batch, absent: list[str], options: ReadOptions) -> None:
     if absent:
         wanted = [
-            f"{name} (mapped to {options.columns[name]!r})" if name in options.columns else name for name in absent
+            f"{name} (mapped to {options.columns[name]!r})" if name in options.columns else name
+            for name in absent
         ]
         raise DataError(
             f"{batch.source}: no column {', '.join(wanted)} in its {len(batch.table):,} rows. It has: "

@@ -43,14 +43,20 @@ def content_hashes(block: FeatureBlock) -> Array:
             bits = of_level[np.nan_to_num(column, nan=-1).astype(np.int64)]
         else:
             bits = column.view(np.uint32)
-        total += np.where(np.isnan(column), np.uint64(0), combine(bits + hash_text([normalise(name)])))
+        total += np.where(
+            np.isnan(column), np.uint64(0), combine(bits + hash_text([normalise(name)]))
+        )
     return total
 
 
-def read_features(batch: Batch, columns: Sequence[str], categorical: Sequence[str], *, skip_text: bool) -> FeatureBlock:
+def read_features(
+    batch: Batch, columns: Sequence[str], categorical: Sequence[str], *, skip_text: bool
+) -> FeatureBlock:
     """With `skip_text`, a column that is mostly words (a title, say) is not a feature."""
     if len(columns) > MAX_FEATURES:
-        raise DataError(f"{batch.source}: {len(columns):,} features, and the limit is {MAX_FEATURES:,}.")
+        raise DataError(
+            f"{batch.source}: {len(columns):,} features, and the limit is {MAX_FEATURES:,}."
+        )
     matrix = np.empty((len(batch.table), len(columns)), np.float32, order="F")
     names: list[str] = []
     levels, text_columns = {}, []
@@ -59,10 +65,14 @@ def read_features(batch: Batch, columns: Sequence[str], categorical: Sequence[st
             words = values.categories(batch, column)
             seen = [values.level_name(word) for word in words.distinct.to_pylist()]
             levels[column.strip()] = [level for level in seen if level]
-            parsed = np.where(words.is_blank(), np.nan, np.cumsum(~words.is_blank()) - 1)[words.codes]
+            parsed = np.where(words.is_blank(), np.nan, np.cumsum(~words.is_blank()) - 1)[
+                words.codes
+            ]
         else:
             parsed, unreadable = values.parse_numbers(batch, column)
-            if skip_text and _holds_words(batch, column, unreadable, int((~np.isnan(parsed)).sum())):
+            if skip_text and _holds_words(
+                batch, column, unreadable, int((~np.isnan(parsed)).sum())
+            ):
                 text_columns.append(column.strip())
                 continue
             batch.refuse(

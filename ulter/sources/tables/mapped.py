@@ -18,7 +18,11 @@ from ulter.sources.tables.feature_columns import matches
 
 
 def mapped_batches(
-    source: Source, options: ReadOptions, expected: Collection[str] = (), *, keep_empty_rows: bool = False
+    source: Source,
+    options: ReadOptions,
+    expected: Collection[str] = (),
+    *,
+    keep_empty_rows: bool = False,
 ) -> Iterator[Batch]:
     """Batches with a column for each id that is made of several, wherever they have all of its parts."""
     parts = [normalise(name) for names in options.id_parts.values() for name in names]
@@ -33,10 +37,15 @@ def with_ids(batch: Batch, options: ReadOptions) -> Batch:
         if len(own) == len(names) and not batch.spelling(options.their_name(ours)):
             words = [values.text(batch, name, is_id=True) for name in own]
             # A bar within a part is escaped, so that two different ids never become one.
-            parts = [pc.replace_substring_regex(part.distinct, r"([|\\])", r"\\\1").take(part.codes) for part in words]
+            parts = [
+                pc.replace_substring_regex(part.distinct, r"([|\\])", r"\\\1").take(part.codes)
+                for part in words
+            ]
             joined = pc.binary_join_element_wise(*parts, "|")
             joined = pc.if_else(pc.equal(joined, "|" * (len(own) - 1)), "", joined)
-            batch = replace(batch, table=batch.table.append_column(options.their_name(ours), joined))
+            batch = replace(
+                batch, table=batch.table.append_column(options.their_name(ours), joined)
+            )
     return batch
 
 
@@ -44,7 +53,12 @@ def without(batch: Batch, dropped: Array, reason: str) -> Batch:
     if not dropped.any():
         return batch
     set_aside = Counter(batch.set_aside) + Counter({reason: int(dropped.sum())})
-    return replace(batch, table=batch.table.filter(~dropped), places=batch.places[~dropped], set_aside=dict(set_aside))
+    return replace(
+        batch,
+        table=batch.table.filter(~dropped),
+        places=batch.places[~dropped],
+        set_aside=dict(set_aside),
+    )
 
 
 def holds(batch: Batch, column: str, wanted: Collection[object], *, exact: bool = True) -> Array:
@@ -52,10 +66,14 @@ def holds(batch: Batch, column: str, wanted: Collection[object], *, exact: bool 
     is_float = pa.types.is_floating(batch.table[column].type)
     words = values.text(batch, column, is_id=exact or not is_float)
     allowed = {values.level_name(str(value).strip()) for value in wanted}
-    return np.array([values.level_name(word) in allowed for word in words.distinct.to_pylist()], bool)[words.codes]
+    return np.array(
+        [values.level_name(word) in allowed for word in words.distinct.to_pylist()], bool
+    )[words.codes]
 
 
-def filtered(batch: Batch, options: ReadOptions, *, required: bool = True, exact: bool = True) -> Batch:
+def filtered(
+    batch: Batch, options: ReadOptions, *, required: bool = True, exact: bool = True
+) -> Batch:
     """Only the rows that `where` asks for."""
     for name, wanted in options.where.items():
         if own := batch.spelling(normalise(name)):
@@ -73,7 +91,12 @@ def organic(batch: Batch, options: ReadOptions) -> Batch:
     is_a_feature = "pinned" not in options.columns and matches("pinned", options.feature_columns)
     if (own := batch.spelling(options.their_name("pinned"))) and not is_a_feature:
         flag = values.numbers(batch, own, options.values.get("pinned"))
-        batch.refuse((flag != 0) & (flag != 1) & ~np.isnan(flag), own, "is not 0 or 1", "Map it under [values.pinned].")
+        batch.refuse(
+            (flag != 0) & (flag != 1) & ~np.isnan(flag),
+            own,
+            "is not 0 or 1",
+            "Map it under [values.pinned].",
+        )
         batch = without(batch, flag == 1, PINNED)
     if options.padding and (own := batch.spelling(options.their_name("doc_id"))):
         batch = without(batch, holds(batch, own, options.padding), PADDING)

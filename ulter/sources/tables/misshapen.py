@@ -11,7 +11,9 @@ from ulter.errors import DataError
 from ulter.sources.schema import normalise
 
 NUMBER_OR_TIME = re.compile(r"\s*[-+]?\d[\d.,:/ TZ+-]*\s*")
-QUOTE_ADVICE = 'Remove that quote, or put the whole value in quotes and write each " within it as "".'
+QUOTE_ADVICE = (
+    'Remove that quote, or put the whole value in quotes and write each " within it as "".'
+)
 
 
 def refuse_missing_header(file: str, names: Sequence[str], expected: Collection[str]) -> None:
@@ -20,7 +22,9 @@ def refuse_missing_header(file: str, names: Sequence[str], expected: Collection[
         return
     numbers = [name for name in names if NUMBER_OR_TIME.fullmatch(name)]
     # pandas numbers the columns that have no names.
-    are_column_numbers = len(numbers) > 2 and numbers == [str(number) for number in range(len(numbers))]
+    are_column_numbers = len(numbers) > 2 and numbers == [
+        str(number) for number in range(len(numbers))
+    ]
     if numbers and not are_column_numbers:
         raise DataError(
             f"{file}: the table has no header; it begins with a row of values. "
@@ -37,7 +41,9 @@ def refuse_hidden_rows(file: str, rows: pa.RecordBatch, first_line: int, delimit
         for row in np.flatnonzero(spans_a_row):
             values = [own[row].as_py() for own in rows.columns]
             lines = [line for line in delimiter.join(values).splitlines() if line.strip()]
-            if len(lines) > 1 and all(_is_like(line.split(delimiter), values, column) for line in lines[:2]):
+            if len(lines) > 1 and all(
+                _is_like(line.split(delimiter), values, column) for line in lines[:2]
+            ):
                 raise DataError(
                     f"{file}: a quote opens in {rows.schema.names[column]} on line {first_line + row} and is not "
                     f"closed there, so it hides the rows below. {QUOTE_ADVICE}"
@@ -57,6 +63,10 @@ def _is_like(cells: Sequence[str], row: Sequence[str], quoted: int) -> bool:
         return False
     others = [*cells[:quoted], *cells[quoted + extra + 1 :]]
     models = [*row[:quoted], *row[quoted + 1 :]]
-    filled = [cell for cell, model in zip(others, models, strict=True) if cell and NUMBER_OR_TIME.fullmatch(model)]
+    filled = [
+        cell
+        for cell, model in zip(others, models, strict=True)
+        if cell and NUMBER_OR_TIME.fullmatch(model)
+    ]
     numbers = [cell for cell in filled if NUMBER_OR_TIME.fullmatch(cell)]
     return 2 * len(numbers) > len(filled)

@@ -30,10 +30,17 @@ def refuse_doubtful_marks(batch: Batch, column: str, mark: str) -> None:
 
 def _is_doubtful(batch: Batch, values: pa.ChunkedArray, mark: str) -> bool:
     def shows_decimals(part: pa.ChunkedArray) -> bool:
-        return bool((_rows_like(part, decimal_pattern(mark)) & ~_rows_like(part, thousands_pattern(mark))).any())
+        return bool(
+            (
+                _rows_like(part, decimal_pattern(mark)) & ~_rows_like(part, thousands_pattern(mark))
+            ).any()
+        )
 
     # Most columns are settled by their first rows, or hold no mark at all.
-    if shows_decimals(values.slice(0, SAMPLE_ROWS)) or not pc.any(pc.match_substring(values, mark)).as_py():
+    if (
+        shows_decimals(values.slice(0, SAMPLE_ROWS))
+        or not pc.any(pc.match_substring(values, mark)).as_py()
+    ):
         return False
     if shows_decimals(values):
         return False

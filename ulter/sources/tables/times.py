@@ -28,8 +28,14 @@ PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %
 ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 # A spreadsheet counts days from 1900. These are 1982 to 2064, or else seconds on 1 January 1970.
 SPREADSHEET_DAYS = (30_000, 60_000)
-EPOCH_UNITS = (1e11, 1e14, 1e17)  # where ms, µs and ns begin: each is 1973, or the year 5138 in the unit before
-SET_THE_FORMAT = 'Say how times are written, as in time_format = "%d/%m/%Y %H:%M", or write ISO 8601.'
+EPOCH_UNITS = (
+    1e11,
+    1e14,
+    1e17,
+)  # where ms, µs and ns begin: each is 1973, or the year 5138 in the unit before
+SET_THE_FORMAT = (
+    'Say how times are written, as in time_format = "%d/%m/%Y %H:%M", or write ISO 8601.'
+)
 
 
 def times(batch: Batch, column: str, time_format: str | None) -> Array:
@@ -39,14 +45,24 @@ def times(batch: Batch, column: str, time_format: str | None) -> Array:
         stamps = values.cast(pa.timestamp("us", getattr(values.type, "tz", None)), safe=False)
         return stamps.cast(pa.int64()).fill_null(NO_TIME).to_numpy()
     words = text(batch, column)
-    stamps = _in_format(words, time_format) if time_format else np.full(len(words.distinct), NO_TIME)
+    stamps = (
+        _in_format(words, time_format) if time_format else np.full(len(words.distinct), NO_TIME)
+    )
     # A column of which the format fits nothing is written otherwise: ISO 8601, say, or days with no clock.
     if (stamps == NO_TIME).all():
         stamps = _machine_times(words)
         if ((stamps == NO_TIME) & ~words.is_blank()).any():
-            stamps = np.where(stamps == NO_TIME, _written_times(batch, column, words, time_format), stamps)
-    problem = f"does not fit time_format {time_format!r}" if time_format else "is not a time that ulter knows"
-    batch.refuse(((stamps == NO_TIME) & ~words.is_blank())[words.codes], column, problem, SET_THE_FORMAT)
+            stamps = np.where(
+                stamps == NO_TIME, _written_times(batch, column, words, time_format), stamps
+            )
+    problem = (
+        f"does not fit time_format {time_format!r}"
+        if time_format
+        else "is not a time that ulter knows"
+    )
+    batch.refuse(
+        ((stamps == NO_TIME) & ~words.is_blank())[words.codes], column, problem, SET_THE_FORMAT
+    )
     return stamps[words.codes]
 
 
@@ -75,7 +91,11 @@ def _machine_times(words: Text) -> Array:
     epoch = (number >= 0) & (number < -NO_TIME)
     if (stamps[epoch] != NO_TIME).all():
         epoch[:] = False  # every number is a date such as 20260302 or 20260302103000
-    if epoch.any() and number[epoch].min() > SPREADSHEET_DAYS[0] and number[epoch].max() < SPREADSHEET_DAYS[1]:
+    if (
+        epoch.any()
+        and number[epoch].min() > SPREADSHEET_DAYS[0]
+        and number[epoch].max() < SPREADSHEET_DAYS[1]
+    ):
         epoch[:] = False
     unit = SECOND / 1000.0 ** np.digitize(number, EPOCH_UNITS)
     stamps[epoch] = np.round(number * unit)[epoch]
@@ -88,10 +108,14 @@ def _written_times(batch: Batch, column: str, words: Text, time_format: str | No
     parts = {field.name: pc.struct_field(found, field.name).fill_null("") for field in found.type}
     dates = parts["date"].dictionary_encode()
     date_of_word = dates.indices.to_numpy()
-    midnight = _midnights(batch, column, dates.dictionary.to_pylist(), date_of_word[words.codes], time_format)
+    midnight = _midnights(
+        batch, column, dates.dictionary.to_pylist(), date_of_word[words.codes], time_format
+    )
 
     def number(name: str) -> Array:
-        spelt = pc.if_else(pc.equal(parts[name], ""), "0", pc.replace_substring(parts[name], ",", "."))
+        spelt = pc.if_else(
+            pc.equal(parts[name], ""), "0", pc.replace_substring(parts[name], ",", ".")
+        )
         return spelt.cast(pa.float64()).to_numpy()
 
     half = pc.utf8_lower(parts["half"]).to_numpy(zero_copy_only=False)
@@ -103,11 +127,17 @@ def _written_times(batch: Batch, column: str, words: Text, time_format: str | No
     return np.where(start == NO_TIME, NO_TIME, start + np.round(seconds * SECOND).astype(np.int64))
 
 
-def _midnights(batch: Batch, column: str, dates: list[str], date_of_row: Array, time_format: str | None) -> Array:
+def _midnights(
+    batch: Batch, column: str, dates: list[str], date_of_row: Array, time_format: str | None
+) -> Array:
     """When each of `dates` begins, under the one order of day, month and year that fits them all."""
-    declared = "".join(re.findall("%([dmy])", time_format.replace("%Y", "%y"))) if time_format else None
+    declared = (
+        "".join(re.findall("%([dmy])", time_format.replace("%Y", "%y"))) if time_format else None
+    )
     orders = [ORDERS[declared]] if declared in ORDERS else list(ORDERS.values())
-    readings = np.array([[_midnight(date, (*PLAIN_DATES, *order)) for date in dates] for order in orders])
+    readings = np.array(
+        [[_midnight(date, (*PLAIN_DATES, *order)) for date in dates] for order in orders]
+    )
     is_date = (readings != NO_TIME).any(axis=0)
     fitting = readings[(readings[:, is_date] != NO_TIME).all(axis=1)]
     if not len(fitting):
@@ -131,5 +161,7 @@ def _midnight(date: str, formats: tuple[str, ...]) -> int:
     spaced = re.sub(r"[-/., ]+", " ", date)
     for date_format in formats:
         with suppress(ValueError):
-            return (datetime.strptime(spaced, date_format) - datetime(1970, 1, 1)) // timedelta(microseconds=1)
+            return (datetime.strptime(spaced, date_format) - datetime(1970, 1, 1)) // timedelta(
+                microseconds=1
+            )
     return NO_TIME

@@ -60,24 +60,41 @@ def _plain(values: pa.ChunkedArray) -> pa.Array:
 
 
 def text(
-    batch: Batch, column: str, mapping: Mapping[str, Any] | None = None, *, is_id: bool = False, compose: bool = True
+    batch: Batch,
+    column: str,
+    mapping: Mapping[str, Any] | None = None,
+    *,
+    is_id: bool = False,
+    compose: bool = True,
 ) -> Text:
     """`NULL` and its like mean missing, except in an id, where any text is a name."""
     values = batch.table[column]
     if is_compound(values.type):
-        batch.refuse(np.ones(len(values), bool), column, "holds lists or objects", "Give one value a row.")
+        batch.refuse(
+            np.ones(len(values), bool), column, "holds lists or objects", "Give one value a row."
+        )
     encoded = _plain(values).dictionary_encode(null_encoding="encode")
     distinct = encoded.dictionary
-    if distinct.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(distinct.type):
-        distinct = pa.array([x and x.decode(errors="backslashreplace") for x in distinct.to_pylist()], pa.string())
+    if distinct.type in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(
+        distinct.type
+    ):
+        distinct = pa.array(
+            [x and x.decode(errors="backslashreplace") for x in distinct.to_pylist()], pa.string()
+        )
     if pa.types.is_floating(distinct.type):
         exact = 2.0 ** (np.finfo(distinct.type.to_pandas_dtype()).nmant + 1)
         if is_id:
             batch.refuse(
-                np.abs(values.to_numpy()) > exact, column, "is a float too large to be exact", "Store ids as text."
+                np.abs(values.to_numpy()) > exact,
+                column,
+                "is a float too large to be exact",
+                "Store ids as text.",
             )
         # pandas turns whole numbers into floats once one is missing.
-        spelt = [None if pd.isna(x) else f"{x:.0f}" if x % 1 == 0 else str(x) for x in distinct.to_pylist()]
+        spelt = [
+            None if pd.isna(x) else f"{x:.0f}" if x % 1 == 0 else str(x)
+            for x in distinct.to_pylist()
+        ]
         distinct = pa.array(spelt, pa.string())
     distinct = pc.utf8_trim_whitespace(distinct.cast(pa.string()).fill_null(""))
     if compose and pc.all(pc.string_is_ascii(distinct)).as_py() is False:
@@ -94,20 +111,27 @@ def text(
 def list_category(members: Iterable[object]) -> str:
     """A list as one category: its distinct values, sorted and joined by "|". An empty list is missing."""
     return "|".join(
-        sorted({level_name(composed(str(member)).strip()) for member in members if member is not None} - {""})
+        sorted(
+            {level_name(composed(str(member)).strip()) for member in members if member is not None}
+            - {""}
+        )
     )
 
 
 def level_name(word: str) -> str:
     """3.0 is "3" and True is "true", as `scoring` spells them, so that a category's type does not matter."""
-    return word.lower() if word.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", word)
+    return (
+        word.lower() if word.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", word)
+    )
 
 
 def categories(batch: Batch, column: str, *, compose: bool = True) -> Text:
     """As `text`, for a column that may hold lists."""
     member = getattr(batch.table[column].type, "value_type", None)
     if is_compound(batch.table[column].type) and member is not None and not is_compound(member):
-        joined = pa.array([list_category(cell or ()) for cell in batch.table[column].to_pylist()], pa.string())
+        joined = pa.array(
+            [list_category(cell or ()) for cell in batch.table[column].to_pylist()], pa.string()
+        )
         batch = replace(batch, table=pa.table({column: joined}))
     return text(batch, column, compose=compose)
 
@@ -117,7 +141,9 @@ def _keyword(value: object) -> str:
     return TRUTH.get(word, word)
 
 
-def parse_numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None) -> tuple[Array, Array]:
+def parse_numbers(
+    batch: Batch, column: str, mapping: Mapping[str, Any] | None = None
+) -> tuple[Array, Array]:
     """The numbers, with NaN for missing values, and which rows hold something else."""
     values = batch.table[column]
     refuse_doubtful_marks(batch, column, ".")
