@@ -114,9 +114,9 @@ def _inputs_of(model: Any) -> tuple[list[str] | None, Prepare]:
     elif _comes_from(model, "catboost"):
         names = model.feature_names_
         categories = [names[index] for index in model.get_cat_feature_indices()]
-        prepare = lambda frame: frame.assign(
+        prepare = lambda frame: frame.assign(  # noqa: E731
             **{name: frame[name].map(_text) for name in categories}
-        )  # noqa: E731
+        )
     elif _comes_from(model, "sklearn") and hasattr(model, "n_features_in_"):
         names = getattr(model, "feature_names_in_", None)
     else:

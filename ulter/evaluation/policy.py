@@ -92,5 +92,5 @@ class Policy:
         scores = np.empty(len(log.items.candidate))
         for step in np.unique(log["step"]):
             part = log.select(log["step"] == step)
-            scores[log.items_of(part)] = self.at(starts[step]).score_items(part, depth)
+            scores[log.items_of(part)] = self.at(starts[int(step)]).score_items(part, depth)
         return scores

@@ -82,7 +82,8 @@ def decide(
     for change in lifts.changes:
         if change.binding and change.high < 0:
             share, low, high = change.relative
-            why = f"The challenger clearly loses {change.name} against {rival}: {share:+.1%} ({low:+.1%} to {high:+.1%})."
+            size = f"{share:+.1%} ({low:+.1%} to {high:+.1%})"
+            why = f"The challenger clearly loses {change.name} against {rival}: {size}."
             return Decision(
                 "worse",
                 f"{why} Train on that `label`, or accept the loss with `protect` under [gate].",

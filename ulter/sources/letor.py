@@ -137,7 +137,8 @@ def _lines(source: Source, encoding: str) -> tuple[list[Line], dict[str, str]]:
 
 def queries_of_lines(lines: Sequence[str]) -> list[str]:
     """The query text that each line of a file holds or stands for; "" if the file gives none."""
-    qids, texts = [], {}
+    qids = []
+    texts: dict[str, str] = {}
     for line in lines:
         body, _, comment = composed(line).partition("#")
         heading = None if body.strip() else QUERY_HEADING.fullmatch(comment)

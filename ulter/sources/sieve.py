@@ -109,9 +109,8 @@ def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, kind: str
     )  # the setting's own codec, so that a byte-order mark is kept as well
     with ExitStack() as files:
         text = files.enter_context(io.TextIOWrapper(reader.source.open(), encoding, newline=""))
-        raw: IO[bytes] | gzip.GzipFile = files.enter_context(
-            target.open("wb") if target else io.BytesIO()
-        )
+        raw: IO[bytes] | gzip.GzipFile = target.open("wb") if target else io.BytesIO()
+        files.enter_context(raw)
         if reader.source.compression:
             raw = files.enter_context(gzip.GzipFile("", "wb", fileobj=raw, mtime=0))
         out = files.enter_context(io.TextIOWrapper(raw, encoding, newline=""))
