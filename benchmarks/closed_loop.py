@@ -26,7 +26,7 @@ from ulter.config import Settings
 from ulter.evaluation.attempts import window_of
 from ulter.ranks import dcg, value_of_rank
 from ulter.simulation.mishaps import rows_in
-from ulter.studies import Precedent, Study
+from ulter.studies import EarlierRuns, Study
 
 DAYS, QUERIES = 30, 800
 DAILY_IMPRESSIONS = 1500
@@ -79,7 +79,7 @@ def quality(today: Site, scores: Array) -> float:
 
 def with_ulter() -> Pipeline:
     """The steps of `ulter run`, at their defaults."""
-    logs, features, precedent = [], pd.DataFrame(), Precedent()
+    logs, features, precedent = [], pd.DataFrame(), EarlierRuns()
 
     def night(today: Site, log: pd.DataFrame) -> Scorer | None:
         nonlocal features, precedent

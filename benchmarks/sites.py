@@ -17,7 +17,7 @@ from ulter.config import Settings
 from ulter.evaluation.attempts import window_of
 from ulter.evaluation.outside import Outside
 from ulter.sources.schema import DAY
-from ulter.studies import Precedent, Study
+from ulter.studies import EarlierRuns, Study
 
 HARM = -0.02
 
@@ -124,7 +124,7 @@ def thirty_nights(seed: int) -> list[bool]:
     promoted = []
     for day in range(8, 38):
         so_far = log.select(log["time"] < log["time"].min() + day * DAY)
-        study = Study(so_far, settings, Precedent(windows=list(windows)), outside=equal).run()
+        study = Study(so_far, settings, EarlierRuns(windows=list(windows)), outside=equal).run()
         windows.append(window_of(study.recent))
         promoted.append(study.verdict.promote)
     return promoted

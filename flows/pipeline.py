@@ -24,7 +24,7 @@ from ulter.ops.data.validation import ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
 from ulter.ops.registry import lifecycle, outside, tracking
-from ulter.ops.registry.lifecycle import Standing
+from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry
 from ulter.ops.retention import retain_unattended
 from ulter.ops.workspace import Workspace
@@ -75,7 +75,7 @@ def run_steps(
             "retention", partial(retain_unattended, workspace, snapshot, suites)
         )
     registry, standing = step(
-        "connect", lambda: (found := Registry(workspace), lifecycle.read_standing(found))
+        "connect", lambda: (found := Registry(workspace), lifecycle.read_state(found))
     )
     result = RunResult(
         snapshot.version, sorted(snapshot.hashes), nights=standing.nights, retention=retention
@@ -134,7 +134,7 @@ class Challenge:
     suites: dict[str, Any]
     snapshot: Snapshot
     registry: Registry
-    standing: Standing
+    standing: RegistryState
     fingerprint: str
     result: RunResult
     entry: tuple[Path, outside.About] | None  # an outside model to judge

@@ -10,7 +10,7 @@ from tests.helpers import corpus
 from ulter.config import Settings
 from ulter.evaluation.attempts import attempt_number, window_of
 from ulter.simulation import Users, incumbent, mishaps, simulate, synthetic_corpus
-from ulter.studies import Precedent, Study
+from ulter.studies import EarlierRuns, Study
 
 OF = corpus()
 QUICK = {"learner": "linear"}
@@ -110,7 +110,7 @@ def test_undated_nights_cost_only_when_they_share_their_impressions():
 def test_challengers_on_one_window_face_a_rising_bar():
     log = read(logged())
     recent, older = log.split(0.2)[1], log.split(0.2)[0].split(0.2)[1]
-    precedent = Precedent(windows=[window_of(window) for window in (recent, recent, older)])
+    precedent = EarlierRuns(windows=[window_of(window) for window in (recent, recent, older)])
     verdict = Study(log, Settings(train=QUICK), precedent).run().verdict
     assert verdict.confidence == pytest.approx(1 - 0.05 / 6)
 

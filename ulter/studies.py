@@ -35,7 +35,7 @@ StepRunner = Callable[[str, Callable[[], None]], None]
 
 
 @dataclass(frozen=True)
-class Precedent:
+class EarlierRuns:
     """What earlier runs have left for this one."""
 
     champion: Any = None
@@ -59,7 +59,7 @@ class Study:
         self,
         log: ClickLog,
         settings: Settings,
-        precedent: Precedent | None = None,
+        precedent: EarlierRuns | None = None,
         placement: Placement = on_threads,
         regressor: Regressor | None = None,
         outside: Outside | None = None,
@@ -68,7 +68,7 @@ class Study:
         self.log, self.settings, self.precedent, self.placement = (
             log,
             settings,
-            precedent or Precedent(),
+            precedent or EarlierRuns(),
             placement,
         )
         self.regressor, self.outside = regressor, outside
@@ -341,7 +341,7 @@ def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
     """
     regressor = None if isinstance(settings.get("learner", ""), str) else settings.pop("learner")
     return Study(
-        log, study_settings(settings), Precedent(as_scorer(champion)), regressor=regressor
+        log, study_settings(settings), EarlierRuns(as_scorer(champion)), regressor=regressor
     ).run()
 
 

@@ -12,7 +12,7 @@ from tests.ranking.test_context import HIDDEN, OF, PAGES, quality, traffic
 from ulter.config import Settings
 from ulter.ranks import value_of_rank
 from ulter.simulation import Users, simulate, weak_ranker
-from ulter.studies import Precedent, Study
+from ulter.studies import EarlierRuns, Study
 
 WEAK = OF.features @ weak_ranker(OF)
 PLAIN = OF.frame()[OF.names]
@@ -87,4 +87,4 @@ def rank_of(scores):
 def test_a_site_that_stops_randomising_hears_of_it():
     log = ulter.read_log(traffic(2000, designs={}), OF.frame())
     with pytest.raises(ulter.CalibrationError, match="nothing to measure position bias from"):
-        Study(log, Settings(), Precedent(bias=behind_a_weak_ranker().bias)).calibrate()
+        Study(log, Settings(), EarlierRuns(bias=behind_a_weak_ranker().bias)).calibrate()

@@ -11,7 +11,7 @@ from ulter.cli.console import JsonFlag, command, printable
 from ulter.errors import SettingsError, count_of
 
 if TYPE_CHECKING:
-    from ulter.ops.forgetting import Plan
+    from ulter.ops.forgetting import ErasurePlan
     from ulter.ops.retention import Expiry
 
 app = typer.Typer()
@@ -40,7 +40,7 @@ def pull(
         session.show({"files": files}, [f"{count_of(len(files), 'file')} new or changed.", *files])
 
 
-def _described(plan: "Plan") -> list[str]:
+def _described(plan: "ErasurePlan") -> list[str]:
     files = list(plan.records.items())
     people = "1 person" if plan.people == 1 else f"{plan.people:,} people"
     lines = [f"Found {people}, with {count_of(sum(plan.records.values()), 'record')} in data/."]
@@ -90,7 +90,7 @@ def forget(
         from ulter.ops import forgetting
         from ulter.ops.registry import store
 
-        def approve(plan: "Plan") -> bool:
+        def approve(plan: "ErasurePlan") -> bool:
             return _confirmed(_described(plan), yes=yes, dry_run=dry_run)
 
         with store.reaching():

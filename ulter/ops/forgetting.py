@@ -29,7 +29,7 @@ ABANDONED_AFTER_SECONDS = 60  # a running service renames its draft within a sec
 
 
 @dataclass(frozen=True)
-class Plan:
+class ErasurePlan:
     """It holds no user's id and no query, so it may be shown and logged."""
 
     people: int  # how many of the ids were found
@@ -42,8 +42,8 @@ class Plan:
 
 
 def forget(
-    workspace: Workspace, users: Sequence[str], approve: Callable[[Plan], bool]
-) -> tuple[Plan, bool]:
+    workspace: Workspace, users: Sequence[str], approve: Callable[[ErasurePlan], bool]
+) -> tuple[ErasurePlan, bool]:
     """The plan, and whether it was approved and carried out. It is an error if the users are still there afterwards."""
     users = [plain_id(composed(user).strip()) for user in users]
     shared = set(users) & {"", *shared_spellings()}
@@ -90,7 +90,7 @@ class Erasure:
         changed = [
             version for version, listing in self.listings.items() if digests & set(listing.values())
         ]
-        self.plan = Plan(
+        self.plan = ErasurePlan(
             people=len({plain_id(user) for user in self.traces.people}),
             records={source.name: records[source] for source in self.current},
             queries=len(self.traces.queries),

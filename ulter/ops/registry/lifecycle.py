@@ -21,18 +21,18 @@ from ulter.ops.registry.packaging import package
 from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version
 from ulter.report.result import Night, RunResult
 from ulter.report.top import top_of
-from ulter.studies import Precedent
+from ulter.studies import EarlierRuns
 
 NIGHT_TAG = "over_first_stage"
 
 
 @dataclass(frozen=True)
-class Standing:
+class RegistryState:
     """The registry as a run found it. `versions` leaves out copies, and has their runs' notes among the tags."""
 
     versions: list[Version]
     moves: int
-    precedent: Precedent
+    precedent: EarlierRuns
     champion: int | None = None
     profile: Profile | None = None
     champions: Sequence[int] = ()  # every version that has been one
@@ -63,7 +63,7 @@ class Standing:
         return nights
 
 
-def read_standing(registry: Registry) -> Standing:
+def read_state(registry: Registry) -> RegistryState:
     moves, every_version = registry.history(), registry.versions()
     notes = tracking.notes_by_run(registry.client, registry.workspace)
     originals = [version for version in every_version if not version.copy_of]
@@ -82,14 +82,16 @@ def read_standing(registry: Registry) -> Standing:
     ]
     former = partial(registry.rankers, {move.before for move in moves if move.before})
     if not moves or moves[-1].after is None:
-        return Standing(versions, len(moves), Precedent(None, None, former, windows, refused))
+        return RegistryState(
+            versions, len(moves), EarlierRuns(None, None, former, windows, refused)
+        )
     champion = registry.version(moves[-1].after)
     bias = registry.stored(champion, "bias")
-    precedent = Precedent(
+    precedent = EarlierRuns(
         registry.model(champion), bias and Bias.from_dict(bias), former, windows, refused
     )
     champions = sorted({move.after for move in moves if move.after})
-    return Standing(
+    return RegistryState(
         versions,
         len(moves),
         precedent,
@@ -161,7 +163,7 @@ def register(
     return registry.add(result.run_id, tags, "Its run has not reached a decision.")
 
 
-def decide(registry: Registry, result: RunResult, standing: Standing) -> None:
+def decide(registry: Registry, result: RunResult, standing: RegistryState) -> None:
     """Move the champion if the gate passed, and settle the version either way."""
     assert result.verdict and result.version
     result.status, result.reasons = "kept", list(result.verdict.reasons)

@@ -80,7 +80,7 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-class Catalogue:
+class RegistryReader:
     """One registered model, to read."""
 
     def __init__(self, client: MlflowClient, name: str) -> None:
@@ -181,14 +181,14 @@ def registered(address: str) -> tuple[Ranker, Version]:
         raise SettingsError(f"{address} is not an address such as models:/ulter-ranker@champion.")
     name, alias, number = found.groups()
     with store.reaching():
-        catalogue = Catalogue(store.connect_as_set(), name)
-        if alias and (number := catalogue.aliased(alias)) is None:
+        reader = RegistryReader(store.connect_as_set(), name)
+        if alias and (number := reader.aliased(alias)) is None:
             raise SettingsError(f"{address}: the registry has no such model, or no such alias yet.")
-        version = catalogue.version(int(number))
-        return catalogue.ranker(version), version
+        version = reader.version(int(number))
+        return reader.ranker(version), version
 
 
-class Registry(Catalogue):
+class Registry(RegistryReader):
     """A workspace's registered model, to read and to change."""
 
     def __init__(self, workspace: Workspace) -> None:

@@ -14,7 +14,7 @@ from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.training import SOLVED
-from ulter.studies import Precedent, Study
+from ulter.studies import EarlierRuns, Study
 
 TOLERANCE = 1e-6  # of the spread of the scores
 COLD_TOLERANCE = 0.2  # from another start, the solver stops at another point within its duality gap
@@ -52,7 +52,7 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
         study = Study(
             log,
             settings,
-            Precedent(start, former=partial(registry.rankers, recipe.get("champions", ()))),
+            EarlierRuns(start, former=partial(registry.rankers, recipe.get("champions", ()))),
         )
         study.calibrate()
         study.train()
