@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import ulter
 from tests.helpers import ROOT, simulated, true_ndcg
-from ulter.bias import click_model
+from ulter.bias import bias
 from ulter.ranking.learners import LEARNERS
 from ulter.simulation import Users
 
@@ -18,8 +18,8 @@ def example(heading):
 
 
 def test_a_click_model(monkeypatch):
+    monkeypatch.setattr(bias, "CLICK_MODELS", dict(bias.CLICK_MODELS))  # so that the example does not stay
     tiring = example("Add a click model").Tiring
-    monkeypatch.setattr(click_model, "CLICK_MODELS", [*click_model.CLICK_MODELS, tiring])
     log = simulated(users=Users(cascade=0.5), designs={"shuffle": 0.3})
     result = ulter.study(log, click_model="tiring", learner="linear")
     assert (

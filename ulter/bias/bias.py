@@ -113,6 +113,10 @@ class Bias:
     trust_bound: tuple[float, float] = STRONGEST_TRUST
     findings: Sequence[Finding] = field(default_factory=tuple)
 
+    def __init_subclass__(cls) -> None:
+        """Make each click model known by its name."""
+        CLICK_MODELS.setdefault(cls.click_model, cls)
+
     @classmethod
     def assume(cls, curve: Sequence[float] | None = None, *, eta: float | None = None) -> "Bias":
         """A curve with no data behind it: a table from the top down, or (1 / position) ** eta."""
@@ -287,7 +291,6 @@ class Bias:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Bias":
-        from ulter.bias.click_model import click_model_named  # the other models import this one
 
         require_format(stored, "ulter bias", FORMAT_VERSION)
         kind = click_model_named(stored.get("click_model", Bias.click_model))
@@ -302,3 +305,14 @@ class Bias:
         values["draws"] = Curves(*(np.array(stored["draws"][name]) for name in Curves._fields))
         values["findings"] = [Finding(**finding) for finding in stored["findings"]]
         return kind(**values)
+
+
+# By name. Each subclass of `Bias` adds itself.
+CLICK_MODELS: dict[str, type[Bias]] = {Bias.click_model: Bias}
+
+
+def click_model_named(name: str) -> type[Bias]:
+    if name not in CLICK_MODELS:
+        known = ", ".join(CLICK_MODELS)
+        raise SettingsError(f"click_model must be auto, or one of {known}, not {name!r}.")
+    return CLICK_MODELS[name]

@@ -8,7 +8,15 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.bias import checks
-from ulter.bias.bias import GUESS, LEAST_PROPENSITY, Bias, Curves, Finding, extend
+from ulter.bias.bias import (
+    GUESS,
+    LEAST_PROPENSITY,
+    Bias,
+    Curves,
+    Finding,
+    click_model_named,
+    extend,
+)
 from ulter.bias.cascade import Cascade, predicts_better
 from ulter.bias.cells import (
     EXACT_POSITIONS,
@@ -19,7 +27,6 @@ from ulter.bias.cells import (
     randomised_cells,
     result_cells,
 )
-from ulter.bias.click_model import click_model_named
 from ulter.bias.estimators.curve import DRAWS, Likelihood, Stratified, fit_curve
 from ulter.bias.estimators.guess import guessed
 from ulter.bias.estimators.joint import Regressed

@@ -97,7 +97,7 @@ def still_there(
     return attention
 
 
-class Fit(NamedTuple):
+class CascadeFit(NamedTuple):
     leaving: float
     examination: Array  # by position
     relevance: Array  # by result
@@ -122,12 +122,12 @@ class Clicks(NamedTuple):
     def where(self, keep: Array) -> "Clicks":
         return Clicks(self.rows.where(keep), self.weight[keep], self.result[keep], self.rank)
 
-    def chance(self, fit: Fit) -> Array:
+    def chance(self, fit: CascadeFit) -> Array:
         return np.minimum(
             fit.examination.take(self.rows.position, mode="clip") * fit.relevance[self.result], SURE
         )
 
-    def attention(self, fit: Fit) -> Array:
+    def attention(self, fit: CascadeFit) -> Array:
         return still_there(
             self.rows.impression, self.rows.click, self.rows.unseen, self.chance(fit), fit.leaving
         )
@@ -144,7 +144,7 @@ def _sample(log: ClickLog) -> ClickLog:
     return log.sample(SAMPLE_ROWS, by="query").sample(2 * SAMPLE_ROWS)
 
 
-def fit_given(clicks: Clicks, leaving: float) -> Fit:
+def fit_given(clicks: Clicks, leaving: float) -> CascadeFit:
     """Relevance and examination in turns, each as clicks over exposure."""
     rows, results = clicks.rows, len(clicks.rank)
     hits, position = clicks.weight * rows.click, rows.position
@@ -152,7 +152,7 @@ def fit_given(clicks: Clicks, leaving: float) -> Fit:
         np.bincount(clicks.result, hits, results),
         (hits.sum() + 0.5) / clicks.weight.sum(),
     )
-    fit = Fit(
+    fit = CascadeFit(
         leaving,
         np.maximum(np.arange(position.max() + 1), 1) ** -0.5,
         np.full(results, mean),
@@ -171,12 +171,12 @@ def fit_given(clicks: Clicks, leaving: float) -> Fit:
         examination = (np.bincount(position, hits) + 0.5) / (
             np.bincount(position, there * without_itself) + 1
         )
-        fit = Fit(leaving, examination, top / bottom, np.inf)
+        fit = CascadeFit(leaving, examination, top / bottom, np.inf)
     chance = np.minimum(fit.examination[position] * without_itself, SURE)
     return fit._replace(misfit=-float(clicks.log_likelihood(chance, leaving).sum()))
 
 
-def best_fit(clicks: Clicks) -> Fit:
+def best_fit(clicks: Clicks) -> CascadeFit:
     found = minimize_scalar(
         lambda leaving: fit_given(clicks, leaving).misfit,
         bounds=(0, MOST_LEAVING),

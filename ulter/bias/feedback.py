@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,9 +14,6 @@ from ulter.bias.label import Label
 from ulter.logs.log import ClickLog
 from ulter.tally import Tally
 
-if TYPE_CHECKING:
-    from ulter.bias.bias import Bias
-
 ITEMS_AT_A_TIME = 2_000_000  # whose tally takes a few hundred MB
 LEAST_TOP_RELEVANCE = (
     0.05  # however much of the top's click rate is trust, some is left to relevance
@@ -24,6 +21,16 @@ LEAST_TOP_RELEVANCE = (
 NEARLY_ALWAYS = (
     1 - 1e-4
 )  # the share of its list's impressions that shows an ordinary result, less rounding
+
+
+class ClickModel(Protocol):
+    """What correcting clicks needs from a `Bias`."""
+
+    def at(self, positions: Array, *, draws: bool = False) -> tuple[Array, Array]:
+        """Alpha and beta at these positions, for each layout."""
+
+    def tally(self, log: ClickLog, weight: Array) -> Tally:
+        """The log's sums, in cells that the model tells apart."""
 
 
 class Response(NamedTuple):
@@ -38,14 +45,16 @@ class Response(NamedTuple):
     beta: Array
 
 
-def responses(log: ClickLog, bias: "Bias", label: Label, *, draws: bool = False) -> list[Response]:
+def responses(
+    log: ClickLog, bias: ClickModel, label: Label, *, draws: bool = False
+) -> list[Response]:
     """With `draws`, the tables gain a first axis."""
     label.require_in(log)
     return response_tables(bias, label, log.positions[-1], draws=draws)
 
 
 def response_tables(
-    bias: "Bias", label: Label, deepest: int, *, draws: bool = False
+    bias: ClickModel, label: Label, deepest: int, *, draws: bool = False
 ) -> list[Response]:
     alpha, beta = bias.at(np.arange(deepest + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
@@ -58,7 +67,7 @@ def response_tables(
 
 def item_columns(
     log: ClickLog,
-    bias: "Bias",
+    bias: ClickModel,
     weight: Array,
     summarise: Callable[[ClickLog, Tally], Sequence[Array]],
     dtype: DTypeLike = np.float64,
@@ -161,7 +170,7 @@ def evidence_weight(log: ClickLog, fading: Array | None) -> Array:
 
 
 def correct(
-    log: ClickLog, bias: "Bias", label: Label, fading: Array | None, clips: Sequence[float]
+    log: ClickLog, bias: ClickModel, label: Label, fading: Array | None, clips: Sequence[float]
 ) -> Feedback:
     """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
     weight = evidence_weight(log, fading)

@@ -31,7 +31,7 @@ class Yield(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RandomisationPlan:
     table: pd.DataFrame  # design, impressions, share, days, clicks_lost, clicks_lost_share
     basis: str
 
@@ -48,7 +48,7 @@ def plan(
     share: float | None = None,
     daily_impressions: float | None = None,
     eta: float | None = None,
-) -> Plan:
+) -> RandomisationPlan:
     """Size each design for a root-mean-square relative error of `precision` over positions 2 to `depth`.
 
     With `share`, the answer is how many days that takes; without, the share that takes `days`. The
@@ -108,7 +108,7 @@ def plan(
             )
         )
     columns = ["design", "impressions", "share", "days", "clicks_lost", "clicks_lost_share"]
-    return Plan(
+    return RandomisationPlan(
         pd.DataFrame(table, columns=columns),
         f"For an error of {precision:.1%} over positions {positions[1]} to {positions[-1]}, at "
         f"{daily_impressions:,.0f} impressions a day, {basis}. An explore slot measures no curve; it "

@@ -30,7 +30,7 @@ from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor, RegressorRanker
 from ulter.ranking.model.scorer import Seen
 from ulter.ranking.svm.shards import Placement, on_threads, one_blas_thread
-from ulter.ranking.tuning import Folds, Trial, as_rows, choose, finalist
+from ulter.ranking.tuning import Folds, Trial, choose, finalist, trial_rows
 from ulter.sources.schema import normalise
 from ulter.state.correction import Correction
 
@@ -267,7 +267,9 @@ def _tuned(
                 name, LEARNERS[name], LEARNERS[name].settings(options, chosen), here
             )
     best = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
-    return best.learner, best.setting, as_rows(trials, best, width)
+    every_trial = [trial for tried in trials.values() for trial in tried]
+    finalists = [finalist(tried, width) for tried in trials.values()]
+    return best.learner, best.setting, trial_rows(every_trial, finalists, best)
 
 
 def _fitted(data: Dataset, learner: str, setting: Setting, options: Options) -> Form:

@@ -109,7 +109,7 @@ class Stratified:
         return component == component[np.argmax(self.shown.sum(axis=0) > 0)]
 
 
-class Fit(NamedTuple):
+class CurveFit(NamedTuple):
     """Log examination relative to the top position."""
 
     theta: Array  # (positions,)
@@ -140,7 +140,7 @@ def from_top(covariance: Array) -> Array:
     return covariance - covariance[:1] - covariance[:, :1] + covariance[0, 0]
 
 
-def fit_curve(likelihood: Likelihood, positions: Array, toward: Fit | None = None) -> Fit:
+def fit_curve(likelihood: Likelihood, positions: Array, toward: CurveFit | None = None) -> CurveFit:
     """The likeliest theta under the prior N(mean, smooth + diag(stray)), by Newton's method.
 
     Its covariance is the sandwich H^-1 (noise + precision) H^-1, with H = information + the prior's precision.
@@ -162,10 +162,10 @@ def fit_curve(likelihood: Likelihood, positions: Array, toward: Fit | None = Non
     # Residuals understate the noise where clicks are few, so the model's own figure is added there.
     scarce = np.sqrt(FEW_CLICKS / (FEW_CLICKS + likelihood.clicks))
     noise = likelihood.noise(theta) + information * np.outer(scarce, scarce)
-    return Fit(theta - theta[0], from_top(inverse @ (noise + precision) @ inverse))
+    return CurveFit(theta - theta[0], from_top(inverse @ (noise + precision) @ inverse))
 
 
-def _prior(positions: Array, toward: Fit | None) -> tuple[Array, Array]:
+def _prior(positions: Array, toward: CurveFit | None) -> tuple[Array, Array]:
     """The smooth curve's mean and covariance."""
     if toward is None:
         return -USUAL_EXPONENT * np.log(positions.astype(float) / positions[0]), smooth_prior(

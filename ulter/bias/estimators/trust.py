@@ -15,7 +15,7 @@ from scipy.interpolate import pchip_interpolate
 from ulter.arrays import Array
 from ulter.bias.bias import HIGHEST_ALPHA, Bias, Curves, with_trust
 from ulter.bias.cells import knot, stratified_rows
-from ulter.bias.estimators.curve import STRAY, Fit, from_top, smooth_prior
+from ulter.bias.estimators.curve import STRAY, CurveFit, from_top, smooth_prior
 from ulter.bias.estimators.relevance_hint import probe_and_source, relevance_hint
 from ulter.bias.estimators.trust_model import Probe, TrustModel
 from ulter.bias.evidence import evidence_weights
@@ -134,7 +134,7 @@ def _measured(bias: Bias, model: TrustModel, gain: float, decay: float, dispersi
         bias.positions, level=0, slope=STRAY_SLOPE, bend=STRAY_BEND
     ) + STRAY**2 * np.eye(len(response))
     fit = model.fit(response, along.T @ along + off)
-    log_response = Fit(
+    log_response = CurveFit(
         np.log(fit.response / fit.response[0]), from_top(fit.covariance * dispersion * CAUTION)
     )
     shift = np.exp(fit.shift - fit.shift[0])

@@ -31,11 +31,19 @@ from ulter.ranking.dataset import (
 )
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
 from ulter.ranking.learners import svm, trees
-from ulter.ranking.learners.base import Fit, Options
+from ulter.ranking.learners.base import FittedModel, Options
 from ulter.ranking.learners.boosting import stored_trees
 from ulter.ranking.model.form import ContextForm, Form, Setting, TrialRow
 from ulter.ranking.model.importance import with_importance
-from ulter.ranking.tuning import Trial, best_of, first_close_to_best, trial_row
+from ulter.ranking.tuning import (
+    Trial,
+    best_of,
+    first_close_to_best,
+    search,
+    trial_rows,
+    validate,
+    with_trees_if_better,
+)
 from ulter.scoring import FIRST_STAGE, Input
 from ulter.sources.schema import normalise
 from ulter.state.correction import Correction, Showings
@@ -128,17 +136,17 @@ class ContextTraining:
 
     def _priors(
         self, data: Dataset, rounds: list[int], trust: float = 1.0
-    ) -> Iterator[tuple[Fit, float, Setting]]:
+    ) -> Iterator[tuple[FittedModel, float, Setting]]:
         """For each rising number of trees: a fit in units of relevance, its `curve_error`, and its setting."""
         if self.plain.learner == "svm":
             setting = {name: self.plain.parameters[name] for name in ("C", "clip")}
             fit = next(svm.fits(data, [setting], replace(self.options, start=None)))
             unit = relevance_unit(data, fit.scores(data))
-            yield Fit(unit * fit.coef), 0.0, setting | {"duality_gap": fit.gap or 0.0}
+            yield FittedModel(unit * fit.coef), 0.0, setting | {"duality_gap": fit.gap or 0.0}
             return
         prior = fit_prior(data, self._curve_doubt, trust)
         if 0 in rounds:
-            yield Fit(prior.coef), prior.curve_error, {"ridge": prior.ridge}
+            yield FittedModel(prior.coef), prior.curve_error, {"ridge": prior.ridge}
         # The trees must not learn back what the prior put down to the curve.
         cleaned = replace(
             data.feedback,
@@ -195,7 +203,12 @@ class ContextTraining:
         return form, State.new(correction, settings, by_query=has_queries)
 
     def _scores_on_later(
-        self, earlier: Dataset, later: Dataset, fit: Fit, curve_error: float, strength: float
+        self,
+        earlier: Dataset,
+        later: Dataset,
+        fit: FittedModel,
+        curve_error: float,
+        strength: float,
     ) -> tuple[Array, Array]:
         """With memory of the earlier items only. Also the relevance that each later item's position seems to add."""
         no_terms = Form("", [], [])
@@ -245,31 +258,21 @@ class ContextTraining:
         ]
         likely = likely_strength(earlier, expected[0], later, expected[1])
 
-        def trial(fit: Fit, curve_error: float, setting: Setting, strength: float) -> Trial:
+        def trial(fit: FittedModel, curve_error: float, setting: Setting, strength: float) -> Trial:
             scores, from_position = self._scores_on_later(
                 earlier, later, fit, curve_error, strength
             )
-            parts = np.bincount(unit, later.explained(scores + from_position))
             learner = "trees" if "rounds" in setting else "memory"
-            return Trial(
-                learner, setting | {"memory": strength}, parts, later.dcg(scores + from_position)
-            )
+            scored = [(later, scores + from_position)]
+            return validate(learner, setting | {"memory": strength}, scored, unit)
 
         likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
-        by_strength = [trial(*linear, strength) for strength in likeliest_first]
-        chosen = first_close_to_best(by_strength, errors=1.0)
-        by_rounds: list[Trial] = []
-        for prior in priors:
-            by_rounds.append(trial(*prior, chosen.setting["memory"]))
-            if len(by_rounds) > 1 and by_rounds[-1].fit < by_rounds[-2].fit:
-                break
-        finalists = [chosen, *([best_of(by_rounds)] if by_rounds else [])]
-        chosen = first_close_to_best(finalists, errors=1.0)
-        leader = best_of([*by_strength, *by_rounds])
-        rows = [
-            trial_row(tried, leader, any(tried is one for one in finalists), chosen)
-            for tried in (*by_strength, *by_rounds)
-        ]
+        by_strength = search(trial(*linear, strength) for strength in likeliest_first)
+        without_trees = first_close_to_best(by_strength, errors=1.0)
+        by_rounds = search(trial(*prior, without_trees.setting["memory"]) for prior in priors)
+        chosen = with_trees_if_better(without_trees, by_rounds)
+        finalists = [without_trees, best_of(by_rounds)] if by_rounds else [without_trees]
+        rows = trial_rows(by_strength + by_rounds, finalists, chosen)
         return chosen.setting["memory"], int(chosen.setting.get("rounds", 0)), rows
 
     def _earlier_and_later(self, data: Dataset) -> tuple[Dataset, Dataset] | None:

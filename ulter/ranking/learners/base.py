@@ -12,7 +12,7 @@ from ulter.ranking.svm.shards import Placement, on_threads
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedModel:
     """A weight for each of `Dataset.X`'s columns, and perhaps trees on its `raw()` inputs to add."""
 
     coef: Array
@@ -38,5 +38,7 @@ class Learner(Protocol):
     def settings(self, options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
         """What tuning should try. `chosen` holds the setting of each learner that was tuned before this one."""
 
-    def fits(self, data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
+    def fits(
+        self, data: Dataset, settings: Sequence[Setting], options: Options
+    ) -> Iterator[FittedModel]:
         """One fit for each setting, in order, so that each can start from the last."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
-from ulter.ranking.learners.base import Fit, Options
+from ulter.ranking.learners.base import FittedModel, Options
 from ulter.ranking.model.form import Setting
 
 RIDGES = (30_000.0, 10_000.0, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0)
@@ -24,7 +24,7 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
     return [{"ridge": ridge} for ridge in RIDGES]
 
 
-def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
+def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     # The rows may not fit in memory, and every ridge shares their products, so the solves start from those.
     products = data.gram(data.target, data.feedback.depth)
     gram, with_target, with_depth = products[:-2, :-2], products[:-2, -2], products[:-2, -1]
@@ -35,4 +35,4 @@ def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterat
 
     prior = -PRIOR_FALL * data.mean_relevance * solved(DEPTH_RIDGE, with_depth)
     for setting in settings:
-        yield Fit(solved(setting["ridge"], with_target + setting["ridge"] * prior))
+        yield FittedModel(solved(setting["ridge"], with_target + setting["ridge"] * prior))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
-from ulter.ranking.learners.base import Fit, Options
+from ulter.ranking.learners.base import FittedModel, Options
 from ulter.ranking.model.form import Setting
 from ulter.ranking.svm.shards import make_shards
 from ulter.ranking.svm.solver import solve
@@ -31,7 +31,7 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
     return [{"C": cost, "clip": clip} for clip in clips(options) for cost in costs(options)]
 
 
-def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
+def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     """A setting with no `clip` counts raw clicks."""
     feedback, seen = (
         data.feedback,
@@ -48,4 +48,4 @@ def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterat
         start = latest_by_cost.get(setting["C"], latest)
         solution = solve(shards, data.preparation.width, start=start, placement=options.placement)
         latest = latest_by_cost[setting["C"]] = solution.coef
-        yield Fit(solution.coef, gap=solution.gap)
+        yield FittedModel(solution.coef, gap=solution.gap)

@@ -8,7 +8,7 @@ from ulter.arrays import Array
 from ulter.compilation import kernel
 from ulter.ranking.dataset import Dataset, sample_lists
 from ulter.ranking.learners import linear
-from ulter.ranking.learners.base import Fit, Options
+from ulter.ranking.learners.base import FittedModel, Options
 from ulter.ranking.learners.boosting import start_booster
 from ulter.ranking.model.form import Setting
 
@@ -23,7 +23,7 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
     return [chosen["linear"] | {"rounds": rounds} for rounds in ROUNDS]
 
 
-def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[Fit]:
+def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     """The settings share a ridge, and rise in `rounds`."""
     coef = next(linear.fits(data, settings[:1], options)).coef
     return boosted(
@@ -33,7 +33,7 @@ def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterat
 
 def boosted(
     data: Dataset, coef: Array, rounds: Sequence[int], seed: int, most_cells: int
-) -> Iterator[Fit]:
+) -> Iterator[FittedModel]:
     """The linear model `coef` with each of these rising numbers of rounds."""
     inputs, stride = (
         len(data.preparation.inputs),
@@ -60,7 +60,7 @@ def boosted(
         for _ in range(grown // stride, count // stride):
             booster.update(fobj=derivatives)
         grown = count
-        yield Fit(coef, booster)
+        yield FittedModel(coef, booster)
 
 
 @kernel()
