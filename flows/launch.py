@@ -31,6 +31,7 @@ CATCH_UP_SECONDS = 15
 def run(
     workspace: Workspace, model: str | None = None, trained_until: str | None = None
 ) -> "RunResult":
+    """Run the pipeline once, after any run that is under way. With `model`, judge that outside model."""
     # Prefect's own log stays in its UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     setup_logging(incremental=False)
@@ -47,7 +48,8 @@ def run(
             from ulter.ops.data.ingest import warm_up
 
             warm_up()
-            require_prefect(url := ready())
+            url = ready()
+            require_prefect(url)
         try:
             with reaching_prefect(url):
                 state = retrain(str(workspace.root), model, trained_until, return_state=True)
@@ -57,12 +59,13 @@ def run(
             APILogWorker.drain_all(CATCH_UP_SECONDS)
         with reaching_prefect(url):
             _catch_up(state.state_details.flow_run_id)
-            return state.result()()
+            unwrap = state.result()
+            return unwrap()
 
 
 @contextmanager
 def reaching_prefect(url: str) -> Iterator[None]:
-    """Prefect's client has already retried whatever may pass."""
+    """Turn a failed request to Prefect into a plain error. Its client has already retried what may pass."""
     try:
         yield
     except httpx.HTTPError as error:
@@ -76,20 +79,26 @@ def reaching_prefect(url: str) -> Iterator[None]:
 
 
 def require_prefect(url: str) -> None:
+    """Stop with a plain error unless the server answers, and accepts this user."""
     with reaching_prefect(url), get_client(sync_client=True) as client:
-        client.read_flows(
-            limit=1
-        )  # the health check needs no credentials, so it would not try them
+        # The health check needs no credentials, so it would not try them.
+        client.read_flows(limit=1)
 
 
 def _catch_up(flow_run_id: UUID | None) -> None:
-    """Task states travel as events, and a server that is stopped too soon never stores them."""
+    """Wait until the server has the final state of each of a flow run's tasks.
+
+    Task states travel as events, and a server that is stopped too soon never stores them.
+    """
     deadline = time.monotonic() + CATCH_UP_SECONDS
-    mine, known = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run_id] if flow_run_id else [])), -1
+    ids = [flow_run_id] if flow_run_id else []
+    mine = FlowRunFilter(id=FlowRunFilterId(any_=ids))
+    known = -1
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
             tasks = client.read_task_runs(flow_run_filter=mine)
-            if len(tasks) == known and all(task.state and task.state.is_final() for task in tasks):
+            all_ended = all(task.state and task.state.is_final() for task in tasks)
+            if all_ended and len(tasks) == known:
                 return
             known = len(tasks)
             time.sleep(0.2)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
@@ -20,12 +19,12 @@ from ulter.ops.data.archive import claim_data
 from ulter.ops.data.forgotten import protect_bare_hashes
 from ulter.ops.data.ingest import ingest, trim_cache
 from ulter.ops.data.judgments import graded_results
-from ulter.ops.data.validation import ValidationError, load_suites
+from ulter.ops.data.validation import Suites, ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
 from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import RegistryState
-from ulter.ops.registry.registry import Registry
+from ulter.ops.registry.registry import Registry, Version
 from ulter.ops.retention import retain_unattended
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
@@ -54,172 +53,214 @@ def retrain(
 def run_steps(
     workspace: Workspace, model: str | None = None, trained_until: str | None = None
 ) -> RunResult:
-    """Call it inside a flow, holding the workspace's run lock."""
-    settings, suites = workspace.settings, load_suites(workspace)
+    """The whole pipeline. Call it inside a flow, holding the workspace's run lock."""
+    settings = workspace.settings
+    suites = load_suites(workspace)
     workspace.fresh_scratch()
     step = Steps(settings.compute.retry_seconds)
-    entry = step("fetch", lambda: outside.entry(workspace, model, trained_until)) if model else None
-    code = (
-        outside.code_digest(workspace)
-        if is_teams_own(settings.train.learner) and not entry
-        else None
-    )
-    regressor = None if code is None else outside.teams_learner(workspace)
-    protect_bare_hashes(workspace)
-    if settings.source.is_set:
-        step("pull", lambda: pulling.pull(workspace))
-    snapshot = step("version", lambda: versioning.record(workspace))
-    retention: list[str] = []
-    if settings.retention.days:
-        snapshot, retention = step(
-            "retention", partial(retain_unattended, workspace, snapshot, suites)
-        )
-    registry, standing = step(
-        "connect", lambda: (found := Registry(workspace), lifecycle.read_state(found))
-    )
-    result = RunResult(
-        snapshot.version, sorted(snapshot.hashes), nights=standing.nights, retention=retention
-    )
-    result.champion = result.previous_champion = standing.champion
-    identity = [entry[0].name, entry[1]] if entry else code
-    fingerprint = lifecycle.fingerprint(snapshot, settings, suites, identity)
+    supplied = _supplied(step, workspace, model, trained_until)
+    snapshot, retention = _version_data(step, workspace, suites)
+    registry, state = step("connect", lambda: _connect(workspace))
 
-    if same := standing.made_from(fingerprint):
-        step("push", lambda: versioning.push(workspace, standing.data_versions))
+    files = sorted(snapshot.hashes)
+    result = RunResult(snapshot.version, files, nights=state.nights, retention=retention)
+    result.champion = state.champion
+    result.previous_champion = state.champion
+    fingerprint = lifecycle.fingerprint(snapshot, settings, suites, supplied.identity)
+    same = state.made_from(fingerprint)
+    if same:
+        step("push", lambda: versioning.push(workspace, state.data_versions))
         step("claim", lambda: claim_data(registry))
-        reports = sorted((workspace.root / "reports").glob(f"*-{same.run_id[:8]}.html"))
-        result.status, result.version, result.run_id = "unchanged", same.number, same.run_id
-        result.report = str(reports[-1]) if reports else None
+        _repeat_result(workspace, same, result)
         step("track", lambda: tracking.note_unchanged(registry.client, workspace, result))
     else:
-        result.run_id = step(
-            "track", lambda: tracking.start_run(registry.client, workspace, snapshot.version)
-        )
-        try:
-            Challenge(
-                step,
-                suites,
-                snapshot,
-                registry,
-                standing,
-                fingerprint,
-                result,
-                entry,
-                regressor,
-                code,
-            ).run()
-        except Exception as error:
-            result.reasons = redact(str(error)).splitlines()
-            result.checks = error.checks if isinstance(error, ValidationError) else result.checks
-            with suppress(Exception):  # the first fault is the one to report
-                _publish(workspace, registry, result)
-            raise
-        finally:
-            # Under a retention limit, what this run did not use is made of days that have gone.
-            trim_cache(
-                workspace,
-                settings.compute.cache_gb,
-                result.started.timestamp() * bool(settings.retention.days),
-            )
-        step("report", lambda: _publish(workspace, registry, result))
+        ChallengerRun(step, suites, snapshot, registry, state, fingerprint, result, supplied).run()
     _leave_summary(result)
     return result
 
 
 @dataclass(frozen=True)
-class Challenge:
-    """The steps from a data version to a decision. They fill in `result`."""
+class Supplied:
+    """What a team has supplied in place of ulter's own learners, if anything.
+
+    Attributes:
+        model: the folder and description of an outside model, which is judged and not trained.
+        learner: a team's own learner, which is trained.
+        code: the hashes of that learner's files.
+    """
+
+    model: tuple[Path, outside.About] | None = None
+    learner: Regressor | None = None
+    code: list[str] | None = None
+
+    @property
+    def identity(self) -> object:
+        """Its part of the run's fingerprint."""
+        if self.model:
+            folder, about = self.model
+            return [folder.name, about]
+        return self.code
+
+
+def _supplied(
+    step: Steps, workspace: Workspace, model: str | None, trained_until: str | None
+) -> Supplied:
+    if model:
+        fetched = step("fetch", lambda: outside.entry(workspace, model, trained_until))
+        return Supplied(model=fetched)
+    if is_teams_own(workspace.settings.train.learner):
+        code = outside.code_digest(workspace)
+        return Supplied(learner=outside.teams_learner(workspace), code=code)
+    return Supplied()
+
+
+def _version_data(step: Steps, workspace: Workspace, suites: Suites) -> tuple[Snapshot, list[str]]:
+    """Bring data/ up to date and record its version. Also returns what retention has to report."""
+    protect_bare_hashes(workspace)
+    if workspace.settings.source.is_set:
+        step("pull", lambda: pulling.pull(workspace))
+    snapshot = step("version", lambda: versioning.record(workspace))
+    if workspace.settings.retention.days:
+        return step("retention", partial(retain_unattended, workspace, snapshot, suites))
+    return snapshot, []
+
+
+def _connect(workspace: Workspace) -> tuple[Registry, RegistryState]:
+    registry = Registry(workspace)
+    return registry, lifecycle.read_state(registry)
+
+
+def _repeat_result(workspace: Workspace, same: Version, result: RunResult) -> None:
+    """Point `result` at the version that an earlier run made from the same data and settings."""
+    result.status = "unchanged"
+    result.version = same.number
+    result.run_id = same.run_id
+    reports = sorted((workspace.root / "reports").glob(f"*-{same.run_id[:8]}.html"))
+    result.report = str(reports[-1]) if reports else None
+
+
+@dataclass(frozen=True)
+class ChallengerRun:
+    """The steps from a data version to a decision about a challenger. They fill in `result`."""
 
     step: Steps
-    suites: dict[str, Any]
+    suites: Suites
     snapshot: Snapshot
     registry: Registry
-    standing: RegistryState
+    state: RegistryState
     fingerprint: str
     result: RunResult
-    entry: tuple[Path, outside.About] | None  # an outside model to judge
-    regressor: Regressor | None  # or a team's own learner to train
-    code: list[str] | None  # and the hashes of its files
+    supplied: Supplied
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.registry.workspace
 
     def run(self) -> None:
-        workspace, result, standing = self.registry.workspace, self.result, self.standing
-        study = self._study()
-        result.verdict, result.label, result.carried = (
-            study.verdict,
-            study.model.label,
-            study.carried,
-        )
-        result.model = study.model if isinstance(study.model, Ranker) else None
-        result.learner = outside.flavour_of(self.entry[0]) if self.entry else study.model.learner
-        result.drift = drift(study.recent, standing.profile) if standing.profile else []
-
-        self.step(
-            "push",
-            lambda: versioning.push(workspace, [self.snapshot.version, *standing.data_versions]),
-        )
-        result.version = self.step("register", lambda: self._register(study))
-        self.step("claim", lambda: claim_data(self.registry))
-        self.step("promote", lambda: lifecycle.decide(self.registry, result, standing))
+        """Run the steps as one MLflow run, and write a report even if one of them fails."""
+        result = self.result
+        start_run = partial(tracking.start_run, self.registry.client, self.workspace)
+        result.run_id = self.step("track", lambda: start_run(self.snapshot.version))
+        try:
+            study = self._study()
+            self._describe(study)
+            self._decide(study)
+        except Exception as error:
+            result.reasons = redact(str(error)).splitlines()
+            if isinstance(error, ValidationError):
+                result.checks = error.checks
+            with suppress(Exception):  # the first fault is the one to report
+                _publish(self.workspace, self.registry, result)
+            raise
+        finally:
+            self._trim_cache()
+        self.step("report", lambda: _publish(self.workspace, self.registry, result))
 
     def _study(self) -> Study:
-        workspace, result, precedent = self.registry.workspace, self.result, self.standing.precedent
+        """Read and validate the log, then calibrate, train and judge."""
+        workspace = self.workspace
         settings = workspace.settings
+        result = self.result
         with compute(workspace, settings.compute) as (runner, placement):
-            log, result.checks = self.step(
-                "validate",
-                lambda: ingest(workspace, settings, self.snapshot, self.suites, runner=runner),
-            )
+            read = partial(ingest, workspace, settings, self.snapshot, self.suites, runner=runner)
+            log, result.checks = self.step("validate", read)
             result.describe(log)
+
+            earlier_runs = self.state.earlier_runs
+            outside_model = outside.load(*self.supplied.model) if self.supplied.model else None
             study = Study(
-                log,
-                settings,
-                precedent,
-                placement,
-                self.regressor,
-                self.entry and outside.load(*self.entry),
+                log, settings, earlier_runs, placement, self.supplied.learner, outside_model
             )
             result.outages = study.outages
-            result.periods = {"Calibrated on" if self.entry else "Trained on": study.past.period}
-            result.periods["Judged on"], result.previous_bias = study.recent.period, precedent.bias
-            # Before training, so that a bad file of judgments costs no time.
-            graded = graded_results(
-                self.snapshot.sources("judgments"), log, study.features, settings
-            )
+            use_of_past = "Calibrated on" if self.supplied.model else "Trained on"
+            result.periods = {use_of_past: study.past.period, "Judged on": study.recent.period}
+            result.previous_bias = earlier_runs.bias
+
+            # Read before training, so that a bad file of judgments costs no time.
+            judgments = self.snapshot.sources("judgments")
+            graded = graded_results(judgments, log, study.features, settings)
             try:
                 study.run(self.step)
             finally:
-                result.bias = (
-                    study.bias
-                )  # the report of a run that stops later still shows the curve
+                # The report of a run that stops later still shows the curve.
+                result.bias = study.bias
         if graded:
             models = {"challenger": study.model, "champion": study.judged_champion}
-            result.true_ndcg, result.judgments_used = (
-                graded.true_quality(models, settings.gate.k),
-                graded.coverage,
-            )
+            result.true_ndcg = graded.true_quality(models, settings.gate.k)
+            result.judgments_used = graded.coverage
         return study
 
+    def _describe(self, study: Study) -> None:
+        """Copy what the study found into the result."""
+        result = self.result
+        result.verdict = study.verdict
+        result.label = study.model.label
+        result.carried = study.carried
+        result.model = study.model if isinstance(study.model, Ranker) else None
+        if self.supplied.model:
+            folder, _ = self.supplied.model
+            result.learner = outside.flavour_of(folder)
+        else:
+            result.learner = study.model.learner
+        if self.state.profile:
+            result.drift = drift(study.recent, self.state.profile)
+
+    def _decide(self, study: Study) -> None:
+        """Store the data, register the challenger, and promote it if it passed the gate."""
+        data_versions = [self.snapshot.version, *self.state.data_versions]
+        self.step("push", lambda: versioning.push(self.workspace, data_versions))
+        self.result.version = self.step("register", lambda: self._register(study))
+        self.step("claim", lambda: claim_data(self.registry))
+        self.step("promote", lambda: lifecycle.decide(self.registry, self.result, self.state))
+
     def _register(self, study: Study) -> int:
-        workspace = self.registry.workspace
         start = study.warm_start if self.result.learner in SOLVED else None
         recipe = {
-            "settings": workspace.settings.decisive(),
+            "settings": self.workspace.settings.decisive(),
             "suites": self.suites,
-            "warm_start": start and replace(start, context=None).to_dict(),
+            "warm_start": replace(start, context=None).to_dict() if start else None,
             "holdout_days": study.holdout_days,
             "carried": study.carried,
-            "champions": self.standing.champions,
+            "champions": self.state.champions,
         }
         notes = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
-        entry = (
-            self.entry if self.code is None else outside.package(workspace, study.model, self.code)
-        )
+        packaged = self.supplied.model
+        if self.supplied.code is not None:
+            packaged = outside.package(self.workspace, study.model, self.supplied.code)
+        training_data = profile(study.past)
         return lifecycle.register(
-            self.registry, self.result, recipe, profile(study.past), notes, entry
+            self.registry, self.result, recipe, training_data, notes, packaged
         )
+
+    def _trim_cache(self) -> None:
+        settings = self.workspace.settings
+        # Under a retention limit, what this run did not use is made of days that have gone.
+        unused_since = self.result.started.timestamp() if settings.retention.days else 0
+        trim_cache(self.workspace, settings.compute.cache_gb, unused_since)
 
 
 def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> None:
+    """Write the run's report into reports/, and close its MLflow run."""
     path = workspace.root / "reports" / f"{result.started:%Y%m%d-%H%M%S}-{result.run_id[:8]}.html"
     write_atomically(path, render(result))
     result.report = str(path)
@@ -229,6 +270,7 @@ def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> Non
 
 
 def _leave_summary(result: RunResult) -> None:
+    """Show the result in Prefect's UI."""
     create_markdown_artifact(
         as_markdown(result, details=True), key="ulter-summary", description=result.title
     )

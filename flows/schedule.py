@@ -29,9 +29,8 @@ def scheduled(folder: str) -> State | dict[str, object]:
     A Prefect concurrency limit would queue the ticks, and hold its slot for minutes after a kill -9.
     """
     workspace = Workspace.open(folder)
-    if deployment.id and _runs(
-        "SCHEDULED", after=flow_run.scheduled_start_time, before=datetime.now(UTC)
-    ):
+    now = datetime.now(UTC)
+    if deployment.id and _runs("SCHEDULED", after=flow_run.scheduled_start_time, before=now):
         return Cancelled(name="Skipped", message="A later tick is already due.")
     try:
         held = workspace.lock("run").acquire(blocking=False)
@@ -48,32 +47,29 @@ def scheduled(folder: str) -> State | dict[str, object]:
 
 def _runs(state: str, *, after: datetime | None = None, before: datetime) -> list[FlowRun]:
     """This deployment's other runs in this state that were due in this span."""
-    due = {"after_": after, "before_": before}
+    this_deployment = DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}})
+    conditions = {
+        "id": {"not_any_": [flow_run.id]},
+        "state": {"type": {"any_": [state]}},
+        "expected_start_time": {"after_": after, "before_": before},
+    }
+    wanted = FlowRunFilter.model_validate(conditions)
     with get_client(sync_client=True) as client:
-        return client.read_flow_runs(
-            deployment_filter=DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}}),
-            flow_run_filter=FlowRunFilter.model_validate(
-                {
-                    "id": {"not_any_": [flow_run.id]},
-                    "state": {"type": {"any_": [state]}},
-                    "expected_start_time": due,
-                }
-            ),
-        )
+        return client.read_flow_runs(deployment_filter=this_deployment, flow_run_filter=wanted)
 
 
 def _close_killed_runs() -> None:
-    """This run holds the lock, so an earlier one that still says Running was killed."""
+    """Mark as crashed the earlier runs that still say Running. This run holds the lock, so they were killed."""
     with get_client(sync_client=True) as client:
         for run in _runs("RUNNING", before=flow_run.scheduled_start_time):
-            client.set_flow_run_state(
-                run.id, Crashed(message="Its process ended without a word."), force=True
-            )
+            crashed: State = Crashed(message="Its process ended without a word.")
+            client.set_flow_run_state(run.id, crashed, force=True)
 
 
 def serve_on_schedule(
     workspace: Workspace, cron: str, timezone: str, port: int, announce: Callable[[str], None]
 ) -> None:
+    """Run the workspace on a cron schedule until stopped. `announce` is given the address of Prefect's server."""
     try:
         CronSchedule(cron=cron, timezone=timezone)
     except ValueError:
@@ -87,12 +83,12 @@ def serve_on_schedule(
             "This workspace is already being scheduled by another `ulter schedule`."
         ) from None
     with held, prefect_server(workspace, scheduling=True, port=port) as ready:
-        from ulter.ops.registry.store import (
-            absolute_addresses,  # MLflow loads while the server starts
-        )
+        # MLflow loads while the server starts.
+        from ulter.ops.registry.store import absolute_addresses
 
-        require_prefect(url := ready())
-        # On a tether, the runner and its flow runs end when this process does.
+        url = ready()
+        require_prefect(url)
+        # The runner and its flow runs end when this process does, even after a kill -9.
         command = "import sys; from ulter.flows.schedule import poll; poll(*sys.argv[1:])"
         log = workspace.private("logs") / "schedule.log"
         with tethered(
@@ -107,9 +103,11 @@ def serve_on_schedule(
 
 
 def poll(folder: str, cron: str, timezone: str) -> None:
+    """Create the deployment, and start each run that falls due. This is the runner's own process."""
     workspace = Workspace.open(folder)
+    folder_hash = hashlib.sha256(folder.encode()).hexdigest()[:6]
     scheduled.serve(
-        name=f"{workspace.settings.registry.model}-{hashlib.sha256(folder.encode()).hexdigest()[:6]}",
+        name=f"{workspace.settings.registry.model}-{folder_hash}",
         schedule=Cron(cron, timezone=timezone),
         parameters={"folder": folder},
         limit=2,  # the second slot is for ticks to be skipped while a run is under way

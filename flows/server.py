@@ -18,14 +18,17 @@ def prefect_server(
     """Yields a function that waits for the server and returns its address, so work can overlap its start.
 
     The embedded server schedules nothing; with `scheduling` it is a whole one, with its UI. Prefect's
-    own way of starting either leaves it running after a kill -9, so ulter starts it on a tether.
+    own way of starting either leaves it running after a kill -9, so ulter starts it with `tethered`.
     """
-    if url := PREFECT_API_URL.value():
-        yield lambda: str(url)
+    users_url = PREFECT_API_URL.value()
+    if users_url:
+        yield lambda: str(users_url)
         return
     name = "schedule" if scheduling else "embedded"
-    folder, port = workspace.private("prefect"), free_port(port)
-    url, migrated = f"http://{LOOPBACK}:{port}/api", folder / f"{name}.ready"
+    folder = workspace.private("prefect")
+    port = free_port(port)
+    url = f"http://{LOOPBACK}:{port}/api"
+    migrated = folder / f"{name}.ready"
     if not migrated.exists():  # a first start was killed halfway through making the database
         for leftover in folder.glob(f"{name}.*"):
             leftover.unlink()
@@ -36,11 +39,13 @@ def prefect_server(
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         "PREFECT__SERVER_FINAL": "1",
-    } | (
-        {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10"}
-        if scheduling
-        else {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
-    )
+    }
+    if scheduling:
+        env["PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS"] = "10"
+    else:
+        env["PREFECT__SERVER_EPHEMERAL"] = "1"
+        env["PREFECT_UI_ENABLED"] = "0"
+    log = workspace.private("logs") / f"prefect-{name}.log"
     arguments = [
         "-m",
         "uvicorn",
@@ -54,9 +59,7 @@ def prefect_server(
         "error",
     ]
     with (
-        tethered(
-            arguments, env=env, log=workspace.private("logs") / f"prefect-{name}.log"
-        ) as server,
+        tethered(arguments, env=env, log=log) as server,
         temporary_settings({PREFECT_API_URL: url}),
     ):
 

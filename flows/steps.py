@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from prefect import task
+from prefect import State, task
 from prefect.cache_policies import NO_CACHE
 from prefect.logging import get_run_logger
 
@@ -25,12 +25,15 @@ from ulter.ranking.svm.shards import Placement, on_threads
 T = TypeVar("T")
 
 
-def _is_passing(_task: Any, _run: Any, state: Any) -> bool:
+def _is_passing(_task: object, _run: object, state: State) -> bool:
+    """Whether a task failed for a reason that may pass, such as a server that is down."""
     return isinstance(state.data, PassingError)
 
 
 @dataclass
 class Steps:
+    """Runs named steps as Prefect tasks. `retry_seconds` holds the wait before each retry."""
+
     retry_seconds: list[float]
 
     def __call__(self, name: str, work: Callable[[], T]) -> T:
@@ -55,14 +58,15 @@ class Steps:
                     progress.say(message)
                 if message == str(error):
                     raise
-                raise (type(error) if isinstance(error, UlterError) else RuntimeError)(
-                    message
-                ) from None
+                kind = type(error) if isinstance(error, UlterError) else RuntimeError
+                raise kind(message) from None
+            # Wrapped, so that Prefect does not walk it.
             return lambda: outcome
 
         began = time.monotonic()
         with progress.step(name):
-            outcome = step()()
+            unwrap = step()
+        outcome = unwrap()
         get_run_logger().info("%s took %.1f s", name, time.monotonic() - began)
         return outcome
 
@@ -92,11 +96,11 @@ def compute(
         "threads_per_worker": 1,
         "silence_logs": 50,
     }
-    with (
-        DaskTaskRunner(cluster_kwargs=local)
-        if settings.dask == "local"
-        else DaskTaskRunner(address=settings.dask) as runner
-    ):
+    is_local = settings.dask == "local"
+    runner = (
+        DaskTaskRunner(cluster_kwargs=local) if is_local else DaskTaskRunner(address=settings.dask)
+    )
+    with runner:
         try:
             address = runner.client.scheduler.address
         except OSError as error:
@@ -106,7 +110,8 @@ def compute(
         in_flow = copy_context().run
 
         def read(jobs: Sequence[Job]) -> Iterator[object]:
-            for future in [in_flow(runner.submit, _read_file, {"run": job.run}) for job in jobs]:
+            futures = [in_flow(runner.submit, _read_file, {"run": job.run}) for job in jobs]
+            for future in futures:
                 yield future.result()
 
         with Client(address, set_as_default=False) as client:

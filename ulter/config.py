@@ -3,9 +3,10 @@
 import difflib
 import re
 import tomllib
+from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,18 +17,19 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from ulter.environment import holds_credentials
 from ulter.errors import SettingsError
 from ulter.sources.schema import ReadOptions, normalise
 
+# Marks a setting whose value is one of a few words, in any case and with any separators.
 Keyword = BeforeValidator(normalise)
 
 
 def _known_format(name: str) -> str:
-    from ulter.sources.formats import (
-        FORMATS,  # the readers are slow to import, and many commands need none
-    )
+    # The readers are slow to import, and many commands need none.
+    from ulter.sources.formats import FORMATS
 
     if name not in FORMATS:
         raise ValueError(f"must be one of {', '.join(FORMATS)}")
@@ -35,13 +37,13 @@ def _known_format(name: str) -> str:
 
 
 def is_teams_own(learner: str) -> bool:
+    """Whether a learner is named as code to import, such as `module:name`, and so is not one of ulter's."""
     return bool(re.fullmatch(r"\w+([.:]\w+)+", learner))
 
 
 def _known_learner(name: str) -> str:
-    from ulter.ranking.learners import (
-        LEARNERS,  # here, as reading settings should not load LightGBM for nothing
-    )
+    # Imported here, so that reading settings does not load LightGBM for nothing.
+    from ulter.ranking.learners import LEARNERS
 
     if is_teams_own(name):
         return name
@@ -52,11 +54,19 @@ def _known_learner(name: str) -> str:
     return normalise(name)
 
 
+def _picks_one_day(query: str) -> bool:
+    return bool(re.search(r":start\b", query) and re.search(r":end\b", query))
+
+
 class Section(BaseModel):
+    """A table of ulter.toml. It cannot be changed, and refuses unknown keys. docs/ explains each setting."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class BiasSettings(Section):
+    """[bias]: how the position bias is measured, or which curve is assumed."""
+
     method: Annotated[
         Literal["auto", "randomized", "harvest", "em", "guess", "assumed"], Keyword
     ] = "auto"
@@ -69,12 +79,15 @@ class BiasSettings(Section):
 
     @model_validator(mode="after")
     def _assumption_is_explicit(self) -> Self:
-        if (self.method == "assumed") != (self.curve is not None or self.eta is not None):
+        has_curve = self.curve is not None or self.eta is not None
+        if (self.method == "assumed") != has_curve:
             raise ValueError('method = "assumed" goes together with `curve` or `eta`')
         return self
 
 
 class TrainSettings(Section):
+    """[train]: what the challenger learns from, and with which learner."""
+
     learner: Annotated[str, AfterValidator(_known_learner)] = "auto"
     preparation: Annotated[Literal["quantile", "standard"], Keyword] = "quantile"
     label: Annotated[Literal["click", "conversion", "value", "mixed"], Keyword] = "click"
@@ -90,6 +103,8 @@ class TrainSettings(Section):
 
 
 class GateSettings(Section):
+    """[gate]: how a challenger is judged, and what it takes to be promoted."""
+
     holdout: float = Field(0.2, gt=0, lt=1)
     holdout_days: float | None = Field(None, gt=0)
     k: int = Field(10, ge=1)
@@ -102,6 +117,8 @@ class GateSettings(Section):
 
 
 class ServingSettings(Section):
+    """[serving]: how the service randomises pages, and which challenger it tests."""
+
     design: Annotated[Literal["none", "swap", "adjacent", "shuffle", "explore"], Keyword] = "none"
     share: float = Field(0.1, ge=0, le=1)
     depth: int = Field(10, ge=1)
@@ -117,6 +134,8 @@ class ServingSettings(Section):
 
 
 class SourceSettings(Section):
+    """[source]: the database or bucket from which each run pulls new days of clicks."""
+
     address: str | None = None
     address_variable: str | None = Field(None, pattern=r"^\w+$")
     query: str | None = None
@@ -137,9 +156,7 @@ class SourceSettings(Section):
             raise ValueError(
                 "`address` holds a secret. Put it in the environment, and name that in `address_variable`"
             )
-        if self.query and not (
-            re.search(r":start\b", self.query) and re.search(r":end\b", self.query)
-        ):
+        if self.query and not _picks_one_day(self.query):
             raise ValueError(
                 "`query` must pick one day, as in WHERE time >= :start AND time < :end"
             )
@@ -147,15 +164,21 @@ class SourceSettings(Section):
 
 
 class RetentionSettings(Section):
+    """[retention]: for how many days clicks are kept. By default they are kept for ever."""
+
     days: int | None = Field(None, ge=1)
 
 
 class RegistrySettings(Section):
+    """[registry]: the names of the registered model and the experiment in MLflow."""
+
     model: str = Field("ulter-ranker", pattern=r"^[\w.\-]+$")
     experiment: str = Field("ulter", min_length=1)
 
 
 class ComputeSettings(Section):
+    """[compute]: the memory, disk and cluster that a run may use, and its waits before retries."""
+
     memory_gb: float = Field(4, ge=0.5)
     cache_gb: float = Field(20, ge=0)
     dask: str | None = None
@@ -163,6 +186,8 @@ class ComputeSettings(Section):
 
 
 class Settings(Section):
+    """All of ulter.toml. The keys above the first section say how the log is read."""
+
     format: Annotated[str, Keyword, AfterValidator(_known_format)] = "table"
     encoding: str = "utf-8"
     time_format: str | None = None
@@ -188,20 +213,24 @@ class Settings(Section):
     compute: ComputeSettings = ComputeSettings()
 
     def read_options(self) -> ReadOptions:
-        segments = sorted(
-            {normalise(name) for name in [self.bias.by, *(self.gate.segments or ())] if name}
-        )
-        own = self.columns.get("user_id", "user_id")
-        if private := {"user_id", *map(normalise, [own] if isinstance(own, str) else own)} & set(
-            segments
-        ):
+        """The settings that the log's readers need."""
+        named = [self.bias.by, *(self.gate.segments or ())]
+        segments = {normalise(name) for name in named if name}
+        private = segments & self._user_columns()
+        if private:
             raise SettingsError(
                 f"{min(private)} cannot be a segment: segment names appear in reports."
             )
         shared = self.model_dump(include=set(ReadOptions.__dataclass_fields__))
-        return ReadOptions(**shared, segments=segments)
+        return ReadOptions(**shared, segments=sorted(segments))
 
-    def overridden(self, **changes: Any) -> "Settings":
+    def _user_columns(self) -> set[str]:
+        """The names under which a log may hold its users' ids."""
+        mapped = self.columns.get("user_id", [])
+        names = [mapped] if isinstance(mapped, str) else mapped
+        return {"user_id"} | {normalise(name) for name in names}
+
+    def overridden(self, **changes: object) -> "Settings":
         """With a command's options on top. None leaves a setting as it is."""
         values = self.model_dump()
         for name, change in changes.items():
@@ -211,23 +240,24 @@ class Settings(Section):
                 values[name] = change
         return parse_settings(values, "options")
 
-    def decisive(self) -> dict[str, Any]:
+    def decisive(self) -> dict[str, object]:
         """The settings that can change a result."""
         return self.model_dump(exclude={"compute", "registry", "serving", "source", "retention"})
 
 
-def parse_settings(values: dict[str, Any], source: str) -> Settings:
+def parse_settings(values: Mapping[str, object], source: str) -> Settings:
+    """Check settings and fill in the defaults. An error begins with `source`, which says where they came from."""
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:
-        raise SettingsError(
-            "\n".join(f"{source}: {_explain(fault)}" for fault in error.errors()[:5])
-        ) from None
+        lines = [f"{source}: {_explain(fault)}" for fault in error.errors()[:5]]
+        raise SettingsError("\n".join(lines)) from None
+    # This refuses a segment that would name users.
     settings.read_options()
     return settings
 
 
-def study_settings(named: dict[str, Any]) -> Settings:
+def study_settings(named: Mapping[str, object]) -> Settings:
     """Settings from the keys of [bias], [train] and [gate], given without their sections."""
     sections: dict[str, type[Section]] = {
         "bias": BiasSettings,
@@ -235,7 +265,7 @@ def study_settings(named: dict[str, Any]) -> Settings:
         "gate": GateSettings,
     }
     home = {key: name for name, section in sections.items() for key in section.model_fields}
-    values: dict[str, dict[str, Any]] = {name: {} for name in sections}
+    values: dict[str, dict[str, object]] = {name: {} for name in sections}
     for key, value in named.items():
         if key not in home:
             close = difflib.get_close_matches(key, home, 1)
@@ -252,7 +282,8 @@ def load_settings(path: Path) -> Settings:
         raise SettingsError(f"{path.name} is not valid TOML in UTF-8: {error}") from None
 
 
-def _explain(fault: Any) -> str:
+def _explain(fault: ErrorDetails) -> str:
+    """One of Pydantic's errors as a sentence. For an unknown key, it suggests the nearest setting."""
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] != "extra_forbidden":
         return f"{key}: {fault['msg'].removeprefix('Value error, ')}."
@@ -261,6 +292,5 @@ def _explain(fault: Any) -> str:
         if isinstance(default, Section):
             homes |= dict.fromkeys(type(default).model_fields, f"under [{section}]")
     close = difflib.get_close_matches(str(fault["loc"][-1]), homes, 1)
-    return f"{key} is not a setting." + (
-        f" Did you mean {close[0]}, {homes[close[0]]}?" if close else ""
-    )
+    hint = f" Did you mean {close[0]}, {homes[close[0]]}?" if close else ""
+    return f"{key} is not a setting.{hint}"

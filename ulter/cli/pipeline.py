@@ -154,12 +154,12 @@ def reproduce(context: typer.Context, version: int, as_json: JsonFlag = False) -
         with store.reaching():
             found = reproduction.reproduce(session.workspace, version)
         outcome = "is reproduced" if found.reproduced else "is NOT reproduced"
-        session.show(
-            vars(found),
-            [
-                f"Version {version} {outcome} from data {found.data_version}: over {found.rows:,} results, "
-                f"scores differ by at most {found.largest_difference:.1g}."
-            ],
-        )
+        lines = [
+            f"Version {version} {outcome} from data {found.data_version}: over {found.rows:,} results, "
+            f"scores differ by at most {found.largest_difference:.1g}."
+        ]
+        if found.note:
+            lines.append(found.note)
+        session.show(vars(found), lines)
         if not found.reproduced:
             raise typer.Exit(1)

@@ -13,7 +13,7 @@ from ulter.errors import DataError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ulter.ops.registry.registry import Registry
+    from ulter.ops.registry.registry import Registry, Version
 
 app = typer.Typer()
 Why = Annotated[str, typer.Option(help="The reason, for the history.")]
@@ -22,6 +22,7 @@ RECENT = 10
 
 @contextmanager
 def registry_of(session: Session) -> Iterator["Registry"]:
+    """The workspace's registry. A store that does not answer meanwhile gives a plain error."""
     workspace = session.workspace
     from ulter.ops.registry import store
     from ulter.ops.registry.registry import Registry
@@ -37,15 +38,19 @@ def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", 
     from ulter.sources.scoring_input import rows_to_score
     from ulter.sources.tables.batches import sources_of
 
-    if not (sources := sources_of(session.locate(file), "rows")):
+    sources = sources_of(session.locate(file), "rows")
+    if not sources:
         raise DataError(f"{file} holds 0 files.")
-    options, categorical = session.settings.read_options(), getattr(model, "categorical", None)
-    batches = (
-        batch
-        for source in sources
-        for batch in rows_to_score(source, model.features, categorical, options)
-    )
-    ids, features = (pd.concat(parts, ignore_index=True) for parts in zip(*batches, strict=True))
+    options = session.settings.read_options()
+    categorical = getattr(model, "categorical", None)
+    id_batches = []
+    feature_batches = []
+    for source in sources:
+        for ids, features in rows_to_score(source, model.features, categorical, options):
+            id_batches.append(ids)
+            feature_batches.append(features)
+    ids = pd.concat(id_batches, ignore_index=True)
+    features = pd.concat(feature_batches, ignore_index=True)
     return ids, features.assign(**ids)
 
 
@@ -55,42 +60,48 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
     with command(context, as_json) as session, registry_of(session) as registry:
         from ulter.ops.registry.registry import NOT_PROMOTED
 
-        moves, versions, champion = registry.history(), registry.versions(), registry.champion()
-        tags = next((version.tags for version in versions if version.number == champion), {})
-        decisions = [
-            {
-                "version": version.number,
-                "created": version.created,
-                "decision": version.decision,
-            }
-            | {name: version.tags.get(name, "") for name in ("learner", "outcome", "lift")}
-            for version in versions[:RECENT]
-        ]
-        history = [vars(move) for move in moves]
+        moves = registry.history()
+        versions = registry.versions()
+        champion = registry.champion()
+        tags_by_version = {version.number: version.tags for version in versions}
+        tags = tags_by_version.get(champion, {}) if champion else {}
+        decisions = [_decision_row(version) for version in versions[:RECENT]]
+
         lines = ["There is no champion yet."]
         if champion:
             lines = [
                 f"The champion is version {champion} of {registry.name}: {tags.get('learner')}, from data "
                 f"{tags.get('data_version')}, for reranking the top {tags.get('rerank_depth')}."
             ]
-        lines += ["", *table(decisions)] if decisions else []
-        lines += [""] + [
-            f"{move.when}  {move.action} {move.before or 'none'} -> {move.after or 'none'}, by {move.who}: {move.why}"
-            for move in moves[-RECENT:]
-        ]
-        session.show(
-            {
-                "champion": champion,
-                "data_version": tags.get("data_version"),
-                # As in a run's `status`, programs know this as "kept": the champion was.
-                "decisions": [
-                    row | {"decision": "kept"} if row["decision"] == NOT_PROMOTED else row
-                    for row in decisions
-                ],
-                "history": history,
-            },
-            lines,
-        )
+        if decisions:
+            lines += ["", *table(decisions)]
+        lines.append("")
+        for move in moves[-RECENT:]:
+            change = f"{move.before or 'none'} -> {move.after or 'none'}"
+            lines.append(f"{move.when}  {move.action} {change}, by {move.who}: {move.why}")
+
+        # In JSON, as in a run's `status`, the word is "kept": the champion was kept.
+        for row in decisions:
+            if row["decision"] == NOT_PROMOTED:
+                row["decision"] = "kept"
+        found = {
+            "champion": champion,
+            "data_version": tags.get("data_version"),
+            "decisions": decisions,
+            "history": [vars(move) for move in moves],
+        }
+        session.show(found, lines)
+
+
+def _decision_row(version: "Version") -> dict[str, object]:
+    return {
+        "version": version.number,
+        "created": version.created,
+        "decision": version.decision,
+        "learner": version.tags.get("learner", ""),
+        "outcome": version.tags.get("outcome", ""),
+        "lift": version.tags.get("lift", ""),
+    }
 
 
 @app.command()
@@ -134,7 +145,8 @@ def score(
         from ulter.export.spreadsheet import as_csv
 
         chosen = registry.version(version)
-        ids, rows = rows_for(session, model := registry.model(chosen), file)
+        model = registry.model(chosen)
+        ids, rows = rows_for(session, model, file)
         scores = model.predict(rows)
         found = {"version": chosen.number, "scores": scores.tolist(), "ids": ids.to_dict("list")}
         session.show_csv(found, as_csv(ids.assign(score=scores), all_as_text=spreadsheet))
@@ -164,19 +176,23 @@ def export(
 
         chosen = registry.version(version)
         name = f"{registry.name}-v{chosen.number}"
-        fields = dict(pair.partition("=")[::2] for pair in field or ())
-        files = bundle(
-            registry.ranker(chosen, "exported"), to, name=name, depth=chosen.depth, fields=fields
-        )
+        fields = {}
+        for pair in field or ():
+            feature, _, engine_field = pair.partition("=")
+            fields[feature] = engine_field
+        ranker = registry.ranker(chosen, "exported")
+        files = bundle(ranker, to, name=name, depth=chosen.depth, fields=fields)
         folder = out or registry.workspace.own_path(f"exports/{name}-{to.lower()}")
         for file, content in files.items():
             if not isinstance(content, bytes):
                 content = json.dumps(content, allow_nan=False, separators=(",", ":")) + "\n"
             write_atomically(folder / file, content)
         paths = [str(folder / file) for file in files]
-        notes = [
-            "request.json is for an index with one shard, and sharded.json for one with more."
-        ] * ("request.json" in files)
+        notes = []
+        if "request.json" in files:
+            notes.append(
+                "request.json is for an index with one shard, and sharded.json for one with more."
+            )
         if "wrapper.json" in files:
             notes.append(
                 f"In SolrCloud, put model.json in the configset as {name}.json, and upload wrapper.json."
@@ -220,19 +236,15 @@ def serve(
         from ulter.service.supervisor import run_service
 
         def announce(address: str, version: int | None, depth: int | None) -> None:
-            state = (
-                f"Version {version} reranks the top {depth}"
-                if version
-                else "With no champion, the order stays"
-            )
-            session.show(
-                {
-                    "address": address,
-                    "url": f"{address}/invocations",
-                    "version": version,
-                    "rerank_depth": depth,
-                },
-                [f"{state} at {address}/rerank. See {address}/docs."],
-            )
+            state = "With no champion, the order stays"
+            if version:
+                state = f"Version {version} reranks the top {depth}"
+            found = {
+                "address": address,
+                "url": f"{address}/invocations",
+                "version": version,
+                "rerank_depth": depth,
+            }
+            session.show(found, [f"{state} at {address}/rerank. See {address}/docs."])
 
         run_service(session.workspace, host, port, watch, record, workers, announce)

@@ -37,7 +37,9 @@ BY_VALUE = {
 _HELD: set[str] = set()  # expectations, each with a set of values that has passed it
 _ONE_AT_A_TIME = threading.Lock()  # Great Expectations keeps its context in a global
 
-Suite = list[dict[str, Any]]
+Expectation = dict[str, Any]  # one rule, as the user's JSON file holds it
+Suite = list[Expectation]
+Suites = dict[str, Suite]  # by name
 
 
 class ValidationError(DataError):

@@ -7,14 +7,17 @@ from typing import Literal
 
 from ulter.errors import require_format
 
+# How a move came about. `outside` is one that ulter found already made, as in the MLflow UI.
+Action = Literal["gate", "promote", "rollback", "outside"]
+
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Move:
-    """`outside` is a move that ulter found already made, as in the MLflow UI."""
+    """One change of the champion, from version `before` to version `after`."""
 
-    action: Literal["gate", "promote", "rollback", "outside"]
+    action: Action
     before: int | None
     after: int | None
     who: str
@@ -52,10 +55,10 @@ def rejected(moves: Sequence[Move]) -> set[int]:
     for move in moves:
         if move.action == "gate":
             continue
-        if move.before is not None and (
-            move.action == "rollback" or (move.after or 0) < move.before
-        ):
-            versions = (versions | {move.before}) - {move.after}
+        went_back = move.action == "rollback" or (move.after or 0) < (move.before or 0)
+        if went_back and move.before is not None:
+            versions.add(move.before)
+            versions -= {move.after}
         else:
             versions = set()
     return versions

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ulter
 from ulter.bias.bias import Bias
@@ -15,7 +14,7 @@ from ulter.config import Settings
 from ulter.evaluation.drift import Profile
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.registry import tracking
-from ulter.ops.registry.history import rejected
+from ulter.ops.registry.history import Move, rejected
 from ulter.ops.registry.outside import About
 from ulter.ops.registry.packaging import package
 from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version
@@ -28,20 +27,28 @@ NIGHT_TAG = "over_first_stage"
 
 @dataclass(frozen=True)
 class RegistryState:
-    """The registry as a run found it. `versions` leaves out copies, and has their runs' notes among the tags."""
+    """The registry as a run found it.
+
+    Attributes:
+        versions: newest first, without copies, and with their runs' notes among the tags.
+        moves: how often the champion had changed. A run promotes nothing if that count has grown since.
+        profile: a summary of the champion's training data, to measure drift against.
+        champions: every version that has been the champion.
+    """
 
     versions: list[Version]
     moves: int
-    precedent: EarlierRuns
+    earlier_runs: EarlierRuns
     champion: int | None = None
     profile: Profile | None = None
-    champions: Sequence[int] = ()  # every version that has been one
+    champions: Sequence[int] = ()
 
     def made_from(self, fingerprint: str) -> Version | None:
-        return next(
-            (v for v in self.versions if v.settled and v.tags.get("fingerprint") == fingerprint),
-            None,
-        )
+        """The newest version whose run had this fingerprint and reached a decision."""
+        for version in self.versions:
+            if version.settled and version.tags.get("fingerprint") == fingerprint:
+                return version
+        return None
 
     @property
     def data_versions(self) -> list[str]:
@@ -53,7 +60,7 @@ class RegistryState:
 
     @property
     def nights(self) -> list[Night]:
-        """Oldest first."""
+        """What each earlier run measured against the first stage, oldest first."""
         nights = []
         for version in reversed(self.versions):
             by_hand = version.decision.startswith("promoted by hand")
@@ -64,62 +71,83 @@ class RegistryState:
 
 
 def read_state(registry: Registry) -> RegistryState:
-    moves, every_version = registry.history(), registry.versions()
-    notes = tracking.notes_by_run(registry.client, registry.workspace)
-    originals = [version for version in every_version if not version.copy_of]
-    versions = [
-        replace(version, tags=version.tags | notes.get(version.run_id, {})) for version in originals
-    ]
-    refused = {
-        v.number: registry.model(v)
-        for v in every_version
-        if v.number in rejected(moves) and v.is_ours
-    }
-    windows = [
-        version.tags["window"]
-        for version in versions
-        if version.settled and "window" in version.tags
-    ]
-    former = partial(registry.rankers, {move.before for move in moves if move.before})
+    """Read all that a run needs from the registry, before it trains."""
+    moves = registry.history()
+    every_version = registry.versions()
+    versions = _originals_with_notes(registry, every_version)
+    earlier_runs = _earlier_runs(registry, moves, every_version, versions)
     if not moves or moves[-1].after is None:
-        return RegistryState(
-            versions, len(moves), EarlierRuns(None, None, former, windows, refused)
-        )
+        return RegistryState(versions, len(moves), earlier_runs)
+
     champion = registry.version(moves[-1].after)
-    bias = registry.stored(champion, "bias")
-    precedent = EarlierRuns(
-        registry.model(champion), bias and Bias.from_dict(bias), former, windows, refused
-    )
-    champions = sorted({move.after for move in moves if move.after})
+    stored_bias = registry.stored(champion, "bias")
+    bias = Bias.from_dict(stored_bias) if stored_bias else None
     return RegistryState(
         versions,
         len(moves),
-        precedent,
-        champion.number,
-        registry.stored(champion, "profile"),
-        champions,
+        replace(earlier_runs, champion=registry.model(champion), bias=bias),
+        champion=champion.number,
+        profile=registry.stored(champion, "profile"),
+        champions=sorted({move.after for move in moves if move.after}),
+    )
+
+
+def _originals_with_notes(registry: Registry, versions: list[Version]) -> list[Version]:
+    """The versions that are not copies, each with its run's notes added to its tags."""
+    notes = tracking.notes_by_run(registry.client, registry.workspace)
+    return [
+        replace(version, tags=version.tags | notes.get(version.run_id, {}))
+        for version in versions
+        if not version.copy_of
+    ]
+
+
+def _earlier_runs(
+    registry: Registry, moves: list[Move], every_version: list[Version], originals: list[Version]
+) -> EarlierRuns:
+    """What earlier runs have left, apart from the champion."""
+    rolled_back = rejected(moves)
+    rejected_models = {
+        version.number: registry.model(version)
+        for version in every_version
+        if version.number in rolled_back and version.is_ours
+    }
+    windows = [
+        version.tags["window"]
+        for version in originals
+        if version.settled and "window" in version.tags
+    ]
+    former_champions = {move.before for move in moves if move.before}
+    return EarlierRuns(
+        former=partial(registry.rankers, former_champions),
+        windows=windows,
+        rejected=rejected_models,
     )
 
 
 def fingerprint(
-    snapshot: Snapshot, settings: Settings, suites: dict[str, Any], outside: object = None
+    snapshot: Snapshot, settings: Settings, suites: Mapping[str, object], outside: object = None
 ) -> str:
     """Equal for two runs that would train, or judge, the same model."""
     inputs = [snapshot.hashes, settings.decisive(), suites, ulter.__version__, outside]
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+    as_text = json.dumps(inputs, sort_keys=True)
+    return hashlib.sha256(as_text.encode()).hexdigest()[:32]
 
 
 def register(
     registry: Registry,
     result: RunResult,
-    recipe: dict[str, Any],
+    recipe: Mapping[str, object],
     profile: Profile,
     notes: dict[str, str],
     outside: tuple[Path, About] | None = None,
 ) -> int:
-    """`recipe` is what `reproduce` needs beside the data: the settings, the suites and the warm start.
+    """Store a run's model, and add it to the registry as a new version. Returns its number.
 
-    `notes` are what later runs need to know about this one.
+    Args:
+        recipe: what `reproduce` needs beside the data: the settings, the suites and the warm start.
+        notes: what later runs need to know about this one.
+        outside: the folder and description of the model, if it is not one of ulter's own.
     """
     assert result.verdict
     companions = {
@@ -128,28 +156,22 @@ def register(
         "recipe": recipe,
     }
     if outside:
-        registry.client.log_artifacts(result.run_id, str(outside[0]), "model")
-        for name, content in (companions | {"about": outside[1]}).items():
+        model_folder, about = outside
+        registry.client.log_artifacts(result.run_id, str(model_folder), "model")
+        for name, content in (companions | {"about": about}).items():
             registry.client.log_text(result.run_id, json.dumps(content), f"outside/{name}.json")
     else:
         assert result.model
-        with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as folder:
-            registry.client.log_artifacts(
-                result.run_id, str(package(result.model, companions, Path(folder))), "model"
-            )
+        with tempfile.TemporaryDirectory(dir=registry.workspace.private("scratch")) as scratch:
+            model_folder = package(result.model, companions, Path(scratch))
+            registry.client.log_artifacts(result.run_id, str(model_folder), "model")
     verdict = result.verdict
-    figures = [
-        [
-            result.forms[night.form].promote,
-            night.form,
-            night.noun,
-            night.share,
-            night.low,
-            night.high,
-        ]
-        for night in result.tonight
-    ]
-    tracking.keep_notes(registry.client, result.run_id, notes | {NIGHT_TAG: json.dumps(figures)})
+    figures = []
+    for night in result.tonight:
+        passed = result.forms[night.form].promote
+        figures.append([passed, night.form, night.noun, night.share, night.low, night.high])
+    all_notes = notes | {NIGHT_TAG: json.dumps(figures)}
+    tracking.keep_notes(registry.client, result.run_id, all_notes)
     tags = {
         "data_version": result.data_version,
         "learner": result.learner,
@@ -163,24 +185,23 @@ def register(
     return registry.add(result.run_id, tags, "Its run has not reached a decision.")
 
 
-def decide(registry: Registry, result: RunResult, standing: RegistryState) -> None:
+def decide(registry: Registry, result: RunResult, state: RegistryState) -> None:
     """Move the champion if the gate passed, and settle the version either way."""
     assert result.verdict and result.version
-    result.status, result.reasons = "kept", list(result.verdict.reasons)
+    result.status = "kept"
+    result.reasons = list(result.verdict.reasons)
     if result.verdict.promote:
         why = " ".join(top_of(result).reasons[:2])
-        if registry.promote_if_unchanged(result.version, why, standing.moves):
+        if registry.promote_if_unchanged(result.version, why, state.moves):
             result.status = "promoted"
         else:
-            result.reasons.insert(
-                0, "The champion changed while this run was under way, so it promotes nothing."
-            )
+            overtaken = "The champion changed while this run was under way, so it promotes nothing."
+            result.reasons.insert(0, overtaken)
     result.champion = registry.champion()
     decision = "promoted" if result.status == "promoted" else NOT_PROMOTED
     # MLflow's table shows a version's description raw, and its page as Markdown, so it is plain and our own.
     alarm = "Click tracking looks broken. " if result.outages else ""
-    description = (
-        f"{alarm}{result.decision}. {tracking.report_link(registry.client, result.run_id)}"
-    )
+    link = tracking.report_link(registry.client, result.run_id)
+    description = f"{alarm}{result.decision}. {link}"
     registry.client.update_model_version(registry.name, str(result.version), description)
     registry.settle(result.version, decision, " ".join(top_of(result).reasons))

@@ -5,32 +5,39 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from ulter.errors import DataError, SettingsError
 from ulter.ops.registry import outside, store
-from ulter.ops.registry.history import Move, succession
+from ulter.ops.registry.history import Action, Move, succession
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 
-HISTORY_TAG = "mlflow.ulter.history."  # the UI hides this prefix; shown, a year of moves would bury the versions
+# MLflow's UI hides tags with this prefix. If they were shown, a year of moves would bury the versions.
+HISTORY_TAG = "mlflow.ulter.history."
 HIDDEN = "mlflow.ulter."
 NOT_PROMOTED = "not promoted"
-ERASED, EXPIRED = (
-    "users were erased from it",
-    "it passed the retention limit",
-)  # as the tag `data_changed`
+
+# The values of the tag `data_changed`, which says why a version can no longer be reproduced.
+ERASED = "users were erased from it"
+EXPIRED = "it passed the retention limit"
+
+MODEL_ADDRESS = re.compile(r"models:/([\w.\-]+)(?:@([\w\-]+)|/(\d+))")
 
 
 @dataclass(frozen=True)
 class Version:
+    """One version of the registered model. `source` is where its files are, and `created` is a time in UTC."""
+
     number: int
     run_id: str
     source: str
@@ -53,40 +60,46 @@ class Version:
 
     @property
     def copy_of(self) -> str | None:
-        """MLflow's "Promote model" copies a version with all its tags, and moves no alias."""
+        """The address of the version that it copies, if any.
+
+        MLflow's "Promote model" copies a version with all its tags, and moves no alias.
+        """
         return self.source if self.source.startswith("models:/") else None
 
     @property
     def decision(self) -> str:
+        """What became of it, in the words of `ulter status`."""
+        if self.copy_of:
+            return f"a copy of {self.copy_of}"
         recorded = self.tags.get("decision", "unfinished")
-        return (
-            f"a copy of {self.copy_of}"
-            if self.copy_of
-            else NOT_PROMOTED
-            if recorded == "kept"
-            else recorded
-        )
+        # The first release stored "kept", meaning the champion, for a version that was not promoted.
+        return NOT_PROMOTED if recorded == "kept" else recorded
 
     @property
     def depth(self) -> int:
+        """How many of the first stage's results it may rerank."""
         return int(self.tags["rerank_depth"])
 
 
-def _unhidden(tags: dict[str, str]) -> dict[str, str]:
-    return {name.removeprefix(HIDDEN): value for name, value in tags.items()}
+def _as_version(stored: ModelVersion) -> Version:
+    tags = {name.removeprefix(HIDDEN): value for name, value in stored.tags.items()}
+    created = _moment(stored.creation_timestamp / 1000)
+    return Version(int(stored.version), stored.run_id, stored.source, created, tags)
 
 
 def _moment(seconds: float) -> str:
+    """Seconds since 1970 as an ISO time in UTC."""
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 class RegistryReader:
-    """One registered model, to read."""
+    """Reads one registered model in MLflow: its versions, aliases and files. It needs no workspace."""
 
     def __init__(self, client: MlflowClient, name: str) -> None:
-        self.client, self.name = client, name
+        self.client = client
+        self.name = name
 
-    def _model(self) -> Any:
+    def _model(self) -> RegisteredModel | None:
         try:
             return self.client.get_registered_model(self.name)
         except MlflowException as error:
@@ -100,6 +113,7 @@ class RegistryReader:
         return f"{self.name}-{model.creation_timestamp}" if model else None
 
     def data_versions_in_use(self) -> set[str]:
+        """The data that versions were made from, unless it has passed the retention limit."""
         ours = [version for version in self.versions() if version.is_ours]
         return {
             version.tags["data_version"]
@@ -111,28 +125,16 @@ class RegistryReader:
         return self.aliased("champion")
 
     def aliased(self, alias: str) -> int | None:
+        """The number of the version that has this alias, if one has."""
         model = self._model()
         return int(model.aliases[alias]) if model and alias in model.aliases else None
 
     def versions(self) -> list[Version]:
         """Newest first."""
-        found, token = [], None
-        while True:
-            page = self.client.search_model_versions(
-                f"name = '{self.name}'", 1000, page_token=token
-            )
-            found += [
-                Version(
-                    int(v.version),
-                    v.run_id,
-                    v.source,
-                    _moment(v.creation_timestamp / 1000),
-                    _unhidden(v.tags),
-                )
-                for v in page
-            ]
-            if not (token := page.token):
-                return sorted(found, key=lambda version: -version.number)
+        search = partial(self.client.search_model_versions, f"name = '{self.name}'", 1000)
+        stored: Iterator[ModelVersion] = store.every_page(search)
+        found = [_as_version(version) for version in stored]
+        return sorted(found, key=lambda version: version.number, reverse=True)
 
     def version(self, number: int | None = None) -> Version:
         """The champion, if no number is given."""
@@ -160,6 +162,7 @@ class RegistryReader:
             return json.loads(path.read_bytes())
 
     def ranker(self, version: Version, use: str = "loaded by its address") -> Ranker:
+        """Load a version that must be one of ulter's own rankers. `use` completes the error if it is not."""
         if version.is_outside:
             raise SettingsError(
                 f"Version {version.number} is an outside model ({version.tags.get('learner')}), so it cannot be {use}: "
@@ -177,12 +180,15 @@ class RegistryReader:
 
 def registered(address: str) -> tuple[Ranker, Version]:
     """The model at models:/NAME@ALIAS or models:/NAME/NUMBER, in the store that MLflow is set to."""
-    if not (found := re.fullmatch(r"models:/([\w.\-]+)(?:@([\w\-]+)|/(\d+))", address)):
+    found = MODEL_ADDRESS.fullmatch(address)
+    if not found:
         raise SettingsError(f"{address} is not an address such as models:/ulter-ranker@champion.")
     name, alias, number = found.groups()
     with store.reaching():
         reader = RegistryReader(store.connect_as_set(), name)
-        if alias and (number := reader.aliased(alias)) is None:
+        if alias:
+            number = reader.aliased(alias)
+        if number is None:
             raise SettingsError(f"{address}: the registry has no such model, or no such alias yet.")
         version = reader.version(int(number))
         return reader.ranker(version), version
@@ -197,15 +203,13 @@ class Registry(RegistryReader):
 
     def _outside_folder(self, version: Version) -> Path:
         with outside.download_folder(self.workspace) as folder:
-            return outside.kept(
-                self.workspace, store.download(self.client, version.run_id, "model", str(folder))
-            )
+            downloaded = store.download(self.client, version.run_id, "model", str(folder))
+            return outside.kept(self.workspace, downloaded)
 
     def named_folder(self, version: Version) -> Path:
         """An outside model's files, if a person has named them."""
-        outside.require_named(
-            self.workspace, folder := self._outside_folder(version), version.number
-        )
+        folder = self._outside_folder(version)
+        outside.require_named(self.workspace, folder, version.number)
         return folder
 
     def model(self, version: Version) -> Any:
@@ -221,65 +225,62 @@ class Registry(RegistryReader):
                 self.name,
                 description="A ranker trained by ulter. `ulter status` lists every move of the champion.",
             )
-        number = next(
-            (version.number for version in self.versions() if version.run_id == run_id), None
-        )
+        numbers_by_run = {version.run_id: version.number for version in reversed(self.versions())}
+        number = numbers_by_run.get(run_id)
         if number is None:
             source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
-            number = int(
-                self.client.create_model_version(
-                    self.name, source, run_id, tags, description=description
-                ).version
+            created = self.client.create_model_version(
+                self.name, source, run_id, tags, description=description
             )
+            number = int(created.version)
         self.client.set_registered_model_alias(self.name, "challenger", str(number))
         return number
 
     def settle(self, number: int, decision: str, reasons: str) -> None:
+        """Record the decision that a version's run came to."""
         self.tag(number, {"reasons": reasons, "decision": decision})
 
-    def attach_live_test(self, number: int, result: dict[str, Any], summary: str) -> None:
+    def attach_live_test(self, number: int, result: Mapping[str, object], summary: str) -> None:
+        """Store the result of an online test with the version that it tested."""
         run_id = self.version(number).run_id
-        self.client.log_dict(run_id, result, f"online/{_moment(time.time()).replace(':', '')}.json")
-        self.tag(
-            number, {"online_outcome": result["outcome"], "online": " ".join(summary.splitlines())}
-        )
+        file_name = _moment(time.time()).replace(":", "")
+        self.client.log_dict(run_id, dict(result), f"online/{file_name}.json")
+        one_line = " ".join(summary.splitlines())
+        self.tag(number, {"online_outcome": str(result["outcome"]), "online": one_line})
 
     def tag(self, number: int, tags: dict[str, str]) -> None:
         for key, value in tags.items():
             self.client.set_model_version_tag(self.name, str(number), key, value[:4000])
 
     def history(self) -> list[Move]:
-        """Oldest first. A move made elsewhere is recorded when it is first seen."""
+        """Every move of the champion, oldest first. A move made elsewhere is recorded when it is first seen."""
         with self.workspace.lock("champion"):
             model = self._model()
             tags = model.tags if model else {}
-            moves = [
-                Move.from_json(tags[key]) for key in sorted(tags) if key.startswith(HISTORY_TAG)
-            ]
-            recorded, actual = moves[-1].after if moves else None, self.champion()
+            keys = sorted(key for key in tags if key.startswith(HISTORY_TAG))
+            moves = [Move.from_json(tags[key]) for key in keys]
+            recorded = moves[-1].after if moves else None
+            actual = self.champion()
             if recorded != actual:
                 why = "The alias was found here: moved in MLflow itself, or by a run that was then killed."
-                moves.append(
-                    self._record(
-                        Move("outside", recorded, actual, "unknown", _moment(time.time()), why),
-                        len(moves),
-                    )
-                )
+                move = Move("outside", recorded, actual, "unknown", _moment(time.time()), why)
+                self._record(move, len(moves))
+                moves.append(move)
             return moves
 
-    def _record(self, move: Move, earlier: int) -> Move:
-        self.client.set_registered_model_tag(
-            self.name, f"{HISTORY_TAG}{earlier + 1:05}", move.to_json()
-        )
-        return move
+    def _record(self, move: Move, earlier: int) -> None:
+        """Add a move to the history, after so many earlier ones."""
+        key = f"{HISTORY_TAG}{earlier + 1:05}"
+        self.client.set_registered_model_tag(self.name, key, move.to_json())
 
-    def _move(self, action: Any, number: int, why: str, moves: list[Move]) -> Move:
+    def _move(self, action: Action, number: int, why: str, moves: list[Move]) -> Move:
+        """Make a version the champion, and record that after `moves`, the history so far."""
         self.client.set_registered_model_alias(self.name, "champion", str(number))
         before = moves[-1].after if moves else None
-        return self._record(
-            Move(action, before, number, getpass.getuser(), _moment(time.time()), why[:600]),
-            len(moves),
-        )
+        now = _moment(time.time())
+        move = Move(action, before, number, getpass.getuser(), now, why[:600])
+        self._record(move, len(moves))
+        return move
 
     def promote_if_unchanged(self, number: int, why: str, moves_seen: int) -> bool:
         """The gate's promotion. MLflow has no compare-and-set, so this looks again just before it moves."""
@@ -312,8 +313,10 @@ class Registry(RegistryReader):
         return move
 
     def rollback(self, why: str) -> Move:
+        """Go back to the previous champion that still exists."""
         with self.workspace.lock("champion"):
-            moves, champion = self.history(), self.champion()
+            moves = self.history()
+            champion = self.champion()
             existing = {version.number for version in self.versions()}
             earlier = [
                 number for number in succession(moves) if number in existing and number != champion
@@ -322,5 +325,6 @@ class Registry(RegistryReader):
                 raise SettingsError(
                     "There is no earlier champion to go back to. `ulter promote VERSION` picks any version."
                 )
+            # Never point the alias at something that does not load.
             self.model(self.version(earlier[-1]))
             return self._move("rollback", earlier[-1], why, moves)

@@ -1,13 +1,16 @@
 """Rebuild a registered version from its recorded data and settings, and compare the scores."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from ulter.arrays import Array
 from ulter.config import parse_settings
 from ulter.errors import DataError
+from ulter.features import CONTEXT
+from ulter.logs.log import ClickLog
 from ulter.ops.data import versioning
 from ulter.ops.data.ingest import ingest
 from ulter.ops.registry.registry import Registry
@@ -19,66 +22,97 @@ from ulter.studies import EarlierRuns, Study
 TOLERANCE = 1e-6  # of the spread of the scores
 COLD_TOLERANCE = 0.2  # from another start, the solver stops at another point within its duality gap
 MOST_COMPARED = 200_000
+EARLIER_MEMORY = (
+    "The context form was trained by an earlier release of ulter, which built its memory in another way, "
+    "so it cannot be rebuilt. It still scores as it did."
+)
 
 
 @dataclass(frozen=True)
 class Reproduction:
+    """How close a rebuilt version came to the registered one.
+
+    Attributes:
+        rows: how many results were scored.
+        forms: the forms that were compared.
+        note: why a form could not be compared, if one could not.
+    """
+
     version: int
     data_version: str
     rows: int
     largest_difference: float
     reproduced: bool
+    forms: list[str]
+    note: str | None
 
 
 def reproduce(workspace: Workspace, number: int) -> Reproduction:
+    """Train a version again as its run did, and compare the two models' scores on the holdout."""
     registry = Registry(workspace)
     version = registry.version(number)
-    original, recipe = registry.ranker(version, "reproduced"), registry.stored(version, "recipe")
-    if why := version.tags.get("data_changed"):
+    original = registry.ranker(version, "reproduced")
+    recipe = registry.stored(version, "recipe")
+    why_changed = version.tags.get("data_changed")
+    if why_changed:
         raise DataError(
-            f"Version {number} can no longer be reproduced exactly, as its data have changed: {why}."
+            f"Version {number} can no longer be reproduced exactly, as its data have changed: {why_changed}."
         )
+    forms, note = _comparable_forms(original, recipe.get("carried", ()))
+    if not forms:
+        raise DataError(f"Version {number} has no form that can be rebuilt. {EARLIER_MEMORY}")
+
     settings = parse_settings(recipe["settings"], f"version {number}")
-    gate = settings.gate.model_copy(
-        update={"holdout_days": recipe.get("holdout_days", settings.gate.holdout_days)}
-    )
-    settings = settings.model_copy(update={"compute": workspace.settings.compute, "gate": gate})
+    settings = settings.overridden(gate={"holdout_days": recipe.get("holdout_days")})
+    settings = settings.model_copy(update={"compute": workspace.settings.compute})
     start = _warm_start(registry, recipe["warm_start"])
-    start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
+    # The champions of that day tell which impressions they ordered.
+    former_champions = partial(registry.rankers, recipe.get("champions", ()))
     with workspace.lock("run"):
         snapshot = versioning.recall(workspace, version.tags["data_version"])
         log, _ = ingest(workspace, settings, snapshot, recipe["suites"])
-        # The champions of the day tell which impressions they ordered; the solver's start is one of them.
-        study = Study(
-            log,
-            settings,
-            EarlierRuns(start, former=partial(registry.rankers, recipe.get("champions", ()))),
-        )
+        study = Study(log, settings, EarlierRuns(start, former=former_champions))
         study.calibrate()
         study.train()
         compared = study.recent.sample(MOST_COMPARED).by_logged_order()
-        own = original.with_every_form_allowed().forms.items()
-        pairs = [
-            (form, study.model.forms[name])
-            for name, form in own
-            if name not in recipe.get("carried", ())
-        ]
-        then, now = (
-            np.concatenate([pair[side].score_items(compared) for pair in pairs]) for side in (0, 1)
-        )
-    difference = float(np.abs(then - now).max())
-    allowed = (COLD_TOLERANCE if start_is_lost else TOLERANCE) * then.std()
+        recorded = _scores(original, forms, compared)
+        rebuilt = _scores(study.model, forms, compared)
+
+    difference = float(np.abs(recorded - rebuilt).max())
+    start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
+    tolerance = COLD_TOLERANCE if start_is_lost else TOLERANCE
     return Reproduction(
-        number,
-        snapshot.version,
-        len(compared.items.candidate),
-        difference,
-        bool(difference <= allowed),
+        version=number,
+        data_version=snapshot.version,
+        rows=len(compared.items.candidate),
+        largest_difference=difference,
+        reproduced=bool(difference <= tolerance * recorded.std()),
+        forms=forms,
+        note=note,
     )
 
 
-def _warm_start(registry: Registry, recorded: dict[str, Any] | int | None) -> Ranker | None:
-    """A recipe holds the model that the solver began from, or the number of a version that may be gone."""
+def _comparable_forms(original: Ranker, carried: Collection[str]) -> tuple[list[str], str | None]:
+    """The forms that training again can match, and a note if the context form is left out.
+
+    A `carried` form was taken over from the champion, so this version's run did not train it.
+    """
+    forms = [name for name in original.with_every_form_allowed().forms if name not in carried]
+    if CONTEXT in forms and original.context and original.context.state is None:
+        forms.remove(CONTEXT)
+        return forms, f"Only the features-only form was compared. {EARLIER_MEMORY}"
+    return forms, None
+
+
+def _scores(ranker: Ranker, forms: list[str], log: ClickLog) -> Array:
+    """The scores that each of these forms gives the log's items, end to end."""
+    by_name = ranker.with_every_form_allowed().forms
+    return np.concatenate([by_name[name].score_items(log) for name in forms])
+
+
+def _warm_start(registry: Registry, recorded: dict[str, object] | int | None) -> Ranker | None:
+    """The model that the solver began from. A recipe holds it, or the number of a version that may be gone."""
     if isinstance(recorded, dict):
         return Ranker.from_dict(recorded)
-    return next(iter(registry.rankers([recorded] if recorded else [])), None)
+    rankers = registry.rankers([recorded]) if recorded else []
+    return rankers[0] if rankers else None

@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from http import HTTPStatus
 from importlib import resources
 from pathlib import Path
+from typing import TypeVar
 
 import mlflow.artifacts
 import mlflow.db
@@ -17,8 +19,9 @@ import sqlalchemy
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from mlflow import MlflowClient
-from mlflow.entities import ViewType
+from mlflow.entities import Experiment, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.entities import PagedList
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from requests import RequestException
 
@@ -26,11 +29,12 @@ from ulter.environment import redact, sqlite_path
 from ulter.errors import PassingError, SettingsError
 from ulter.ops.workspace import Workspace
 
+T = TypeVar("T")
+
 DATABASE_ADDRESS = re.compile(r"(sqlite|postgresql|mysql|mssql)(\+\w+)?://")
 PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-DEFAULT_EXPERIMENT = (
-    "0"  # made with the database, so its location tells where the workspace was then
-)
+# This experiment is made with the database, so its location tells where the workspace was then.
+DEFAULT_EXPERIMENT = "0"
 BUSY_SECONDS = 60  # how long to wait for another process that is writing to SQLite
 # MLflow stores absolute paths in these, so they have to follow a workspace that moves. It has no call that
 # changes them, which is why `_repoint` writes to its tables, and why pyproject.toml caps its version.
@@ -44,22 +48,27 @@ PATH_COLUMNS = (
 
 
 def shared_uri() -> str | None:
+    """The address of the user's own store, if they have set one."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
 def names_a_server() -> bool:
-    """A server decides where models are kept. A database does not, and MLflow would use the working directory."""
+    """Whether the user's store is a server, and not a database.
+
+    A server decides where models are kept. With a database, MLflow would use the working directory.
+    """
     uri = shared_uri()
     return uri is not None and not DATABASE_ADDRESS.match(uri)
 
 
 def absolute_addresses() -> dict[str, str]:
     """The user's SQLite addresses, for a process that works in another directory."""
-    return {
-        name: f"sqlite:///{sqlite_path(Path.cwd())}/{found[1]}"
-        for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI")
-        if (found := re.fullmatch(r"sqlite:///([^/:].*)", os.environ.get(name, "")))
-    }
+    addresses = {}
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        relative = re.fullmatch(r"sqlite:///([^/:].*)", os.environ.get(name, ""))
+        if relative:
+            addresses[name] = f"sqlite:///{sqlite_path(Path.cwd())}/{relative[1]}"
+    return addresses
 
 
 def database(workspace: Workspace) -> Path:
@@ -73,10 +82,10 @@ def artifact_root(workspace: Workspace) -> str:
 def tracking_uri(workspace: Workspace) -> str:
     """The store's address. The embedded one is made, or follows a move, on the way."""
     logging.getLogger("alembic").setLevel(logging.ERROR)
-    logging.getLogger("mlflow.store.db.utils").setLevel(
-        logging.CRITICAL
-    )  # it logs what it is about to raise
-    if uri := shared_uri():
+    # This logger repeats what it is about to raise.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
+    uri = shared_uri()
+    if uri:
         return uri
     with workspace.lock("store"):
         if not database(workspace).exists():
@@ -87,6 +96,7 @@ def tracking_uri(workspace: Workspace) -> str:
 
 
 def connect(workspace: Workspace) -> MlflowClient:
+    """A client for the workspace's store."""
     uri = tracking_uri(workspace)
     try:
         client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
@@ -108,11 +118,19 @@ def connect_as_set() -> MlflowClient:
 def download(client: MlflowClient, run_id: str, path: str, folder: str) -> Path:
     """A run's file or folder. The client's own way reports every failure, a 503 too, as a file that is not there."""
     address = f"{client.get_run(run_id).info.artifact_uri}/{path}"
-    return Path(
-        mlflow.artifacts.download_artifacts(
-            address, dst_path=folder, tracking_uri=client.tracking_uri
-        )
+    downloaded = mlflow.artifacts.download_artifacts(
+        address, dst_path=folder, tracking_uri=client.tracking_uri
     )
+    return Path(downloaded)
+
+
+def every_page(search: Callable[..., PagedList[T]]) -> Iterator[T]:
+    """All the results of one of MLflow's searches, which return a page at a time."""
+    page = search(page_token=None)
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page
 
 
 def _address(path: Path) -> str:
@@ -121,7 +139,10 @@ def _address(path: Path) -> str:
 
 @contextmanager
 def _draft(workspace: Workspace) -> Iterator[Path]:
-    """A migration that is killed halfway leaves a broken database, so it runs under another name."""
+    """A path to build the database at, which takes its place on success.
+
+    A migration that is killed halfway would otherwise leave a broken database.
+    """
     draft = database(workspace).with_name("draft.db")
     draft.parent.mkdir(exist_ok=True)
     for leftover in draft.parent.glob("draft.db*"):
@@ -132,9 +153,8 @@ def _draft(workspace: Workspace) -> Iterator[Path]:
 
 @contextmanager
 def _engine(uri: str) -> Iterator[sqlalchemy.Engine]:
-    engine = sqlalchemy.create_engine(
-        uri, connect_args={"timeout": BUSY_SECONDS} if uri.startswith("sqlite") else {}
-    )
+    options = {"timeout": BUSY_SECONDS} if uri.startswith("sqlite") else {}
+    engine = sqlalchemy.create_engine(uri, connect_args=options)
     try:
         yield engine
     finally:
@@ -147,7 +167,7 @@ def _create(workspace: Workspace) -> None:
 
 
 def _follow_upgrade(workspace: Workspace) -> None:
-    """MLflow refuses a database that an earlier MLflow made, until it is migrated."""
+    """Migrate a database that an earlier MLflow made, which MLflow would refuse as it is."""
     with _engine(_address(database(workspace))) as engine, engine.connect() as connection:
         revision = MigrationContext.configure(connection).get_current_revision()
     migrations = ScriptDirectory(str(resources.files("mlflow.store.db_migrations")))
@@ -163,22 +183,24 @@ def _follow_upgrade(workspace: Workspace) -> None:
             closing(sqlite3.connect(draft)) as copy,
         ):
             source.backup(copy)
-        mlflow.db.commands.main(
-            ["upgrade", _address(draft)], standalone_mode=False
-        )  # `mlflow db upgrade`
+        # This is the command `mlflow db upgrade`.
+        mlflow.db.commands.main(["upgrade", _address(draft)], standalone_mode=False)
 
 
 def _follow_move(workspace: Workspace) -> None:
+    """If the workspace's folder has moved, point the stored paths at its new place."""
     uri = _address(database(workspace))
     location = MlflowClient(uri, uri).get_experiment(DEFAULT_EXPERIMENT).artifact_location
-    old, new = location.removesuffix(f"/{DEFAULT_EXPERIMENT}"), artifact_root(workspace)
+    old = location.removesuffix(f"/{DEFAULT_EXPERIMENT}")
+    new = artifact_root(workspace)
     if old != new and old.endswith("/mlruns/artifacts"):
         _repoint(uri, old, new)
 
 
 def _rescue_models(workspace: Workspace, client: MlflowClient) -> None:
-    """Release 0.1.0's schedule let a database keep its models under .ulter/, which may be deleted."""
-    old, new = workspace.root / ".ulter/logs/mlruns", workspace.root / "mlruns/artifacts/scheduled"
+    """Move to mlruns/ any models that release 0.1.0's schedule stored under .ulter/, which users may delete."""
+    old = workspace.root / ".ulter/logs/mlruns"
+    new = workspace.root / "mlruns/artifacts/scheduled"
     if old.exists():
         shutil.copytree(old, new, dirs_exist_ok=True)
     locations = list(_artifact_locations(client))
@@ -189,18 +211,16 @@ def _rescue_models(workspace: Workspace, client: MlflowClient) -> None:
 
 
 def _artifact_locations(client: MlflowClient) -> Iterator[str]:
-    """Of every experiment, the deleted ones too."""
-    token = None
-    while True:
-        page = client.search_experiments(ViewType.ALL, page_token=token)
-        yield from (
-            experiment.artifact_location for experiment in page if experiment.artifact_location
-        )
-        if not (token := page.token):
-            return
+    """Where each experiment keeps its files, the deleted experiments too."""
+    search = partial(client.search_experiments, ViewType.ALL)
+    experiments: Iterator[Experiment] = every_page(search)
+    for experiment in experiments:
+        if experiment.artifact_location:
+            yield experiment.artifact_location
 
 
 def _repoint(uri: str, old: str, new: str) -> None:
+    """Replace the prefix `old` with `new` in every path that the database at `uri` stores."""
     with _engine(uri) as engine, engine.begin() as connection:
         for table, name in PATH_COLUMNS:
             column = sqlalchemy.column(name, sqlalchemy.String)
@@ -214,13 +234,12 @@ def _repoint(uri: str, old: str, new: str) -> None:
 
 def _status(error: MlflowException | RequestException) -> int:
     """The HTTP status behind a failure. A failed download keeps it only in its message."""
-    if found := re.search(r"\b([45]\d\d) (?:Client|Server) Error", str(error)):
-        return int(found[1])
-    return (
-        int(error.get_http_status_code())
-        if isinstance(error, MlflowException)
-        else HTTPStatus.SERVICE_UNAVAILABLE
-    )
+    in_message = re.search(r"\b([45]\d\d) (?:Client|Server) Error", str(error))
+    if in_message:
+        return int(in_message[1])
+    if isinstance(error, MlflowException):
+        return int(error.get_http_status_code())
+    return HTTPStatus.SERVICE_UNAVAILABLE
 
 
 @contextmanager
@@ -233,7 +252,8 @@ def reaching() -> Iterator[None]:
             raise
         is_database = isinstance(error, sqlalchemy.exc.OperationalError)
         status = HTTPStatus.SERVICE_UNAVAILABLE if is_database else _status(error)
-        server, cause = redact(f"The MLflow server at {shared_uri()}"), redact(str(error))[:300]
+        server = redact(f"The MLflow server at {shared_uri()}")
+        cause = redact(str(error))[:300]
         if status in PASSING_STATUSES:
             raise PassingError(f"{server} does not answer ({cause}).") from None
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
