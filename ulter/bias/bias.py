@@ -22,9 +22,8 @@ LEAST_PROPENSITY = 1e-4  # so that no inverse weight is infinite
 # The odds and decay (see `with_trust`) of the strongest trust bias that the gate allows for when a log cannot
 # measure it. It is about that of the simulated users of Vardasbi, Oosterhuis and de Rijke (CIKM 2020).
 STRONGEST_TRUST = (6.0, 1.4)
-HIGHEST_ALPHA = (
-    1.25  # times the curve's peak: trust can explain no more than the fall in clicks that there is
-)
+# Alpha is at most this many times the curve's peak: trust can explain no more than the fall in clicks that there is.
+HIGHEST_ALPHA = 1.25
 WEAKER = 0.9  # the step by which trust is lowered until that holds
 
 
@@ -44,25 +43,34 @@ class Finding:
 
     @property
     def level(self) -> str:
-        return "blocks" if self.blocking else "noted" if self.significant else "ok"
+        if self.blocking:
+            return "blocks"
+        return "noted" if self.significant else "ok"
 
     def __str__(self) -> str:
         return f"{self.name} {self.size:.2f} (limit {self.limit:.2f}): {self.message}"
 
 
 class Curves(NamedTuple):
+    """By position: alpha multiplies a result's relevance, and beta is the clicks that any result gets there."""
+
     alpha: Array
     beta: Array
 
 
-def with_trust(rate: Array, top_rate: Array, positions: Array, odds: Any, decay: Any) -> Curves:
+def with_trust(
+    rate: Array, top_rate: Array, positions: Array, odds: Array | float, decay: Array | float
+) -> Curves:
     """Split mean click rates into alpha and beta, where trust : relevance = odds x position^-decay.
 
     With s = the share of a position's clicks that is trust: alpha = rate x (1 - s) / (1 - s at the top), and
     beta = rate x s x top_rate. `rate` and the results are (..., layouts, positions); `top_rate` is (layouts,).
     """
-    share = 1 - 1 / (1 + odds * (positions / positions[0]) ** -decay)
-    return Curves(rate * (1 - share) / (1 - share[..., :1]), rate * share * top_rate[..., None])
+    odds_here = odds * (positions / positions[0]) ** -decay
+    share = 1 - 1 / (1 + odds_here)
+    alpha = rate * (1 - share) / (1 - share[..., :1])
+    beta = rate * share * top_rate[..., None]
+    return Curves(alpha, beta)
 
 
 def extend(known: Array, values: Array, wanted: Array) -> Array:
@@ -71,14 +79,20 @@ def extend(known: Array, values: Array, wanted: Array) -> Array:
     Beyond the last it follows the power law through the first and last known positions, and never
     rises. Before the first it is flat.
     """
-    x, y, at = np.log(known), np.log(values), np.log(np.maximum(wanted, known[0]))
+    x = np.log(known)
+    y = np.log(values)
+    at = np.log(np.maximum(wanted, known[0]))
+
     right = np.minimum(np.searchsorted(x, at), len(x) - 1)
     left = np.maximum(right - 1, 0)
-    part = np.clip((at - x[left]) / np.maximum(x[right] - x[left], 1e-12), 0, 1)
-    slope = np.minimum((y[..., -1:] - y[..., :1]) / max(x[-1] - x[0], 1e-12), 0)
-    return np.exp(
-        y[..., left] * (1 - part) + y[..., right] * part + slope * np.maximum(at - x[-1], 0)
-    )
+    gap = np.maximum(x[right] - x[left], 1e-12)
+    part = np.clip((at - x[left]) / gap, 0, 1)
+    between = y[..., left] * (1 - part) + y[..., right] * part
+
+    rise = y[..., -1:] - y[..., :1]
+    slope = np.minimum(rise / max(x[-1] - x[0], 1e-12), 0)
+    beyond = np.maximum(at - x[-1], 0)
+    return np.exp(between + slope * beyond)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -124,13 +138,11 @@ class Bias:
             raise SettingsError(
                 "An assumed curve needs either `curve` (a table) or `eta` (a power law)."
             )
-        table = np.arange(1, 11) ** -float(eta or 0) if curve is None else np.asarray(curve, float)
-        if (
-            (eta or 0) < 0
-            or table.ndim != 1
-            or len(table) < 2
-            or not ((table > 0) & np.isfinite(table)).all()
-        ):
+        exponent = float(eta or 0)
+        power_law = np.arange(1, 11) ** -exponent
+        table = power_law if curve is None else np.asarray(curve, float)
+        is_positive = (table > 0) & np.isfinite(table)
+        if exponent < 0 or table.ndim != 1 or len(table) < 2 or not is_positive.all():
             raise SettingsError(
                 "An assumed curve needs two or more positive values, or an eta of 0 or more."
             )
@@ -149,7 +161,7 @@ class Bias:
         )
 
     @classmethod
-    def measure(cls, log: ClickLog) -> dict[str, Any]:
+    def measure(cls, log: ClickLog) -> dict[str, Array | float]:
         """The fields that a subclass adds. The curve is then measured with the attention that they give."""
         return {}
 
@@ -166,6 +178,7 @@ class Bias:
 
     @property
     def habit(self) -> str:
+        """A sentence for reports on how this model takes people to behave."""
         return "Clicks are taken to depend on position alone (the position model)."
 
     def reach(self, positions: Array) -> Array:
@@ -178,9 +191,8 @@ class Bias:
 
     def tally(self, log: ClickLog, weight: Array) -> Tally:
         """The log's sums, in cells that this model tells apart."""
-        return log.tally(
-            self.layout_of(log), weight, self.attention(log.rows()) if self.varies_in(log) else None
-        )
+        attention = self.attention(log.rows()) if self.varies_in(log) else None
+        return log.tally(self.layout_of(log), weight, attention)
 
     def feedback(
         self,
@@ -201,6 +213,7 @@ class Bias:
 
     @property
     def assumed(self) -> bool:
+        """Whether the curve was assumed or guessed, and not measured."""
         return self.method in ("assumed", GUESS)
 
     @property
@@ -214,7 +227,8 @@ class Bias:
         alpha = np.maximum(extend(self.positions, alpha, positions), LEAST_PROPENSITY)
         if not beta.any():
             return Curves(alpha, np.zeros_like(alpha))
-        return Curves(alpha, extend(self.positions, np.maximum(beta, 1e-12), positions))
+        positive_beta = np.maximum(beta, 1e-12)
+        return Curves(alpha, extend(self.positions, positive_beta, positions))
 
     def layout_of(self, log: ClickLog) -> Array:
         """Each impression's row in `alpha` and `beta`."""
@@ -236,9 +250,10 @@ class Bias:
         """The same click rates, explained by as much trust bias as the log leaves open."""
         odds, decay = self.trust_bound
         highest = HIGHEST_ALPHA * self.rate[0].max()
-        while with_trust(self.rate, top_rate, self.positions, odds, decay).alpha[0].max() > highest:
-            odds *= WEAKER
         alpha, beta = with_trust(self.rate, top_rate, self.positions, odds, decay)
+        while alpha[0].max() > highest:
+            odds *= WEAKER
+            alpha, beta = with_trust(self.rate, top_rate, self.positions, odds, decay)
         draws = with_trust(self.draws.alpha, top_rate, self.positions, odds, decay)
         return replace(self, alpha=alpha, beta=beta, draws=draws)
 
@@ -253,13 +268,12 @@ class Bias:
         if self.trust == "measured":
             columns["offset"] = self.beta
         frames = []
-        for row in range(len(self.layouts) > 1, len(self.layouts)):
-            frame = pd.DataFrame(
-                {
-                    "position": self.positions,
-                    **{name: table[row] for name, table in columns.items()},
-                }
-            )
+        # The pooled curve is left out if there are layouts with their own.
+        first_row = 1 if len(self.layouts) > 1 else 0
+        for row in range(first_row, len(self.layouts)):
+            frame = pd.DataFrame({"position": self.positions})
+            for name, table in columns.items():
+                frame[name] = table[row]
             frame["measured"] = self.measured
             if self.by:
                 frame[self.by] = self.layouts[row]
@@ -276,12 +290,11 @@ class Bias:
             name: value.tolist() if isinstance(value, np.ndarray) else value
             for name, value in vars(self).items()
         }
-        stored |= {
-            "draws": {
-                name: np.round(table, 7).tolist() for name, table in self.draws._asdict().items()
-            },
-            "findings": [asdict(finding) for finding in self.findings],
+        stored["draws"] = {
+            "alpha": np.round(self.draws.alpha, 7).tolist(),
+            "beta": np.round(self.draws.beta, 7).tolist(),
         }
+        stored["findings"] = [asdict(finding) for finding in self.findings]
         return {
             "format": "ulter bias",
             "version": FORMAT_VERSION,
@@ -299,10 +312,11 @@ class Bias:
             for name, value in stored.items()
             if name not in ("format", "version", "click_model")
         }
-        values |= {
-            part.name: np.array(stored[part.name]) for part in fields(kind) if part.type == Array
-        }
-        values["draws"] = Curves(*(np.array(stored["draws"][name]) for name in Curves._fields))
+        for part in fields(kind):
+            if part.type == Array:
+                values[part.name] = np.array(stored[part.name])
+        draws = stored["draws"]
+        values["draws"] = Curves(np.array(draws["alpha"]), np.array(draws["beta"]))
         values["findings"] = [Finding(**finding) for finding in stored["findings"]]
         return kind(**values)
 

@@ -44,13 +44,11 @@ FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
 REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
 REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
 TAIL_DOUBT = 0.3  # the standard deviation of the power law's exponent beyond the measured positions
-DAMPING = (
-    20  # see `Stratified`: one unclicked impression then moves a divisor by a twentieth at most
-)
+# See `Stratified`. One unclicked impression then moves a divisor by a twentieth at most.
+DAMPING = 20
 TOP_RATE_ROWS = 200_000  # give a click rate to about 1%
-POOLED_EXPOSURE = (
-    10  # a layout's top rate starts from the pooled one, as if from this many showings
-)
+# A layout's top rate starts from the pooled one, as if from this many showings.
+POOLED_EXPOSURE = 10
 CHOICES = """The choices:
   1. Randomise a little traffic, and log `intervention` (swap or shuffle) and `original_position`.
      ulter.serving.intervene does both, and `ulter plan` says how much is needed.
@@ -62,12 +60,16 @@ CHOICES = """The choices:
 
 
 class Choice(NamedTuple):
+    """The estimator that the log supports, the reason to give users, and the sums that it will fit."""
+
     method: str
     reason: str
     cells: Cells | None  # None means a regression on features
 
 
 class Evidence(NamedTuple):
+    """What a curve is fitted to: the likelihood of all the traffic, and that of each layout's."""
+
     pooled: Likelihood
     of_layout: Callable[[int], Likelihood | None]  # None if that layout has no evidence
     positions: Array
@@ -102,9 +104,14 @@ def calibrate(
     method = {"randomised": "randomized"}.get(normalise(method), normalise(method))
     if method not in METHODS:
         raise SettingsError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
-    if unknown := set(limits or ()) - set(checks.LIMITS):
+    limits = limits or {}
+    unknown = set(limits) - set(checks.LIMITS)
+    if unknown:
         raise SettingsError(f"limits: {min(unknown)!r} is not one of {', '.join(checks.LIMITS)}.")
-    counted, layouts, stopping = Label.named(label), Layouts.busiest(log, by), checks.cascade(log)
+
+    counted = Label.named(label)
+    layouts = Layouts.busiest(log, by)
+    stopping = checks.cascade(log)
     habits, was_compared = _habits(log, normalise(click_model), method, stopping)
     choice = _choose(log, layouts, method, habits)
     bias = guessed(log) if choice.method == GUESS else _fit(log, choice, layouts, habits)
@@ -114,10 +121,8 @@ def calibrate(
     # Dropping the unclicked impressions flattens the top's response, just as trust bias does.
     if choice.method == "randomized" and trust and not checks.only_clicked(log):
         bias = add_trust(bias, log)
-    limited = [
-        replace(found, limit=(limits or {}).get(found.name, found.limit)) for found in findings
-    ]
-    why = " That predicts held-out clicks best." * was_compared
+    limited = [replace(found, limit=limits.get(found.name, found.limit)) for found in findings]
+    why = " That predicts held-out clicks best." if was_compared else ""
     return replace(bias, findings=limited, reason=f"{bias.reason} {bias.habit}{why}")
 
 
@@ -133,12 +138,15 @@ def _habits(log: ClickLog, name: str, method: str, stopping: Finding | None) -> 
         raise SettingsError(
             f'click_model = "{name}" needs randomised traffic or two rankers, not method = "{method}".'
         )
-    return kind(**vars(Bias.assume(eta=0)), **kind.measure(log)), compares
+    flat_curve = Bias.assume(eta=0)
+    fields = vars(flat_curve) | kind.measure(log)
+    return kind(**fields), compares
 
 
 def _findings(
     log: ClickLog, choice: Choice, bias: Bias, previous: Bias | None, label: Label
 ) -> list[Finding]:
+    """Run the checks that bear on this estimator and label."""
     findings: list[Finding | None]
     if choice.method == "randomized":
         findings = [
@@ -148,12 +156,9 @@ def _findings(
         ]
     else:
         findings = [] if bias.assumed else [checks.identification(bias)]
-    is_comparable = previous is not None and previous.click_model == bias.click_model
-    findings += [
-        checks.padding(log),
-        checks.selection(log),
-        checks.drift(bias, previous) if previous and is_comparable else None,
-    ]
+    findings += [checks.padding(log), checks.selection(log)]
+    if previous is not None and previous.click_model == bias.click_model:
+        findings.append(checks.drift(bias, previous))
     if choice.method == "harvest" and choice.cells:
         findings += [checks.same_traffic(log), checks.stability(choice.cells)]
     if label.conversion or label.value:
@@ -162,6 +167,7 @@ def _findings(
 
 
 def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choice:
+    """The first estimator that `method` allows and the log supports. Failing that, an error says what it lacks."""
     lacks = [] if len(log.positions) > 1 else ["only one position"]
     if method == GUESS and not lacks:
         return Choice(GUESS, "", None)
@@ -175,19 +181,13 @@ def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choic
                 "impressions), which assumes least."
             )
             return Choice("randomized", reason, cells)
-        lacks.append(
-            f"{count_of(count, 'randomised impression')}"
-            + (f", with fewer than {FEWEST_CLICKS} clicks on moved results" if count else "")
-        )
+        too_few = f", with fewer than {FEWEST_CLICKS} clicks on moved results" if count else ""
+        lacks.append(count_of(count, "randomised impression") + too_few)
     if method in ("auto", "harvest"):
-        rankers = (
-            np.count_nonzero(np.bincount(log.segment("ranker")[0])) if "ranker" in log.labels else 0
-        )
-        cells = (
-            informative(result_cells(log, layouts, habits, across_rankers=True))
-            if rankers > 1 and "query_id" in log
-            else None
-        )
+        rankers = len(np.unique(log.segment("ranker")[0])) if "ranker" in log.labels else 0
+        cells = None
+        if rankers > 1 and "query_id" in log:
+            cells = informative(result_cells(log, layouts, habits, across_rankers=True))
         if cells and cells.clicks.sum() >= FEWEST_CLICKS:
             why = ", since the log has no usable randomised traffic" if lacks else ""
             reason = f"Harvested from results that {rankers} rankers put in different places{why}."
@@ -195,9 +195,8 @@ def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choic
         lacks.append("no two rankers that show the same query's results in different places")
     if method == JOINT and len(log.positions) > 1:
         cells = informative(result_cells(log, layouts, habits, across_rankers=False))
-        needed = (
-            REPEATED_SHARE * (evidence_weights(log) @ log["clicks"]) if log.feature_names else 0
-        )
+        clicks = evidence_weights(log) @ log["clicks"]
+        needed = REPEATED_SHARE * clicks if log.feature_names else 0
         repeated = cells.clicks.sum() >= max(FEWEST_CLICKS, needed)
         if repeated or log.feature_names:
             source = "for each query and result" if repeated else "regressed on the features"
@@ -216,6 +215,7 @@ def _choose(log: ClickLog, layouts: Layouts, method: str, habits: Bias) -> Choic
 
 
 def _stratified(log: ClickLog, cells: Cells, damping: float = 0.0) -> Evidence:
+    """The evidence of results that were shown at several positions."""
     positions = np.unique(knot(log.positions))
     positions = positions[positions <= cells.position.max()]
 
@@ -228,19 +228,17 @@ def _stratified(log: ClickLog, cells: Cells, damping: float = 0.0) -> Evidence:
 
 
 def _regressed(log: ClickLog, layouts: Layouts) -> Evidence:
-    positions, sample = (
-        np.unique(knot(log.positions)),
-        log.sample(REGRESSION_CELLS // len(log.feature_names)),
-    )
+    """The evidence of a joint fit, in which the features account for relevance."""
+    positions = np.unique(knot(log.positions))
+    sample = log.sample(REGRESSION_CELLS // len(log.feature_names))
 
     def of_layout(layout: int) -> Likelihood | None:
         mine = sample.select(layouts.of(sample) == layout)
         return Regressed(mine, positions) if mine.clicks else None
 
     pooled = Regressed(sample, positions)
-    return Evidence(
-        pooled, of_layout, positions, np.bincount(pooled.slot, minlength=len(positions)) > 0
-    )
+    measured = np.bincount(pooled.slot, minlength=len(positions)) > 0
+    return Evidence(pooled, of_layout, positions, measured)
 
 
 def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
@@ -250,9 +248,8 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
     elif choice.method == "randomized":
         evidence = _stratified(log, choice.cells)
     else:  # a stratum is one result, and may be small
-        evidence = _stratified(
-            log, clustered_by_stratum(choice.cells), DAMPING * (click_excess(log) - 1)
-        )
+        damping = DAMPING * (click_excess(log) - 1)
+        evidence = _stratified(log, clustered_by_stratum(choice.cells), damping)
     positions = np.unique(knot(log.positions))
     rate, draws = _rates(evidence, positions, len(layouts.names))
     measured = np.isin(positions, evidence.positions[evidence.measured])
@@ -270,9 +267,8 @@ def _fit(log: ClickLog, choice: Choice, layouts: Layouts, habits: Bias) -> Bias:
         by=layouts.by,
         layouts=list(layouts.names),
     )
-    return replace(
-        bias, top_rate=top_rates(log.select(log.randomised) if log.randomised.any() else log, bias)
-    )
+    traffic = log.select(log.randomised) if log.randomised.any() else log
+    return replace(bias, top_rate=top_rates(traffic, bias))
 
 
 def _rates(evidence: Evidence, positions: Array, layouts: int) -> tuple[Array, Array]:
@@ -281,13 +277,16 @@ def _rates(evidence: Evidence, positions: Array, layouts: int) -> tuple[Array, A
     for layout in range(1, layouts):
         own = evidence.of_layout(layout)
         fits.append(fit_curve(own, evidence.positions, fits[0]) if own else fits[0])
-    rate = extend(evidence.positions, np.exp([fit.theta for fit in fits]), positions)
-    log_draws = np.stack([fit.draws(seed) for seed, fit in enumerate(fits)], axis=1)
-    draws = extend(evidence.positions, np.exp(log_draws), positions)
+    fitted_rate = np.exp([fit.theta for fit in fits])
+    rate = extend(evidence.positions, fitted_rate, positions)
+    log_draws = [fit.draws(seed) for seed, fit in enumerate(fits)]
+    draws = extend(evidence.positions, np.exp(np.stack(log_draws, axis=1)), positions)
+
+    # Past the last measured position, the curve's slope is in doubt too.
     beyond = np.log(np.maximum(positions / evidence.positions[-1], 1))
-    draws *= np.exp(
-        TAIL_DOUBT * np.random.default_rng(layouts).standard_normal((DRAWS, 1, 1)) * beyond
-    )
+    rng = np.random.default_rng(layouts)
+    slope_error = TAIL_DOUBT * rng.standard_normal((DRAWS, 1, 1))
+    draws *= np.exp(slope_error * beyond)
     return np.maximum(rate, LEAST_PROPENSITY), np.maximum(draws, LEAST_PROPENSITY)
 
 
@@ -295,18 +294,17 @@ def top_rates(log: ClickLog, bias: Bias) -> Array:
     """By layout, the click rate that the log's average result would have at the top: clicks / sum of rate."""
     log = log.sample(TOP_RATE_ROWS)
     tally = bias.tally(log, evidence_weights(log))
-    exposure = tally.shown * tally.at(
-        extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))
-    )
+    every_position = np.arange(log.positions[-1] + 1)
+    rate = extend(bias.positions, bias.rate, every_position)
+    exposure = tally.shown * tally.at(rate)
     pooled = (tally.click.sum() + 0.5) / exposure.sum()  # half a click, so that it is never 0
-    clicks, exposure = (
-        np.bincount(tally.layout, sums, len(bias.rate)) for sums in (tally.click, exposure)
-    )
+    clicks = np.bincount(tally.layout, tally.click, len(bias.rate))
+    exposure = np.bincount(tally.layout, exposure, len(bias.rate))
     return (clicks + POOLED_EXPOSURE * pooled) / (exposure + POOLED_EXPOSURE)
 
 
 def _spans(positions: Array) -> str:
-    runs = np.split(
-        positions, np.flatnonzero((np.diff(positions) > 1) & (positions[1:] <= EXACT_POSITIONS)) + 1
-    )
+    """Positions in words, such as "1 to 4, 7"."""
+    is_gap = (np.diff(positions) > 1) & (positions[1:] <= EXACT_POSITIONS)
+    runs = np.split(positions, np.flatnonzero(is_gap) + 1)
     return ", ".join(f"{run[0]}" if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)

@@ -7,7 +7,8 @@ from ulter.arrays import Array, combine, first_of
 from ulter.logs.log import ClickLog
 
 # An id with this share of the traffic, and this many times the median id's, is not one person.
-CROWD_SHARE, CROWD_TIMES_MEDIAN = 0.1, 10
+CROWD_SHARE = 0.1
+CROWD_TIMES_MEDIAN = 10
 
 
 def evidence_scale(weight: Array, hits: Array) -> float:
@@ -17,9 +18,9 @@ def evidence_scale(weight: Array, hits: Array) -> float:
     a formula for plain counts can take them. c is 1 when every impression with a hit has the weight 1.
     """
     weighted = weight.astype(float) * hits
-    return (
-        float(weighted.sum() / (weighted @ weight)) if weighted.any() else 1 / float(weight.mean())
-    )
+    if not weighted.any():
+        return 1 / float(weight.mean())
+    return float(weighted.sum() / (weighted @ weight))
 
 
 def evidence_weights(log: ClickLog) -> Array:
@@ -32,7 +33,8 @@ def click_excess(log: ClickLog) -> float:
     clicked = log["clicks"] > 0
     if not log.is_sampled or clicked.all() or not clicked.any():
         return 1.0
-    return max(float(log.weights[~clicked].mean() / log.weights[clicked].mean()), 1.0)
+    excess = log.weights[~clicked].mean() / log.weights[clicked].mean()
+    return max(float(excess), 1.0)
 
 
 def people(log: ClickLog) -> Array:
@@ -46,7 +48,8 @@ def people(log: ClickLog) -> Array:
     traffic = np.bincount(user)
     outsized = (traffic > CROWD_TIMES_MEDIAN * np.median(traffic)) | (len(traffic) == 1)
     is_crowd = outsized & (traffic > CROWD_SHARE * len(user))
-    return np.where((log.users > 0) & ~is_crowd[user], log.users, log["key"])
+    is_person = (log.users > 0) & ~is_crowd[user]
+    return np.where(is_person, log.users, log["key"])
 
 
 def common_queries(log: ClickLog, fewest_people: int) -> Array:
@@ -56,7 +59,9 @@ def common_queries(log: ClickLog, fewest_people: int) -> Array:
     """
     query, distinct = pd.factorize(log.queries)
     known = log.users > 0
-    visit, visits = pd.factorize(combine(log.queries[known], log.users[known]))
-    people = np.bincount(query[known][first_of(visit, len(visits))], minlength=len(distinct))
-    people += np.bincount(query[~known], minlength=len(distinct))
-    return np.append(distinct[people >= fewest_people], np.uint64(0))
+    query_and_user = combine(log.queries[known], log.users[known])
+    visit, visits = pd.factorize(query_and_user)
+    query_of_visit = query[known][first_of(visit, len(visits))]
+    users = np.bincount(query_of_visit, minlength=len(distinct))
+    anonymous = np.bincount(query[~known], minlength=len(distinct))
+    return np.append(distinct[users + anonymous >= fewest_people], np.uint64(0))

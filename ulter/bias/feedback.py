@@ -15,12 +15,10 @@ from ulter.logs.log import ClickLog
 from ulter.tally import Tally
 
 ITEMS_AT_A_TIME = 2_000_000  # whose tally takes a few hundred MB
-LEAST_TOP_RELEVANCE = (
-    0.05  # however much of the top's click rate is trust, some is left to relevance
-)
-NEARLY_ALWAYS = (
-    1 - 1e-4
-)  # the share of its list's impressions that shows an ordinary result, less rounding
+# However much of the top's click rate is trust, some is left to relevance.
+LEAST_TOP_RELEVANCE = 0.05
+# The share of its list's impressions that shows an ordinary result, less rounding.
+NEARLY_ALWAYS = 1 - 1e-4
 
 
 class ClickModel(Protocol):
@@ -48,7 +46,7 @@ class Response(NamedTuple):
 def responses(
     log: ClickLog, bias: ClickModel, label: Label, *, draws: bool = False
 ) -> list[Response]:
-    """With `draws`, the tables gain a first axis."""
+    """How each outcome of the label depends on position in this log. With `draws`, the tables gain a first axis."""
     label.require_in(log)
     return response_tables(bias, label, log.positions[-1], draws=draws)
 
@@ -56,6 +54,7 @@ def responses(
 def response_tables(
     bias: ClickModel, label: Label, deepest: int, *, draws: bool = False
 ) -> list[Response]:
+    """`responses` for the positions down to `deepest`, where there is no log."""
     alpha, beta = bias.at(np.arange(deepest + 1), draws=draws)
     # A conversion needs the result to be seen, but owes nothing to trust. It follows the clicks of a
     # result so good that it is always clicked at the top.
@@ -73,12 +72,17 @@ def item_columns(
     dtype: DTypeLike = np.float64,
 ) -> Array:
     """(columns, items): what `summarise` makes of the log's tally, taken some whole lists at a time."""
-    offsets, columns = log.items.offsets, np.zeros(0)
+    offsets = log.items.offsets
+    columns = np.zeros(0)
     runs = runs_of(np.diff(offsets), ITEMS_AT_A_TIME)
     for run in runs:
-        mine = (log.lists >= run.start) & (log.lists < run.stop) if len(runs) > 1 else None
-        part = log if mine is None else log.select(mine)
-        sums = summarise(part, bias.tally(part, weight if mine is None else weight[mine]))
+        part = log
+        part_weight = weight
+        if len(runs) > 1:
+            in_run = (log.lists >= run.start) & (log.lists < run.stop)
+            part = log.select(in_run)
+            part_weight = weight[in_run]
+        sums = summarise(part, bias.tally(part, part_weight))
         if run.start == 0:
             columns = log.scratch.empty((len(sums), offsets[-1]), dtype)
         columns[:, offsets[run.start] : offsets[run.stop]] = sums
@@ -118,10 +122,14 @@ class Feedback:
 
     @cached_property
     def list_of(self) -> Array:
+        """The number of each item's list."""
         return np.repeat(np.arange(len(self.unit), dtype=np.int32), np.diff(self.offsets))
 
     def items_of(self, lists: Array) -> Array:
-        return ranges(self.offsets[:-1][lists], np.diff(self.offsets)[lists])
+        """The indices of the items of these lists."""
+        starts = self.offsets[:-1]
+        lengths = np.diff(self.offsets)
+        return ranges(starts[lists], lengths[lists])
 
     def take(self, lists: Array) -> "Feedback":
         items = self.items_of(lists)
@@ -175,9 +183,9 @@ def correct(
     """The affine correction of Vardasbi, Oosterhuis and de Rijke (CIKM 2020); `Feedback` has the formulas."""
     weight = evidence_weight(log, fading)
     summarise = partial(_corrected_sums, parts=responses(log, bias, label), clips=clips)
-    labels, exposure, relevance, depth, rank, *clipped = item_columns(
-        log, bias, weight, summarise, np.float32
-    )
+    columns = item_columns(log, bias, weight, summarise, np.float32)
+    labels, exposure, relevance, depth, rank = columns[:5]
+    clipped = columns[5:]
     items = log.items
     query = log.candidates.query[items.candidate[items.offsets[:-1]]]
     return Feedback(
@@ -199,13 +207,17 @@ def _corrected_sums(
 ) -> list[Array]:
     """By item: labels, exposure, relevance, depth, rank, and the weights for each clip."""
     shown = tally.by_item(tally.shown)
-    traffic = np.repeat(np.bincount(log.lists, tally.weight), np.diff(log.items.offsets))
+    list_traffic = np.bincount(log.lists, tally.weight)
+    traffic = np.repeat(list_traffic, np.diff(log.items.offsets))
     explored = np.flatnonzero(shown < NEARLY_ALWAYS * traffic)
-    labels, exposure, relevance, *clipped = np.zeros((3 + len(clips), len(shown)))
+    labels, exposure, relevance = np.zeros((3, len(shown)))
+    clipped = np.zeros((len(clips), len(shown)))
     for part in parts:
-        hits, alpha = getattr(tally, part.outcome), tally.at(part.alpha)
+        hits = getattr(tally, part.outcome)
+        alpha = tally.at(part.alpha)
         earned = hits - tally.shown * tally.at(part.beta)
-        item_earned, examined = tally.by_item(earned), tally.by_item(tally.shown * alpha)
+        item_earned = tally.by_item(earned)
+        examined = tally.by_item(tally.shown * alpha)
         labels += part.worth * tally.by_item(hits)
         exposure += part.worth * examined
         relevance += part.worth * item_earned / np.maximum(examined, TINY)
@@ -216,5 +228,6 @@ def _corrected_sums(
             propensity = examined[explored] / traffic[explored]
             weighted[explored] = item_earned[explored] / np.maximum(propensity, max(clip, TINY))
             total += part.worth * weighted
-    depth = tally.by_item(tally.shown * np.log(tally.position, dtype=float)) / shown
+    log_position = np.log(tally.position, dtype=float)
+    depth = tally.by_item(tally.shown * log_position) / shown
     return [labels, exposure, relevance, depth, tally.mean_logged_rank(), *clipped]

@@ -1,11 +1,15 @@
 """Label: the outcome that a ranker should bring about, as one number for each row."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from ulter import progress
+from ulter.arrays import Array
 from ulter.errors import DataError, SettingsError, count_of
-from ulter.logs.log import ClickLog
+from ulter.logs.log import ClickLog, Rows
+from ulter.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Label:
 
     @classmethod
     def mix(cls, conversion_share: float) -> "Label":
+        """This share of conversions, and the rest clicks."""
         return cls(1 - conversion_share, conversion_share)
 
     @property
@@ -46,16 +51,19 @@ class Label:
             "value" if outcome == "value" else f"{outcome}s" for outcome in self.parts
         )
 
-    def of(self, rows: Any) -> Any:
-        """Its value on each of some rows, or on anything else that has the outcomes as attributes."""
-        return sum(worth * getattr(rows, outcome) for outcome, worth in self.parts.items())
+    def of(self, rows: Rows | Tally | pd.DataFrame) -> Array:
+        """Its value on each of some rows, or in each cell of a tally."""
+        parts = [worth * getattr(rows, outcome) for outcome, worth in self.parts.items()]
+        return np.asarray(sum(parts))
 
     def is_in(self, log: ClickLog) -> bool:
-        return (log.has_conversions or not self.conversion) and (
-            log.sales is not None or not self.value
-        )
+        """Whether the log records every outcome that counts."""
+        if self.conversion and not log.has_conversions:
+            return False
+        return not self.value or log.sales is not None
 
     def require_in(self, log: ClickLog) -> None:
+        """Refuse a log that lacks an outcome that counts."""
         if self.value and log.sales is None:
             raise DataError(
                 f"{log.name}: the label is value, so every file needs conversion_value, and some above 0."
@@ -64,7 +72,7 @@ class Label:
             raise DataError(f"{log.name} has no conversion column, and the label needs it.")
 
     def require_to_learn(self, log: ClickLog) -> None:
-        """A file without the outcome would teach that its results never sell."""
+        """Also refuse a log in which any one file lacks the outcome: it would teach that its results never sell."""
         self.require_in(log)
         if self.value and "value" in log.lacking:
             raise DataError(
@@ -74,10 +82,11 @@ class Label:
             raise DataError(
                 f"{log.lacking['conversion']} has no conversion column, and the label needs it."
             )
-        if self.value and log.sales and (blank := log.sales.unvalued):
-            progress.warn(
-                f"conversion_value is blank, and counts as 0, on {count_of(blank, 'conversion')}."
-            )
+        if self.value and log.sales and log.sales.unvalued:
+            blank = count_of(log.sales.unvalued, "conversion")
+            progress.warn(f"conversion_value is blank, and counts as 0, on {blank}.")
 
 
-CLICKS, CONVERSIONS, VALUE = Label(), Label(0.0, 1.0), Label(0.0, 0.0, 1.0)
+CLICKS = Label()
+CONVERSIONS = Label(click=0.0, conversion=1.0)
+VALUE = Label(click=0.0, value=1.0)

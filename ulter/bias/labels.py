@@ -39,23 +39,26 @@ def labels(
     Args:
         features: add the features that each result had when it was most shown.
     """
-    counted, tally = Label.named(label, conversion_weight), bias.tally(log, evidence_weights(log))
+    counted = Label.named(label, conversion_weight)
+    tally = bias.tally(log, evidence_weights(log))
     counted.require_to_learn(log)
     candidate = log.items.candidate[tally.item]
     pair = pd.factorize(log.candidates.result_keys(candidate))[0]
-    estimates, expected_hits = np.zeros((3, pair.max() + 1)), np.zeros(pair.max() + 1)
-    for response, drawn in zip(
-        responses(log, bias, counted), responses(log, bias, counted, draws=True), strict=True
-    ):
+    pairs = pair.max() + 1
+    estimates = np.zeros((3, pairs))
+    expected_hits = np.zeros(pairs)
+    outcomes = responses(log, bias, counted)
+    drawn_outcomes = responses(log, bias, counted, draws=True)
+    for response, drawn in zip(outcomes, drawn_outcomes, strict=True):
         own, hits = _estimated(tally, pair, response, drawn)
-        estimates, expected_hits = (
-            estimates + response.worth * own,
-            expected_hits + response.worth * hits,
-        )
+        estimates += response.worth * own
+        expected_hits += response.worth * hits
     if not expected_hits.any():
         raise DataError(f"{log.name}: the label is 0 on every row.")
 
-    most_shown = np.lexsort((tally.shown, pair))[np.cumsum(np.bincount(pair)) - 1]
+    by_pair_then_showings = np.lexsort((tally.shown, pair))
+    last_of_pair = np.cumsum(np.bincount(pair)) - 1
+    most_shown = by_pair_then_showings[last_of_pair]
     example = candidate[most_shown]
     table = pd.DataFrame(
         {name: log.candidates.ids(example, name) for name in ("query_id", "doc_id")}
@@ -76,35 +79,45 @@ def _estimated(
     def total(by_showing: Array) -> Array:
         return np.bincount(pair, tally.shown * by_showing)
 
-    alpha, beta = tally.at(response.alpha), tally.at(response.beta)
-    exposure, offset = np.maximum(total(alpha), TINY), total(beta)
+    alpha = tally.at(response.alpha)
+    beta = tally.at(response.beta)
+    exposure = np.maximum(total(alpha), TINY)
+    offset = total(beta)
     earned = np.bincount(pair, getattr(tally, response.outcome)) - offset
     mean = max(earned.sum() / exposure.sum(), TINY)
-    chance, drawn_chance = (own.alpha * mean + own.beta for own in (response, drawn))
-    doubt = (drawn_chance.std(axis=0) / chance)[
-        tally.layout, tally.position
-    ]  # relative, at each cell
+    chance = response.alpha * mean + response.beta
+    drawn_chance = drawn.alpha * mean + drawn.beta
+    relative_error = drawn_chance.std(axis=0) / chance
+    doubt = relative_error[tally.layout, tally.position]
 
     # The variance of the hits at r is v0 + v1 r + v2 r^2.
-    size = 1.0
-    v0, v1, v2 = offset - total(beta**2), exposure - 2 * total(alpha * beta), -total(alpha**2)
-    if (
-        response.outcome == "value"
-    ):  # rare hits of uneven size: their variance is their sum times a typical size
+    if response.outcome == "value":
+        # Hits are rare and of uneven size, so their variance is their sum times a typical size.
         sizes = tally.values_of_conversions()
         size = sizes @ sizes / max(sizes.sum(), TINY)
-        v0, v1, v2 = 0 * v0, size * exposure, 0 * v2
-    slope, level = total(alpha * doubt), total(beta * doubt)
-    v0, v1, v2 = v0 + level**2, v1 + 2 * slope * level, v2 + slope**2
+        v0 = np.zeros(len(exposure))
+        v1 = size * exposure
+        v2 = np.zeros(len(exposure))
+    else:
+        size = 1.0
+        v0 = offset - total(beta**2)
+        v1 = exposure - 2 * total(alpha * beta)
+        v2 = -total(alpha**2)
+
+    # The curve's own error adds (level + slope r)^2.
+    slope = total(alpha * doubt)
+    level = total(beta * doubt)
+    v0 += level**2
+    v1 += 2 * slope * level
+    v2 += slope**2
 
     # (earned - A r)^2 = z^2 x variance is a quadratic in r.
     a = np.maximum(exposure**2 - Z95**2 * v2, 0.1 * exposure**2) + TINY
-    b, c = 2 * earned * exposure + Z95**2 * v1, earned**2 - Z95**2 * v0
-    reach, relevance = np.sqrt(np.maximum(b**2 - 4 * a * c, 0)), earned / exposure
-    low, high = (
-        np.minimum((b - reach) / (2 * a), relevance),
-        np.maximum((b + reach) / (2 * a), relevance),
-    )
-    return np.array([relevance, low, high]), np.where(
-        exposure > TINY, mean * exposure / max(size, TINY), 0.0
-    )
+    b = 2 * earned * exposure + Z95**2 * v1
+    c = earned**2 - Z95**2 * v0
+    reach = np.sqrt(np.maximum(b**2 - 4 * a * c, 0))
+    relevance = earned / exposure
+    low = np.minimum((b - reach) / (2 * a), relevance)
+    high = np.maximum((b + reach) / (2 * a), relevance)
+    expected_hits = np.where(exposure > TINY, mean * exposure / max(size, TINY), 0.0)
+    return np.array([relevance, low, high]), expected_hits

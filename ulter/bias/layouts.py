@@ -25,10 +25,11 @@ class Layouts(NamedTuple):
         if by is None:
             return cls()
         codes, names = log.segment(by)
-        traffic = np.bincount(codes, minlength=len(names)) * (np.array(names) != "")
-        own = np.sort(
-            np.argsort(-traffic, kind="stable")[: min(np.count_nonzero(traffic), MOST_LAYOUTS)]
-        )
+        traffic = np.bincount(codes, minlength=len(names))
+        traffic[np.array(names) == ""] = 0
+        busiest_first = np.argsort(-traffic, kind="stable")
+        count = min(np.count_nonzero(traffic), MOST_LAYOUTS)
+        own = np.sort(busiest_first[:count])
         return cls(normalise(by), [POOLED, *(names[code] for code in own)])
 
     def of(self, log: ClickLog) -> Array:

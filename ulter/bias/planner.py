@@ -10,16 +10,16 @@ from scipy.optimize import brentq, isotonic_regression
 from ulter.arrays import Array
 from ulter.bias.calibration import calibrate
 from ulter.bias.estimators.curve import STRAY, from_top, smooth_prior
+from ulter.bias.estimators.guess import POSITION_SHARE
 from ulter.errors import CalibrationError, DataError, SettingsError
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
 
 SAMPLE_ROWS = 2_000_000  # give each position's click rate to about 1%
-POSITION_SHARE = (
-    2 / 3
-)  # of the fall in log click rate, where no curve is known; the rest is relevance
 HIGHEST_CHANCE = 0.99  # of a click, so that every cell has some noise
-FEWEST_IMPRESSIONS, MOST_IMPRESSIONS = 200, 1e12  # the range in which an answer is sought
+# the range in which an answer is sought
+FEWEST_IMPRESSIONS = 200
+MOST_IMPRESSIONS = 1e12
 
 
 class Yield(NamedTuple):
@@ -32,6 +32,8 @@ class Yield(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomisationPlan:
+    """A row for each way to randomise, with the traffic that it needs and the clicks that it costs."""
+
     table: pd.DataFrame  # design, impressions, share, days, clicks_lost, clicks_lost_share
     basis: str
 
@@ -55,9 +57,8 @@ def plan(
     curve is the log's own if it has one, else (1 / position) ** eta. For a sampled log the answer is in the
     site's whole traffic, and supposes that every randomised impression will be kept.
     """
-    if not (
-        0 < precision < 1 and depth > 1 and days > 0 and 0 < (1 if share is None else share) <= 1
-    ):
+    is_a_share = share is None or 0 < share <= 1
+    if not (0 < precision < 1 and depth > 1 and days > 0 and is_a_share):
         raise SettingsError(
             "precision and share must be between 0 and 1, days positive, and depth 2 or more."
         )
@@ -66,7 +67,8 @@ def plan(
             raise DataError(
                 f"{log.name} has no timestamps to tell the traffic from. Give the impressions a day."
             )
-        daily_impressions = log.weights.sum(dtype=float) / (np.ptp(log["time"]) / DAY)
+        days_logged = np.ptp(log["time"]) / DAY
+        daily_impressions = log.weights.sum(dtype=float) / days_logged
     ordinary = log if log.randomised.all() else log.select(~log.randomised)
     sample = ordinary.sample(SAMPLE_ROWS)
     rows = sample.rows()
@@ -74,13 +76,14 @@ def plan(
     if len(positions) < 2:
         raise DataError(f"{log.name} shows only one position, so there is no curve to measure.")
     top = rows.where(rows.position <= positions[-1])
-    slot, weight = np.searchsorted(positions, top.position), sample.weights[top.impression]
-    click_rate = (np.bincount(slot, weight * top.click) + 0.5) / (np.bincount(slot, weight) + 1)
+    slot = np.searchsorted(positions, top.position)
+    weight = sample.weights[top.impression]
+    clicks = np.bincount(slot, weight * top.click)
+    click_rate = (clicks + 0.5) / (np.bincount(slot, weight) + 1)
     length = np.bincount(top.impression, minlength=sample.impressions)
-    lengths = np.bincount(
-        length, sample.weights * (length > 0)
-    )  # the share of lists with each length
-    lengths = lengths / lengths.sum()
+    lists_by_length = np.bincount(length, sample.weights * (length > 0))
+    # The share of lists with each length.
+    lengths = lists_by_length / lists_by_length.sum()
     if len(lengths) < 3:
         raise DataError(f"{log.name}: every list has one result, so there is nothing to randomise.")
     examination, basis = _curve(log, positions, click_rate, eta)
@@ -90,26 +93,21 @@ def plan(
 
     table = []
     for design in ("swap", "adjacent", "shuffle"):
-        parts = [
-            [lengths[size] * part for part in _one_list(design, size, examination, relevance)]
-            for size in range(2, len(lengths))
-        ]
-        information, noise, loss = (np.sum(part, axis=0) for part in zip(*parts, strict=True))
+        information, noise, loss = _average_list(design, lengths, examination, relevance)
         needed = _impressions_for(precision, information, noise, positions)
         used = share or min(needed / (days * daily_impressions), 1.0)
         table.append(
-            (
-                design,
-                round(needed),
-                used,
-                needed / (used * daily_impressions),
-                needed * loss,
-                used * loss / clicks_each,
-            )
+            {
+                "design": design,
+                "impressions": round(needed),
+                "share": used,
+                "days": needed / (used * daily_impressions),
+                "clicks_lost": needed * loss,
+                "clicks_lost_share": used * loss / clicks_each,
+            }
         )
-    columns = ["design", "impressions", "share", "days", "clicks_lost", "clicks_lost_share"]
     return RandomisationPlan(
-        pd.DataFrame(table, columns=columns),
+        pd.DataFrame(table),
         f"For an error of {precision:.1%} over positions {positions[1]} to {positions[-1]}, at "
         f"{daily_impressions:,.0f} impressions a day, {basis}. An explore slot measures no curve; it "
         f"costs at most the last slot's clicks, about {click_rate[-1]:.3f} an impression.",
@@ -119,16 +117,29 @@ def plan(
 def _curve(
     log: ClickLog, positions: Array, click_rate: Array, eta: float | None
 ) -> tuple[Array, str]:
+    """The examination at these positions, and a phrase that says where it came from."""
     if eta is not None:
         return (positions / positions[0]) ** -eta, f"assuming the curve (1/position)^{eta:g}"
     try:
         bias = calibrate(log, trust=False)
-        return bias.at(positions).alpha[0] * bias.reach(
-            positions
-        ), "with the curve measured from this log"
+        examination = bias.at(positions).alpha[0] * bias.reach(positions)
+        return examination, "with the curve measured from this log"
     except CalibrationError:
         basis = "assuming that position explains two thirds of the fall in log click rate"
         return (click_rate / click_rate[0]) ** POSITION_SHARE, basis
+
+
+def _average_list(design: str, lengths: Array, examination: Array, relevance: Array) -> Yield:
+    """What a list gives and costs on average. `lengths` has the share of lists with each length."""
+    information = np.zeros((len(examination), len(examination)))
+    noise = np.zeros_like(information)
+    clicks_lost = 0.0
+    for length in range(2, len(lengths)):
+        one = _one_list(design, length, examination, relevance)
+        information += lengths[length] * one.information
+        noise += lengths[length] * one.noise
+        clicks_lost += lengths[length] * one.clicks_lost
+    return Yield(information, noise, clicks_lost)
 
 
 def _one_list(design: str, length: int, examination: Array, relevance: Array) -> Yield:
@@ -142,18 +153,18 @@ def _one_list(design: str, length: int, examination: Array, relevance: Array) ->
         moves[:length, :length] = 1 / length
     else:
         for drawn in range(length):
-            order, partner = np.arange(length), 0 if design == "swap" else max(drawn - 1, 0)
+            order = np.arange(length)
+            partner = 0 if design == "swap" else max(drawn - 1, 0)
             order[[drawn, partner]] = partner, drawn
             moves[np.arange(length), order] += 1 / length
     chance = np.minimum(np.outer(relevance, examination), HIGHEST_CHANCE)
     clicks = moves * chance
     loss = float(np.trace(chance[:length, :length]) - clicks.sum())
     spread = clicks * (1 - chance)
-    strata = (
-        [(clicks.sum(axis=0), spread.sum(axis=0))]
-        if design == "shuffle"
-        else zip(clicks[:length], spread[:length], strict=True)
-    )
+    if design == "shuffle":
+        strata = [(clicks.sum(axis=0), spread.sum(axis=0))]
+    else:
+        strata = list(zip(clicks[:length], spread[:length], strict=True))
     information, noise = np.zeros((2, *moves.shape))
     for expected, variance in strata:
         contrast = np.eye(len(expected)) - expected / expected.sum()
@@ -169,11 +180,14 @@ def _impressions_for(precision: float, information: Array, noise: Array, positio
     def excess(log_count: float) -> float:
         count = np.exp(log_count)
         inverse = np.linalg.inv(count * information + prior)
-        return float(
-            np.sqrt(from_top(inverse @ (count * noise) @ inverse).diagonal()[1:].mean()) - precision
-        )
+        covariance = from_top(inverse @ (count * noise) @ inverse)
+        error = np.sqrt(covariance.diagonal()[1:].mean())
+        return float(error - precision)
 
-    fewest, most = np.log(FEWEST_IMPRESSIONS), np.log(MOST_IMPRESSIONS)
+    fewest = np.log(FEWEST_IMPRESSIONS)
+    most = np.log(MOST_IMPRESSIONS)
     if excess(fewest) <= 0:
         return FEWEST_IMPRESSIONS
-    return MOST_IMPRESSIONS if excess(most) >= 0 else float(np.exp(brentq(excess, fewest, most)))
+    if excess(most) >= 0:
+        return MOST_IMPRESSIONS
+    return float(np.exp(brentq(excess, fewest, most)))

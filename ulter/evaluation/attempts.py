@@ -7,9 +7,8 @@ import numpy as np
 from ulter.arrays import Array, Salt, combine
 from ulter.logs.log import ClickLog
 
-SKETCH = (
-    48  # impressions that stand for an undated window; they tell the share in common to about 0.07
-)
+# Impressions that stand for an undated window; they tell the share in common to about 0.07.
+SKETCH = 48
 
 
 def window_of(recent: ClickLog) -> str:

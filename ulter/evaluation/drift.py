@@ -102,10 +102,8 @@ def drift(log: ClickLog, before: Profile) -> list[Drift]:
     shown, weight = _shown_features(log)
     for name, values in zip(log.feature_names, shown, strict=True):
         if stored := before["features"].get(name):
-            then, now = (
-                np.array(stored["shares"]) + EMPTY_BIN,
-                _shares(values, weight, stored["edges"]) + EMPTY_BIN,
-            )
+            then = np.array(stored["shares"]) + EMPTY_BIN
+            now = _shares(values, weight, stored["edges"]) + EMPTY_BIN
             features.append(
                 Drift(
                     f"Feature {name} (median)",

@@ -89,7 +89,8 @@ def judge_online(
     options = ReadOptions(
         columns or {}, values or {}, segments=(), encoding=encoding, time_format=time_format
     )
-    rows, counted = read_test(log, options, version), Label.named(label, conversion_weight)
+    rows = read_test(log, options, version)
+    counted = Label.named(label, conversion_weight)
     if counted.value:
         if "conversion_value" not in rows or not (rows["conversion_value"] > 0).any():
             raise DataError(
@@ -157,7 +158,8 @@ def _interleaved(
 ) -> OnlineResult:
     pages = credit.assign(clicks=rows["click"]).groupby([rows["unit"], rows["impression_id"]]).sum()
     result = np.sign(pages["challenger"] - pages["champion"])
-    wins, losses = int((result > 0).sum()), int((result < 0).sum())
+    wins = int((result > 0).sum())
+    losses = int((result < 0).sum())
     decided = max(wins + losses, 1)
     # One user's impressions go together; the sign test counts them as fewer, by the design effect.
     spread = (result[result != 0] - (wins - losses) / decided).groupby("unit").sum()
@@ -205,20 +207,16 @@ def _split_test(rows: pd.DataFrame, split: float) -> OnlineResult:
             "arm differs between the rows of one impression. It describes the whole impression."
         )
     units = pages.groupby(["unit", "arm"]).agg(["sum", "size"]).unstack("arm", fill_value=0)
-    clicks, shown = (
-        units["sum"].reindex(columns=SIDES, fill_value=0),
-        units["size"].reindex(columns=SIDES, fill_value=0),
-    )
+    clicks = units["sum"].reindex(columns=SIDES, fill_value=0)
+    shown = units["size"].reindex(columns=SIDES, fill_value=0)
     if not clicks.sum().all():
         raise DataError(
             "An A/B test needs the label above 0 in both arms, champion and challenger."
         )
     rate = clicks.sum() / shown.sum()
     by_arm = clicks / clicks.sum() - shown / shown.sum()
-    influence, ratio = (
-        by_arm["challenger"] - by_arm["champion"],
-        rate["challenger"] / rate["champion"],
-    )
+    influence = by_arm["challenger"] - by_arm["champion"]
+    ratio = rate["challenger"] / rate["champion"]
     p_value = float(
         2
         * stats.t.sf(

@@ -68,11 +68,11 @@ def find_outages(log: ClickLog) -> list[Outage]:
 
 def _outage(log: ClickLog, device: str | None) -> Outage | None:
     """Try each day as the first broken one, and keep the day that parts the click rates most clearly."""
-    times, weights = log["time"], log.weights.astype(float)
+    times = log["time"]
+    weights = log.weights.astype(float)
     age = (times.max() - times) // DAY
-    day = np.searchsorted(
-        np.unique(age), age
-    )  # 0 is the latest, and days with no traffic are skipped
+    # 0 is the latest, and days with no traffic are skipped.
+    day = np.searchsorted(np.unique(age), age)
     by_day = [
         np.bincount(day, values) for values in (weights, weights**2, weights * (log["clicks"] > 0))
     ]

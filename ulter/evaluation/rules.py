@@ -50,7 +50,8 @@ def decide(
     estimator: LiftEstimator, lifts: Lifts, rival: str, margin: float, least_clicks: float
 ) -> Decision:
     """The outcome against one rival."""
-    headline, effective = lifts.headline, estimator.effective_clicks
+    headline = lifts.headline
+    effective = estimator.effective_clicks
     losses = [estimate for estimate in lifts.segments if estimate.high < 0]
     failed = [
         estimate for estimate in lifts.stress_tests if estimate.binding and estimate.low <= margin
@@ -58,7 +59,8 @@ def decide(
 
     def undecided(why: str, more: float | None = None) -> Decision:
         if more:
-            times, impressions = rounded(more), rounded(more * estimator.log.impressions)
+            times = rounded(more)
+            impressions = rounded(more * estimator.log.impressions)
             why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
         return Decision("not enough evidence", why, more)
 

@@ -66,7 +66,8 @@ def sample_inputs(ranker: Ranker, count: int = SAMPLES) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
 
     def draw(name: str) -> Any:
-        chance, other = rng.random(), "(unseen)" if name in ranker.categorical else 0.0
+        chance = rng.random()
+        other = "(unseen)" if name in ranker.categorical else 0.0
         return (
             None
             if chance < 0.1

@@ -15,9 +15,8 @@ from ulter.scoring import FLOAT32_MAX, term_values
 
 OFFSET_FEATURE = "ulter_offset"
 FIRST_STAGE_SCORE = "_score"
-RANGE_MARGIN = (
-    3  # times the range seen in training, on each side, over which a linear score stays positive
-)
+# Times the range seen in training, on each side, over which a linear score stays positive.
+RANGE_MARGIN = 3
 USE_QUANTILE = 'Train with preparation = "quantile" under [train], which exports as trees, or export --to painless.'
 
 
@@ -106,9 +105,11 @@ def is_linear(ranker: Ranker) -> bool:
 
 def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
     """Trees whose leaves are all 0 or more, and how much that adds to every score."""
-    trees, shift = [], 0.0
+    trees = []
+    shift = 0.0
     for item, term in zip(inputs, ranker.terms, strict=True):
-        values, edges = term.get("values", [0.0]), term.get("edges", [])
+        values = term.get("values", [0.0])
+        edges = term.get("edges", [])
         # To an engine, a level that does not match may be missing rather than 0.
         missing = (
             term["missing"] if item.level is None else float(term_values(term, np.zeros(1))[0])
@@ -151,7 +152,8 @@ def _nested(tree: scoring.Tree, node: int, inputs: list[Input], lowest: float) -
     if node < 0:
         return float(tree["leaves"][-node - 1] - lowest)
     left, right = (_nested(tree, tree[side][node], inputs, lowest) for side in ("left", "right"))
-    item, threshold = inputs[tree["input"][node]], tree["threshold"][node]
+    item = inputs[tree["input"][node]]
+    threshold = tree["threshold"][node]
     return Split(
         item,
         threshold,
@@ -180,7 +182,8 @@ def as_weights(
     """Weights on the raw inputs, the weight of a constant 1, and how much that adds to every score."""
     if ranker.trees:
         raise SettingsError(f"{engine} cannot add trees to a linear model. {USE_QUANTILE}")
-    weights, shift = [], linear_shift(ranker)
+    weights = []
+    shift = linear_shift(ranker)
     for item, term in zip(inputs, ranker.terms, strict=True):
         if "slope" not in term:
             raise SettingsError(

@@ -90,7 +90,8 @@ def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) ->
     defaults: dict[Part, float] = {}
     if is_linear(ranker):
         weights, offset, shift = as_weights(ranker, inputs, "the LTR plugin")
-        kind, definition = "model/linear", {OFFSET_FEATURE: offset}
+        kind = "model/linear"
+        definition = {OFFSET_FEATURE: offset}
         for weight in weights:
             for sign in (1, -1) if weight.input.level is None else (1,):
                 part = Part(weight.input, sign)
@@ -101,7 +102,9 @@ def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) ->
         constants = [{"name": OFFSET_FEATURE, "template": {"match_all": {}}}]
     else:
         trees, shift = as_trees(ranker, inputs)
-        kind, defaults, constants = "model/xgboost+json", _defaults(trees), []
+        kind = "model/xgboost+json"
+        defaults = _defaults(trees)
+        constants = []
         definition = [_node(tree, defaults, 0, itertools.count()) for tree in trees]
     features = [_feature(part, default) for part, default in defaults.items()] + constants
     names = [str(feature["name"]) for feature in features]
@@ -175,7 +178,8 @@ def _node(
         return {"nodeid": number, "leaf": node}
     cut = Cut.of(node)
     needs_high = not cut.missing_low and defaults[cut.part] < cut.threshold
-    yes, no = _node(cut.low, defaults, depth + 1, ids), _node(cut.high, defaults, depth + 1, ids)
+    yes = _node(cut.low, defaults, depth + 1, ids)
+    no = _node(cut.high, defaults, depth + 1, ids)
     return {
         "nodeid": number,
         "depth": depth,

@@ -17,7 +17,9 @@ from ulter.ranking.model.ranker import Ranker
 from ulter.scoring import FLOAT32_MAX, SEPARATOR, Term
 
 # The oldest that have each operator, so that old runtimes load the model. Only lists need StringSplit.
-OPSET, LIST_OPSET, ML_OPSET = 15, 20, 3
+OPSET = 15
+LIST_OPSET = 20
+ML_OPSET = 3
 
 
 class Graph:
@@ -41,7 +43,8 @@ class Graph:
 
 
 def export_onnx(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
-    categorical, graph = ranker.categorical, Graph()
+    categorical = ranker.categorical
+    graph = Graph()
     numeric = [feature for feature in ranker.features if feature not in categorical]
     matrix, column_of = _matrix(graph, ranker, inputs, numeric)
     score = graph.add(
@@ -82,7 +85,8 @@ def _matrix(
     """(rows, columns): the numbers, and then 0 or 1 for each level. Also each input's column."""
     pairs = list(zip(inputs, ranker.inputs, strict=True))
     column_of = {own: numeric.index(item["feature"]) for own, item in pairs if own.level is None}
-    parts, width = [], len(numeric)
+    parts = []
+    width = len(numeric)
     if numeric:
         limits = (graph.constant(limit, np.float32) for limit in (-FLOAT32_MAX, FLOAT32_MAX))
         parts.append(
@@ -95,9 +99,8 @@ def _matrix(
         )
     for index, feature in enumerate(ranker.categorical):
         levels = [own for own, item in pairs if item["feature"] == feature]
-        text = graph.add(
-            "Gather", "categories", graph.constant([index], np.int64), axis=1
-        )  # (rows, 1)
+        # (rows, 1).
+        text = graph.add("Gather", "categories", graph.constant([index], np.int64), axis=1)
         is_list = any(
             item.get("view") == "member" for _, item in pairs if item["feature"] == feature
         )
@@ -120,9 +123,8 @@ def _matrix(
         }
         codes = graph.add("LabelEncoder", values, domain="ai.onnx.ml", **lookup)
         every_code = graph.constant(np.arange(len(levels))[:, None], np.int64)
-        equal = graph.add(
-            "Cast", graph.add("Equal", codes, every_code), to=TensorProto.FLOAT
-        )  # (rows, levels, values)
+        # (rows, levels, values).
+        equal = graph.add("Cast", graph.add("Equal", codes, every_code), to=TensorProto.FLOAT)
         count = graph.add("ReduceSum", equal, graph.constant([2], np.int64), keepdims=0)
         parts.append(graph.add("Sign", count))
         column_of |= {own: width + code for code, own in enumerate(levels)}
@@ -167,7 +169,8 @@ def _steps_and_trees(
 
     def add(node: Split | float, tree: int, first: int) -> int:
         """Returns the node's number within its tree."""
-        place, is_split = len(fields["nodes_nodeids"]), isinstance(node, Split)
+        place = len(fields["nodes_nodeids"])
+        is_split = isinstance(node, Split)
         own: dict[str, Any] = {
             "treeids": tree,
             "nodeids": place - first,

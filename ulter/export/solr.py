@@ -34,20 +34,20 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
             {"name": OFFSET_FEATURE, "class": f"{LTR}.feature.ValueFeature", "params": {"value": 1}}
         )
         slopes = {weight.input.name: weight.slope for weight in weights}
-        kind, params = "LinearModel", {"weights": slopes | {OFFSET_FEATURE: offset}}
+        kind = "LinearModel"
+        params = {"weights": slopes | {OFFSET_FEATURE: offset}}
     else:
         trees, shift = as_trees(ranker, inputs)
-        kind, features = "MultipleAdditiveTreesModel", [_feature(item, "NaN") for item in inputs]
+        kind = "MultipleAdditiveTreesModel"
+        features = [_feature(item, "NaN") for item in inputs]
         params = {
             "isNullSameAsZero": False,
             "trees": [{"weight": "1", "root": _node(tree)} for tree in trees],
         }
     names = [feature["name"] for feature in features]
     require_distinct(names)
-    identity, rerank = (
-        {"name": name, "store": name},
-        {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"},
-    )
+    identity = {"name": name, "store": name}
+    rerank = {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"}
     files = {
         "model.json": identity
         | {
@@ -78,11 +78,14 @@ def _feature(item: Input, default: str) -> dict[str, Any]:
         query = (
             f"{{!terms f={_quoted(item.field)} separator={_quoted(SEPARATOR)} v={_quoted(values)}}}"
         )
-        kind, params = "SolrFeature", {"fq": [query]}
+        kind = "SolrFeature"
+        params = {"fq": [query]}
     elif item.field == FIRST_STAGE_SCORE:
-        kind, params = "OriginalScoreFeature", {}
+        kind = "OriginalScoreFeature"
+        params = {}
     else:
-        kind, params = "FieldValueFeature", {"field": item.field, "defaultValue": default}
+        kind = "FieldValueFeature"
+        params = {"field": item.field, "defaultValue": default}
     return {"name": item.name, "class": f"{LTR}.feature.{kind}", "params": params}
 
 
@@ -112,7 +115,9 @@ def _threshold(split: Split) -> float:
     """The largest threshold that, with Solr's slack, still sends our own threshold to the right."""
     if split.threshold == np.inf:
         return split.threshold
-    ours, down, up = np.float32(split.threshold), np.float32(-np.inf), np.float32(np.inf)
+    ours = np.float32(split.threshold)
+    down = np.float32(-np.inf)
+    up = np.float32(np.inf)
     theirs = np.nextafter(ours - SLACK, up)
     step = max(np.spacing(abs(theirs)), np.spacing(abs(ours)) / 2)
     while theirs + SLACK >= ours:

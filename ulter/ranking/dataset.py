@@ -20,36 +20,37 @@ from ulter.scoring import Input
 PREPARATION_CELLS = 4_000_000
 
 
+def _sampling_draw(unit: Array) -> Array:
+    """A number from 0 to 1 for each query or list, which is the same in every sample."""
+    return uniform(combine(unit, Salt.LIST_SAMPLE))
+
+
 def sample_lists(feedback: Feedback, items: int) -> Feedback:
     """About `items` items, in whole queries, and in whole lists if a few queries hold everything."""
-    for whole_queries in (True, False):
-        if len(feedback) > items * 1.1:
-            draw = uniform(
-                combine(
-                    feedback.unit if whole_queries else np.arange(len(feedback.unit)),
-                    Salt.LIST_SAMPLE,
-                )
-            )
-            feedback = feedback.take(
-                draw <= np.quantile(draw, items / len(feedback), method="higher")
-            )
+    for key in ("query", "list"):
+        if len(feedback) <= items * 1.1:
+            break
+        unit = feedback.unit if key == "query" else np.arange(len(feedback.unit))
+        draw = _sampling_draw(unit)
+        highest = np.quantile(draw, items / len(feedback), method="higher")
+        feedback = feedback.take(draw <= highest)
     return feedback
 
 
 def sample_queries(feedback: Feedback, share: float, most_items: int) -> Feedback:
     """The same `share` of the queries from any part of a log."""
-    return sample_lists(
-        feedback.take(uniform(combine(feedback.unit, Salt.LIST_SAMPLE)) <= share), most_items
-    )
+    kept = _sampling_draw(feedback.unit) <= share
+    return sample_lists(feedback.take(kept), most_items)
 
 
 def of_sampled_queries(log: ClickLog, share: float) -> ClickLog:
     """The impressions that `sample_queries` may keep, so that no others need be summed."""
-    kept = (log.queries == 0) | (uniform(combine(log.queries, Salt.LIST_SAMPLE)) <= share)
+    kept = (log.queries == 0) | (_sampling_draw(log.queries) <= share)
     return log.select(kept) if kept.any() else log
 
 
 def preparation_sample(log: ClickLog, feedback: Feedback) -> Feedback:
+    """Enough of the lists to tell each feature's distribution."""
     return sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40))
 
 
@@ -59,7 +60,7 @@ def lists_of(feedback: Feedback) -> Lists:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Arrays have one entry, or one row, for each item of `feedback`."""
+    """What a learner trains on. Arrays have one entry, or one row, for each item of `feedback`."""
 
     feedback: Feedback
     reader: InputReader
@@ -111,13 +112,15 @@ class Dataset:
     @cached_property
     def X(self) -> Array:
         """(items, prepared columns); memory-mapped when it is large."""
-        prepared = self.scratch.empty((len(self.feedback), self.preparation.width), np.float32)
+        shape = (len(self.feedback), self.preparation.width)
+        prepared = self.scratch.empty(shape, np.float32)
         for items, run in lists_of(self.feedback).runs(self.reader.width):
             prepared[items] = self.preparation.transform(self.reader.of_lists(run))
         return prepared
 
     def linear_scores(self, coef: Array) -> Array:
-        return np.concatenate([self.X[part] @ coef for part in blocks(len(self.X), 50_000)])
+        parts = blocks(len(self.X), 50_000)
+        return np.concatenate([self.X[part] @ coef for part in parts])
 
     @cached_property
     def pair(self) -> Array:
@@ -128,20 +131,18 @@ class Dataset:
     def confidence(self) -> Array:
         """The weight of each item's corrected relevance. It levels off, so no query drowns the rest."""
         exposure = self.feedback.exposure
-        evidence = (
-            np.bincount(self.pair, exposure)[self.pair] if self.pooled else exposure * self.copies
-        )
+        if self.pooled:
+            pair_exposure = np.bincount(self.pair, exposure)
+            evidence = pair_exposure[self.pair]
+        else:
+            evidence = exposure * self.copies
         return exposure / (evidence + np.float32(self.half_exposure))
 
     @cached_property
     def mean_relevance(self) -> float:
         exposure = self.feedback.exposure
-        return max(
-            float(
-                (self.feedback.relevance * exposure).sum(dtype=float) / exposure.sum(dtype=float)
-            ),
-            0.0,
-        )
+        total = (self.feedback.relevance * exposure).sum(dtype=float)
+        return max(float(total / exposure.sum(dtype=float)), 0.0)
 
     def centre(self, values: Array) -> Array:
         """Only differences within a list matter to a ranking."""
@@ -149,22 +150,22 @@ class Dataset:
 
     @cached_property
     def target(self) -> Array:
+        """What learners fit: each item's corrected relevance, less its list's mean."""
         return self.centre(self.feedback.relevance)
 
     def gram(self, *columns: Array) -> Array:
         """The weighted products of the features and of these further columns, all centred within lists."""
-        offsets, total = self.feedback.offsets, 0
+        offsets = self.feedback.offsets
+        total = 0
         for run in runs_of(np.diff(offsets), 50_000):
-            items, local = (
-                slice(offsets[run.start], offsets[run.stop]),
-                offsets[run.start : run.stop + 1],
-            )
-            X = np.column_stack([self.X[items], *(column[items] for column in columns)]).astype(
-                float, copy=False
-            )
+            items = slice(offsets[run.start], offsets[run.stop])
+            local = offsets[run.start : run.stop + 1]
+            further = [column[items] for column in columns]
+            X = np.column_stack([self.X[items], *further]).astype(float, copy=False)
             weight = self.confidence[items].astype(float)
             members = sp.csr_array((weight, np.arange(len(X)), local - local[0]))
-            sums = (members @ X) / np.sqrt(np.maximum(members.sum(axis=1), 1e-300))[:, None]
+            list_weight = np.maximum(members.sum(axis=1), 1e-300)
+            sums = (members @ X) / np.sqrt(list_weight)[:, None]
             X *= np.sqrt(weight)[:, None]
             total += X.T @ X - sums.T @ sums
         return np.asarray(total)
@@ -172,16 +173,14 @@ class Dataset:
     def explained(self, scores: Array) -> Array:
         """By list, its part in the correlation of these scores with corrected relevance."""
         scores = self.centre(scores)
-        scale = np.sqrt((self.confidence @ scores**2) * (self.confidence @ self.target**2))
-        return np.bincount(self.feedback.list_of, self.confidence * scores * self.target) / max(
-            scale, 1e-300
-        )
+        score_squares = self.confidence @ scores**2
+        target_squares = self.confidence @ self.target**2
+        scale = max(np.sqrt(score_squares * target_squares), 1e-300)
+        products = self.confidence * scores * self.target
+        return np.bincount(self.feedback.list_of, products) / scale
 
     def dcg(self, scores: Array) -> float:
         """Corrected DCG@10 for an impression."""
         feedback = self.feedback
-        return float(
-            np.average(
-                dcg(scores, feedback.relevance, feedback.offsets), weights=feedback.impressions
-            )
-        )
+        by_list = dcg(scores, feedback.relevance, feedback.offsets)
+        return float(np.average(by_list, weights=feedback.impressions))

@@ -29,11 +29,10 @@ class Pairs(NamedTuple):
     @classmethod
     def of(cls, data: Dataset, scores: Array, half_exposure: float) -> "Pairs":
         """`scores` are in units of relevance, and `half_exposure` is k."""
-        feedback, pair = data.feedback, data.pair
-        residual, no_query = (
-            feedback.relevance - scores,
-            data.candidates.query[feedback.candidate] == 0,
-        )
+        feedback = data.feedback
+        pair = data.pair
+        residual = feedback.relevance - scores
+        no_query = data.candidates.query[feedback.candidate] == 0
         residual -= np.average(residual, weights=data.confidence)
         if no_query.any():  # then only the list tells an easy search from a good result
             residual = np.where(
@@ -41,12 +40,11 @@ class Pairs(NamedTuple):
             )
         exposure = np.bincount(pair, feedback.exposure)
         residual = np.bincount(pair, feedback.exposure * residual) / np.maximum(exposure, 1e-300)
-        candidate, weight = (
-            feedback.candidate[first_of(pair, len(exposure))],
-            exposure / (exposure + half_exposure),
-        )
+        candidate = feedback.candidate[first_of(pair, len(exposure))]
+        weight = exposure / (exposure + half_exposure)
         query = pd.factorize(data.candidates.query[candidate])[0]
-        level = np.bincount(query, weight * residual) / (np.bincount(query, weight) + LEVEL_PRIOR)
+        query_weight = np.bincount(query, weight) + LEVEL_PRIOR
+        level = np.bincount(query, weight * residual) / query_weight
         return cls(candidate, weight, residual - level[query])
 
 
@@ -55,7 +53,8 @@ def group_effects(membership: sp.csr_array, pairs: Pairs) -> Array:
 
     t is the mean product of two different members' residuals, to which their noise adds nothing.
     """
-    weight, weighted = pairs.weight, pairs.weight * pairs.residual
+    weight = pairs.weight
+    weighted = pairs.weight * pairs.residual
     noise = float(np.mean(weighted * pairs.residual))
     products = np.sum((weighted @ membership) ** 2 - weighted**2 @ membership)
     evidence = np.sum((weight @ membership) ** 2 - weight**2 @ membership)
@@ -66,7 +65,8 @@ def group_effects(membership: sp.csr_array, pairs: Pairs) -> Array:
 
 
 def one_hot(codes: Array, size: int) -> sp.csr_array:
-    return sp.csr_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (len(codes), size))
+    count = len(codes)
+    return sp.csr_array((np.ones(count), codes, np.arange(count + 1)), (count, size))
 
 
 def category_effects(
@@ -80,24 +80,26 @@ def category_effects(
         with_input = {
             item.get("level") for item in data.preparation.inputs if item["feature"] == name
         }
-        held = [
-            (word, value)
-            for word, text in enumerate(words)
-            for value in sorted(members(text) - with_input)
-        ]
-        if not held:
+        # A word is a cell's text, and may be a list of several values.
+        word_of_entry = []
+        value_of_entry = []
+        for word, text in enumerate(words):
+            for value in sorted(members(text) - with_input):
+                word_of_entry.append(word)
+                value_of_entry.append(value)
+        if not value_of_entry:
             continue
-        column, values = pd.factorize(np.array([value for _, value in held], object))
-        by_word = sp.csr_array(
-            (np.ones(len(held)), ([word for word, _ in held], column)), (len(words), len(values))
-        )
+        column, values = pd.factorize(np.array(value_of_entry, object))
+        shape = (len(words), len(values))
+        by_word = sp.csr_array((np.ones(len(column)), (word_of_entry, column)), shape)
         membership = one_hot(index, len(words)) @ by_word
         effects = group_effects(membership, pairs)
-        effects[np.argsort(-(effects**2) * (pairs.weight @ membership), kind="stable")[most:]] = 0
+        importance = effects**2 * (pairs.weight @ membership)
+        most_important_first = np.argsort(-importance, kind="stable")
+        effects[most_important_first[most:]] = 0
         if effects.any():
-            found[name] = dict(
-                zip(values[effects != 0].tolist(), effects[effects != 0].tolist(), strict=True)
-            )
+            kept = effects != 0
+            found[name] = dict(zip(values[kept].tolist(), effects[kept].tolist(), strict=True))
             pairs = pairs._replace(residual=pairs.residual - membership @ effects)
     return found, pairs
 
@@ -120,5 +122,7 @@ def open_categories(data: Dataset, names: list[str]) -> list[str]:
 def relevance_unit(data: Dataset, scores: Array) -> float:
     """The relevance that one unit of these scores is worth, for a learner whose scores have no scale."""
     scores = data.centre(scores)
-    slope = (data.confidence * scores) @ data.target / max(data.confidence @ scores**2, 1e-300)
-    return max(float(slope), 1e-3 * data.mean_relevance / max(float(scores.std()), 1e-6))
+    squares = max(data.confidence @ scores**2, 1e-300)
+    slope = (data.confidence * scores) @ data.target / squares
+    least = 1e-3 * data.mean_relevance / max(float(scores.std()), 1e-6)
+    return max(float(slope), least)

@@ -25,6 +25,8 @@ REACH = 3
 
 @dataclass(frozen=True)
 class Preparation:
+    """How raw inputs become columns. Each input in `varying` has one, and each in `flagged` a flag for missing."""
+
     inputs: list[Input]
     shapes: list[Term]  # a term of weight 1 for each input; see `scoring`
     varying: list[int]
@@ -35,23 +37,18 @@ class Preparation:
     def fit(cls, inputs: list[Input], sample: Array, kind: str) -> "Preparation":
         """`sample` is (rows, inputs). The first-stage position keeps its logarithm's shape, whatever the `kind`."""
         shapes: list[Term] = []
-        varying, flagged, medians = [], [], []
+        varying = []
+        flagged = []
+        medians = []
         for index, column in enumerate(np.ascontiguousarray(sample.T)):
             known = np.sort(column[~np.isnan(column)]).astype(float)
             medians.append(median(known))
             if len(known) and known[0] < known[-1]:
                 varying.append(index)
-                shapes.append(
-                    _steps(known)
-                    if kind == "quantile" and inputs[index].get("view") != "log"
-                    else _standard(known)
-                )
+                as_steps = kind == "quantile" and inputs[index].get("view") != "log"
+                shapes.append(_steps(known) if as_steps else _standard(known))
             else:
-                shapes.append(
-                    {"edges": [], "values": [0.0]}
-                    if kind == "quantile"
-                    else {"slope": 0.0, "centre": 0.0, "range": [0.0, 0.0]}
-                )
+                shapes.append(_constant(kind))
             if 0 < len(known) < len(column):
                 flagged.append(index)
         return cls(inputs, shapes, varying, flagged, medians)
@@ -61,11 +58,10 @@ class Preparation:
         return len(self.varying) + len(self.flagged)
 
     def transform(self, matrix: Array) -> Array:
+        """(rows, prepared columns), from the raw inputs."""
         prepared = np.empty((len(matrix), self.width), np.float32)
-        shapes, varying = (
-            [self.shapes[index] for index in self.varying],
-            np.array(self.varying, np.int64),
-        )
+        shapes = [self.shapes[index] for index in self.varying]
+        varying = np.array(self.varying, np.int64)
         stepped = np.flatnonzero(["edges" in shape for shape in shapes])
         edges, values = np.full((2, len(stepped), BINS), np.nan, np.float32)
         for row, shape in enumerate(shapes[column] for column in stepped):
@@ -75,19 +71,18 @@ class Preparation:
         for column, (index, shape) in enumerate(zip(self.varying, shapes, strict=True)):
             if "slope" in shape:
                 low, high = shape["range"]
-                x = (
-                    matrix[:, index]
-                    .astype(float)
-                    .clip(low - REACH * (high - low), high + REACH * (high - low))
-                )
-                prepared[:, column] = np.nan_to_num((x - shape["centre"]) * shape["slope"])
+                margin = REACH * (high - low)
+                x = matrix[:, index].astype(float).clip(low - margin, high + margin)
+                z_score = (x - shape["centre"]) * shape["slope"]
+                prepared[:, column] = np.nan_to_num(z_score)
         prepared[:, len(self.varying) :] = np.isnan(matrix[:, self.flagged])
         return prepared
 
     def terms(self, coef: Array) -> list[Term]:
         """The preparation and the weights as one function of each raw input."""
         weights, missing = np.zeros((2, len(self.shapes)))
-        weights[self.varying], missing[self.flagged] = np.split(coef, [len(self.varying)])
+        weights[self.varying] = coef[: len(self.varying)]
+        missing[self.flagged] = coef[len(self.varying) :]
         terms = []
         for index, (shape, weight) in enumerate(zip(self.shapes, weights.tolist(), strict=True)):
             term: Term = {**shape, "missing": float(missing[index])}
@@ -96,7 +91,8 @@ class Preparation:
             else:
                 term["slope"] = float(weight * shape["slope"])
             if index not in self.flagged:
-                term["missing"] = float(term_values(term, np.array([self.medians[index]]))[0])
+                at_median = term_values(term, np.array([self.medians[index]]))
+                term["missing"] = float(at_median[0])
             terms.append(term)
         return terms
 
@@ -111,14 +107,22 @@ def median(column: Array) -> float:
 def _look_up(
     matrix: Array, columns: Array, edges: Array, values: Array, prepared: Array, places: Array
 ) -> None:
+    """Fill these `places` of `prepared` with the step that each of these `columns` is on; 0 for a missing value."""
     for row in range(len(matrix)):
         for index, column in enumerate(columns):
-            x, passed = matrix[row, column], 0
-            for edge in range(
-                edges.shape[1]
-            ):  # counting is vectorised, where a search would branch
+            x = matrix[row, column]
+            passed = 0
+            # Counting is vectorised, where a search would branch.
+            for edge in range(edges.shape[1]):
                 passed += edges[index, edge] <= x
-            prepared[row, places[index]] = values[index, passed] if x == x else 0.0
+            prepared[row, places[index]] = 0.0 if np.isnan(x) else values[index, passed]
+
+
+def _constant(kind: str) -> Term:
+    """A term that is 0 for every value."""
+    if kind == "quantile":
+        return {"edges": [], "values": [0.0]}
+    return {"slope": 0.0, "centre": 0.0, "range": [0.0, 0.0]}
 
 
 def _standard(known: Array) -> Term:
@@ -134,11 +138,13 @@ def _standard(known: Array) -> Term:
             "centre": float(known.mean()),
             "range": known[[0, -1]].tolist(),
         }
-    held = known.clip(real[0] - real.std(), real[-1] + real.std())
+    margin = real.std()
+    held = known.clip(real[0] - margin, real[-1] + margin)
     edges = _steps(known)["edges"]
     bins = np.searchsorted(edges, known, "right")
     means = np.bincount(bins, held) / np.bincount(bins)
-    return {"edges": edges, "values": ((means - held.mean()) / held.std()).tolist()}
+    z_scores = (means - held.mean()) / held.std()
+    return {"edges": edges, "values": z_scores.tolist()}
 
 
 def _without_sentinels(known: Array) -> Array:
@@ -148,21 +154,25 @@ def _without_sentinels(known: Array) -> Array:
     distances = np.sort(np.abs(distinct - centre))
     outer = distances[max((len(distances) - 1) // 2, 1) :]
     gaps = np.flatnonzero(outer[1:] > SENTINEL_GAP * outer[:-1])
-    return known[np.abs(known - centre) <= outer[gaps[0]]] if len(gaps) else known
+    if not len(gaps):
+        return known
+    farthest_real = outer[gaps[0]]
+    return known[np.abs(known - centre) <= farthest_real]
 
 
 def _steps(known: Array) -> Term:
     """Bins of about equal counts. `known` is sorted."""
     distinct = np.unique(known)
-    marks = np.quantile(known, np.arange(1, BINS) / BINS, method="lower")
-    below = distinct[:-1] if len(distinct) <= BINS else np.unique(np.minimum(marks, distinct[-2]))
+    if len(distinct) <= BINS:
+        below = distinct[:-1]
+    else:
+        marks = np.quantile(known, np.arange(1, BINS) / BINS, method="lower")
+        below = np.unique(np.minimum(marks, distinct[-2]))
     above = distinct[np.searchsorted(distinct, below, "right")]
     # An edge halfway between two values seen leaves both clear of it, whatever an engine rounds.
     edges = ((below + above) / 2).astype(np.float32)
     edges = np.where(edges > below, edges, above.astype(np.float32))
     counts = np.bincount(np.searchsorted(edges, known, "right"))
     values = np.cumsum(counts) - counts / 2 - len(known) / 2
-    return {
-        "edges": edges.tolist(),
-        "values": (values / np.sqrt(np.average(values**2, weights=counts))).tolist(),
-    }
+    spread = np.sqrt(np.average(values**2, weights=counts))
+    return {"edges": edges.tolist(), "values": (values / spread).tolist()}

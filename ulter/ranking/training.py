@@ -37,9 +37,8 @@ from ulter.state.correction import Correction
 SOLVED = ("svm", "naive")  # by the solver, which can start from an earlier model
 UNCORRECTED = ("naive", "position")  # they need no curve, and so have no relevance to remember
 TUNED_BESIDE = {"svm": ["svm", "naive"], "trees": ["linear", "trees"]}
-WIDEST_FOR_THE_SOLVER = (
-    200  # columns; past this `auto` leaves it out, as its Newton steps cost their square
-)
+# Past this many columns `auto` leaves the solver out, as its Newton steps cost their square.
+WIDEST_FOR_THE_SOLVER = 200
 MOST_EFFECTS = 500  # for each category: a search engine needs one feature for each
 WARM_START_ITEMS = 5000
 SPARSE_SAMPLE_CELLS = 10_000_000
@@ -88,17 +87,21 @@ def train(
     learner = normalise(learner) if isinstance(learner, str) else learner
     _check(log, bias, learner, preparation, C, clip)
     unused = _unused(log, features)
-    allowed = [*([not_leaks] if isinstance(not_leaks, str) else not_leaks), *unused]
+    accepted = [not_leaks] if isinstance(not_leaks, str) else list(not_leaks)
+    allowed = accepted + unused
     refuse(find_leaks(log, bias=bias, allowed=allowed))
-    counted, click_model = Label.named(label, conversion_weight), bias or Bias.assume(eta=0)
+    counted = Label.named(label, conversion_weight)
+    click_model = bias or Bias.assume(eta=0)
     counted.require_to_learn(log)
     if counted.value and learner == "position":
         raise SettingsError(
             'learner="position" learns the chance of a click or a conversion, and not a value.'
         )
     correction = _correction(log, click_model, counted)
-    untamed, log = log, correction.with_tamed_values(log)
-    fixed = {name: float(value) for name, value in (("C", C), ("clip", clip)) if value is not None}
+    untamed = log
+    log = correction.with_tamed_values(log)
+    given = {"C": C, "clip": clip}
+    fixed = {name: float(value) for name, value in given.items() if value is not None}
     options = Options(fixed, seed, placement=placement)
 
     def corrected(part: ClickLog) -> Feedback:
@@ -115,16 +118,14 @@ def train(
     if not has_features:
         plain = Form("linear", inputs=[], terms=[])
     elif learner == "position":
-        inputs, no_terms = (
-            data.preparation.inputs,
-            data.preparation.terms(np.zeros(data.preparation.width)),
-        )
-        plain = Form(
-            learner, inputs, no_terms, position_trees(log, inputs, counted, half_life_days, seed)
-        )
+        inputs = data.preparation.inputs
+        no_terms = data.preparation.terms(np.zeros(data.preparation.width))
+        trees = position_trees(log, inputs, counted, half_life_days, seed)
+        plain = Form(learner, inputs, no_terms, trees)
     else:
         name, setting, trials = _tuned(data, log, corrected, learner, options)
-        plain = _fitted(data, name, setting, replace(options, start=_projected(warm_start, data)))
+        warm_options = replace(options, start=_projected(warm_start, data))
+        plain = _fitted(data, name, setting, warm_options)
         plain = _with_effects(replace(plain, trials=trials), data, names)
     if has_features:
         plain = with_importance(plain, data)
@@ -167,28 +168,33 @@ def _correction(log: ClickLog, bias: Bias, label: Label) -> Correction:
     """
     if not label.value:
         return Correction(bias, label)
-    values = log.tally(np.zeros(log.impressions, np.int32), log.weights).values_of_conversions()
+    one_layout = np.zeros(log.impressions, np.int32)
+    values = log.tally(one_layout, log.weights).values_of_conversions()
     if not len(values):
         return Correction(bias, label)
-    cap = float(np.quantile(values, 1 - 0.5 / np.sqrt(len(values))))
+    share_cut = 0.5 / np.sqrt(len(values))
+    cap = float(np.quantile(values, 1 - share_cut))
     scale = evidence_scale(np.minimum(values, cap), np.ones(len(values)))
     return Correction(bias, label, value_cap=cap, value_scale=scale)
 
 
 def _sparse(log: ClickLog, names: list[str]) -> list[str]:
-    shown = log.sample(SPARSE_SAMPLE_CELLS // max(len(log.feature_names), 1)).items.candidate
-    gaps = np.flatnonzero(np.isnan(log.features_of(shown)).any(axis=0))
-    return [name for column in gaps if (name := log.feature_names[column]) in names]
+    """Those of these features that are sometimes missing in the log."""
+    sample = log.sample(SPARSE_SAMPLE_CELLS // max(len(log.feature_names), 1))
+    gaps = np.isnan(log.features_of(sample.items.candidate)).any(axis=0)
+    with_gaps = [log.feature_names[column] for column in np.flatnonzero(gaps)]
+    return [name for name in with_gaps if name in names]
 
 
 def _check(
     log: ClickLog,
     bias: Bias | None,
-    learner: Any,
+    learner: str | Regressor,
     preparation: str,
     C: float | None,
     clip: float | None,
 ) -> None:
+    """Refuse settings that make no sense, and a log that is too small."""
     is_regressor = (
         hasattr(learner, "fit") and hasattr(learner, "predict") and not isinstance(learner, type)
     )
@@ -221,11 +227,14 @@ def require_lists(log: ClickLog) -> None:
 
 
 def _unused(log: ClickLog, features: Sequence[str] | None) -> list[str]:
+    """The log's features that `features` leaves out."""
     if features is None:
         return []
-    if absent := set(map(normalise, features)) - set(map(normalise, log.feature_names)):
+    wanted = {normalise(name) for name in features}
+    absent = wanted - {normalise(name) for name in log.feature_names}
+    if absent:
         raise SettingsError(f"features: {log.name} has no feature {min(absent)}.")
-    return [name for name in log.feature_names if normalise(name) not in map(normalise, features)]
+    return [name for name in log.feature_names if normalise(name) not in wanted]
 
 
 def _dataset(
@@ -238,9 +247,11 @@ def _dataset(
         )
     sample = np.unique(preparation_sample(log, feedback).candidate)
     # A feature with no value yet, as one that is new in the holdout, would only be a burden on every caller.
-    with_values = np.flatnonzero(~np.isnan(log.features_of(sample)).all(axis=0))
-    names = [name for column in with_values if (name := log.feature_names[column]) not in unused]
-    return Dataset.of(log, feedback, choose_inputs(log.candidates, sample, names), kind), names
+    is_empty = np.isnan(log.features_of(sample)).all(axis=0)
+    with_values = [log.feature_names[column] for column in np.flatnonzero(~is_empty)]
+    names = [name for name in with_values if name not in unused]
+    inputs = choose_inputs(log.candidates, sample, names)
+    return Dataset.of(log, feedback, inputs, kind), names
 
 
 def _tuned(
@@ -256,16 +267,18 @@ def _tuned(
         names = [name for name in LEARNERS if name not in SOLVED or width <= WIDEST_FOR_THE_SOLVER]
     else:
         names = TUNED_BESIDE.get(learner, [learner])
-        if names[0] == learner and len(only := LEARNERS[learner].settings(options, {})) == 1:
-            return learner, only[0], []
+        if names[0] == learner:
+            settings = LEARNERS[learner].settings(options, {})
+            if len(settings) == 1:
+                return learner, settings[0], []
     trials: dict[str, list[Trial]] = {}
     with one_blas_thread():
-        folds, here = Folds(data, log, corrected), replace(options, placement=on_threads)
+        folds = Folds(data, log, corrected)
+        on_this_machine = replace(options, placement=on_threads)
         for name in names:
             chosen = {earlier: finalist(tried, width).setting for earlier, tried in trials.items()}
-            trials[name] = folds.trials(
-                name, LEARNERS[name], LEARNERS[name].settings(options, chosen), here
-            )
+            settings = LEARNERS[name].settings(options, chosen)
+            trials[name] = folds.trials(name, LEARNERS[name], settings, on_this_machine)
     best = choose(trials if learner == "auto" else {learner: trials[learner]}, width)
     every_trial = [trial for tried in trials.values() for trial in tried]
     finalists = [finalist(tried, width) for tried in trials.values()]
@@ -273,6 +286,7 @@ def _tuned(
 
 
 def _fitted(data: Dataset, learner: str, setting: Setting, options: Options) -> Form:
+    """The features-only form that this learner and setting give on all the data."""
     progress.say(f"fitting {learner}")
     fit = next(LEARNERS[learner].fits(data, [setting], options))
     parameters = setting | ({} if fit.gap is None else {"duality_gap": fit.gap})
@@ -288,18 +302,21 @@ def _fitted(data: Dataset, learner: str, setting: Setting, options: Options) -> 
 
 def _with_effects(form: Form, data: Dataset, names: list[str]) -> Form:
     """Add effects for the values of categories that were too rare to get an input."""
-    if form.learner in UNCORRECTED or not (categories := open_categories(data, names)):
+    if form.learner in UNCORRECTED:
+        return form
+    categories = open_categories(data, names)
+    if not categories:
         return form
     scores = form.score_lists(data.candidates, lists_of(data.feedback))
     unit = relevance_unit(data, scores) if form.learner in SOLVED else 1.0
-    found, _ = category_effects(
-        data, Pairs.of(data, unit * scores, data.half_exposure), categories, MOST_EFFECTS
-    )
-    effects = {
-        name: {value: effect / unit for value, effect in own.items()} for name, own in found.items()
-    }
+    pairs = Pairs.of(data, unit * scores, data.half_exposure)
+    found, _ = category_effects(data, pairs, categories, MOST_EFFECTS)
     # A category stays among the features whether or not it matters tonight, so that what serving must send is steady.
-    return replace(form, effects={name: effects.get(name, {}) for name in categories})
+    effects = {}
+    for name in categories:
+        by_value = found.get(name, {})
+        effects[name] = {value: effect / unit for value, effect in by_value.items()}
+    return replace(form, effects=effects)
 
 
 def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
@@ -311,4 +328,6 @@ def _projected(earlier: Ranker | None, data: Dataset) -> Array | None:
     ):
         return None
     sample = data.with_feedback(sample_lists(data.feedback, WARM_START_ITEMS))
-    return np.asarray(Ridge().fit(sample.X.astype(float), earlier.score_matrix(sample.raw())).coef_)
+    earlier_scores = earlier.score_matrix(sample.raw())
+    ridge = Ridge().fit(sample.X.astype(float), earlier_scores)
+    return np.asarray(ridge.coef_)

@@ -12,12 +12,16 @@ from ulter.report.plain import figure, percent
 from ulter.report.result import Night
 from ulter.scoring import Input, term_values
 
-MOST_LAYOUTS, MOST_POSITIONS, MOST_NIGHTS = 6, 12, 14
+MOST_LAYOUTS = 6
+MOST_POSITIONS = 12
+MOST_NIGHTS = 14
 MOST_WEIGHTS = 20
 MARGIN = 3  # percent of the width, at each side
 
 
 class Mark(NamedTuple):
+    """One line of a chart: a figure with its range, and the text beside it."""
+
     name: str
     text: str
     value: float
@@ -40,23 +44,36 @@ class Row(NamedTuple):
 
 
 def _laid_out(marks: list[Mark]) -> list[Row]:
-    ends = [
-        0.0,
-        *(end for mark in marks for end in (mark.low, mark.high, mark.value, mark.earlier or 0)),
-    ]
-    least, span = min(ends), max(ends) - min(ends) or 1
+    """Place the marks on one scale, which includes 0."""
+    ends = [0.0]
+    for mark in marks:
+        ends += [mark.low, mark.high, mark.value, mark.earlier or 0]
+    least = min(ends)
+    span = (max(ends) - least) or 1
 
     def place(value: float) -> float:
         return round(MARGIN + (100 - 2 * MARGIN) * (value - least) / span, 2)
 
     rows = []
     for mark in marks:
-        tone = mark.tone or ("gain" if mark.low > 0 else "loss" if mark.high < 0 else "unclear")
         earlier = None if mark.earlier is None else place(mark.earlier)
-        rows.append(
-            Row(mark, tone, place(0), place(mark.value), place(mark.low), place(mark.high), earlier)
+        row = Row(
+            mark,
+            tone=mark.tone or _tone(mark),
+            zero=place(0),
+            value=place(mark.value),
+            low=place(mark.low),
+            high=place(mark.high),
+            earlier=earlier,
         )
+        rows.append(row)
     return rows
+
+
+def _tone(mark: Mark) -> str:
+    if mark.low > 0:
+        return "gain"
+    return "loss" if mark.high < 0 else "unclear"
 
 
 def _change(name: str, share: float, low: float, high: float) -> Mark:
@@ -95,51 +112,45 @@ def weights_chart(form: Form) -> list[Row]:
     for item, term in zip(form.inputs, form.terms, strict=True):
         lowest, highest = term_values(term, np.array(term.get("range", [-np.inf, np.inf])))
         weight = float(highest - lowest)
-        per_unit = (
-            f" ({figure(term['slope'])} a unit)" if "slope" in term and "level" not in item else ""
-        )
-        marks.append(
-            Mark(_input_name(item), f"{weight:+.3f}{per_unit}", weight, 0, weight, tone="plain")
-        )
-    largest_first = sorted(
-        (mark for mark in marks if mark.value), key=lambda mark: -abs(mark.value)
-    )
+        text = f"{weight:+.3f}"
+        if "slope" in term and "level" not in item:
+            text += f" ({figure(term['slope'])} a unit)"
+        marks.append(Mark(_input_name(item), text, weight, 0, weight, tone="plain"))
+    nonzero = [mark for mark in marks if mark.value]
+    largest_first = sorted(nonzero, key=lambda mark: -abs(mark.value))
     return _laid_out(largest_first[:MOST_WEIGHTS])
 
 
 def _input_name(item: Input) -> str:
     if "level" in item:
         return f"{item['feature']} = {item['level']}"
-    view = {"list_rank": ", against the rest of its page", "log": ", as a logarithm"}.get(
-        item.get("view", ""), ""
-    )
-    return item["feature"] + view
+    views = {"list_rank": ", against the rest of its page", "log": ", as a logarithm"}
+    return item["feature"] + views.get(item.get("view", ""), "")
 
 
 def curve_charts(bias: Bias, previous: Bias | None) -> dict[str, list[Row]]:
-    """By layout; "" is the only one."""
-    frame, charts = bias.to_frame(), {}
-    for layout, rows in (list(frame.groupby(bias.by)) if bias.by else [("", frame)])[:MOST_LAYOUTS]:
-        rows = rows[:MOST_POSITIONS]
-        same_layout = (
-            list(previous.layouts).index(layout) if previous and layout in previous.layouts else 0
-        )
-        earlier = (
-            previous.at(rows["position"].to_numpy()).alpha[same_layout]
-            if previous
-            else [None] * len(rows)
-        )
+    """A chart of the curve for each layout, beside the previous curve. Without layouts, the one chart is named ""."""
+    frame = bias.to_frame()
+    by_layout = list(frame.groupby(bias.by)) if bias.by else [("", frame)]
+    charts = {}
+    for layout, rows in by_layout[:MOST_LAYOUTS]:
         marks = [
             Mark(
-                f"Position {row.position}",
-                f"{row.propensity:.0%}",
-                row.propensity,
-                row.low,
-                row.high,
-                then,
-                "plain",
+                name=f"Position {row.position}",
+                text=f"{row.propensity:.0%}",
+                value=row.propensity,
+                low=row.low,
+                high=row.high,
+                earlier=_propensity(previous, layout, row.position) if previous else None,
+                tone="plain",
             )
-            for row, then in zip(rows.itertuples(), earlier, strict=True)
+            for row in rows[:MOST_POSITIONS].itertuples()
         ]
         charts[str(layout)] = _laid_out(marks)
     return charts
+
+
+def _propensity(bias: Bias, layout: str, position: int) -> float:
+    """From the layout's own curve, or else from the pooled one."""
+    row = list(bias.layouts).index(layout) if layout in bias.layouts else 0
+    return float(bias.at(np.array([position])).alpha[row, 0])

@@ -20,9 +20,8 @@ def render(result: RunResult) -> str:
         "figure": plain.figure,
         "with_commands": plain.with_commands,
     }
-    template = environment.from_string(
-        (resources.files("ulter.report") / "report.html").read_text(encoding="utf-8")
-    )
+    source = resources.files("ulter.report") / "report.html"
+    template = environment.from_string(source.read_text(encoding="utf-8"))
     bias = result.bias
     return template.render(
         run=result,

@@ -44,7 +44,8 @@ def in_percent(change: Estimate, rival: str = "today") -> str:
             f"No clear change in {change.name} against {rival} ({percent(low)} to {percent(high)})."
         )
     direction = "more" if low > 0 else GRAMMAR[change.name]
-    least, most = (percent(end, signed=False) for end in sorted((abs(low), abs(high))))
+    least = percent(min(abs(low), abs(high)), signed=False)
+    most = percent(max(abs(low), abs(high)), signed=False)
     return f"About {percent(abs(share), signed=False)} {direction} {change.name} than {rival} ({least} to {most})."
 
 

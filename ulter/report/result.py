@@ -70,11 +70,11 @@ class RunResult:
     drift: list[Drift] = field(default_factory=list)
     true_ndcg: dict[str, float] = field(default_factory=dict)
     judgments_used: str = ""  # how many of them `true_ndcg` rests on
-    retention: list[str] = field(
-        default_factory=list
-    )  # sentences on what was deleted, or waits to be
+    # Sentences on what was deleted, or waits to be.
+    retention: list[str] = field(default_factory=list)
 
     def describe(self, log: ClickLog) -> None:
+        """Note the log's size, and what was read and dropped."""
         self.accounting = log.accounting
         self.counts = {
             "rows": len(log),
@@ -87,6 +87,7 @@ class RunResult:
 
     @property
     def decision(self) -> str:
+        """The outcome in one sentence."""
         champion = f"version {self.champion}" if self.champion else "today's order"
         for_whom = ", for exports only" if self.served_pages_stay else " to champion"
         return {
@@ -98,6 +99,7 @@ class RunResult:
 
     @property
     def title(self) -> str:
+        """The run's name in MLflow."""
         stays = f", v{self.champion} stays" if self.champion else ""
         what = {
             "promoted": f"v{self.version} {self.learner} promoted",
@@ -149,7 +151,9 @@ class RunResult:
     @property
     def tonight(self) -> list[Night]:
         """This run's figures for the chart across runs, with the form that `ulter serve` would use first."""
-        nights, version, day = [], self.version or 0, f"{self.started:%Y-%m-%d}"
+        nights = []
+        version = self.version or 0
+        day = f"{self.started:%Y-%m-%d}"
         for form, own in self.forms.items():
             change = self.in_label(self.trusted(own.changes_over_first_stage))
             promoted = self.status == "promoted" and own.promote
@@ -160,13 +164,10 @@ class RunResult:
 
     @property
     def bias_label(self) -> str:
-        return (
-            "no curve"
-            if self.bias is None
-            else "assumption"
-            if self.bias.assumed
-            else f"measured ({self.bias.method})"
-        )
+        """Where the curve came from, in a word or two."""
+        if self.bias is None:
+            return "no curve"
+        return "assumption" if self.bias.assumed else f"measured ({self.bias.method})"
 
     def metrics(self) -> dict[str, float]:
         """Under names that stay the same from run to run, so that they chart across retrains."""
@@ -174,88 +175,88 @@ class RunResult:
         if self.counts:
             metrics["tracking_broken"] = bool(self.outages)
             metrics["clicks_per_impression"] = self.counts["clicks"] / self.counts["impressions"]
-        if verdict := self.verdict:
-            metrics |= {
-                "lift": verdict.lift,
-                "lift_low": verdict.low,
-                "lift_high": verdict.high,
-                "effective_clicks": verdict.effective_clicks,
-            }
-            served = self.served or verdict
-            lifts = {
-                "lift_over_logged": verdict.over_logged,
-                "champion_over_logged": verdict.champion_over_logged,
-                "lift_over_first_stage": served.over_first_stage,
-                "champion_over_first_stage": served.champion_over_first_stage,
-            }
-            for name, lift in lifts.items():
-                metrics |= (
-                    {name: lift.lift, f"{name}_low": lift.low, f"{name}_high": lift.high}
-                    if lift
-                    else {}
-                )
-            for form, own in self.forms.items():
-                metrics[f"lift/{form}"] = own.lift
-                metrics |= {
-                    f"lift/{form}/{part.name.split()[0].lower()}": part.lift
-                    for part in own.frequencies
-                }
-            changes = {
-                "logged": served.changes_over_logged,
-                "first_stage": served.changes_over_first_stage,
-            }
-            for rival, own_changes in changes.items():
-                for change in self.trusted(own_changes):
-                    metrics[f"percent_over_{rival}/{change.name}"] = 100 * change.relative[0]
-            for estimate in verdict.metrics[:1]:
-                metrics |= {
-                    "dcg_champion": estimate.champion,
-                    "dcg_challenger": estimate.challenger,
-                }
-        for trial in self.model.trials if self.model else ():
+        if self.verdict:
+            metrics |= self._lift_metrics(self.verdict)
+        trials = self.model.trials if self.model else []
+        for trial in trials:
             if trial["best"]:
-                metrics |= {
-                    f"validation_dcg/{trial['learner']}": trial["dcg"],
-                    f"validation_fit/{trial['learner']}": trial["fit"],
-                }
-        metrics |= {
-            f"check/{finding.name}": finding.size
-            for finding in (self.bias.findings if self.bias else ())
+                metrics[f"validation_dcg/{trial['learner']}"] = trial["dcg"]
+                metrics[f"validation_fit/{trial['learner']}"] = trial["fit"]
+        findings = self.bias.findings if self.bias else []
+        for finding in findings:
+            metrics[f"check/{finding.name}"] = finding.size
+        for role, value in self.true_ndcg.items():
+            metrics[f"true_ndcg/{role}"] = value
+        return metrics
+
+    def _lift_metrics(self, verdict: Verdict) -> dict[str, float]:
+        """The gate's figures, for `metrics`."""
+        metrics = {
+            "lift": verdict.lift,
+            "lift_low": verdict.low,
+            "lift_high": verdict.high,
+            "effective_clicks": verdict.effective_clicks,
         }
-        return metrics | {f"true_ndcg/{role}": value for role, value in self.true_ndcg.items()}
+        served = self.served or verdict
+        estimates = {
+            "lift_over_logged": verdict.over_logged,
+            "champion_over_logged": verdict.champion_over_logged,
+            "lift_over_first_stage": served.over_first_stage,
+            "champion_over_first_stage": served.champion_over_first_stage,
+        }
+        for name, estimate in estimates.items():
+            if estimate:
+                metrics[name] = estimate.lift
+                metrics[f"{name}_low"] = estimate.low
+                metrics[f"{name}_high"] = estimate.high
+        for form, own in self.forms.items():
+            metrics[f"lift/{form}"] = own.lift
+            for part in own.frequencies:
+                frequency = part.name.split()[0].lower()
+                metrics[f"lift/{form}/{frequency}"] = part.lift
+        changes = {
+            "logged": served.changes_over_logged,
+            "first_stage": served.changes_over_first_stage,
+        }
+        for rival, own_changes in changes.items():
+            for change in self.trusted(own_changes):
+                metrics[f"percent_over_{rival}/{change.name}"] = 100 * change.relative[0]
+        if verdict.metrics:
+            metrics["dcg_champion"] = verdict.metrics[0].champion
+            metrics["dcg_challenger"] = verdict.metrics[0].challenger
+        return metrics
 
     def to_dict(self) -> dict[str, Any]:
-        names = (
-            "status",
-            "version",
-            "champion",
-            "data_version",
-            "run_id",
-            "report",
-            "reasons",
-            "retention",
-        )
-        verdict = {
-            name: getattr(self.verdict, name, None)
-            for name in ("outcome", "lift", "low", "high", "depth")
+        """The result as JSON. A run that stopped before the gate has None for each of the gate's figures."""
+        verdict = self.verdict
+        served = self.served
+        over_logged = verdict and verdict.over_logged
+        over_first_stage = served and served.over_first_stage
+        changes = {}
+        for change in self.trusted(self.leading.changes_over_logged) if self.leading else []:
+            share, low, high = change.relative
+            changes[change.name] = {"share": share, "low": low, "high": high}
+        return {
+            "status": self.status,
+            "version": self.version,
+            "champion": self.champion,
+            "data_version": self.data_version,
+            "run_id": self.run_id,
+            "report": self.report,
+            "reasons": self.reasons,
+            "retention": self.retention,
+            "outcome": verdict and verdict.outcome,
+            "lift": verdict and verdict.lift,
+            "low": verdict and verdict.low,
+            "high": verdict and verdict.high,
+            "depth": verdict and verdict.depth,
+            "lift_over_logged": over_logged and over_logged.lift,
+            "forms": verdict and {name: own.outcome for name, own in verdict.forms.items()},
+            "changes": changes,
+            "champion_is_behind": verdict and verdict.champion_is_behind,
+            "lift_over_first_stage": over_first_stage and over_first_stage.lift,
+            "champion_is_losing": served and served.champion_is_losing,
+            "tracking_broken": bool(self.outages),
+            "learner": self.learner or None,
+            "counts": self.counts,
         }
-        logged = self.verdict and self.verdict.over_logged
-        verdict["lift_over_logged"] = logged and logged.lift
-        verdict["forms"] = self.verdict and {
-            name: own.outcome for name, own in self.verdict.forms.items()
-        }
-        changes = self.trusted(self.leading.changes_over_logged) if self.leading else []
-        verdict["changes"] = {
-            own.name: dict(zip(("share", "low", "high"), own.relative, strict=True))
-            for own in changes
-        }
-        verdict["champion_is_behind"] = self.verdict and self.verdict.champion_is_behind
-        over_first_stage = self.served and self.served.over_first_stage
-        verdict["lift_over_first_stage"] = over_first_stage and over_first_stage.lift
-        verdict["champion_is_losing"] = self.served and self.served.champion_is_losing
-        verdict["tracking_broken"] = bool(self.outages)
-        return (
-            {name: getattr(self, name) for name in names}
-            | verdict
-            | {"learner": self.learner or None, "counts": self.counts}
-        )

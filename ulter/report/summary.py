@@ -36,6 +36,7 @@ def as_markdown(run: RunResult, *, details: bool) -> str:
 
 
 def _details(run: RunResult) -> dict[str, str]:
+    """The lines below the report's top, by their headings."""
     details = {}
     if run.accounting:
         details["Data"] = f"{run.accounting}; {run.counts['clicks']:,} clicks"
@@ -58,6 +59,7 @@ def _details(run: RunResult) -> dict[str, str]:
     if run.true_ndcg:
         qualities = ", ".join(f"{role} {value:.3f}" for role, value in run.true_ndcg.items())
         details["Judged"] = f"{qualities} (true NDCG, on {run.judgments_used})"
-    details["Drift"] = ", ".join(change.name for change in run.drift[:MOST_NAMED] if change.notable)
+    drifted = [change.name for change in run.drift[:MOST_NAMED] if change.notable]
+    details["Drift"] = ", ".join(drifted)
     details["Report"] = run.report or ""
     return {name: text for name, text in details.items() if text}

@@ -20,7 +20,7 @@ GUESS_WARNING = (
 
 @dataclass(frozen=True)
 class Top:
-    """In the order of reading. `answers` has the sentences under each question that has any."""
+    """The top of a report, in the order of reading. `answers` has the sentences under each question that has any."""
 
     alarms: list[str]
     decision: str
@@ -36,9 +36,9 @@ class Top:
 def top_of(run: RunResult) -> Top:
     """The decision and why, who sees a change, its size, and what to do. An alarm comes before all of them."""
     alarms = [str(outage) for outage in run.outages] + _losing_champion(run)
-    why, other_reasons = (
-        [reason for reason in part if reason not in alarms] for part in _reasons(run)
-    )
+    decisive, others = _reasons(run)
+    why = [reason for reason in decisive if reason not in alarms]
+    other_reasons = [reason for reason in others if reason not in alarms]
     answers = {
         "Why": why,
         "Who sees a change": [_audience(run)],
@@ -55,6 +55,7 @@ def top_of(run: RunResult) -> Top:
 
 
 def _losing_champion(run: RunResult) -> list[str]:
+    """An alarm, if the champion stays although it does worse than the first stage."""
     served = run.served
     if run.outages or run.status != "kept" or not (served and served.champion_is_losing):
         return []
@@ -71,8 +72,8 @@ def _reasons(run: RunResult) -> tuple[list[str], list[str]]:
     if run.status == "failed" or leading is None:
         return run.reasons, []
     # A run's reasons are its holds, then the gate's for each form, then notes.
-    rulings = tuple(own.reasons[0] for own in run.forms.values())
-    holds = list(takewhile(lambda reason: not reason.endswith(rulings), run.reasons))
+    gate_openings = tuple(own.reasons[0] for own in run.forms.values())
+    holds = list(takewhile(lambda reason: not reason.endswith(gate_openings), run.reasons))
     from_the_gate = {reason for own in run.forms.values() for reason in own.reasons}
     notes = [reason for reason in run.reasons[len(holds) :] if reason not in from_the_gate]
     notes = [
@@ -89,6 +90,7 @@ def _reasons(run: RunResult) -> tuple[list[str], list[str]]:
 
 
 def _audience(run: RunResult) -> str:
+    """The answer to "Who sees a change"."""
     if run.status != "promoted":
         return "Nobody. Pages stay as they are."
     if run.served_pages_stay:
@@ -108,6 +110,7 @@ def _audience(run: RunResult) -> str:
 
 
 def _size(run: RunResult) -> list[str]:
+    """The answer to "How much"."""
     verdict = run.leading
     if run.outages:
         return ["Unknown. No figure can be trusted until clicks are recorded again."]
@@ -152,6 +155,7 @@ def _sentence(change: Estimate, rival: str, verdict: Verdict) -> str:
 
 
 def _next_steps(run: RunResult) -> list[str]:
+    """The answer to "What to do"."""
     verdict = run.leading
     if run.outages:
         return [

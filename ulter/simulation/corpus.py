@@ -25,11 +25,12 @@ def synthetic_corpus(
     lengths = np.where(short, max(results // 3, 2), results)
     offsets = offsets_of(lengths)
     X = np.round(rng.standard_normal((offsets[-1], features)), 3)
-    X[:, 0] += np.repeat(short, lengths) * 2
-    weights = 0.75 ** np.arange(features) * np.where(np.arange(features) % 3 == 2, -1, 1)
-    merit = (X * weights).sum(axis=1) / np.sqrt((weights**2).sum()) + 0.5 * rng.standard_normal(
-        len(X)
-    )
+    X[:, 0] += np.repeat(np.where(short, 2, 0), lengths)
+    # Each feature matters less than the one before, and every third counts against a result.
+    number = np.arange(features)
+    weights = 0.75**number * np.where(number % 3 == 2, -1, 1)
+    signal = (X * weights).sum(axis=1) / np.sqrt((weights**2).sum())
+    merit = signal + 0.5 * rng.standard_normal(len(X))
     within = np.arange(len(X)) - np.repeat(offsets[:-1], lengths)
     return Judgments(
         X,
@@ -46,14 +47,17 @@ def weak_ranker(corpus: Judgments, *, quality: float = 0.4, seed: int = 0) -> Ar
     """Feature weights of a linear ranker that is part right (`quality`) and part prejudice."""
     X = np.nan_to_num(corpus.features)
     X = np.column_stack([centred(column, corpus.query) for column in X.T])
-    spread = np.where(X.std(axis=0) > 0, X.std(axis=0), 1.0)
+    spread = X.std(axis=0)
+    spread[spread == 0] = 1.0
     X /= spread
-    right = np.linalg.solve(X.T @ X + 0.01 * len(X) * np.eye(X.shape[1]), X.T @ corpus.grades)
+    ridge = 0.01 * len(X) * np.eye(X.shape[1])
+    right = np.linalg.solve(X.T @ X + ridge, X.T @ corpus.grades)
     right /= max((X @ right).std(), 1e-12)
     prejudice = np.random.default_rng([seed, 2]).standard_normal(X.shape[1])
     prejudice -= right * ((X @ prejudice) @ (X @ right)) / len(X)
     prejudice /= max((X @ prejudice).std(), 1e-9)
-    return np.round(quality * right + np.sqrt(1 - quality**2) * prejudice, 6) / spread
+    weights = quality * right + np.sqrt(1 - quality**2) * prejudice
+    return np.round(weights, 6) / spread
 
 
 def incumbent(corpus: Judgments, kind: str, *, seed: int = 0) -> Array:

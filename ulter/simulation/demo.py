@@ -37,9 +37,9 @@ def demo_files() -> dict[str, str]:
 def true_quality(models: dict[str, Any]) -> dict[str, float]:
     """NDCG@10 on the true grades of queries that the log never saw."""
     unseen = synthetic_corpus(2000, 10, len(PRODUCTION), seed=2)
-    scores = {"production": unseen.features @ PRODUCTION} | {
-        name: model.predict(unseen.frame()) for name, model in models.items()
-    }
+    scores = {"production": unseen.features @ PRODUCTION}
+    for name, model in models.items():
+        scores[name] = model.predict(unseen.frame())
     return {
         name: float(ndcg(score, unseen.grades, unseen.offsets).mean())
         for name, score in scores.items()

@@ -12,12 +12,10 @@ def with_logged_features(
 ) -> pd.DataFrame:
     """The corpus's features as columns, a little different on every row, as stock and recency are."""
     values = corpus.features[rows_in(corpus, table)]
-    values = values + jitter * np.nanstd(corpus.features, axis=0) * np.random.default_rng(
-        [seed, 4]
-    ).normal(size=values.shape)
-    return pd.concat(
-        [table, pd.DataFrame(values.astype(np.float32), table.index, corpus.names)], axis=1
-    )
+    noise = np.random.default_rng([seed, 4]).normal(size=values.shape)
+    values = values + jitter * np.nanstd(corpus.features, axis=0) * noise
+    features = pd.DataFrame(values.astype(np.float32), table.index, corpus.names)
+    return pd.concat([table, features], axis=1)
 
 
 def rows_in(corpus: Judgments, table: pd.DataFrame) -> Array:
@@ -30,36 +28,32 @@ def with_bots(
     table: pd.DataFrame, share: float, chance: Array | float = 1.0, *, ids: int = 1, seed: int = 0
 ) -> pd.DataFrame:
     """Give a `share` of the impressions to `ids` users, who click each row with its `chance` wherever it stands."""
-    rng, (impression, taken) = (
-        np.random.default_rng([seed, 5]),
-        _some_impressions(table, share, [seed, 6]),
-    )
-    users = (
-        table["user_id"].astype(str) if "user_id" in table else pd.Series(None, table.index, "str")
-    )
-    clicks = table["click"].mask(
-        taken, (rng.random(len(table)) < chance).astype(table["click"].dtype)
-    )
-    return table.assign(
-        click=clicks, user_id=users.mask(taken, np.char.add("bot", (impression % ids).astype(str)))
-    )
+    impression, taken = _some_impressions(table, share, [seed, 6])
+    rng = np.random.default_rng([seed, 5])
+    bot_clicks = (rng.random(len(table)) < chance).astype(table["click"].dtype)
+    bot_ids = np.char.add("bot", (impression % ids).astype(str))
+    no_users = pd.Series(None, table.index, "str")
+    users = table["user_id"].astype(str) if "user_id" in table else no_users
+    clicks = table["click"].mask(taken, bot_clicks)
+    return table.assign(click=clicks, user_id=users.mask(taken, bot_ids))
 
 
 def with_wrong_clocks(
     table: pd.DataFrame, share: float, days: float = 365, *, seed: int = 0
 ) -> pd.DataFrame:
     """Move a `share` of the impressions by so many days."""
-    wrong = _some_impressions(table, share, [seed, 7])[1]
-    return table.assign(
-        timestamp=table["timestamp"] + wrong * np.timedelta64(round(days * 86_400), "s")
-    )
+    _, wrong = _some_impressions(table, share, [seed, 7])
+    times = table["timestamp"]
+    moved = times + np.timedelta64(round(days * 86_400), "s")
+    return table.assign(timestamp=times.mask(wrong, moved))
 
 
 def with_outcome(table: pd.DataFrame, name: str, share: float, *, seed: int = 0) -> pd.DataFrame:
     """A column that is 1 after a `share` of the clicks, as add-to-cart is."""
-    return table.assign(
-        **{name: table["click"] * (np.random.default_rng([seed, 8]).random(len(table)) < share)}
-    )
+    follows = np.random.default_rng([seed, 8]).random(len(table)) < share
+    changed = table.copy()
+    changed[name] = table["click"].where(follows, 0)
+    return changed
 
 
 def with_changed_column(
@@ -67,12 +61,15 @@ def with_changed_column(
 ) -> pd.DataFrame:
     """In the `latest` share of the rows, the column goes by `new_name`, or is gone."""
     late = table["timestamp"] >= table["timestamp"].quantile(1 - latest)
-    return table.assign(
-        **{name: table[name].mask(late)} | ({new_name: table[name].where(late)} if new_name else {})
-    )
+    changed = table.copy()
+    changed[name] = table[name].mask(late)
+    if new_name:
+        changed[new_name] = table[name].where(late)
+    return changed
 
 
 def _some_impressions(table: pd.DataFrame, share: float, seed: list[int]) -> tuple[Array, Array]:
     """For each row, the number of its impression, and whether that was drawn."""
     impression, ids = pd.factorize(table["impression_id"])
-    return impression, (np.random.default_rng(seed).random(len(ids)) < share)[impression]
+    is_drawn = np.random.default_rng(seed).random(len(ids)) < share
+    return impression, is_drawn[impression]

@@ -1,7 +1,6 @@
 """A simulated click table: rankers order a corpus, some lists are randomised, and users click."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -55,11 +54,9 @@ def simulate(
     """
     rng = np.random.default_rng([seed, 3])
     designs = {"swap": 0.1} if designs is None else designs
-    if (
-        set(designs) - set(DESIGNS)
-        or min(designs.values(), default=0) < 0
-        or sum(designs.values()) > 1 + 1e-9
-    ):
+    shares = list(designs.values())
+    is_valid = min(shares, default=0) >= 0 and sum(shares) <= 1 + 1e-9
+    if set(designs) - set(DESIGNS) or not is_valid:
         raise SettingsError(
             f"designs are {', '.join(DESIGNS)}, with shares that add up to at most 1."
         )
@@ -75,27 +72,24 @@ def simulate(
     owner = np.repeat(np.arange(impressions), length)
     position = np.arange(offsets[-1]) - offsets[owner] + 1
     names = np.array([*designs, "none"])
-    design = names[
-        np.searchsorted(np.cumsum([*designs.values()]), rng.random(impressions), "right")
-    ]
+    design = names[np.searchsorted(np.cumsum(shares), rng.random(impressions), "right")]
     design[(design == "explore") & (available == length)] = "none"
     original = _intervene(design, position, owner, offsets, available, shuffle_depth, rng)
 
-    ranker, device = (
-        rng.integers(len(scores), size=impressions),
-        rng.integers(len(devices), size=impressions),
-    )
+    ranker = rng.integers(len(scores), size=impressions)
+    device = rng.integers(len(devices), size=impressions)
     tie_break = np.random.default_rng(0).random(len(corpus.grades))
     orders = np.array([np.lexsort((tie_break, -score, corpus.query)) for score in scores.values()])
     result = orders[ranker[owner], corpus.offsets[query][owner] + original - 1]
     relevance = corpus.grades[result] / max(corpus.grades.max(), 1)
     click, conversion = np.zeros((2, len(owner)), np.int8)
     for code, kind in enumerate(devices.values()):
-        mine, mine_length = device[owner] == code, length[device == code]
+        mine = device[owner] == code
+        mine_length = length[device == code]
         first_row = np.repeat(offsets_of(mine_length)[:-1], mine_length)
         click[mine], conversion[mine] = kind.browse(position[mine], relevance[mine], first_row, rng)
 
-    def labelled(codes: Array, labels: Any) -> pd.Categorical:
+    def labelled(codes: Array, labels: Array | pd.Index | list[str]) -> pd.Categorical:
         return pd.Categorical.from_codes(codes, labels)
 
     seconds = (np.arange(impressions) * (days * 86_400 / impressions)).astype("timedelta64[s]")
@@ -116,9 +110,8 @@ def simulate(
         "original_position": original,
     }
     if people:
-        table["user_id"] = labelled(
-            rng.integers(people, size=impressions)[owner], [f"u{n}" for n in range(people)]
-        )
+        person = rng.integers(people, size=impressions)
+        table["user_id"] = labelled(person[owner], [f"u{n}" for n in range(people)])
     if isinstance(users, Mapping):
         table["device"] = labelled(device[owner], list(devices))
     if isinstance(rankers, Mapping):
@@ -137,6 +130,7 @@ def simulate(
 def _queries(
     count: int, impressions: int, skew: float, repeats: bool, rng: np.random.Generator
 ) -> Array:
+    """The number of each impression's query."""
     if impressions < 1 or (not repeats and impressions > count):
         raise SettingsError(f"Cannot draw {impressions:,} impressions from {count:,} queries.")
     if not repeats:
@@ -155,15 +149,20 @@ def _intervene(
     rng: np.random.Generator,
 ) -> Array:
     """The ranker's position for the result that ends up in each row."""
-    original, length, start = position.copy(), np.diff(offsets), offsets[:-1]
+    original = position.copy()
+    length = np.diff(offsets)
+    start = offsets[:-1]
     drawn = (rng.random(len(design)) * length).astype(int)
-    for name, partner in (("swap", 0 * drawn), ("adjacent", np.maximum(drawn - 1, 0))):
-        a, b = (start + drawn)[design == name], (start + partner)[design == name]
+    partners = {"swap": np.zeros_like(drawn), "adjacent": np.maximum(drawn - 1, 0)}
+    for name, partner in partners.items():
+        a = (start + drawn)[design == name]
+        b = (start + partner)[design == name]
         original[a], original[b] = original[b], original[a]
-    shuffled = np.flatnonzero((design == "shuffle")[owner] & (position <= (depth or position)))
-    original[shuffled] = original[
-        shuffled[np.lexsort((rng.random(len(shuffled)), owner[shuffled]))]
-    ]
+
+    within_depth = position <= (depth or position)
+    shuffled = np.flatnonzero((design == "shuffle")[owner] & within_depth)
+    random_order = np.lexsort((rng.random(len(shuffled)), owner[shuffled]))
+    original[shuffled] = original[shuffled[random_order]]
     explored = design == "explore"
     below = (rng.random(len(design)) * (available - length)).astype(int)
     original[offsets[1:][explored] - 1] = (length + 1 + below)[explored]

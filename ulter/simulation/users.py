@@ -30,29 +30,27 @@ class Users:
     conversion: float = 0.0
 
     def __post_init__(self) -> None:
-        chances = [
-            self.noise,
-            self.cascade,
-            self.conversion,
-            *(() if self.curve is None else self.curve),
-        ]
+        chances = [self.noise, self.cascade, self.conversion]
+        if self.curve is not None:
+            chances.extend(self.curve)
         if self.eta < 0 or not all(0 <= chance <= 1 for chance in chances):
             raise SettingsError("eta cannot be negative, and a probability is between 0 and 1.")
 
     def examination(self, position: Array) -> Array:
+        """The chance that each position is looked at."""
         if self.curve is None:
             return (1.0 / position) ** self.eta
-        return np.asarray(self.curve)[np.minimum(position, len(self.curve)) - 1]
+        place = np.minimum(position, len(self.curve)) - 1
+        return np.asarray(self.curve)[place]
 
     def click_chance(self, position: Array, relevance: Array | float) -> Array:
         """For a result that is relevant with probability `relevance`, before any cascade."""
         if self.trust:
-            if_relevant, if_not = 0.98 - (np.minimum(position, 20) - 1) / 100, 0.65 / position
+            if_relevant = 0.98 - (np.minimum(position, 20) - 1) / 100
+            if_not = 0.65 / position
         else:
-            if_relevant, if_not = (
-                np.ones(np.shape(position)),
-                np.full(np.shape(position), self.noise),
-            )
+            if_relevant = np.ones(np.shape(position))
+            if_not = np.full(np.shape(position), self.noise)
         return self.examination(position) * (relevance * if_relevant + (1 - relevance) * if_not)
 
     def propensity(self, position: Array) -> Array:

@@ -14,13 +14,11 @@ from ulter.sources.schema import Intervention
 FEWEST_EXPECTED = 20  # of a count, before its absence or shortfall is more than chance
 MISSING_SHARE = 0.05  # of the impressions: the loss of fewer unclicked ones hardly moves a curve
 SAMPLE_CLICKS = 15_000  # give thousands of pairs
-SAMPLE_SLACK = (
-    4  # whole lists are drawn; only if they overshoot by this much are impressions drawn too
-)
+# Whole lists are drawn; only if they overshoot by this much are impressions drawn too.
+SAMPLE_SLACK = 4
 PAIR_DISPERSION = 4  # pairs share clicks, so their count varies more than a Poisson one
-LUMPS_NEEDED = (
-    5  # in a sampled log, a list's size is known only if it is this many times the largest weight
-)
+# In a sampled log, a list's size is known only if it is this many times the largest weight.
+LUMPS_NEEDED = 5
 
 
 def only_clicked(log: ClickLog) -> bool:
@@ -57,9 +55,10 @@ def cascade(log: ClickLog) -> Finding | None:
     if expected < FEWEST_EXPECTED:
         return None
     shortfall = max(1 - seen / expected, 0.0)
+    z = shortfall * np.sqrt(expected / PAIR_DISPERSION)
     return finding(
         "cascade",
-        [Effect(shortfall, stats.norm.sf(shortfall * np.sqrt(expected / PAIR_DISPERSION)))],
+        [Effect(shortfall, stats.norm.sf(z))],
         "Clicks within a list look independent, as the position-based model assumes.",
         "People seem to stop at the first good result: a click makes other clicks in the list rarer. A curve by "
         "position corrects only part of that. Randomise some traffic, and leave click_model at auto.",
@@ -68,10 +67,13 @@ def cascade(log: ClickLog) -> Finding | None:
 
 def _comparable(log: ClickLog) -> Array:
     """A group for each impression: its list where lists mostly repeat, and otherwise its length."""
-    group, weight = log.lists, log.weights
+    group = log.lists
+    weight = log.weights
     enough = weight.max() * (LUMPS_NEEDED if np.ptp(weight) else 1)
     repeated = np.bincount(group, weight)[group] > enough
-    return group if np.average(repeated, weights=weight) >= 0.5 else pd.factorize(log["length"])[0]
+    if np.average(repeated, weights=weight) >= 0.5:
+        return group
+    return pd.factorize(log["length"])[0]
 
 
 def _click_pairs(log: ClickLog, group: Array) -> tuple[float, float]:
@@ -79,23 +81,21 @@ def _click_pairs(log: ClickLog, group: Array) -> tuple[float, float]:
 
     For a group of n impressions, the second is its pairs across two different impressions, over n - 1.
     """
-    rows, weight, clicks = (
-        log.rows(),
-        evidence_weights(log).astype(float),
-        log["clicks"].astype(float),
-    )
+    rows = log.rows()
+    weight = evidence_weights(log).astype(float)
+    clicks = log["clicks"].astype(float)
     cell, keys = pd.factorize(combine(group[rows.impression], rows.position))
     cell_clicks = np.bincount(cell, weight[rows.impression] * rows.click)
-    same_position = np.bincount(group[rows.impression[first_of(cell, len(keys))]], cell_clicks**2)
+    cell_group = group[rows.impression[first_of(cell, len(keys))]]
+    same_position = np.bincount(cell_group, cell_clicks**2)
+
     pairs = clicks * (clicks - 1) / 2
-    across = (np.bincount(group, weight * clicks) ** 2 - same_position) / 2 - np.bincount(
-        group, weight**2 * pairs
-    )
+    all_pairs = (np.bincount(group, weight * clicks) ** 2 - same_position) / 2
+    across = all_pairs - np.bincount(group, weight**2 * pairs)
     size = np.bincount(group, weight)
-    others, repeated = (
-        size - np.bincount(group, weight**2) / size,
-        np.bincount(group) > 1,
-    )  # n - 1, by weight
-    return np.bincount(group, weight * pairs)[repeated].sum(), (
-        across[repeated] / others[repeated]
-    ).sum()
+    others = size - np.bincount(group, weight**2) / size  # n - 1, by weight
+
+    repeated = np.bincount(group) > 1
+    seen = np.bincount(group, weight * pairs)[repeated]
+    expected = across[repeated] / others[repeated]
+    return seen.sum(), expected.sum()

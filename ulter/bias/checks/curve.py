@@ -10,7 +10,9 @@ from ulter.bias.cells import Cells
 from ulter.bias.checks.effects import Effect, finding
 
 TOP = 10  # the positions that hold most clicks
-NOTABLE_MOVEMENT, NOTABLE_ERROR = 0.05, 0.1  # below these sizes a finding is not worth a line
+# below these sizes a finding is not worth a line
+NOTABLE_MOVEMENT = 0.05
+NOTABLE_ERROR = 0.1
 NO_SPREAD = 1e-12  # a variance in place of 0
 LEAST_RELEVANCE = 1e-9  # keeps a log finite where trust explains every click at the top
 
@@ -20,10 +22,10 @@ def stability(cells: Cells) -> Finding:
 
     def variance_within(group: Array) -> float:
         code = pd.factorize(group)[0]
-        squares = (
-            cells.shown @ centred(np.log(cells.position.astype(float)), code, cells.shown) ** 2
-        )
-        return float(squares / max(cells.shown.sum() - code.max() - 1, 1))
+        log_position = np.log(cells.position.astype(float))
+        squares = cells.shown @ centred(log_position, code, cells.shown) ** 2
+        freedom = max(cells.shown.sum() - code.max() - 1, 1)
+        return float(squares / freedom)
 
     within_ranker = variance_within(combine(cells.stratum, cells.cluster))
     share = min(within_ranker / max(variance_within(cells.stratum), NO_SPREAD), 1.0)
@@ -38,7 +40,8 @@ def stability(cells: Cells) -> Finding:
 
 def identification(bias: Bias) -> Finding:
     """The curve's relative error over the top positions, or the share of them that nothing measured."""
-    error = float(np.sqrt(np.log(bias.draws.alpha[:, 0, 1:TOP]).var(axis=0).mean()))
+    log_draws = np.log(bias.draws.alpha[:, 0, 1:TOP])
+    error = float(np.sqrt(log_draws.var(axis=0).mean()))
     size = max(error, 1.0 - bias.measured[:TOP].mean())
     return finding(
         "identification",
@@ -51,21 +54,20 @@ def identification(bias: Bias) -> Finding:
 
 def drift(bias: Bias, previous: Bias) -> Finding | None:
     """The root-mean-square log change in the click-rate curve over the top measured positions."""
-    positions = np.intersect1d(
-        bias.positions[bias.measured], previous.positions[previous.measured]
-    )[1:TOP]
+    measured = bias.positions[bias.measured]
+    measured_before = previous.positions[previous.measured]
+    positions = np.intersect1d(measured, measured_before)[1:TOP]
     if not len(positions):
         return None
-    now, then = (
-        np.log(extend(curve.positions, curve.rate[0], positions)) for curve in (bias, previous)
-    )
-    variance = (
-        _log_rate_variance(bias, positions) + _log_rate_variance(previous, positions) + NO_SPREAD
-    )
-    chance = 2 * stats.norm.sf(np.abs(now - then) / np.sqrt(variance)).min() * len(positions)
+    now = np.log(extend(bias.positions, bias.rate[0], positions))
+    then = np.log(extend(previous.positions, previous.rate[0], positions))
+    size = float(np.sqrt(np.mean((now - then) ** 2)))
+    variance = _log_rate_variance(bias, positions) + _log_rate_variance(previous, positions)
+    z = np.abs(now - then) / np.sqrt(variance + NO_SPREAD)
+    chance = 2 * stats.norm.sf(z).min() * len(positions)
     return finding(
         "drift",
-        [Effect(float(np.sqrt(np.mean((now - then) ** 2))), chance)],
+        [Effect(size, chance)],
         "The curve agrees with the champion's.",
         "People look at the page differently than when the champion was trained. If the page changed, set "
         "window_days to cover only the new one, and promote once by hand.",
@@ -74,8 +76,8 @@ def drift(bias: Bias, previous: Bias) -> Finding | None:
 
 def _log_rate_variance(bias: Bias, positions: Array) -> Array:
     """Over the draws, of the log of an average result's click rate: alpha x its relevance + beta."""
-    alpha, beta = (
-        table[:, 0] for table in bias.at(np.append(bias.positions[0], positions), draws=True)
-    )
+    drawn = bias.at(np.append(bias.positions[0], positions), draws=True)
+    alpha = drawn.alpha[:, 0]
+    beta = drawn.beta[:, 0]
     relevance = np.maximum(bias.top_rate[0] - beta[:, :1], LEAST_RELEVANCE)
     return np.log(alpha * relevance + beta)[:, 1:].var(axis=0)

@@ -21,6 +21,8 @@ CHANCE = 1e-3  # a finding counts as real below this p-value: a false alarm in a
 
 
 class Effect(NamedTuple):
+    """A departure from what a check expects, and the chance of seeing one so large if nothing is wrong."""
+
     size: float
     chance: float  # its p-value
     where: str = ""  # what it was seen in
@@ -35,6 +37,5 @@ def finding(name: str, effects: list[Effect], fine: str, wrong: str) -> Finding:
     """The largest effect that is beyond chance, allowing for how many were looked at (Bonferroni)."""
     real = [effect for effect in effects if effect.chance * len(effects) < CHANCE]
     size, _, where = max(real or effects, default=Effect(0.0, 1.0))
-    return Finding(
-        name, float(size), LIMITS[name], bool(real), wrong.format(where) if real else fine
-    )
+    message = wrong.format(where) if real else fine
+    return Finding(name, float(size), LIMITS[name], bool(real), message)

@@ -36,37 +36,47 @@ def randomness(log: ClickLog, layouts: Layouts) -> Finding:
 
 
 def _dependences(log: ClickLog, rows: Rows, strata: Array, design: Intervention) -> list[Effect]:
-    stratum, weight = pd.factorize(strata)[0], log.weights.astype(float)[rows.impression]
+    """How far position goes with the result itself, with its original position, and with each feature."""
+    stratum = pd.factorize(strata)[0]
+    weight = log.weights.astype(float)[rows.impression]
     position = centred(rows.position, stratum, weight)
-    effects = [
-        _sticking(position, combine(log.candidates.result_keys(rows.candidate), strata), weight)
-    ]
-    if design == Intervention.SHUFFLE and (known := rows.logged_rank > 0).any():
+    result = combine(log.candidates.result_keys(rows.candidate), strata)
+    effects = [_sticking(position, result, weight)]
+
+    known = rows.logged_rank > 0
+    if design == Intervention.SHUFFLE and known.any():
         original = centred(rows.logged_rank[known], stratum[known], weight[known])
         effects.append(
             _correlation(position[known], original, weight[known], "its original position")
         )
-    for name, ranks in zip(ranked_features(log), feature_ranks(log, rows.candidate).T, strict=True):
-        effects.append(
-            _correlation(position, centred(ranks, stratum, weight), weight, f"the feature {name}")
-        )
+
+    ranks_by_feature = feature_ranks(log, rows.candidate).T
+    for name, ranks in zip(ranked_features(log), ranks_by_feature, strict=True):
+        feature = centred(ranks, stratum, weight)
+        effects.append(_correlation(position, feature, weight, f"the feature {name}"))
     return effects
 
 
 def _correlation(x: Array, y: Array, weight: Array, where: str) -> Effect:
     """Of centred x and y. With p = weight x x x y, the test is z = sum(p) / sqrt(sum(p^2))."""
-    products, scale = weight * x * y, np.sqrt((weight * x**2).sum() * (weight * y**2).sum())
+    products = weight * x * y
+    x_squares = (weight * x**2).sum()
+    y_squares = (weight * y**2).sum()
+    scale = np.sqrt(x_squares * y_squares)
     if scale < NO_SPREAD * weight.max(initial=1):
         return Effect(0.0, 1.0, where)
-    z = abs(products.sum()) / (np.sqrt(np.square(products).sum()) + NO_SPREAD)
-    return Effect(abs(products.sum()) / scale, 2 * stats.norm.sf(z), where)
+    total = abs(products.sum())
+    z = total / (np.sqrt(np.square(products).sum()) + NO_SPREAD)
+    return Effect(total / scale, 2 * stats.norm.sf(z), where)
 
 
 def _sticking(position: Array, result: Array, weight: Array) -> Effect:
     """Does a result that is shown again come back to the same place?"""
     order = np.argsort(result, kind="stable")
     again = result[order[1:]] == result[order[:-1]]
-    now, before, where = order[1:][again], order[:-1][again], "where it was shown before"
+    now = order[1:][again]
+    before = order[:-1][again]
+    where = "where it was shown before"
     pair_weight = weight[now] * weight[before]
     if len(now) < FEWEST_REPEATS or pair_weight @ (position[now] * position[before]) <= 0:
         return Effect(0.0, 1.0, where)

@@ -26,18 +26,13 @@ def pinned(log: ClickLog) -> Finding:
             # Every design moves a slot at least once in as many tries as there are slots.
             chance = 1 - 1 / slots if design == Intervention.SHUFFLE else (slots > 1) / slots
             before = np.where(rows.logged_rank > 0, rows.logged_rank, _shown_before(sample, rows))
-            moves, due = (
-                np.bincount(rows.position, (before > 0) * own)
-                for own in (before != rows.position, chance)
-            )
-            effects += [
-                Effect(
-                    max(1 - moves[at] / due[at], 0),
-                    stats.poisson.cdf(moves[at], due[at] / 2),
-                    str(at),
-                )
-                for at in np.flatnonzero(due)
-            ]
+            is_known = before > 0
+            moves = np.bincount(rows.position, is_known & (before != rows.position))
+            due = np.bincount(rows.position, np.where(is_known, chance, 0))
+            for at in np.flatnonzero(due):
+                missing_share = max(1 - moves[at] / due[at], 0)
+                p_value = stats.poisson.cdf(moves[at], due[at] / 2)
+                effects.append(Effect(missing_share, p_value, str(at)))
     return finding(
         "pinned",
         effects,
@@ -48,9 +43,8 @@ def pinned(log: ClickLog) -> Finding:
 
 def _shown_before(log: ClickLog, rows: Rows) -> Array:
     """Where the same result stood in another of these impressions; 0 if in none."""
-    earlier = (
-        pd.Series(rows.position).groupby(log.candidates.doc[rows.candidate]).shift(fill_value=0)
-    )
+    doc = log.candidates.doc[rows.candidate]
+    earlier = pd.Series(rows.position).groupby(doc).shift(fill_value=0)
     return np.asarray(earlier)
 
 
@@ -60,14 +54,18 @@ def padding(log: ClickLog) -> Finding | None:
     rows = sample.rows()
     doc = pd.factorize(sample.candidates.doc[rows.candidate])[0]
     again = pd.Series(combine(rows.impression, doc)).duplicated().to_numpy()
-    repeats = np.bincount(doc, again) * (np.bincount(doc, rows.click) == 0)
+    repeats = np.bincount(doc, again)
+    repeats[np.bincount(doc, rows.click) > 0] = 0
     is_dummy = doc == repeats.argmax()
-    if not repeats.any() or len(np.unique(rows.impression[again & is_dummy])) < FEWEST_PADDED:
+    padded = np.unique(rows.impression[again & is_dummy])
+    if not repeats.any() or len(padded) < FEWEST_PADDED:
         return None
-    name = sample.candidates.ids(rows.candidate[is_dummy][:1], "doc_id").iloc[0][:50]
+    example = rows.candidate[is_dummy][:1]
+    name = sample.candidates.ids(example, "doc_id").iloc[0][:50]
+    effect = Effect.exact(float(is_dummy.mean()), matters=True)
     return finding(
         "padding",
-        [Effect.exact(float(is_dummy.mean()), matters=True)._replace(where=repr(name))],
+        [effect._replace(where=repr(name))],
         "",
         "Short lists seem to be filled with the id {}, so low positions look unseen. List it under `padding`.",
     )

@@ -14,14 +14,16 @@ from ulter.logs.log import ClickLog
 from ulter.sources.schema import Intervention
 
 SAMPLE_ROWS = 2_000_000  # enough to see a tenth of any limit, in an arm with 1% of the traffic
-QUERY_BUCKETS, TIME_BUCKETS = 32, 10  # few enough that each is well filled
+# few enough that each is well filled
+QUERY_BUCKETS = 32
+TIME_BUCKETS = 10
 # An arm with less than this share of the traffic, and fewer than this many impressions, cannot bend the curve.
-SLIVER_SHARE, SLIVER_IMPRESSIONS = 0.02, 200
+SLIVER_SHARE = 0.02
+SLIVER_IMPRESSIONS = 200
 LEAST_EXPECTED = 5  # in a cell of a chi-squared test, by Cochran's rule
 FEWEST_CLICKS = 20  # for the normal approximation
-CLICK_DISPERSION = (
-    2  # clicks vary up to twice as much as Poisson counts, as one person's go together
-)
+# Clicks vary up to twice as much as Poisson counts, as one person's go together.
+CLICK_DISPERSION = 2
 
 
 def alike(log: ClickLog) -> Finding | None:
@@ -33,7 +35,8 @@ def alike(log: ClickLog) -> Finding | None:
     log = log.select(comparable).sample(SAMPLE_ROWS)
     if log.randomised.all() or not log.randomised.any():
         return None
-    traits = _traits(log) | {"list length": np.log2(log["length"]).astype(int)}
+    traits = _traits(log)
+    traits["list length"] = np.log2(log["length"]).astype(int)
     return finding(
         "traffic",
         [*_mix_differences(traits, log.randomised, log.weights), *_unmoved_click_rate(log)],
@@ -48,9 +51,8 @@ def same_traffic(log: ClickLog) -> Finding:
     log = log.sample(SAMPLE_ROWS)
     traits = {name: trait for name, trait in _traits(log).items() if name != "ranker"}
     if log.times is not None:
-        traits["time"] = np.searchsorted(
-            np.quantile(log.times, np.arange(1, TIME_BUCKETS) / TIME_BUCKETS), log.times
-        )
+        edges = np.quantile(log.times, np.arange(1, TIME_BUCKETS) / TIME_BUCKETS)
+        traits["time"] = np.searchsorted(edges, log.times)
     return finding(
         "traffic",
         list(_mix_differences(traits, log.segment("ranker")[0], log.weights)),
@@ -77,31 +79,40 @@ def _mix_differences(traits: dict[str, Array], arm: Array, weight: Array) -> Ite
 
     The test is chi-squared, on each side's mix times its effective size, sum(weight)^2 / sum(weight^2).
     """
-    arm, weight = pd.factorize(arm)[0], weight.astype(float)
-    arms, squares = arm.max() + 1, np.bincount(arm, weight**2)
+    arm = pd.factorize(arm)[0]
+    weight = weight.astype(float)
+    arms = arm.max() + 1
+    squares = np.bincount(arm, weight**2)
+    large_arms = np.flatnonzero(
+        np.bincount(arm) >= min(SLIVER_SHARE * len(arm), SLIVER_IMPRESSIONS)
+    )
     for name, trait in traits.items():
         code = pd.factorize(trait)[0]
-        table = np.bincount(code * arms + arm, weight, (code.max() + 1) * arms).reshape(-1, arms)
-        if min(table.shape) == 1:
+        classes = code.max() + 1
+        if classes == 1 or arms == 1:
             continue
-        for one in np.flatnonzero(
-            np.bincount(arm) >= min(SLIVER_SHARE * len(arm), SLIVER_IMPRESSIONS)
-        ):
-            pair = np.column_stack([table[:, one], np.delete(table, one, axis=1).sum(axis=1)])
-            pair *= pair.sum(axis=0) / [squares[one], np.delete(squares, one).sum()]
-            distance = np.abs(np.subtract(*(pair / pair.sum(axis=0)).T)).sum() / 2
-            common = pair.sum(axis=1) * pair.sum(axis=0).min() / pair.sum() >= LEAST_EXPECTED
-            if common.sum() > 1 and pair[common].sum(axis=0).all():
-                yield Effect(
-                    distance, stats.chi2_contingency(pair[common]).pvalue, f"their mix by {name}"
-                )
+        table = np.bincount(code * arms + arm, weight, classes * arms).reshape(classes, arms)
+        for one in large_arms:
+            # A column for this arm and one for the rest, each scaled to its effective size.
+            rest = np.delete(table, one, axis=1).sum(axis=1)
+            pair = np.column_stack([table[:, one], rest])
+            rest_squares = np.delete(squares, one).sum()
+            pair *= pair.sum(axis=0) / [squares[one], rest_squares]
+
+            sizes = pair.sum(axis=0)
+            own_mix, rest_mix = (pair / sizes).T
+            distance = np.abs(own_mix - rest_mix).sum() / 2
+            least_expected = pair.sum(axis=1) * sizes.min() / pair.sum()
+            common = pair[least_expected >= LEAST_EXPECTED]
+            if len(common) > 1 and common.sum(axis=0).all():
+                chance = stats.chi2_contingency(common).pvalue
+                yield Effect(distance, chance, f"their mix by {name}")
 
 
 def _unmoved_click_rate(log: ClickLog) -> Iterator[Effect]:
     """A swap leaves most rows where they were, and those should be clicked as ordinary ones are."""
-    ordinary, swapped = (
-        log.select(log["intervention"] == kind) for kind in (Intervention.NONE, Intervention.SWAP)
-    )
+    ordinary = log.select(log["intervention"] == Intervention.NONE)
+    swapped = log.select(log["intervention"] == Intervention.SWAP)
     if not ordinary.impressions or not swapped.impressions:
         return
     size = log.positions[-1] + 1
@@ -121,16 +132,15 @@ def _unmoved_by_position(log: ClickLog, size: int) -> tuple[Array, Array]:
     rows = log.rows()
     weight = log.weights * evidence_scale(log.weights, log["clicks"])
     unmoved = weight[rows.impression] * (rows.position == rows.logged_rank)
-    return np.bincount(rows.position, unmoved, size), np.bincount(
-        rows.position, unmoved * rows.click, size
-    )
+    shown = np.bincount(rows.position, unmoved, size)
+    clicks = np.bincount(rows.position, unmoved * rows.click, size)
+    return shown, clicks
 
 
 def _sampling_variance(log: ClickLog) -> float:
     """The relative variance of a sampled log's total weight; 0 if the weights are equal."""
-    return float(
-        log.weights.var(dtype=float) / log.weights.mean(dtype=float) ** 2 / log.impressions
-    )
+    mean = log.weights.mean(dtype=float)
+    return float(log.weights.var(dtype=float) / mean**2 / log.impressions)
 
 
 def conversions_alike(log: ClickLog) -> Finding | None:
@@ -153,9 +163,9 @@ def conversions_alike(log: ClickLog) -> Finding | None:
         )
         if engaged.all() and round(converted.sum()):
             low, high = np.sort(converted / engaged)
-            chance = stats.binomtest(
-                round(converted[0]), round(converted.sum()), engaged[0] / engaged.sum()
-            ).pvalue
+            arm_share = engaged[0] / engaged.sum()
+            test = stats.binomtest(round(converted[0]), round(converted.sum()), arm_share)
+            chance = test.pvalue
             effects.append(
                 Effect(1 - low / high, chance, f"{where} ({low:.1%} against {high:.1%})")
             )
@@ -174,6 +184,7 @@ def _converted_and_engaged(log: ClickLog) -> tuple[float, float]:
         return 0.0, 0.0
     log = log.sample(SAMPLE_ROWS)
     rows = log.rows()
-    weight, engaged = log.weights[rows.impression].astype(float), rows.click | rows.conversion
+    weight = log.weights[rows.impression].astype(float)
+    engaged = rows.click | rows.conversion
     weight *= evidence_scale(weight, rows.conversion if rows.conversion.any() else engaged)
     return float(weight @ rows.conversion), float(weight @ engaged)

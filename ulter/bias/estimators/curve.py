@@ -12,30 +12,28 @@ from ulter.bias.cells import Cells
 from ulter.bias.estimators.convergence import warn_unsettled
 from ulter.bias.evidence import evidence_scale
 
-DRAWS = (
-    256  # of the curve; more than there are pooled positions, so that their covariance can be exact
-)
+# Of the curve; more than there are pooled positions, so that their covariance can be exact.
+DRAWS = 256
 # How far one position strays from the smooth curve, as a Student-t: a real step, such as a rising
 # last slot, loosens its own prior and survives, while a position with no evidence follows the rest.
-STRAY, STRAY_FREEDOM = 0.1, 3
-USUAL_EXPONENT = (
-    0.7  # the prior's centre is position^-0.7; its spread of 1 takes in flat and steep curves
-)
-LAYOUT_SLOPE, LAYOUT_BEND = (
-    0.25,
-    0.1,
-)  # how far a layout's curve is expected to be from the pooled one
+STRAY = 0.1
+STRAY_FREEDOM = 3
+# The prior's centre is position^-0.7; its spread of 1 takes in flat and steep curves.
+USUAL_EXPONENT = 0.7
+# how far a layout's curve is expected to be from the pooled one
+LAYOUT_SLOPE = 0.25
+LAYOUT_BEND = 0.1
 MOST_STEPS = 100
-SETTLED, STRAY_SETTLED = (
-    1e-5,
-    1e-2,
-)  # a step in log examination, and a relative one in a stray's variance
-FEW_CLICKS = (
-    3  # at a position with this many, half of the model's own noise is added to the measured noise
-)
+# a step in log examination, and a relative one in a stray's variance
+SETTLED = 1e-5
+STRAY_SETTLED = 1e-2
+# At a position with this many, half of the model's own noise is added to the measured noise.
+FEW_CLICKS = 3
 
 
 class Likelihood(Protocol):
+    """What `fit_curve` needs from an estimator: how well a curve explains the clicks."""
+
     clicks: Array  # by position
 
     def derivatives(self, theta: Array) -> tuple[Array, Array]:
@@ -58,15 +56,12 @@ class Stratified:
     """
 
     def __init__(self, cells: Cells, positions: Array, damping: float = 0.0) -> None:
-        self.cells, self.slot, self.damping = (
-            cells,
-            np.searchsorted(positions, cells.position),
-            damping,
-        )
+        self.cells = cells
+        self.slot = np.searchsorted(positions, cells.position)
+        self.damping = damping
         self.stratum, strata = pd.factorize(cells.stratum)
-        self.shown = sp.csr_array(
-            (cells.shown, (self.stratum, self.slot)), (len(strata), len(positions))
-        )
+        shape = (len(strata), len(positions))
+        self.shown = sp.csr_array((cells.shown, (self.stratum, self.slot)), shape)
         self.totals = np.bincount(self.stratum, cells.clicks)
         self.clicks = np.bincount(self.slot, cells.clicks, len(positions))
 
@@ -82,25 +77,30 @@ class Stratified:
         return times * evidence_scale(times, self.totals)
 
     def derivatives(self, theta: Array) -> tuple[Array, Array]:
-        shares, counts = self.shares(theta), self.counts(theta)
+        shares = self.shares(theta)
+        counts = self.counts(theta)
         expected = sp.diags_array(self.totals * counts) @ shares
         by_position = expected.sum(axis=0)
-        observed = np.bincount(self.slot, self.cells.clicks * counts[self.stratum], len(theta))
-        return observed - by_position, np.diag(by_position) - (shares.T @ expected).toarray()
+        counted_clicks = self.cells.clicks * counts[self.stratum]
+        observed = np.bincount(self.slot, counted_clicks, len(theta))
+        gradient = observed - by_position
+        information = np.diag(by_position) - (shares.T @ expected).toarray()
+        return gradient, information
 
     def noise(self, theta: Array) -> Array:
         """The sum over clusters of s s', where s is a cluster's part in the gradient (Liang and Zeger, 1986).
 
         Clicks are not Poisson: they are 0 or 1, one user's go together, and some may stand for many.
         """
-        cells, rate = self.cells, self.totals / (self.shown @ np.exp(theta))
-        residual = cells.clicks - cells.shown * np.exp(theta)[self.slot] * rate[self.stratum]
-        residual *= self.counts(theta)[self.stratum]
-        clusters, (strata, width) = cells.cluster.max() + 1, self.shown.shape
-        scores = sp.csr_array((residual, (cells.cluster, self.slot)), (clusters, width))
-        scores -= sp.csr_array(
-            (residual, (cells.cluster, self.stratum)), (clusters, strata)
-        ) @ self.shares(theta)
+        cells = self.cells
+        rate = self.totals / (self.shown @ np.exp(theta))
+        expected = cells.shown * np.exp(theta)[self.slot] * rate[self.stratum]
+        residual = (cells.clicks - expected) * self.counts(theta)[self.stratum]
+        clusters = cells.cluster.max() + 1
+        strata, width = self.shown.shape
+        by_position = sp.csr_array((residual, (cells.cluster, self.slot)), (clusters, width))
+        by_stratum = sp.csr_array((residual, (cells.cluster, self.stratum)), (clusters, strata))
+        scores = by_position - by_stratum @ self.shares(theta)
         return (scores.T @ scores).toarray()
 
     def connected(self) -> Array:
@@ -118,9 +118,11 @@ class CurveFit(NamedTuple):
     def draws(self, seed: int) -> Array:
         """(DRAWS, positions): normal, with an exact sample covariance, so that intervals do not wobble."""
         noise = np.random.default_rng(seed).standard_normal((DRAWS, len(self.theta)))
-        noise = np.linalg.qr(noise - noise.mean(axis=0))[0] * np.sqrt(DRAWS)
+        orthonormal = np.linalg.qr(noise - noise.mean(axis=0)).Q
+        noise = orthonormal * np.sqrt(DRAWS)
         values, vectors = np.linalg.eigh(self.covariance)
-        draws = self.theta + noise @ (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T
+        scaled_vectors = vectors * np.sqrt(np.maximum(values, 0))
+        draws = self.theta + noise @ scaled_vectors @ vectors.T
         return draws - draws[:, :1]
 
 
@@ -132,7 +134,8 @@ def smooth_prior(
     With x the log position: level^2 + slope^2 x x' + bend^2 exp(-(x - x')^2).
     """
     x = np.log(positions.astype(float) / positions[0])
-    return level**2 + slope**2 * np.outer(x, x) + bend**2 * np.exp(-(np.subtract.outer(x, x) ** 2))
+    nearness = np.exp(-(np.subtract.outer(x, x) ** 2))
+    return level**2 + slope**2 * np.outer(x, x) + bend**2 * nearness
 
 
 def from_top(covariance: Array) -> Array:
@@ -147,14 +150,16 @@ def fit_curve(likelihood: Likelihood, positions: Array, toward: CurveFit | None 
     `toward` is the pooled curve, for a layout's own.
     """
     mean, smooth = _prior(positions, toward)
-    theta, stray = mean.copy(), np.full(len(positions), STRAY**2)
+    theta = mean.copy()
+    stray = np.full(len(positions), STRAY**2)
     for _ in range(MOST_STEPS):
         gradient, information = likelihood.derivatives(theta)
         precision = np.linalg.inv(smooth + np.diag(stray))
         inverse = np.linalg.inv(information + precision)
         step = inverse @ (gradient - precision @ (theta - mean))
         theta += step / max(np.abs(step).max(), 1)
-        before, stray = stray, _stray_variances(stray, precision, inverse, theta - mean)
+        before = stray
+        stray = _stray_variances(stray, precision, inverse, theta - mean)
         if np.abs(step).max() < SETTLED and np.allclose(before, stray, rtol=STRAY_SETTLED):
             break
     else:
@@ -168,12 +173,10 @@ def fit_curve(likelihood: Likelihood, positions: Array, toward: CurveFit | None 
 def _prior(positions: Array, toward: CurveFit | None) -> tuple[Array, Array]:
     """The smooth curve's mean and covariance."""
     if toward is None:
-        return -USUAL_EXPONENT * np.log(positions.astype(float) / positions[0]), smooth_prior(
-            positions
-        )
-    return toward.theta, smooth_prior(
-        positions, slope=LAYOUT_SLOPE, bend=LAYOUT_BEND
-    ) + toward.covariance
+        log_position = np.log(positions.astype(float) / positions[0])
+        return -USUAL_EXPONENT * log_position, smooth_prior(positions)
+    departure = smooth_prior(positions, slope=LAYOUT_SLOPE, bend=LAYOUT_BEND)
+    return toward.theta, departure + toward.covariance
 
 
 def _stray_variances(stray: Array, precision: Array, posterior: Array, deviation: Array) -> Array:

@@ -23,9 +23,8 @@ def feature_ranks(log: ClickLog, candidates: Array) -> Array:
     scikit-learn's QuantileTransformer would put a tie at either end at the extreme, and takes several times as long.
     """
     columns = [log.feature_names.index(name) for name in ranked_features(log)]
-    reference = np.sort(
-        log.features_of(np.arange(min(REFERENCE_CANDIDATES, len(log.candidates)))), axis=0
-    )
+    sample = np.arange(min(REFERENCE_CANDIDATES, len(log.candidates)))
+    reference = np.sort(log.features_of(sample), axis=0)
     scales = [_scale(reference[:, column]) for column in columns]
     ranks = np.zeros((len(columns), len(candidates)), np.float32)
     for part in blocks(len(candidates), CANDIDATES_AT_A_TIME):
@@ -39,9 +38,9 @@ def _scale(ordered: Array) -> tuple[Array, Array]:
     """Some of a feature's sorted values, and the rank of each."""
     seen = ordered[~np.isnan(ordered)]
     marks = np.unique(seen[:: max(len(seen) // MARKS, 1)])
-    return marks, (np.searchsorted(seen, marks) + np.searchsorted(seen, marks, "right")) / max(
-        len(seen), 1
-    ) - 1
+    below = np.searchsorted(seen, marks)
+    up_to = np.searchsorted(seen, marks, "right")
+    return marks, (below + up_to) / max(len(seen), 1) - 1
 
 
 @kernel()
@@ -51,10 +50,12 @@ def _interpolate(values: Array, marks: Array, levels: Array, ranks: Array) -> No
         return
     total = np.full(len(values), levels[0])
     for mark in range(len(marks) - 1):
-        low, high = np.float64(marks[mark]), np.float64(marks[mark + 1])
+        low = np.float64(marks[mark])
+        high = np.float64(marks[mark + 1])
         slope = (levels[mark + 1] - levels[mark]) / (high - low)
         for index in range(len(values)):
-            total[index] += slope * (min(max(values[index], low), high) - low)
+            clipped = min(max(values[index], low), high)
+            total[index] += slope * (clipped - low)
     for index in range(len(values)):
         if not np.isnan(values[index]):
             ranks[index] = total[index]

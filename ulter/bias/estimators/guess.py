@@ -19,25 +19,29 @@ from ulter.logs.log import ClickLog
 
 POSITION_SHARE = 2 / 3
 SAMPLE_ROWS = 2_000_000
-SMOOTHING_CLICKS = (
-    20  # a position with this many clicks is taken half at its own rate, and half at a power law's
-)
+# A position with this many clicks is taken half at its own rate, and half at a power law's.
+SMOOTHING_CLICKS = 20
 
 
 def guessed(log: ClickLog) -> Bias:
+    """The guess for this log, smoothed so that it never rises down the page."""
     sample = log.sample(SAMPLE_ROWS)
     tally = Bias.assume(eta=0).tally(sample, evidence_weights(sample))
-    all_clicks, all_shown = (
-        np.bincount(tally.position, sums) for sums in (tally.click, tally.shown * tally.attention)
-    )
+    all_clicks = np.bincount(tally.position, tally.click)
+    all_shown = np.bincount(tally.position, tally.shown * tally.attention)
     positions = np.flatnonzero(all_shown)
-    clicks, shown = all_clicks[positions] + 0.5, all_shown[positions] + 1  # so that no rate is 0
+    # Half a click is added, so that no rate is 0.
+    clicks = all_clicks[positions] + 0.5
+    shown = all_shown[positions] + 1
 
-    log_position, log_rate = np.log(positions), np.log(clicks / shown)
-    power_law = np.polyval(np.polyfit(log_position, log_rate, 1, w=np.sqrt(clicks)), log_position)
+    log_position = np.log(positions)
+    log_rate = np.log(clicks / shown)
+    line = np.polyfit(log_position, log_rate, 1, w=np.sqrt(clicks))
+    power_law = np.polyval(line, log_position)
     smoothed = (clicks * log_rate + SMOOTHING_CLICKS * power_law) / (clicks + SMOOTHING_CLICKS)
     falling = isotonic_regression(smoothed, weights=clicks, increasing=False).x
-    curve = extend(positions, np.exp(POSITION_SHARE * falling), np.arange(1, positions[-1] + 1))
+    every_position = np.arange(1, positions[-1] + 1)
+    curve = extend(positions, np.exp(POSITION_SHARE * falling), every_position)
     reason = (
         "The curve is a guess, not a measurement: it assumes that position explains two thirds of the fall in clicks "
         "down the page. A model is promoted only if it wins whether position explains none of that fall or all of it. "

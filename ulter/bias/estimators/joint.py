@@ -27,14 +27,12 @@ class Regressed:
     def __init__(self, log: ClickLog, positions: Array) -> None:
         rows = log.rows()
         ranks = feature_ranks(log, rows.candidate).astype(float)
-        self.design = np.column_stack(
-            [np.ones(len(ranks)), ranks, ranks**2, ranks**3]
-        )  # (rows, terms)
-        self.slot, self.click = np.searchsorted(positions, knot(rows.position)), rows.click
-        self.impression, self.impression_weight = (
-            rows.impression,
-            evidence_weights(log).astype(float),
-        )
+        # (rows, terms).
+        self.design = np.column_stack([np.ones(len(ranks)), ranks, ranks**2, ranks**3])
+        self.slot = np.searchsorted(positions, knot(rows.position))
+        self.click = rows.click
+        self.impression = rows.impression
+        self.impression_weight = evidence_weights(log).astype(float)
         self.weight = self.impression_weight[rows.impression]
         self.at_position = _membership(self.slot, len(positions))  # (positions, rows)
         self.clicks = self.at_position @ (self.weight * self.click)
@@ -45,10 +43,11 @@ class Regressed:
         """Moves w to its best for this theta. Returns each row's click rate, and the information in w."""
         for _ in range(MOST_STEPS):
             rate = np.exp(theta[self.slot] + self.design @ self.w)
-            information = self.design.T @ (self.design * (self.weight * rate)[:, None]) + np.diag(
-                self.prior
-            )
-            gradient = self.design.T @ (self.weight * (self.click - rate)) - self.prior * self.w
+            expected = self.weight * rate
+            information = self.design.T @ (self.design * expected[:, None])
+            information += np.diag(self.prior)
+            residual = self.weight * (self.click - rate)
+            gradient = self.design.T @ residual - self.prior * self.w
             step = np.linalg.solve(information, gradient)
             self.w += step / max(np.abs(step).max(), 1)
             if np.abs(step).max() < SETTLED:
@@ -63,25 +62,29 @@ class Regressed:
 
     def derivatives(self, theta: Array) -> tuple[Array, Array]:
         rate, information = self._fit_relevance(theta)
-        shared, expected = self._shared(rate), self.at_position @ (self.weight * rate)
-        return self.clicks - expected, np.diag(expected) - shared @ np.linalg.solve(
-            information, shared.T
-        )
+        shared = self._shared(rate)
+        expected = self.at_position @ (self.weight * rate)
+        taken_up = shared @ np.linalg.solve(information, shared.T)
+        return self.clicks - expected, np.diag(expected) - taken_up
 
     def noise(self, theta: Array) -> Array:
         """The information, plus what sampling adds: the sum over impressions of (weight^2 - weight) s s'.
 
         s is an impression's part in the gradient, less what a change in w would take up.
         """
-        noise, weight = self.derivatives(theta)[1], self.impression_weight
+        noise = self.derivatives(theta)[1]
+        weight = self.impression_weight
         if (weight == 1).all():
             return noise
         rate, information = self._fit_relevance(theta)
         residuals = _membership(self.impression, len(weight)) @ sp.diags_array(self.click - rate)
-        taken_up = residuals @ self.design @ np.linalg.solve(information, self._shared(rate).T)
+        change_in_w = np.linalg.solve(information, self._shared(rate).T)
+        taken_up = residuals @ self.design @ change_in_w
         scores = (residuals @ self.at_position.T).toarray() - taken_up
         return noise + scores.T @ (scores * (weight**2 - weight)[:, None])
 
 
 def _membership(group: Array, groups: int) -> sp.csr_array:
-    return sp.csr_array((np.ones(len(group)), (group, np.arange(len(group)))), (groups, len(group)))
+    """(groups, members): 1 where the member is in the group."""
+    size = len(group)
+    return sp.csr_array((np.ones(size), (group, np.arange(size))), (groups, size))

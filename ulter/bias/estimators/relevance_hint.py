@@ -15,9 +15,8 @@ MOST_ROWS = 2_000_000  # more would sharpen the trust fit little, and take secon
 MOST_FITTED_CANDIDATES = 100_000  # ample for a ridge on a few hundred features
 RANKED_AT_A_TIME = 200_000  # candidates; at most 160 MB
 # In showings at the top:
-ENOUGH_EXPOSURE = (
-    5  # a candidate's weight in the ridge levels off here, so that no popular one decides it
-)
+# A candidate's weight in the ridge levels off here, so that no popular one decides it.
+ENOUGH_EXPOSURE = 5
 FEATURE_RIDGE = 30  # the evidence that a feature needs to get half its weight
 OWN_RIDGE = 3  # the same for a candidate's own clicks
 LEAST_RIDGE = 1e-6  # lets one of the three hints be constant
@@ -49,10 +48,11 @@ def relevance_hint(
     relevance = centred(rows.click / examined, stratum, evidence)
     blend = hints @ Ridge(LEAST_RIDGE, fit_intercept=False).fit(hints, relevance, evidence).coef_
     # Relevance is not linear in that, and a bend would pass for trust bias. Each band gets its own mean.
-    band = np.searchsorted(np.quantile(blend, np.arange(1, BANDS) / BANDS), blend)
-    return (
-        np.bincount(band, relevance * evidence) / np.maximum(np.bincount(band, evidence), TINY)
-    )[band]
+    edges = np.quantile(blend, np.arange(1, BANDS) / BANDS)
+    band = np.searchsorted(edges, blend)
+    band_evidence = np.maximum(np.bincount(band, evidence), TINY)
+    band_mean = np.bincount(band, relevance * evidence) / band_evidence
+    return band_mean[band]
 
 
 def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[Array, Array]:
@@ -60,7 +60,8 @@ def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[A
     alpha = bias.at(np.arange(source.positions[-1] + 1)).alpha
 
     def exposure_and_clicks(_: ClickLog, tally: Tally) -> list[Array]:
-        return [tally.by_item(tally.shown * tally.at(alpha)), tally.by_item(tally.click)]
+        exposure = tally.by_item(tally.shown * tally.at(alpha))
+        return [exposure, tally.by_item(tally.click)]
 
     by_item = item_columns(source, bias, evidence_weights(source), exposure_and_clicks)
     exposure, clicks = (
@@ -72,7 +73,8 @@ def _candidate_hints(source: ClickLog, bias: Bias, candidates: Array) -> tuple[A
         seen = np.flatnonzero(exposure)[:MOST_FITTED_CANDIDATES]
         trust = exposure[seen] / (1 + exposure[seen] / ENOUGH_EXPOSURE)
         ridge = Ridge(FEATURE_RIDGE, fit_intercept=False)
-        ridge.fit(feature_ranks(source, seen).astype(float), surplus[seen] / exposure[seen], trust)
+        ranks = feature_ranks(source, seen).astype(float)
+        ridge.fit(ranks, surplus[seen] / exposure[seen], sample_weight=trust)
         wanted = np.flatnonzero(np.bincount(candidates))
         for part in blocks(len(wanted), RANKED_AT_A_TIME):
             by_features[wanted[part]] = feature_ranks(source, wanted[part]) @ ridge.coef_

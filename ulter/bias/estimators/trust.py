@@ -28,16 +28,18 @@ FEWEST_CLICKS = 100  # with fewer, every member of the family fits
 GAINS = np.log(16) * np.linspace(0, 1, 9) ** 1.7
 DECAYS = np.linspace(0.5, 2.5, 4)
 # Those between, whose misfit is interpolated. The prior is even over them.
-FINE_GAINS, FINE_DECAYS = np.linspace(0, GAINS[-1], 121), np.linspace(DECAYS[0], DECAYS[-1], 41)
+FINE_GAINS = np.linspace(0, GAINS[-1], 121)
+FINE_DECAYS = np.linspace(DECAYS[0], DECAYS[-1], 41)
 LEAST_LOG_LIKELIHOOD = -700  # exp() of less is 0
-EVIDENCE_NEEDED = (
-    20  # the Bayes factor at which trust bias is switched on: "strong", by Kass and Raftery (1995)
-)
+# The Bayes factor at which trust bias is switched on: "strong", by Kass and Raftery (1995).
+EVIDENCE_NEEDED = 20
 BOUND_CHANCE = 0.9  # that the true trust bias is weaker than `trust_bound`
 NEGLIGIBLE = np.log(1.5)  # trust bias that could raise alpha by less, on average, counts as absent
 TOP = 10  # the positions of that average, which hold most clicks
 FAMILY_STEP = 0.5  # how far the final fit may move in gain and in decay, as a standard deviation
-STRAY_SLOPE, STRAY_BEND = 0.05, 0.1  # and how far off the family; see `smooth_prior`
+# and how far off the family; see `smooth_prior`
+STRAY_SLOPE = 0.05
+STRAY_BEND = 0.1
 # In simulation, lifts vary more than the fitted covariance says; doubling it makes the gate's intervals hold.
 CAUTION = 2.0
 KEEPS_BETA_POSITIVE = 1 - 1e-6  # `extend` takes its log
@@ -55,7 +57,8 @@ class Family(NamedTuple):
 
 def add_trust(bias: Bias, log: ClickLog) -> Bias:
     """The bias with alpha and beta apart if the log shows trust bias, and otherwise with a bound on it."""
-    if (probe := _probe(bias, log)) is None:
+    probe = _probe(bias, log)
+    if probe is None:
         return bias
     model = TrustModel(bias, probe)
     family = _weigh_family(bias, model)
@@ -77,21 +80,21 @@ def _probe(bias: Bias, log: ClickLog) -> Probe | None:
     """Randomised rows with a hint of their relevance; None if they are too few, or nothing tells them apart."""
     probed, source = probe_and_source(log)
     blocks = list(stratified_rows(probed, Layouts(bias.by, bias.layouts)))
-    if sum(int(rows.click.sum()) for rows, _ in blocks) < FEWEST_CLICKS or not source.clicks:
+    row_blocks = [rows for rows, _ in blocks]
+    clicks = sum(int(rows.click.sum()) for rows in row_blocks)
+    if clicks < FEWEST_CLICKS or not source.clicks:
         return None
-    rows = Rows(*map(np.concatenate, zip(*(rows for rows, _ in blocks), strict=True)))
+    columns = zip(*row_blocks, strict=True)
+    rows = Rows._make(np.concatenate(column) for column in columns)
     stratum = pd.factorize(np.concatenate([stratum for _, stratum in blocks]))[0]
     attention = np.concatenate([bias.attention(rows) for rows, _ in blocks])
-    rows, stratum, attention = (
-        rows.where(attention > 0),
-        pd.factorize(stratum[attention > 0])[0],
-        attention[attention > 0],
-    )
-    layout, weight = (
-        bias.layout_of(probed)[rows.impression],
-        evidence_weights(probed).astype(float)[rows.impression],
-    )
-    examined = bias.at(np.arange(log.positions[-1] + 1)).alpha[layout, rows.position] * attention
+    rows = rows.where(attention > 0)
+    stratum = pd.factorize(stratum[attention > 0])[0]
+    attention = attention[attention > 0]
+    layout = bias.layout_of(probed)[rows.impression]
+    weight = evidence_weights(probed).astype(float)[rows.impression]
+    alpha = bias.at(np.arange(log.positions[-1] + 1)).alpha
+    examined = alpha[layout, rows.position] * attention
     hint = relevance_hint(source, bias, rows, stratum, examined, weight)
     if np.allclose(hint, hint[0], rtol=0):
         return None
@@ -102,19 +105,21 @@ def _probe(bias: Bias, log: ClickLog) -> Probe | None:
 
 def _weigh_family(bias: Bias, model: TrustModel) -> Family:
     """likelihood = exp(-misfit / (2 x dispersion)), relative to the best member."""
-    coarse = np.array(
-        [[model.fit(model.response(gain, decay)).misfit for decay in DECAYS] for gain in GAINS]
-    )
+
+    def misfit_of(gain: float, decay: float) -> float:
+        return model.fit(model.response(gain, decay)).misfit
+
+    coarse = np.array([[misfit_of(gain, decay) for decay in DECAYS] for gain in GAINS])
     dispersion = max(coarse.min() / model.freedom, 1.0)
     # On a large log the misfit spans orders of magnitude, and a spline would invent minima between the nodes.
-    misfit = pchip_interpolate(
-        DECAYS, pchip_interpolate(GAINS, coarse, FINE_GAINS), FINE_DECAYS, axis=1
-    ).ravel()
-    gain, decay = (grid.ravel() for grid in np.meshgrid(FINE_GAINS, FINE_DECAYS, indexing="ij"))
+    by_fine_gain = pchip_interpolate(GAINS, coarse, FINE_GAINS)
+    misfit = pchip_interpolate(DECAYS, by_fine_gain, FINE_DECAYS, axis=1).ravel()
+    gain = np.repeat(FINE_GAINS, len(FINE_DECAYS))
+    decay = np.tile(FINE_DECAYS, len(FINE_GAINS))
+
     rate = bias.rate[0]
-    alpha = with_trust(
-        rate, bias.top_rate[0], bias.positions, np.expm1(gain)[:, None], decay[:, None]
-    ).alpha
+    odds = np.expm1(gain)
+    alpha, _ = with_trust(rate, bias.top_rate[0], bias.positions, odds[:, None], decay[:, None])
     allowed = alpha.max(axis=1) <= HIGHEST_ALPHA * rate.max()
     log_likelihood = (misfit[allowed].min() - misfit[allowed]) / (2 * dispersion)
     strength = np.log(alpha[allowed] / rate)[:, :TOP].mean(axis=1)
@@ -126,30 +131,30 @@ def _measured(bias: Bias, model: TrustModel, gain: float, decay: float, dispersi
     """Fit a response for each position, starting from this member of the family."""
     response = model.response(gain, decay)
     # Free along the family, so that its fit is not counted twice, and held close to it otherwise.
-    along = np.log(
-        [model.response(gain + FAMILY_STEP, decay), model.response(gain, decay + FAMILY_STEP)]
-        / response
-    )
-    off = smooth_prior(
-        bias.positions, level=0, slope=STRAY_SLOPE, bend=STRAY_BEND
-    ) + STRAY**2 * np.eye(len(response))
+    more_gain = model.response(gain + FAMILY_STEP, decay)
+    more_decay = model.response(gain, decay + FAMILY_STEP)
+    along = np.log([more_gain / response, more_decay / response])
+    smooth = smooth_prior(bias.positions, level=0, slope=STRAY_SLOPE, bend=STRAY_BEND)
+    off = smooth + STRAY**2 * np.eye(len(response))
     fit = model.fit(response, along.T @ along + off)
-    log_response = CurveFit(
-        np.log(fit.response / fit.response[0]), from_top(fit.covariance * dispersion * CAUTION)
-    )
+
+    theta = np.log(fit.response / fit.response[0])
+    covariance = from_top(fit.covariance * dispersion * CAUTION)
+    log_response = CurveFit(theta, covariance)
     shift = np.exp(fit.shift - fit.shift[0])
 
     def split(rate: Array, log_response: Array) -> Curves:
         """alpha = rate x response, and beta is the rest of the mean click rate."""
-        alpha, mean = rate * np.exp(log_response), rate * bias.top_rate[:, None]
+        alpha = rate * np.exp(log_response)
+        mean = rate * bias.top_rate[:, None]
         # Relevance is known only up to a shift. This is the family's own, unless beta would fall below 0.
-        average = np.minimum(
-            bias.top_rate[:, None] * response[0], (mean / alpha).min(axis=-1, keepdims=True)
-        )
+        of_family = bias.top_rate[:, None] * response[0]
+        highest = (mean / alpha).min(axis=-1, keepdims=True)
+        average = np.minimum(of_family, highest)
         return Curves(alpha, mean - alpha * average * KEEPS_BETA_POSITIVE)
 
-    alpha, beta = split(bias.rate * shift, log_response.theta)
-    draws = split(bias.draws.alpha * shift, log_response.draws(len(bias.rate))[:, None])
-    return replace(
-        bias, alpha=alpha, beta=beta, rate=bias.rate * shift, draws=draws, trust="measured"
-    )
+    rate = bias.rate * shift
+    alpha, beta = split(rate, log_response.theta)
+    drawn_responses = log_response.draws(seed=len(rate))
+    draws = split(bias.draws.alpha * shift, drawn_responses[:, None])
+    return replace(bias, alpha=alpha, beta=beta, rate=rate, draws=draws, trust="measured")

@@ -24,9 +24,8 @@ ON_EARLIER_DAYS = "earlier days"
 RAISED_Z = 1.5  # the test is cautious, so an honest model passes this about one night in thirty
 RAISED_Z_UNDER_TRUST = 1.0  # results that are noticed anywhere are easily taken for trust bias
 FEWEST_SHOWINGS = 5  # for a result to be compared with itself
-PRIOR_CLICKS = (
-    2  # a result's appeal is taken half from its own clicks once it should have had this many
-)
+# A result's appeal is taken half from its own clicks once it should have had this many.
+PRIOR_CLICKS = 2
 SURE = 0.95  # no chance of a click is taken to be higher
 LEAST_NOISE = 1e-9  # what rounding leaves of nothing
 CURVE_DRAWS = 30  # enough for a variance that is the smaller part of the whole
@@ -76,8 +75,10 @@ class RaiseTest:
         """None if no randomised page has moved a result that the challenger lifts."""
         if not history.log.randomised.any():
             return None
-        window, bias = history.window, history.bias
-        ours, theirs = challenger.scores(window), rival.scores(window)
+        window = history.window
+        bias = history.bias
+        ours = challenger.scores(window)
+        theirs = rival.scores(window)
         rate_by_rank = extend(bias.positions, bias.rate[0], window.slots)
         rise = np.maximum(
             window.placed(ours, rate_by_rank) - window.placed(theirs, rate_by_rank), 0
@@ -99,7 +100,8 @@ class RaiseTest:
     def discount(self, by_rank: Array, total: float | None = None) -> Discount:
         """For a measure in which each rank is worth `by_rank`, as a share of `total`, or else of the rival's worth."""
         window = self.window
-        before, after = window.placed(self.rival, by_rank), window.placed(self.challenger, by_rank)
+        before = window.placed(self.rival, by_rank)
+        after = window.placed(self.challenger, by_rank)
         affected = (window.traffic * self.promise) @ (after - before)
         unit = affected / max(window.worth(before, self.bias) if total is None else total, TINY)
         return Discount(WHEN_RAISED, self.shortfall * unit, self.error * abs(unit), self.is_shown)
@@ -123,8 +125,10 @@ class _Cells:
 
     @classmethod
     def of(cls, history: History, rise: Array) -> "_Cells":
-        window, bias = history.window, history.bias
-        log, tally = window.log, window.tally
+        window = history.window
+        bias = history.bias
+        log = window.log
+        tally = window.tally
         weight = evidence_weights(log).astype(float)
         periods = [
             tally.reweighted(weight * members)
@@ -168,7 +172,8 @@ class _Cells:
     def slope_on(self, promise: Array) -> tuple[float, float]:
         """The shortfall and its standard error, which includes the doubt in the curve. `promise` is by cell."""
         positions = np.arange(self.tally.position.max() + 1)
-        fitted, drawn = self.bias.at(positions), self.bias.at(positions, draws=True)
+        fitted = self.bias.at(positions)
+        drawn = self.bias.at(positions, draws=True)
         appeal = self.appeal[self.group_of_item[self.tally.item]]
         chance = np.clip(appeal * self.rate * self.tally.attention, 0, SURE)
         variance = self.shown * chance * (1 - chance)
@@ -212,7 +217,8 @@ class _Cells:
 
     def _chances(self, curve: Curves) -> Array:
         """For each cell, if its group's clicks were shared out by this curve."""
-        alpha, beta = self.tally.at(curve.alpha), self.tally.at(curve.beta)
+        alpha = self.tally.at(curve.alpha)
+        beta = self.tally.at(curve.beta)
         earned = self._by_group(self.clicks - self.shown * beta)
         relevance = earned / np.maximum(self._by_group(self.shown * alpha), TINY)
         return alpha * relevance[self.group] + beta
@@ -248,7 +254,8 @@ class RecentChangeTest:
             learnt_from &= ~history.is_held_out
         if not learnt_from.any() or np.ptp(times[learnt_from]) < FEWEST_DAYS * DAY:
             return None
-        start, span = times[learnt_from].min(), np.ptp(times[learnt_from])
+        start = times[learnt_from].min()
+        span = np.ptp(times[learnt_from])
         latest = learnt_from & (times >= np.quantile(times[learnt_from], 1 - LATEST_SHARE))
         usual = learnt_from & ~latest & (times < start + EARLIER_SHARE * span)
         earliest = usual & (times < start + EARLIER_SHARE * span / 2)
@@ -261,7 +268,8 @@ class RecentChangeTest:
         """A fresher model earns its place on a site that keeps changing, so a champion's rival is allowed a trend."""
         latest, latest_error = self._gain(self.latest, by_rank)
         usual, usual_error = self._gain(self.earliest | self.earlier, by_rank)
-        step, error = latest - usual, float(np.hypot(latest_error, usual_error))
+        step = latest - usual
+        error = float(np.hypot(latest_error, usual_error))
         is_shown = step > RECENT_Z * error
         if is_shown and allow_for_trend:
             is_shown = self._step_by_trend(by_rank) < step / 2
@@ -277,7 +285,8 @@ class RecentChangeTest:
 
     def _gain(self, members: Array, by_rank: Array) -> tuple[float, float]:
         """On these impressions, as a share of the first stage's figure, and its standard error."""
-        whole, bias = self.history.window, self.history.bias
+        whole = self.history.window
+        bias = self.history.bias
         part = whole.part(members, bias)
         items = whole.log.items_of(part.log)
         before = part.placed(self.first_stage.scores(whole)[items], by_rank)

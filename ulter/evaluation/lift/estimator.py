@@ -27,12 +27,10 @@ from ulter.ranks import discounts, value_of_rank
 
 TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
-MOST_SEGMENTS = (
-    20  # of a column, the busiest; each one more makes a loss in the others harder to show
-)
-FREQUENT = (
-    20  # earlier impressions of a query; from about there its own clicks outweigh the features
-)
+# Of a column, the busiest; each one more makes a loss in the others harder to show.
+MOST_SEGMENTS = 20
+# Earlier impressions of a query; from about there its own clicks outweigh the features.
+FREQUENT = 20
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
@@ -166,12 +164,14 @@ class LiftEstimator:
 
     def _holdouts_changes(self, order: Order, rival: Order) -> list[Estimate]:
         curves = [self.curve, *(curve for _, curve, binding in self._other_curves if binding)]
-        test, discount = self._raise_test(order, rival), None
+        test = self._raise_test(order, rival)
+        discount = None
         if test:
             by_rank = self.curve.at(test.window.slots).alpha[0] * changes.is_shown(test.window)
             by_rank *= self.curve.worth_of_a_click(test.window.slots)
             discount = test.discount(by_rank, total=test.window.tally.click.sum())
-        ours, theirs = order.scores(self.window), rival.scores(self.window)
+        ours = order.scores(self.window)
+        theirs = rival.scores(self.window)
         found = []
         for window in self._outcomes:
             is_protected = bool(self.label.click and window.label.parts.keys() & self.protect)
@@ -188,8 +188,11 @@ class LiftEstimator:
 
     def other_metrics(self, challenger: Order, rival: Order, lifts: Lifts) -> list[Estimate]:
         """The same two orders by other measures, which inform and never decide."""
-        window, bias, tail = self.window, self.curve, self.tail
-        ours, theirs = challenger.scores(window), rival.scores(window)
+        window = self.window
+        bias = self.curve
+        tail = self.tail
+        ours = challenger.scores(window)
+        theirs = rival.scores(window)
         ranks = np.arange(1.0, window.longest + 1)
         mean_rank = window.weigh(window.placed(theirs, ranks), window.placed(ours, ranks), bias)
         ips = lifts.weighed
@@ -259,7 +262,9 @@ class LiftEstimator:
 
     @cached_property
     def _segments(self) -> list[tuple[str, Window]]:
-        log, parts, columns = self.window.log, [], self.segment_columns
+        log = self.window.log
+        parts = []
+        columns = self.segment_columns
         for column in (
             [name for name in ["device"] if name in log.labels] if columns is None else columns
         ):
@@ -278,7 +283,8 @@ class LiftEstimator:
     @cached_property
     def _frequencies(self) -> list[tuple[str, Window]]:
         """By how often the query was asked in the rest of the log, if that was read with the window."""
-        queries, others = self.log.queries, self.judged.rest()
+        queries = self.log.queries
+        others = self.judged.rest()
         if not queries.any() or not others.impressions:
             return []
         asked = (
@@ -313,7 +319,8 @@ class LiftEstimator:
     @cached_property
     def _other_curves(self) -> list[tuple[str, Bias, bool]]:
         """Each curve that could be the true one, and whether promotion depends on it."""
-        log, bias = self.window.log, self.bias
+        log = self.window.log
+        bias = self.bias
         if bias is None:
             return []
         bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(

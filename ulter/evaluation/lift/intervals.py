@@ -30,7 +30,8 @@ class Clusters:
     """Two-way clustering by query and by user (Cameron, Gelbach and Miller, 2011). Arrays are (impressions,)."""
 
     def __init__(self, query: Array, user: Array | None, weight: Array) -> None:
-        self.query, self.weight = pd.factorize(query)[0], weight
+        self.query = pd.factorize(query)[0]
+        self.weight = weight
         self.user = None if user is None else pd.factorize(user)[0]
         self.both = (
             None if self.user is None else pd.factorize(self.query * len(query) + self.user)[0]
@@ -88,18 +89,16 @@ class Lift:
     freedom: float
     shifts: Array = field(default_factory=lambda: np.zeros(1))
     stretches: Array = field(default_factory=lambda: np.ones(1))
-    skew: float = (
-        0.0  # a sample that lacks the rare large values has both a low mean and a small error
-    )
+    # A sample that lacks the rare large values has both a low mean and a small error.
+    skew: float = 0.0
 
     def quantile(self, chance: float) -> float:
         if self.error == 0 and not self.shifts.any():
             return self.value
         error = max(self.error, LEAST_ERROR)
         noise = error * (2 * abs(special.stdtrit(self.freedom, chance)) + 1)
-        reach = (
-            abs(self.value) + np.abs(self.shifts).max() + noise
-        ) * self.stretches.max()  # brackets the answer
+        # Brackets the answer.
+        reach = (abs(self.value) + np.abs(self.shifts).max() + noise) * self.stretches.max()
 
         def excess(x: float) -> float:
             return float(
@@ -116,9 +115,11 @@ class Lift:
 
         It makes the studentised mean T symmetric, as T + a T^2 + a^2 T^3 / 3 + a / 2, with a = skew / 3.
         """
-        low, high = self.quantile(tail), self.quantile(1 - tail)
+        low = self.quantile(tail)
+        high = self.quantile(1 - tail)
         if not self.skew:
             return low, high
-        a, usual = self.skew / 3, special.stdtrit(self.freedom, np.array([1 - tail, tail]))
+        a = self.skew / 3
+        usual = special.stdtrit(self.freedom, np.array([1 - tail, tail]))
         moves = self.error * (usual - (np.cbrt(1 + 3 * a * (usual - a / 2)) - 1) / a)
         return low + float(moves[0]), high + float(moves[1])

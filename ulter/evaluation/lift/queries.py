@@ -17,22 +17,22 @@ from ulter.evaluation.verdict import QueryChange
 from ulter.logs.log import ClickLog
 from ulter.ranks import discounts
 
-LISTED, PAGE_TOP = 10, 5
+LISTED = 10
+PAGE_TOP = 5
 FEWEST_PEOPLE = 10  # a report is read widely, and a query that fewer made may be personal
-FEWEST_SEARCHES = (
-    10  # in the holdout; fewer can show nothing, and would only raise the bar for the others
-)
+# In the holdout; fewer can show nothing, and would only raise the bar for the others.
+FEWEST_SEARCHES = 10
 FALSE_SHARE = 0.1
-MOST_CONSIDERED = (
-    1000  # of the queries that moved most; counting the people behind every query takes seconds
-)
+# Of the queries that moved most; counting the people behind every query takes seconds.
+MOST_CONSIDERED = 1000
 
 
 def moved_most(
     estimator: LiftEstimator, challenger: Order, rival: Order
 ) -> tuple[list[QueryChange], list[QueryChange]]:
     """The winners and the losers, each from the largest sure change down."""
-    window, log = estimator.window, estimator.log
+    window = estimator.window
+    log = estimator.log
     if not log.queries.any():
         return [], []
     by_rank = discounts(window.longest, estimator.k)
@@ -77,7 +77,8 @@ def moved_most(
         )
 
     def named(sign: int) -> list[QueryChange]:
-        size, doubt = sign * change[tested], error[tested]
+        size = sign * change[tested]
+        doubt = error[tested]
         is_found = stats.false_discovery_control(stats.norm.sf(size / doubt)) < FALSE_SHARE
         sure_size = size - Z95 * doubt
         ranked = np.argsort(-sure_size, kind="stable")

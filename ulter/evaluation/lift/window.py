@@ -53,7 +53,9 @@ class Window:
     """
 
     def __init__(self, log: ClickLog, label: Label, bias: Bias, depth: int | None = None) -> None:
-        self.log, self.label, self.items = log, label, log.items
+        self.log = log
+        self.label = label
+        self.items = log.items
         self.weight = log.weights.astype(float)  # (impressions,)
         self.tally = bias.tally(log, self.weight)
         self.list_of = np.repeat(np.arange(len(self.items.list_key)), np.diff(self.items.offsets))
@@ -75,7 +77,8 @@ class Window:
 
     def _reach_below_the_cutoff(self, depth: int | None) -> None:
         """Judge as far down as nearly every list has shown its results; one lucky draw is not enough."""
-        whole, tally = self.log.whole, self.tally
+        whole = self.log.whole
+        tally = self.tally
         cutoff = int(whole["length"][whole["intervention"] == Intervention.EXPLORE].max())
         in_explore = (
             tally.reweighted(1.0 * (self.log["intervention"] == Intervention.EXPLORE)).shown > 0
@@ -94,7 +97,8 @@ class Window:
         np.maximum.at(available, self.impression_list, counts)
         # A full list with no candidate_count may have had as many results as any other.
         available[(available == 0) & (np.diff(self.items.offsets) >= cutoff)] = counts.max()
-        depth, shown = cutoff, np.bincount(explored_rank, self.traffic)
+        depth = cutoff
+        shown = np.bincount(explored_rank, self.traffic)
         while (
             depth + 1 < len(shown)
             and shown[depth + 1] > COVERAGE_NEEDED * self.list_traffic[available > depth].sum()
@@ -116,7 +120,8 @@ class Window:
 
     @cached_property
     def logged_order(self) -> Array:
-        scores, tally = np.zeros(len(self.list_of)), self.tally
+        scores = np.zeros(len(self.list_of))
+        tally = self.tally
         scores[tally.item] = -np.where(tally.logged_rank > 0, tally.logged_rank, tally.position)
         return scores
 
@@ -130,7 +135,8 @@ class Window:
 
     def _correct(self, response: Response, drawn: Response) -> Corrected:
         tally = self.tally
-        alpha, beta = tally.at(response.alpha), tally.at(response.beta)
+        alpha = tally.at(response.alpha)
+        beta = tally.at(response.beta)
         exposure = tally.by_item(tally.shown * alpha)
         if self.log.has_unseen:
             exposure *= self._chance_of_a_view
@@ -155,7 +161,8 @@ class Window:
     def counting(self, label: Label) -> "Window":
         """The same window, for another outcome."""
         other = copy(self)
-        other.label, other._by_curve = label, {}
+        other.label = label
+        other._by_curve = {}
         return other
 
     def part(self, members: Array, bias: Bias) -> "Window":
@@ -194,7 +201,8 @@ class Window:
 
     def effective_clicks(self, bias: Bias) -> float:
         """Kish's effective sample size, sum(u)^2 / sum(u^2), where a hit counts u = weight x traffic / exposure."""
-        part, tally = self._corrected(bias)[0], self.tally
+        part = self._corrected(bias)[0]
+        tally = self.tally
         inverse = (self.judged * self.traffic / part.exposure).take(tally.item)
         squared = tally.reweighted(self.weight**2) if self.log.is_sampled else tally
         hits = "conversion" if self.label.value else part.response.outcome
@@ -203,7 +211,9 @@ class Window:
 
     def weigh(self, champion: Array, challenger: Array, bias: Bias) -> Weighed:
         """Both orders' worth, given what each item's rank is worth in each, and the lift with its doubts."""
-        parts, change, size = self._corrected(bias), challenger - champion, self.list_traffic.sum()
+        parts = self._corrected(bias)
+        change = challenger - champion
+        size = self.list_traffic.sum()
         relevance = self.relevance(bias)
         # An impression's part in the lift is its list's lift, plus what its own clicks moved that by.
         by_impression = np.bincount(self.list_of, change * relevance).take(self.impression_list)

@@ -17,9 +17,8 @@ BAND_EDGES = (1 / 3, 2 / 3, 0.9)  # quantiles of the orders' values
 CLEAR = 3.0  # standard deviations, for a shortage that is no accident
 NEARLY_ALL = 0.9  # of the usual orders for each click; days with more are complete
 HARDLY_ANY = 0.25  # of the same; with fewer, orders were not being recorded
-LEAST_KEPT = (
-    1 / 3
-)  # of the recorded days' clicks. A fall that began earlier is the shop's new normal
+# Of the recorded days' clicks. A fall that began earlier is the shop's new normal.
+LEAST_KEPT = 1 / 3
 LEAST_PERIODS = 14  # a log of fewer days is cut into this many periods
 
 
@@ -96,11 +95,13 @@ def _unripe_periods(orders: Array, clicks: Array) -> int:
 
     `orders` is (bands, periods). The clearest fall is cut off, and then the rest is searched again.
     """
-    least_clicks, unripe = LEAST_KEPT * clicks.sum(), 0
+    least_clicks = LEAST_KEPT * clicks.sum()
+    unripe = 0
     while True:
         later_clicks = np.cumsum(clicks[unripe:])
         later_orders = np.cumsum(orders[:, unripe:], axis=1)
-        all_clicks, all_orders = later_clicks[-1], later_orders[:, -1:]
+        all_clicks = later_clicks[-1]
+        all_orders = later_orders[:, -1:]
         share = later_clicks / max(all_clicks, TINY)
         shortage = (share * all_orders - later_orders) / np.sqrt(
             all_orders * share * (1 - share) + TINY

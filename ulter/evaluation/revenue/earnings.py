@@ -72,7 +72,8 @@ class Earnings:
 
     def _pulls(self, response: Response) -> list[Array]:
         """For the challenger and the rival, (cells,): how many hits it would get for each one that was logged."""
-        window, tally = self._window, self._window.tally.reweighted(self._weight)
+        window = self._window
+        tally = self._window.tally.reweighted(self._weight)
         exposure = tally.by_item(tally.shown * tally.at(response.alpha))
         exposure[exposure == 0] = np.inf
         traffic = np.bincount(window.impression_list, self._weight)[window.list_of]

@@ -60,7 +60,8 @@ class Forecaster:
 
     def is_short(self, outcome: str) -> bool:
         """Whether the holdout lacks some of this outcome."""
-        is_held_out, orders = self.history.is_held_out, self._orders
+        is_held_out = self.history.is_held_out
+        orders = self._orders
         is_blank = orders.value[is_held_out[orders.impression]] == 0
         has_blanks = outcome == "value" and is_blank.sum() > FEW_BLANKS * len(is_blank)
         return bool(has_blanks or not self._complete[outcome][is_held_out].all())

@@ -71,7 +71,8 @@ class RevenueGuard:
 
     def _doubt(self, outcome: str) -> str | None:
         """What points to a loss of this outcome, or fails to rule out a large one."""
-        noun, rival = OUTCOMES[outcome].noun, self.forecaster.rival.name
+        noun = OUTCOMES[outcome].noun
+        rival = self.forecaster.rival.name
         forecasts = self.forecaster.forecasts(outcome)
         if not forecasts:
             return f"The log has too few complete orders to tell whether the challenger loses {noun} against {rival}."

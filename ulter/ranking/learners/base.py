@@ -26,15 +26,18 @@ class FittedModel:
 
 @dataclass(frozen=True)
 class Options:
-    fixed: Setting = field(
-        default_factory=dict
-    )  # what the user has set, and tuning must leave alone
+    """What every learner is given besides its data and its settings."""
+
+    # What the user has set, and tuning must leave alone.
+    fixed: Setting = field(default_factory=dict)
     seed: int = 0
     start: Array | None = None  # weights to begin from; they change the work, not the optimum
     placement: Placement = on_threads
 
 
 class Learner(Protocol):
+    """A way to fit a model: the settings to try, and a fit for each."""
+
     def settings(self, options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
         """What tuning should try. `chosen` holds the setting of each learner that was tuned before this one."""
 

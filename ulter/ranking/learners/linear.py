@@ -27,7 +27,9 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     # The rows may not fit in memory, and every ridge shares their products, so the solves start from those.
     products = data.gram(data.target, data.feedback.depth)
-    gram, with_target, with_depth = products[:-2, :-2], products[:-2, -2], products[:-2, -1]
+    gram = products[:-2, :-2]
+    with_target = products[:-2, -2]
+    with_depth = products[:-2, -1]
     spectrum, basis = np.linalg.eigh(gram)
 
     def solved(ridge: float, right: Array) -> Array:

@@ -19,11 +19,15 @@ def position_trees(
 ) -> list[Tree]:
     """Trees for the log-odds of a click. Position gets trees of its own, which are then dropped."""
     log = log.sample(MOST_CELLS // max(len(inputs), 20))
-    rows = (every := log.rows()).where(every.unseen == 0)
+    every_row = log.rows()
+    rows = every_row.where(every_row.unseen == 0)
     weight = (log.weights * log.recency(half_life_days))[rows.impression]
     candidate = rows.candidate
-    cell, cells = pd.factorize(candidate.astype(np.int64) * 2**15 + rows.position, sort=True)
-    first, shown = first_of(cell, len(cells)), np.bincount(cell, weight)
+    # A cell is one candidate at one position.
+    key = candidate.astype(np.int64) * 2**15 + rows.position
+    cell, cells = pd.factorize(key, sort=True)
+    first = first_of(cell, len(cells))
+    shown = np.bincount(cell, weight)
     labels = np.bincount(cell, weight * label.of(rows))
     features = InputReader(inputs, log.candidates).of_features(log.features_of(candidate[first]))
     parameters = {
@@ -35,9 +39,8 @@ def position_trees(
         "seed": seed,
     }
     rate = np.clip(labels / np.maximum(shown, 1e-300), 0, 1)
-    booster = start_booster(
-        np.column_stack([features, rows.position[first]]), parameters, label=rate, weight=shown
-    )
+    matrix = np.column_stack([features, rows.position[first]])
+    booster = start_booster(matrix, parameters, label=rate, weight=shown)
     for _ in range(ROUNDS):
         booster.update()
     return stored_trees(booster, without=len(inputs))

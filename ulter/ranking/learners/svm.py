@@ -33,17 +33,17 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     """A setting with no `clip` counts raw clicks."""
-    feedback, seen = (
-        data.feedback,
-        data.feedback.exposure > 0,
-    )  # a result that never came into view is no negative
+    feedback = data.feedback
+    # A result that never came into view is no negative.
+    seen = feedback.exposure > 0
     rows = np.flatnonzero(seen).astype(np.int32)
     offsets = np.unique(np.searchsorted(rows, feedback.offsets))
     latest = options.start
     latest_by_cost: dict[float, Array] = {}  # a solution with the same C is the better start
     for setting in settings:
         weight = feedback.weights[setting["clip"]] if "clip" in setting else feedback.labels
-        scale = setting["C"] / max(float(feedback.labels.sum(dtype=float)), 1e-9)
+        clicks = float(feedback.labels.sum(dtype=float))
+        scale = setting["C"] / max(clicks, 1e-9)
         shards = make_shards(data.X, rows, offsets, weight[seen].astype(float) * scale)
         start = latest_by_cost.get(setting["C"], latest)
         solution = solve(shards, data.preparation.width, start=start, placement=options.placement)

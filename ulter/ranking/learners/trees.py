@@ -16,7 +16,8 @@ ROUNDS = (25, 50, 100, 200, 400)
 RATE = 0.05
 MOST_CELLS = 40_000_000
 # Small steps guard against noise. With this many items there is little, and one tree takes several rounds' step.
-MANY_ITEMS, ROUNDS_A_TREE = 75_000, 5
+MANY_ITEMS = 75_000
+ROUNDS_A_TREE = 5
 
 
 def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
@@ -26,21 +27,19 @@ def settings(options: Options, chosen: Mapping[str, Setting]) -> list[Setting]:
 def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterator[FittedModel]:
     """The settings share a ridge, and rise in `rounds`."""
     coef = next(linear.fits(data, settings[:1], options)).coef
-    return boosted(
-        data, coef, [int(setting["rounds"]) for setting in settings], options.seed, MOST_CELLS
-    )
+    rounds = [int(setting["rounds"]) for setting in settings]
+    return boosted(data, coef, rounds, options.seed, MOST_CELLS)
 
 
 def boosted(
     data: Dataset, coef: Array, rounds: Sequence[int], seed: int, most_cells: int
 ) -> Iterator[FittedModel]:
     """The linear model `coef` with each of these rising numbers of rounds."""
-    inputs, stride = (
-        len(data.preparation.inputs),
-        ROUNDS_A_TREE if len(data.feedback) > MANY_ITEMS else 1,
-    )
+    inputs = len(data.preparation.inputs)
+    stride = ROUNDS_A_TREE if len(data.feedback) > MANY_ITEMS else 1
     data = data.with_feedback(sample_lists(data.feedback, most_cells // max(inputs, 20)))
-    residual, weight = data.target - data.linear_scores(coef), data.confidence.astype(np.float32)
+    residual = data.target - data.linear_scores(coef)
+    weight = data.confidence.astype(np.float32)
     parameters = {
         "objective": "none",
         "learning_rate": RATE * stride,
@@ -55,7 +54,8 @@ def boosted(
     def derivatives(scores: Array, _: object) -> tuple[Array, Array]:
         return _gradient(scores, residual, weight, data.feedback.offsets), weight
 
-    booster, grown = start_booster(data.raw(), parameters, label=residual), 0
+    booster = start_booster(data.raw(), parameters, label=residual)
+    grown = 0
     for count in rounds:
         for _ in range(grown // stride, count // stride):
             booster.update(fobj=derivatives)
@@ -68,10 +68,12 @@ def _gradient(scores: Array, wanted: Array, weight: Array, offsets: Array) -> Ar
     """weight x (the error, less its weighted mean in the list)."""
     gradient = np.empty(len(scores), np.float32)
     for code in range(len(offsets) - 1):
-        weighted, total = 0.0, 1e-300
+        weighted = 0.0
+        total = 1e-300
         for item in range(offsets[code], offsets[code + 1]):
             weighted += weight[item] * (scores[item] - wanted[item])
             total += weight[item]
         for item in range(offsets[code], offsets[code + 1]):
-            gradient[item] = weight[item] * (scores[item] - wanted[item] - weighted / total)
+            error = scores[item] - wanted[item]
+            gradient[item] = weight[item] * (error - weighted / total)
     return gradient

@@ -1,17 +1,18 @@
 """Propensity SVM-Rank as a scikit-learn estimator."""
 
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ulter.arrays import Array, offsets_of
 from ulter.errors import DataError, SettingsError
-from ulter.ranking.svm.shards import make_shards, on_threads
+from ulter.ranking.svm.shards import Matrix, make_shards, on_threads
 from ulter.ranking.svm.solver import solve
 from ulter.ranks import value_of_rank
 
@@ -58,7 +59,13 @@ class PropensitySVMRank(BaseEstimator):
         self.warm_start = warm_start
         self.n_jobs = n_jobs
 
-    def fit(self, X: Any, y: Any, qid: Any = None, propensity: Any = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike | Matrix,
+        y: ArrayLike,
+        qid: ArrayLike | None = None,
+        propensity: ArrayLike | None = None,
+    ) -> Self:
         """X is (rows, features), dense or sparse; y counts each row's clicks; qid may be unsorted.
 
         `propensity` matters only on clicked rows. Without it, every click has weight 1.
@@ -67,30 +74,35 @@ class PropensitySVMRank(BaseEstimator):
             raise SettingsError("C and tol must be positive, and clip between 0 and 1.")
         if qid is None:
             raise DataError("fit needs qid, which says which rows were shown together.")
-        X = self._checked(X, reset=True)
-        clicks, examined = _feedback(y, propensity, X.shape[0], self.clip)
+        matrix = self._checked(X, reset=True)
+        size, width = matrix.shape
+        clicks, examined = _feedback(y, propensity, size, self.clip)
         weight = self.C / clicks.sum() * clicks / examined
+        rows, offsets = _lists(_column(qid, "qid", size, None))
+        if rows is None:
+            rows = np.arange(size)
+        else:
+            weight = weight[rows]
 
-        rows, offsets = _lists(_column(qid, "qid", len(clicks), None))
-        previous = getattr(self, "coef_", None) if self.warm_start else None
+        start = getattr(self, "coef_", None) if self.warm_start else None
+        if start is not None and len(start) != width:
+            start = None
+        threads = None if self.n_jobs == -1 else self.n_jobs
         solution = solve(
-            make_shards(
-                X,
-                np.arange(len(clicks)) if rows is None else rows,
-                offsets,
-                weight if rows is None else weight[rows],
-            ),
-            X.shape[1],
+            make_shards(matrix, rows, offsets, weight),
+            width,
             tol=self.tol,
             max_iter=self.max_iter,
-            start=previous if previous is not None and len(previous) == X.shape[1] else None,
-            placement=partial(on_threads, threads=None if self.n_jobs == -1 else self.n_jobs),
+            start=start,
+            placement=partial(on_threads, threads=threads),
         )
-        self.coef_, self.objective_ = solution.coef, solution.objective
-        self.duality_gap_, self.n_iter_ = solution.gap, solution.passes
+        self.coef_ = solution.coef
+        self.objective_ = solution.objective
+        self.duality_gap_ = solution.gap
+        self.n_iter_ = solution.passes
         return self
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: ArrayLike | Matrix) -> Array:
         """One score a row; higher ranks first."""
         check_is_fitted(self)
         scores = np.asarray(self._checked(X, reset=False) @ self.coef_)
@@ -121,11 +133,13 @@ class PropensitySVMRank(BaseEstimator):
         weight = clicks / examined
         rows, offsets = _lists(_column(qid, "qid", len(scores), None))
         if rows is not None:
-            scores, weight = scores[rows], weight[rows]
-        ranks = value_of_rank(scores, offsets, np.arange(1.0, np.diff(offsets).max() + 1))
+            scores = scores[rows]
+            weight = weight[rows]
+        longest = np.diff(offsets).max()
+        ranks = value_of_rank(scores, offsets, np.arange(1.0, longest + 1))
         return -float(np.average(ranks, weights=weight))
 
-    def _checked(self, X: Any, *, reset: bool) -> Any:
+    def _checked(self, X: ArrayLike | Matrix, *, reset: bool) -> Matrix:
         try:
             # NaN shows in the solver's first sums, which saves a pass over X.
             return validate_data(
@@ -140,7 +154,7 @@ class PropensitySVMRank(BaseEstimator):
         except ValueError as error:
             raise DataError(str(error)) from error
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = True
         return tags
@@ -157,9 +171,8 @@ def _feedback(
         )
     if propensity is None:
         return clicks, np.ones(rows)
-    examined = np.where(
-        clicks > 0, np.maximum(_column(propensity, "propensity", rows, float), clip), 1.0
-    )
+    clipped = np.maximum(_column(propensity, "propensity", rows, float), clip)
+    examined = np.where(clicks > 0, clipped, 1.0)
     unusable = np.count_nonzero(~((examined > 0) & np.isfinite(examined)))
     if unusable:
         raise DataError(
@@ -168,7 +181,8 @@ def _feedback(
     return clicks, examined
 
 
-def _column(values: Any, name: str, size: int, dtype: Any) -> Array:
+def _column(values: ArrayLike, name: str, size: int, dtype: type[float] | None) -> Array:
+    """The values as an array, checked to have one for each row."""
     column = np.asarray(values, dtype)
     if column.shape != (size,):
         raise DataError(f"{name} has the shape {column.shape}, and X has {size:,} rows.")
@@ -177,8 +191,10 @@ def _column(values: Any, name: str, size: int, dtype: Any) -> Array:
 
 def _lists(qid: Array) -> tuple[Array | None, Array]:
     """The order that groups rows by list (None if they already are), and where each list starts."""
-    if qid.dtype.kind in "iu" and (qid[1:] >= qid[:-1]).all():
-        return None, np.concatenate([[0], np.flatnonzero(qid[1:] != qid[:-1]) + 1, [len(qid)]])
+    is_integer = qid.dtype.kind in "iu"
+    if is_integer and (qid[1:] >= qid[:-1]).all():
+        starts = np.flatnonzero(qid[1:] != qid[:-1]) + 1
+        return None, np.concatenate([[0], starts, [len(qid)]])
     codes = pd.factorize(qid)[0]
     if codes.min() < 0:
         raise DataError("qid is missing on some rows.")

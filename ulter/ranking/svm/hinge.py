@@ -19,7 +19,9 @@ FAST = {"reassoc", "contract", "arcp", "nsz"}
 def _sweep_directly(
     score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
-    loss, dual = 0.0, 0.0
+    """One list's loss and sum of dual variables, by a loop over its pairs. Fills `slope` and `band`."""
+    loss = 0.0
+    dual = 0.0
     per_h = 1.0 / h
     own = min(per_h + 0.5, 1.0)  # the loop also pairs a row with itself
     for i in range(len(score)):
@@ -28,7 +30,9 @@ def _sweep_directly(
         signed = weight[i]
         sign = 1.0 if signed > 0 else -1.0
         base = 1.0 - sign * score[i]
-        shortfall, pull, inside = 0.0, 0.0, 0.0
+        shortfall = 0.0
+        pull = 0.0
+        inside = 0.0
         for j in range(len(score)):
             u = base + sign * score[j]
             raw = u * per_h + 0.5
@@ -48,7 +52,10 @@ def _sweep_directly(
 def _sweep_sorted(
     score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
-    loss, dual, size = 0.0, 0.0, len(score)
+    """The same for a long list, from running sums over its sorted scores."""
+    loss = 0.0
+    dual = 0.0
+    size = len(score)
     own = min(1.0 / h + 0.5, 1.0)
     for sign in (1.0, -1.0):
         mirrored = sign * (score - score[0])
@@ -57,30 +64,38 @@ def _sweep_sorted(
         below = np.zeros(size + 1)
         below[1:] = np.cumsum(ranked)
         # A row's slope is level + rise x its score; both change only at the edges of a band.
-        level, rise = np.zeros(size + 1), np.zeros(size + 1)
+        level = np.zeros(size + 1)
+        rise = np.zeros(size + 1)
         for i in range(size):
             c = sign * weight[i]
             if c <= 0:
                 continue
             kink = mirrored[i] - 1.0
-            low, high = np.searchsorted(ranked, kink - h / 2), np.searchsorted(ranked, kink + h / 2)
+            low = np.searchsorted(ranked, kink - h / 2)
+            high = np.searchsorted(ranked, kink + h / 2)
             middle = np.searchsorted(ranked, kink)
             intercept = 0.5 - kink / h
-            pull = size - high + (high - low) * intercept + (below[high] - below[low]) / h
-            loss += c * (below[size] - below[middle] - (size - middle) * kink - 1.0)
+            in_band = high - low
+            scores_in_band = below[high] - below[low]
+            pull = size - high + in_band * intercept + scores_in_band / h
+            scores_past_kink = below[size] - below[middle]
+            loss += c * (scores_past_kink - (size - middle) * kink - 1.0)
             dual += c * (pull - own)
             slope[i] -= sign * c * pull
-            band[i] = high - low - (1.0 if h >= 2 else 0.0)
+            band[i] = in_band - (1.0 if h >= 2 else 0.0)
             level[low] += c * intercept
             level[high] += c * (1.0 - intercept)
             rise[low] += c / h
             rise[high] -= c / h
-        slope[order] += sign * (np.cumsum(level)[:size] + np.cumsum(rise)[:size] * ranked)
+        levels = np.cumsum(level)[:size]
+        rises = np.cumsum(rise)[:size]
+        slope[order] += sign * (levels + rises * ranked)
     return loss, dual
 
 
 @kernel()
 def _sweep(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
+    """The same, by whichever way is faster for this list."""
     if len(score) > SORT_ABOVE and np.count_nonzero(weight) > SORT_ABOVE:
         return _sweep_sorted(score, weight, h, slope, band)
     return _sweep_directly(score, weight, h, slope, band)
@@ -91,11 +106,14 @@ def sweep_lists(
     offsets: Array, stride: int, score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
     """The loss and the sum of dual variables; fills each row's slope and its pairs in the band."""
-    loss, dual = 0.0, 0.0
+    loss = 0.0
+    dual = 0.0
     for code in range(0, len(offsets) - 1, stride):
-        start, stop = offsets[code], offsets[code + 1]
+        start = offsets[code]
+        stop = offsets[code + 1]
         sums = _sweep(score[start:stop], weight[start:stop], h, slope[start:stop], band[start:stop])
-        loss, dual = loss + sums[0], dual + sums[1]
+        loss = loss + sums[0]
+        dual = dual + sums[1]
     return loss, dual
 
 
@@ -113,21 +131,28 @@ def dense_pass(
 ) -> tuple[float, float, Array]:
     """Scores, loss and gradient in one reading of X: a list is used while it is in the cache."""
     width = len(w)
-    gradient, slope = np.zeros(width), np.empty(np.diff(offsets).max())
-    loss, dual = 0.0, 0.0
+    gradient = np.zeros(width)
+    slope = np.empty(np.diff(offsets).max())
+    loss = 0.0
+    dual = 0.0
     for code in range(0, len(offsets) - 1, stride):
-        start, stop = offsets[code], offsets[code + 1]
+        start = offsets[code]
+        stop = offsets[code + 1]
         for index in range(start, stop):
-            x, total = X[rows[index]], 0.0
+            x = X[rows[index]]
+            total = 0.0
             for k in range(width):
                 total += x[k] * w[k]
-            score[index], slope[index - start] = total, 0.0
+            score[index] = total
+            slope[index - start] = 0.0
         sums = _sweep(
             score[start:stop], weight[start:stop], h, slope[: stop - start], band[start:stop]
         )
-        loss, dual = loss + sums[0], dual + sums[1]
+        loss = loss + sums[0]
+        dual = dual + sums[1]
         for index in range(start, stop):
-            x, factor = X[rows[index]], slope[index - start]
+            x = X[rows[index]]
+            factor = slope[index - start]
             for k in range(width):
                 gradient[k] += factor * x[k]
     return loss, dual, gradient
@@ -138,15 +163,20 @@ def sample_band(
     offsets: Array, stride: int, score: Array, weight: Array, band: Array, h: float, wanted: int
 ) -> tuple[Array, Array, Array]:
     """At most about `wanted` pairs from inside the band, drawn in proportion to their weights."""
-    mass, pairs = 0.0, 0.0
+    mass = 0.0
+    pairs = 0.0
     for code in range(0, len(offsets) - 1, stride):
         for i in range(offsets[code], offsets[code + 1]):
             if weight[i] != 0:
-                mass, pairs = mass + abs(weight[i]) * band[i], pairs + band[i]
+                mass = mass + abs(weight[i]) * band[i]
+                pairs = pairs + band[i]
     step = mass / wanted if pairs > wanted else 0.0
     room = int(min(pairs, wanted)) + 16
-    first, second, share = np.empty(room, np.int64), np.empty(room, np.int64), np.empty(room)
-    taken, carried = 0, step / 2
+    first = np.empty(room, np.int64)
+    second = np.empty(room, np.int64)
+    share = np.empty(room)
+    taken = 0
+    carried = step / 2
     for code in range(0, len(offsets) - 1, stride):
         for i in range(offsets[code], offsets[code + 1]):
             c = abs(weight[i])
@@ -157,23 +187,29 @@ def sample_band(
                 continue
             sign = 1.0 if weight[i] > 0 else -1.0
             for j in range(offsets[code], offsets[code + 1]):
-                if abs(1.0 - sign * (score[i] - score[j])) > h / 2 or j == i or taken == room:
+                shortfall = 1.0 - sign * (score[i] - score[j])
+                if abs(shortfall) > h / 2 or j == i or taken == room:
                     continue
                 if c < step:
                     carried += c
                     if carried < step:
                         continue
                     carried -= step
-                first[taken], second[taken], share[taken] = i, j, max(c, step)
+                first[taken] = i
+                second[taken] = j
+                share[taken] = max(c, step)
                 taken += 1
     return first[:taken], second[:taken], share[:taken] / h
 
 
 @kernel(fastmath=FAST)
 def pair_differences(X: Array, first: Array, second: Array, share: Array) -> Array:
+    """(pairs, features): the difference between each pair's rows, times the root of its share."""
     differences = np.empty((len(first), X.shape[1]))
     for pair in range(len(first)):
-        a, b, scale = X[first[pair]], X[second[pair]], np.sqrt(share[pair])
+        a = X[first[pair]]
+        b = X[second[pair]]
+        scale = np.sqrt(share[pair])
         for k in range(X.shape[1]):
             differences[pair, k] = scale * (np.float64(a[k]) - np.float64(b[k]))
     return differences

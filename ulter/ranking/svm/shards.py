@@ -18,6 +18,8 @@ MOST_SHARDS = 16
 WIDEST_HESSIAN = 600
 
 # Calls function(shard, *arguments) on every shard, and returns the answers in order.
+Matrix: TypeAlias = Array | sp.csr_array | sp.csr_matrix
+# Calls a method of `Shard` on every shard, with the same arguments, and gives each one's answer.
 Ask: TypeAlias = Callable[..., list[Any]]
 Placement: TypeAlias = Callable[[Sequence["Shard"]], AbstractContextManager[Ask]]
 
@@ -25,21 +27,28 @@ Placement: TypeAlias = Callable[[Sequence["Shard"]], AbstractContextManager[Ask]
 class Shard:
     """`rows` picks each list's rows out of X, which is never copied and may be memory-mapped."""
 
-    def __init__(self, X: Any, rows: Array, offsets: Array, weight: Array) -> None:
+    def __init__(self, X: Matrix, rows: Array, offsets: Array, weight: Array) -> None:
         if sp.issparse(X):
-            X, rows = X[rows], np.arange(len(rows))
-        self.X, self.rows, self.offsets, self.weight = X, rows, offsets, weight
-        self._latest: tuple[Any, Array, Array] | None = None
+            X = X[rows]
+            rows = np.arange(len(rows))
+        self.X = X
+        self.rows = rows
+        self.offsets = offsets
+        self.weight = weight
+        self._latest: tuple[tuple[bytes, float, int], Array, Array] | None = None
 
     def portable(self) -> "Shard":
         """A shard that holds only its own rows, to send to a worker."""
-        return Shard(self.X[self.rows], np.arange(len(self.rows)), self.offsets, self.weight)
+        own_rows = self.X[self.rows]
+        return Shard(own_rows, np.arange(len(self.rows)), self.offsets, self.weight)
 
     def evaluate(self, w: Array, h: float, stride: int) -> tuple[float, float, Array]:
         """The loss, the sum of dual variables and the loss's gradient, over every `stride`th list."""
-        score, band = np.empty(len(self.rows)), np.empty(len(self.rows), np.float32)
+        score = np.empty(len(self.rows))
+        band = np.empty(len(self.rows), np.float32)
         if sp.issparse(self.X):
-            score, slope = self.X @ w, np.zeros(len(self.rows))
+            score = self.X @ w
+            slope = np.zeros(len(self.rows))
             loss, dual = hinge.sweep_lists(self.offsets, stride, score, self.weight, h, slope, band)
             gradient = self.X.T @ slope
         else:
@@ -49,7 +58,7 @@ class Shard:
         self._latest = (w.tobytes(), h, stride), score, band
         return loss, dual, gradient
 
-    def curvature(self, w: Array, h: float, stride: int, wanted: int) -> Any:
+    def curvature(self, w: Array, h: float, stride: int, wanted: int) -> Matrix:
         """The loss's Hessian from about `wanted` pairs; for wide X, a root R of it (R'R)."""
         if self._latest is None or self._latest[0] != (w.tobytes(), h, stride):
             self.evaluate(w, h, stride)  # a line search went back, or a lost worker was replaced
@@ -58,9 +67,12 @@ class Shard:
         first, second, share = hinge.sample_band(
             self.offsets, stride, score, self.weight, band, h, wanted
         )
-        first, second, width = self.rows[first], self.rows[second], self.X.shape[1]
+        first = self.rows[first]
+        second = self.rows[second]
+        width = self.X.shape[1]
         if sp.issparse(self.X):
-            root = sp.diags(np.sqrt(share)) @ (self.X[first].astype(float) - self.X[second])
+            differences = self.X[first].astype(float) - self.X[second]
+            root = sp.diags(np.sqrt(share)) @ differences
             return root if width > WIDEST_HESSIAN else (root.T @ root).toarray()
         if width > WIDEST_HESSIAN:
             return hinge.pair_differences(self.X, first, second, share)
@@ -71,22 +83,23 @@ class Shard:
         return hessian
 
 
-def make_shards(X: Any, rows: Array, offsets: Array, weight: Array) -> list[Shard]:
+def make_shards(X: Matrix, rows: Array, offsets: Array, weight: Array) -> list[Shard]:
     """Cut the lists into shards by size alone, so that the thread count never changes a result."""
     lengths = np.diff(offsets)
-    needed = np.logical_or.reduceat(weight != 0, offsets[:-1]) & (lengths > 1)
-    starts, lengths = offsets[:-1][needed], lengths[needed]
+    has_weight = np.logical_or.reduceat(weight != 0, offsets[:-1])
+    needed = has_weight & (lengths > 1)
+    starts = offsets[:-1][needed]
+    lengths = lengths[needed]
     size = int(lengths.sum())
-    cells = X.nnz if sp.issparse(X) else size * X.shape[1]
-    count = min(2 ** int(np.log2(max(cells / SHARD_CELLS, 1))), MOST_SHARDS)
+    cells = size * X.shape[1] if isinstance(X, np.ndarray) else X.nnz
+    doublings = int(np.log2(max(cells / SHARD_CELLS, 1)))
+    count = min(2**doublings, MOST_SHARDS)
     shards = []
     for run in runs_of(lengths, size // count + 1):
-        first, last = starts[run.start], starts[run.stop - 1] + lengths[run.stop - 1]
-        mine: Any = (
-            slice(first, last)
-            if last - first == lengths[run].sum()
-            else ranges(starts[run], lengths[run])
-        )
+        first = starts[run.start]
+        last = starts[run.stop - 1] + lengths[run.stop - 1]
+        is_contiguous = last - first == lengths[run].sum()
+        mine = slice(first, last) if is_contiguous else ranges(starts[run], lengths[run])
         shards.append(Shard(X, rows[mine], offsets_of(lengths[run]), weight[mine]))
     return shards
 
@@ -94,16 +107,20 @@ def make_shards(X: Any, rows: Array, offsets: Array, weight: Array) -> list[Shar
 _POOLS = ThreadpoolController()
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+def one_blas_thread() -> AbstractContextManager[object]:
     """Our matrices are small and our shards are the parallelism; BLAS threads would only compete."""
     return _POOLS.limit(limits=1, user_api="blas")
 
 
 @contextmanager
 def on_threads(shards: Sequence[Shard], threads: int | None = None) -> Iterator[Ask]:
+    """The default `Placement`: the shards stay in this process, and answer on a pool of threads."""
     threads = min(threads or numba.config.NUMBA_NUM_THREADS, len(shards))
     with one_blas_thread(), ThreadPoolExecutor(max(threads, 1)) as pool:
-        run: Any = pool.map if threads > 1 else map
-        yield lambda function, *arguments: list(
-            run(lambda shard: function(shard, *arguments), shards)
-        )
+
+        def ask(method: Callable[..., object], *arguments: object) -> list[object]:
+            if threads <= 1:
+                return [method(shard, *arguments) for shard in shards]
+            return list(pool.map(lambda shard: method(shard, *arguments), shards))
+
+        yield ask

@@ -27,6 +27,8 @@ REHEARSAL_STRIDE = 13
 
 @dataclass(frozen=True)
 class Solution:
+    """The best weights found, and how far from the optimum they can be at most."""
+
     coef: Array
     objective: float
     gap: float  # relative to the objective
@@ -34,6 +36,8 @@ class Solution:
 
 
 class Point(NamedTuple):
+    """The objective at the weights `w`, with the hinge smoothed over a band of width `h`."""
+
     w: Array
     h: float
     primal: float
@@ -47,8 +51,12 @@ class Point(NamedTuple):
 
 
 class _Newton:
+    """One run of Newton's method, over every `stride`th list. It keeps the best point and the best dual bound."""
+
     def __init__(self, ask: Ask, shards: int, width: int, stride: int) -> None:
-        self.ask, self.shards, self.stride = ask, shards, stride
+        self.ask = ask
+        self.shards = shards
+        self.stride = stride
         self.pairs = PAIRS_PER_FEATURE * min(width, WIDEST_HESSIAN)
         self.passes = 0
         self.best: Point | None = None
@@ -58,18 +66,22 @@ class _Newton:
     @property
     def gap(self) -> float:
         assert self.best is not None
-        return max(1 - self.bound / self.best.primal, 0.0) if self.best.primal > 0 else 0.0
+        if self.best.primal <= 0:
+            return 0.0
+        return max(1 - self.bound / self.best.primal, 0.0)
 
     def evaluate(self, w: Array, h: float) -> Point:
         answers = self.ask(Shard.evaluate, w, h, self.stride)
-        loss, dual, gradient = (
-            self.stride * np.sum(part, axis=0) for part in zip(*answers, strict=True)
-        )
+        losses, duals, gradients = zip(*answers, strict=True)
+        loss = self.stride * np.sum(losses)
+        dual = self.stride * np.sum(duals)
+        gradient = self.stride * np.sum(gradients, axis=0)
         if not np.isfinite(gradient).all():
             raise DataError(
                 "X holds NaN or infinity. Fill those in, or use ulter.train, which does."
             )
-        point = Point(w, h, w @ w / 2 + loss, dual - gradient @ gradient / 2, w + gradient)
+        primal = w @ w / 2 + loss
+        point = Point(w, h, primal, dual - gradient @ gradient / 2, w + gradient)
         self.passes += 1
         self.bound = max(self.bound, point.dual)
         if self.best is None or point.primal < self.best.primal:
@@ -77,9 +89,9 @@ class _Newton:
         return point
 
     def direction(self, point: Point) -> Array:
-        parts = self.ask(
-            Shard.curvature, point.w, point.h, self.stride, self.pairs // self.shards + 1
-        )
+        """The Newton step from this point."""
+        pairs_each = self.pairs // self.shards + 1
+        parts = self.ask(Shard.curvature, point.w, point.h, self.stride, pairs_each)
         width = len(point.w)
         if width > WIDEST_HESSIAN:
             return self._hessian_free(parts, point.gradient)
@@ -94,14 +106,17 @@ class _Newton:
         return -unit * scipy.linalg.cho_solve(factor, unit * point.gradient, check_finite=False)
 
     def _hessian_free(self, roots: list[Array], gradient: Array) -> Array:
-        squares = (root.multiply(root) if hasattr(root, "multiply") else root**2 for root in roots)
-        unit = (
-            1 + self.stride * sum(np.asarray(square.sum(axis=0)).ravel() for square in squares)
-        ) ** -0.5
+        """The Newton step by conjugate gradients, for an X so wide that only roots of its Hessian are kept."""
+        diagonal = np.zeros(len(gradient))
+        for root in roots:
+            squares = root.multiply(root) if hasattr(root, "multiply") else root**2
+            diagonal += np.asarray(squares.sum(axis=0)).ravel()
+        unit = (1 + self.stride * diagonal) ** -0.5
 
         def product(v: Array) -> Array:
             v = unit * v
-            return unit * (v + self.stride * sum(root.T @ (root @ v) for root in roots))
+            curved = sum(root.T @ (root @ v) for root in roots)
+            return unit * (v + self.stride * curved)
 
         hessian = LinearOperator((len(gradient),) * 2, product, dtype=float)
         return -unit * cg(hessian, unit * gradient, rtol=1e-2, maxiter=250)[0]
@@ -109,7 +124,10 @@ class _Newton:
     def search(self, start: Point, step: Array, tol: float) -> tuple[Point, float]:
         """Find where the smoothed objective has nearly stopped falling along `step`."""
         slope_at_start = float(start.gradient @ step)
-        low, low_slope, high, high_slope = 0.0, slope_at_start, 1.0, 0.0
+        low = 0.0
+        low_slope = slope_at_start
+        high = 1.0
+        high_slope = 0.0
         length = 1.0
         for attempt in range(40):
             point = self.evaluate(start.w + length * step, start.h)
@@ -118,9 +136,11 @@ class _Newton:
             if flat or (attempt == 0 and slope < 0) or self.gap <= tol:
                 break
             if slope < 0:
-                low, low_slope = length, slope
+                low = length
+                low_slope = slope
             else:
-                high, high_slope = length, slope
+                high = length
+                high_slope = slope
             length = low + (high - low) * low_slope / (low_slope - high_slope)
             # The slope is piecewise linear and can jump by orders of magnitude, which stalls a secant.
             if low == 0:
@@ -130,15 +150,19 @@ class _Newton:
         return point, length
 
     def run(self, w: Array, h: float, tol: float, max_iter: int) -> Point:
-        point, steps_in_band = self.evaluate(w, h), 0
+        """Step, and narrow the band, until the gap is within `tol`. Returns the last point."""
+        point = self.evaluate(w, h)
+        steps_in_band = 0
         for _ in range(max_iter):
             if self.gap <= tol:
                 break
             step = self.direction(point)
-            gain, allowed = -point.gradient @ step / 2, 0.6 * tol * point.primal
+            gain = -point.gradient @ step / 2
+            allowed = 0.6 * tol * point.primal
             if point.smoothing_gap > allowed and gain < 3 * point.smoothing_gap:
                 # The smoothing gap goes with the square of the band's width.
-                h = point.h * float(np.clip(np.sqrt(0.7 * allowed / point.smoothing_gap), 0.3, 0.8))
+                narrowing = np.sqrt(0.7 * allowed / point.smoothing_gap)
+                h = point.h * float(np.clip(narrowing, 0.3, 0.8))
                 moved = self.evaluate(point.w + step, h)
                 point = moved if moved.primal < point.primal else self.evaluate(point.w, h)
                 steps_in_band = 0
@@ -162,15 +186,16 @@ def solve(
     """Warns with scikit-learn's ConvergenceWarning if the gap is still above `tol` at the end."""
     if not shards:
         return Solution(np.zeros(width), 0.0, 0.0, 0)
-    w, h = (np.zeros(width), COLD_BAND) if start is None else (start.astype(float), WARM_BAND)
+    w = np.zeros(width) if start is None else start.astype(float)
+    h = COLD_BAND if start is None else WARM_BAND
     with placement(shards) as ask:
         lists = sum(len(shard.offsets) for shard in shards)
         if start is None and lists > REHEARSAL_STRIDE * max(10 * width, 500):
             # Most of the way to the answer shows in a sample of the lists.
-            rehearsal = _Newton(ask, len(shards), width, REHEARSAL_STRIDE).run(
-                w, h, max(3 * tol, 3e-3), 8
-            )
-            w, h = rehearsal.w, rehearsal.h
+            on_sample = _Newton(ask, len(shards), width, REHEARSAL_STRIDE)
+            rehearsal = on_sample.run(w, h, tol=max(3 * tol, 3e-3), max_iter=8)
+            w = rehearsal.w
+            h = rehearsal.h
         newton = _Newton(ask, len(shards), width, 1)
         newton.run(w, h, tol, max_iter)
     assert newton.best is not None
