@@ -138,8 +138,8 @@ def _habits(log: ClickLog, name: str, method: str, stopping: Finding | None) -> 
         raise SettingsError(
             f'click_model = "{name}" needs randomised traffic or two rankers, not method = "{method}".'
         )
-    flat_curve = Bias.assume(eta=0)
-    fields = vars(flat_curve) | kind.measure(log)
+    fields = dict(vars(Bias.assume(eta=0)))
+    fields.update(kind.measure(log))
     return kind(**fields), compares
 
 

@@ -25,15 +25,19 @@ def attempt_number(recent: ClickLog, earlier_windows: Sequence[str]) -> int:
 
 
 def _shared(recent: ClickLog, window: str) -> float:
+    """How many of these impressions were in an earlier window, as `window_of` recorded it."""
     clock, *extent, size = window.split()
     if clock == "time" and "time" in recent:
         first, last = map(float, extent)
-        return min(int(((recent["time"] >= first) & (recent["time"] <= last)).sum()), int(size))
+        is_inside = (recent["time"] >= first) & (recent["time"] <= last)
+        return min(int(is_inside.sum()), int(size))
     if clock == "sketch":
-        sketch = np.array([int(mark, 16) for mark in extent[0].split(",")], np.uint64)
+        marks = [int(mark, 16) for mark in extent[0].split(",")]
+        sketch = np.array(marks, np.uint64)
         return float(np.isin(sketch, _marks(recent)).mean()) * int(size)
     return 0
 
 
 def _marks(log: ClickLog) -> Array:
+    """A short hash of each impression."""
     return combine(log["key"], Salt.WINDOW_SKETCH) >> np.uint64(16)

@@ -17,13 +17,15 @@ NOTABLE_CHANGE = 0.2  # of a rate, or in the population stability index of a fea
 
 
 class FeatureProfile(TypedDict):
+    """One feature's distribution, as a histogram."""
+
     edges: list[float]
     shares: list[float]  # of each bin, and last of the missing values
     median: float | None
 
 
 class Profile(TypedDict):
-    """It is stored as JSON with each version."""
+    """A log's rates and its features' distributions. It is stored as JSON with each version."""
 
     rates: dict[str, float]
     features: dict[str, FeatureProfile]
@@ -31,6 +33,8 @@ class Profile(TypedDict):
 
 @dataclass(frozen=True)
 class Drift:
+    """How one rate or feature has changed since the champion was trained."""
+
     name: str
     before: float | None
     now: float | None
@@ -46,21 +50,23 @@ def _shown_features(log: ClickLog) -> tuple[Array, Array]:
     """A sample of (features, rows), and each row's weight."""
     log = log.sample(SAMPLE_CELLS // max(len(log.feature_names), FEWEST_COLUMNS))
     rows = log.rows()
-    return log.features_of(rows.candidate).T, log.weights[rows.impression].astype(float)
+    weight = log.weights[rows.impression].astype(float)
+    return log.features_of(rows.candidate).T, weight
 
 
 def _shares(values: Array, weight: Array, edges: list[float]) -> Array:
     """The share of values in each bin, and last the missing ones."""
-    bins = np.where(np.isnan(values), len(edges) + 1, np.searchsorted(edges, values))
+    bins = np.searchsorted(edges, values)
+    bins[np.isnan(values)] = len(edges) + 1
     return np.bincount(bins, weight, len(edges) + 2) / weight.sum()
 
 
 def _rates(log: ClickLog) -> dict[str, float]:
-    rates = {
-        "Clicks an impression": float(np.average(log["clicks"], weights=log.weights.astype(float)))
-    }
+    clicks = np.average(log["clicks"], weights=log.weights.astype(float))
+    rates = {"Clicks an impression": float(clicks)}
     if "time" in log and np.ptp(log["time"]):
-        rates["Impressions a day"] = float(log.weights.sum(dtype=float) * DAY / np.ptp(log["time"]))
+        impressions = log.weights.sum(dtype=float)
+        rates["Impressions a day"] = float(impressions * DAY / np.ptp(log["time"]))
     return rates
 
 
@@ -70,11 +76,10 @@ def profile(log: ClickLog) -> Profile:
     shown, weight = _shown_features(log)
     for name, values in zip(log.feature_names, shown, strict=True):
         known = values[~np.isnan(values)]
-        edges = (
-            np.unique(np.quantile(known, np.arange(1, BINS) / BINS, method="lower")).tolist()
-            if len(known)
-            else []
-        )
+        edges = []
+        if len(known):
+            quantiles = np.quantile(known, np.arange(1, BINS) / BINS, method="lower")
+            edges = np.unique(quantiles).tolist()
         features[name] = {
             "edges": edges,
             "shares": _shares(values, weight, edges).tolist(),
@@ -84,32 +89,28 @@ def profile(log: ClickLog) -> Profile:
 
 
 def _median(log: ClickLog, name: str, values: Array) -> float | None:
-    return (
-        None
-        if name in log.candidates.levels or np.isnan(values).all()
-        else float(np.nanmedian(values))
-    )
+    if name in log.candidates.levels or np.isnan(values).all():
+        return None
+    return float(np.nanmedian(values))
 
 
 def drift(log: ClickLog, before: Profile) -> list[Drift]:
     """The rates first, then the features from the most changed."""
-    rates = [
-        Drift(name, then, now, now / then - 1, is_rate=True)
-        for name, now in _rates(log).items()
-        if (then := before["rates"].get(name))
-    ]
+    rates = []
+    for name, rate in _rates(log).items():
+        rate_before = before["rates"].get(name)
+        if rate_before:
+            rates.append(Drift(name, rate_before, rate, rate / rate_before - 1, is_rate=True))
     features = []
     shown, weight = _shown_features(log)
     for name, values in zip(log.feature_names, shown, strict=True):
-        if stored := before["features"].get(name):
+        stored = before["features"].get(name)
+        if stored:
             then = np.array(stored["shares"]) + EMPTY_BIN
             now = _shares(values, weight, stored["edges"]) + EMPTY_BIN
+            stability_index = float((now - then) @ np.log(now / then))
+            median = _median(log, name, values)
             features.append(
-                Drift(
-                    f"Feature {name} (median)",
-                    stored["median"],
-                    _median(log, name, values),
-                    float((now - then) @ np.log(now / then)),
-                )
+                Drift(f"Feature {name} (median)", stored["median"], median, stability_index)
             )
     return rates + sorted(features, key=lambda change: -change.size)

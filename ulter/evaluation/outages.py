@@ -17,7 +17,7 @@ USUAL_DAYS = 28
 
 
 class Outage(NamedTuple):
-    """The rates are shares of pages with a click. `device` is None if the whole site is affected."""
+    """A collapse in the share of pages with a click. `device` is None if the whole site is affected."""
 
     device: str | None
     since: datetime
@@ -58,7 +58,8 @@ def find_outages(log: ClickLog) -> list[Outage]:
     if whole_site is None:
         return list(broken.values())
     # A quiet device may be broken too, with too few pages to show it alone.
-    elsewhere = ~np.isin(codes, list(broken)) & (log.times >= whole_site.since.timestamp() * 1e6)
+    is_since = log.times >= whole_site.since.timestamp() * 1e6
+    elsewhere = is_since & ~np.isin(codes, list(broken))
     clicked_elsewhere = log.weights[elsewhere & (log["clicks"] > 0)].sum()
     others_work = (
         clicked_elsewhere > COLLAPSED * whole_site.usual_rate * log.weights[elsewhere].sum()
@@ -73,14 +74,15 @@ def _outage(log: ClickLog, device: str | None) -> Outage | None:
     age = (times.max() - times) // DAY
     # 0 is the latest, and days with no traffic are skipped.
     day = np.searchsorted(np.unique(age), age)
-    by_day = [
-        np.bincount(day, values) for values in (weights, weights**2, weights * (log["clicks"] > 0))
-    ]
-    running = np.pad(np.cumsum(by_day, axis=1), ((0, 0), (1, 0)))
+    clicked_weights = np.where(log["clicks"] > 0, weights, 0)
+    by_day = [np.bincount(day, values) for values in (weights, weights**2, clicked_weights)]
+    # Column n has the sums over the latest n days.
+    running = np.insert(np.cumsum(by_day, axis=1), 0, 0, axis=1)
     days = day.max() + 1
     lengths = np.arange(1, days)
     latest = _traffic(running[:, lengths])
-    usual = _traffic(running[:, np.minimum(lengths + USUAL_DAYS, days)] - running[:, lengths])
+    with_usual_days = np.minimum(lengths + USUAL_DAYS, days)
+    usual = _traffic(running[:, with_usual_days] - running[:, lengths])
 
     collapsed = (latest.rate < COLLAPSED * usual.rate) & (_chance_of_so_few(latest, usual) < CHANCE)
     if not collapsed.any():
@@ -110,6 +112,6 @@ def _chance_of_so_few(latest: _Traffic, usual: _Traffic) -> Array:
 def _contrast(latest: _Traffic, usual: _Traffic) -> Array:
     """The log-likelihood ratio of a rate for each period against one rate for both."""
     pooled = (latest.clicked + usual.clicked) / (latest.pages + usual.pages)
-    return special.kl_div(latest.clicked, pooled * latest.pages) + special.kl_div(
-        usual.clicked, pooled * usual.pages
-    )
+    in_latest = special.kl_div(latest.clicked, pooled * latest.pages)
+    in_usual = special.kl_div(usual.clicked, pooled * usual.pages)
+    return in_latest + in_usual

@@ -142,5 +142,6 @@ def _traffic_to_settle(lifts: Lifts, margin: float, tail: float) -> float | None
     """The growth in traffic, randomised included, that gives four chances in five of a clear answer."""
     lift = lifts.weighed.lift
     distance = abs(lift.value - margin)
-    doubt = np.hypot(lift.error, lift.shifts.std()) * (stats.norm.isf(tail) + stats.norm.ppf(POWER))
+    errors_needed = stats.norm.isf(tail) + stats.norm.ppf(POWER)
+    doubt = np.hypot(lift.error, lift.shifts.std()) * errors_needed
     return float(max(doubt / distance, LEAST_GROWTH) ** 2) if distance * HOPELESS > doubt else None

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,9 @@ USE_QUANTILE = 'Train with preparation = "quantile" under [train], which exports
 
 @dataclass(frozen=True)
 class Export:
-    files: dict[str, Any]  # the bytes or the JSON content of each, by its name
+    """A model as one engine takes it."""
+
+    files: dict[str, object]  # the bytes or the JSON content of each, by its name
     features: list[str]  # as the engine knows them
     shift: float  # the engine's score less ours
 
@@ -56,6 +57,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Weight:
+    """One input's part in a linear model."""
+
     input: Input
     slope: float
     default: float  # the value that scores as a missing one does
@@ -71,22 +74,26 @@ def engine_inputs(ranker: Ranker, fields: Mapping[str, str]) -> list[Input]:
             )
         if field == FIRST_STAGE_SCORE and name not in numeric:
             raise SettingsError(f"{name} holds categories, so it cannot be the first-stage score.")
-    return [
-        Input(
-            item["feature"] + (f"={item['level']}" if "level" in item else ""),
-            fields.get(item["feature"], item["feature"]),
-            item.get("level"),
-            _spellings(item, ranker.inputs) if "level" in item else (),
-        )
-        for item in ranker.inputs
-    ]
+    inputs = []
+    for item in ranker.inputs:
+        feature = item["feature"]
+        field = fields.get(feature, feature)
+        if "level" in item:
+            level = item["level"]
+            inputs.append(
+                Input(f"{feature}={level}", field, level, _spellings(item, ranker.inputs))
+            )
+        else:
+            inputs.append(Input(feature, field, level=None, spellings=()))
+    return inputs
 
 
 def _spellings(item: scoring.Input, inputs: list[scoring.Input]) -> tuple[str, ...]:
     """The forms that a log's reader takes for this level, less any that the model knows as another level."""
     level = item["level"]
     forms = [unicodedata.normalize(form, level) for form in ("NFC", "NFD")]
-    forms += [level.title(), level.upper()] if level in ("true", "false") else []
+    if level in ("true", "false"):
+        forms += [level.title(), level.upper()]
     taken = {other.get("level") for other in inputs if other["feature"] == item["feature"]}
     return (level, *(form for form in dict.fromkeys(forms) if form not in taken))
 
@@ -111,27 +118,24 @@ def as_trees(ranker: Ranker, inputs: list[Input]) -> tuple[list[Split], float]:
         values = term.get("values", [0.0])
         edges = term.get("edges", [])
         # To an engine, a level that does not match may be missing rather than 0.
-        missing = (
-            term["missing"] if item.level is None else float(term_values(term, np.zeros(1))[0])
-        )
+        missing = term["missing"]
+        if item.level is not None:
+            missing = float(term_values(term, np.zeros(1))[0])
         lowest = min(*values, missing)
         shift -= lowest
         raised = [value - lowest for value in values]
         if missing in values:
             tree = _steps(item, edges, raised, missing_step=values.index(missing))
         else:
-            tree = Split(
-                item,
-                np.inf,
-                False,
-                _steps(item, edges, raised, missing_step=len(edges)),
-                missing - lowest,
-            )
+            steps = _steps(item, edges, raised, missing_step=len(edges))
+            tree = Split(item, np.inf, missing_left=False, left=steps, right=missing - lowest)
         if isinstance(tree, Split) and max(*values, missing) > lowest:
             trees.append(tree)
     for stored in ranker.trees:
-        shift -= min(stored["leaves"])
-        if isinstance(tree := _nested(stored, 0, inputs, min(stored["leaves"])), Split):
+        lowest = min(stored["leaves"])
+        shift -= lowest
+        tree = _nested(stored, 0, inputs, lowest)
+        if isinstance(tree, Split):
             trees.append(tree)
     return trees or [Split(inputs[0], 1.0, True, 0.0, 0.0)], shift
 
@@ -144,23 +148,21 @@ def _steps(
         return values[0]
     middle = len(edges) // 2
     left = _steps(item, edges[:middle], values[: middle + 1], missing_step)
-    right = _steps(item, edges[middle + 1 :], values[middle + 1 :], missing_step - middle - 1)
+    above = middle + 1
+    right = _steps(item, edges[above:], values[above:], missing_step - above)
     return Split(item, edges[middle], missing_step <= middle, left, right)
 
 
 def _nested(tree: scoring.Tree, node: int, inputs: list[Input], lowest: float) -> Split | float:
+    """A stored tree from this node down, with `lowest` taken off every leaf."""
     if node < 0:
         return float(tree["leaves"][-node - 1] - lowest)
-    left, right = (_nested(tree, tree[side][node], inputs, lowest) for side in ("left", "right"))
+    left = _nested(tree, tree["left"][node], inputs, lowest)
+    right = _nested(tree, tree["right"][node], inputs, lowest)
     item = inputs[tree["input"][node]]
     threshold = tree["threshold"][node]
-    return Split(
-        item,
-        threshold,
-        tree["missing_left"][node] if item.level is None else threshold > 0,
-        left,
-        right,
-    )
+    missing_left = tree["missing_left"][node] if item.level is None else threshold > 0
+    return Split(item, threshold, missing_left, left, right)
 
 
 def linear_shift(ranker: Ranker) -> float:
@@ -169,7 +171,8 @@ def linear_shift(ranker: Ranker) -> float:
     for term in ranker.terms:
         if "slope" in term:
             low, high = term["range"]
-            reach = np.array([low, high]) + RANGE_MARGIN * (high - low) * np.array([-1, 1])
+            margin = RANGE_MARGIN * (high - low)
+            reach = np.array([low - margin, high + margin])
             shift -= min(*term_values(term, reach), term["missing"])
         else:
             shift -= min(*term["values"], term["missing"])
@@ -197,4 +200,5 @@ def as_weights(
         is_defaulted = term["slope"] and item.level is None
         default = term["centre"] + term["missing"] / term["slope"] if is_defaulted else 0.0
         weights.append(Weight(item, term["slope"], default))
-    return weights, shift - sum(term["slope"] * term["centre"] for term in ranker.terms), shift
+    centres = sum(term["slope"] * term["centre"] for term in ranker.terms)
+    return weights, shift - centres, shift

@@ -24,53 +24,55 @@ def grades(table: pd.DataFrame) -> Array:
     """0 to 3, in proportion to relevance once that is shrunk toward the mean by its weight."""
     mean = np.average(table["relevance"], weights=table["weight"])
     shrunk = mean + table["weight"] * (table["relevance"] - mean)
-    return np.clip(
-        np.round(TOP_GRADE * shrunk / shrunk.quantile(TOP_SHARE)), 0, TOP_GRADE
-    ).to_numpy(int)
+    scaled = TOP_GRADE * shrunk / shrunk.quantile(TOP_SHARE)
+    return scaled.round().clip(0, TOP_GRADE).to_numpy(int)
 
 
 def _parquet(table: pd.DataFrame) -> Files:
-    table.to_parquet(buffer := io.BytesIO(), index=False)
+    buffer = io.BytesIO()
+    table.to_parquet(buffer, index=False)
     return {".parquet": buffer.getvalue()}
 
 
 def _numbered(table: pd.DataFrame) -> tuple[Array, Files]:
     """These formats part their fields by spaces, so queries go by number, and a second file names them."""
     number, queries = pd.factorize(table["query_id"])
-    return number + 1, {
-        QUERY_NAMES: as_csv(pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries}))
-    }
+    names = pd.DataFrame({"qid": range(1, len(queries) + 1), "query_id": queries})
+    return number + 1, {QUERY_NAMES: as_csv(names)}
 
 
 def _one_word(doc: str) -> str:
+    """The id with its spaces percent-encoded, so that it stays one field."""
     return "".join(quote(letter) if letter.isspace() or letter == "%" else letter for letter in doc)
 
 
 def _letor(table: pd.DataFrame) -> Files:
     """RankLib has no missing values and no categories: a gap gets the median, and a category is left out."""
-    features = table.drop(columns=OWN_COLUMNS).select_dtypes("number").dropna(axis=1, how="all")
+    numeric = table.drop(columns=OWN_COLUMNS).select_dtypes("number")
+    features = numeric.dropna(axis=1, how="all")
     if not features.shape[1]:
         raise DataError("A LETOR file needs numeric features, and the log has none.")
-    (number, files), rows = (
-        _numbered(table),
-        features.fillna(features.median()).to_numpy(np.float32),
-    )
-    values = (" ".join(f"{index}:{value!s}" for index, value in enumerate(row, 1)) for row in rows)
-    parts = zip(table["grade"], number, values, map(_one_word, table["doc_id"]), strict=True)
-    lines = (f"{grade} qid:{qid} {text} # docid = {doc}\n" for grade, qid, text, doc in parts)
+    number, files = _numbered(table)
+    rows = features.fillna(features.median()).to_numpy(np.float32)
+    lines = []
+    for grade, qid, row, doc in zip(table["grade"], number, rows, table["doc_id"], strict=True):
+        values = " ".join(f"{index}:{value!s}" for index, value in enumerate(row, 1))
+        lines.append(f"{grade} qid:{qid} {values} # docid = {_one_word(doc)}\n")
     names = pd.DataFrame({"index": range(1, features.shape[1] + 1), "feature": features.columns})
     return {".txt": "".join(lines), **files, FEATURE_NAMES: as_csv(names)}
 
 
 def _trec(table: pd.DataFrame) -> Files:
     number, files = _numbered(table)
-    parts = zip(number, map(_one_word, table["doc_id"]), table["grade"], strict=True)
-    return {".qrels": "".join(f"{qid} 0 {doc} {grade}\n" for qid, doc, grade in parts), **files}
+    rows = zip(number, table["doc_id"], table["grade"], strict=True)
+    lines = [f"{qid} 0 {_one_word(doc)} {grade}\n" for qid, doc, grade in rows]
+    return {".qrels": "".join(lines), **files}
 
 
 def _quepid(table: pd.DataFrame) -> Files:
     """Quepid guards a formula with a leading space, and takes that off again when it imports."""
-    ratings = table[["query_id", "doc_id", "grade"]].set_axis(["query", "docid", "rating"], axis=1)
+    ratings = table[["query_id", "doc_id", "grade"]]
+    ratings = ratings.set_axis(["query", "docid", "rating"], axis=1)
     return {".csv": as_csv(ratings, guard=" ")}
 
 
@@ -117,8 +119,12 @@ def label_files(
     """The files, the main one first, and how many pairs they hold. `table` is from `labels`."""
     if kind not in TO_TRAIN_ON | GRADED:
         raise SettingsError(f"--to takes {', '.join(TO_TRAIN_ON | GRADED)}.")
-    least = (LEAST_WEIGHT if kind in GRADED else 0.0) if least_weight is None else least_weight
-    kept = table[(table["weight"] >= least) & ((table["query_id"] != "") | (kind in TO_TRAIN_ON))]
+    least = least_weight
+    if least is None:
+        least = LEAST_WEIGHT if kind in GRADED else 0.0
+    kept = table[table["weight"] >= least]
+    if kind in GRADED:
+        kept = kept[kept["query_id"] != ""]
     if kept.empty:
         raise DataError(
             f"0 of the {len(table):,} pairs have a query_id and a weight of {least:g} or more. Lower --least-weight, "

@@ -16,7 +16,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -60,7 +59,9 @@ class Part:
 
     @property
     def name(self) -> str:
-        return self.input.name + ":negative" * (self.sign < 0) + ":high" * self.high
+        negative = ":negative" if self.sign < 0 else ""
+        high = ":high" if self.high else ""
+        return self.input.name + negative + high
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,17 @@ class Cut:
     def of(cls, split: Split) -> "Cut":
         if split.threshold > 0:
             threshold = min(split.threshold, FLOAT32_MAX)
-            return cls(Part(split.input, 1), threshold, split.missing_left, split.left, split.right)
+            part = Part(split.input, sign=1)
+            return cls(part, threshold, split.missing_left, split.left, split.right)
         # x < t exactly when -x is not below the next float32 above -t.
-        threshold = float(np.nextafter(np.float32(-split.threshold), np.float32(FLOAT32_MAX)))
-        return cls(
-            Part(split.input, -1), threshold, not split.missing_left, split.right, split.left
-        )
+        mirrored = np.float32(-split.threshold)
+        threshold = float(np.nextafter(mirrored, np.float32(FLOAT32_MAX)))
+        part = Part(split.input, sign=-1)
+        return cls(part, threshold, not split.missing_left, split.right, split.left)
 
 
 def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
-    definition: Any
+    definition: dict[str, float] | list[dict[str, object]]
     defaults: dict[Part, float] = {}
     if is_linear(ranker):
         weights, offset, shift = as_weights(ranker, inputs, "the LTR plugin")
@@ -95,10 +97,8 @@ def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) ->
         for weight in weights:
             for sign in (1, -1) if weight.input.level is None else (1,):
                 part = Part(weight.input, sign)
-                definition[part.name], defaults[part] = (
-                    sign * weight.slope,
-                    max(0.0, sign * weight.default),
-                )
+                definition[part.name] = sign * weight.slope
+                defaults[part] = max(0.0, sign * weight.default)
         constants = [{"name": OFFSET_FEATURE, "template": {"match_all": {}}}]
     else:
         trees, shift = as_trees(ranker, inputs)
@@ -140,18 +140,19 @@ def _defaults(trees: list[Split]) -> dict[Part, float]:
     for part, cuts in cuts_of.items():
         at_least = max((cut.threshold for cut in cuts if not cut.missing_low), default=0.0)
         below = min((cut.threshold for cut in cuts if cut.missing_low), default=np.inf)
-        defaults |= (
-            {part: at_least}
-            if at_least < below
-            else {part: 0.0, replace(part, high=True): FLOAT32_MAX}
-        )
+        if at_least < below:
+            defaults[part] = at_least
+        else:
+            defaults[part] = 0.0
+            defaults[replace(part, high=True)] = FLOAT32_MAX
     return defaults
 
 
-def _feature(part: Part, default: float) -> dict[str, Any]:
-    params = reading(part.input) | (
-        {"sign": part.sign, "missing": default} if part.input.level is None else {}
-    )
+def _feature(part: Part, default: float) -> dict[str, object]:
+    """The plugin's definition of one feature."""
+    params = reading(part.input)
+    if part.input.level is None:
+        params |= {"sign": part.sign, "missing": default}
     script = {"lang": "painless", "source": SCRIPT, "params": params}
     # A template is Mustache, in which only {{ is special. In JSON that can only be inside a user's text.
     script_text = json.dumps(script).replace("{{", r"\u007b\u007b")
@@ -172,7 +173,8 @@ def _feature(part: Part, default: float) -> dict[str, Any]:
 
 def _node(
     node: Split | float, defaults: dict[Part, float], depth: int, ids: Iterator[int]
-) -> dict[str, Any]:
+) -> dict[str, object]:
+    """A tree from this node down, in the JSON of XGBoost's dump."""
     number = next(ids)
     if not isinstance(node, Split):
         return {"nodeid": number, "leaf": node}

@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ulter.export.forms import Export, Input, Split, as_trees
 from ulter.ranking.model.ranker import Ranker
@@ -23,21 +24,25 @@ ML_OPSET = 3
 
 
 class Graph:
-    def __init__(self) -> None:
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
+    """The nodes and constants of an ONNX graph as it is built. Each is known by the name that adding it returns."""
 
-    def constant(self, values: Any, kind: Any) -> str:
-        self.constants.append(
-            numpy_helper.from_array(np.array(values, kind), name := f"c{len(self.constants)}")
-        )
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def constant(self, values: ArrayLike, kind: DTypeLike) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.array(values, kind), name))
         return name
+
+    def integers(self, values: ArrayLike) -> str:
+        """A constant of indices or axes."""
+        return self.constant(values, np.int64)
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
         """Returns the name of the node's first output."""
-        names = [
-            f"n{len(self.nodes)}_{index}" for index in range(2 if operator == "StringSplit" else 1)
-        ]
+        outputs = 2 if operator == "StringSplit" else 1
+        names = [f"n{len(self.nodes)}_{index}" for index in range(outputs)]
         self.nodes.append(helper.make_node(operator, inputs, names, **attributes))
         return names[0]
 
@@ -69,9 +74,8 @@ def export_onnx(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
     ]
     whole = helper.make_graph(graph.nodes, name, given, [output], graph.constants)
     model = helper.make_model_gen_version(whole, opset_imports=opsets, producer_name="ulter")
-    helper.set_model_props(
-        model, {key: json.dumps(own) for key, own in (columns | {"rerank_depth": depth}).items()}
-    )
+    properties = columns | {"rerank_depth": depth}
+    helper.set_model_props(model, {key: json.dumps(own) for key, own in properties.items()})
     return Export(
         {"model.onnx": model.SerializeToString(), "inputs.json": columns},
         [*numeric, *categorical],
@@ -88,33 +92,25 @@ def _matrix(
     parts = []
     width = len(numeric)
     if numeric:
-        limits = (graph.constant(limit, np.float32) for limit in (-FLOAT32_MAX, FLOAT32_MAX))
-        parts.append(
-            graph.add(
-                "Where",
-                graph.add("IsNaN", "numbers"),
-                "numbers",
-                graph.add("Clip", "numbers", *limits),
-            )
-        )
+        lowest = graph.constant(-FLOAT32_MAX, np.float32)
+        highest = graph.constant(FLOAT32_MAX, np.float32)
+        is_missing = graph.add("IsNaN", "numbers")
+        finite = graph.add("Clip", "numbers", lowest, highest)
+        parts.append(graph.add("Where", is_missing, "numbers", finite))
     for index, feature in enumerate(ranker.categorical):
         levels = [own for own, item in pairs if item["feature"] == feature]
         # (rows, 1).
-        text = graph.add("Gather", "categories", graph.constant([index], np.int64), axis=1)
+        text = graph.add("Gather", "categories", graph.integers([index]), axis=1)
         is_list = any(
             item.get("view") == "member" for _, item in pairs if item["feature"] == feature
         )
         if is_list:
             values = graph.add("StringSplit", text, delimiter=SEPARATOR)  # (rows, 1, most values)
             # With no value in any row there would be nothing to reduce.
-            values = graph.add(
-                "Concat",
-                values,
-                graph.add("Unsqueeze", text, graph.constant([2], np.int64)),
-                axis=2,
-            )
+            whole_text = graph.add("Unsqueeze", text, graph.integers([2]))
+            values = graph.add("Concat", values, whole_text, axis=2)
         else:
-            values = graph.add("Unsqueeze", text, graph.constant([2], np.int64))
+            values = graph.add("Unsqueeze", text, graph.integers([2]))
         code_of = {spelling: code for code, own in enumerate(levels) for spelling in own.spellings}
         lookup = {
             "keys_strings": list(code_of),
@@ -122,10 +118,11 @@ def _matrix(
             "default_int64": -1,
         }
         codes = graph.add("LabelEncoder", values, domain="ai.onnx.ml", **lookup)
-        every_code = graph.constant(np.arange(len(levels))[:, None], np.int64)
+        every_code = graph.integers(np.arange(len(levels))[:, None])
         # (rows, levels, values).
-        equal = graph.add("Cast", graph.add("Equal", codes, every_code), to=TensorProto.FLOAT)
-        count = graph.add("ReduceSum", equal, graph.constant([2], np.int64), keepdims=0)
+        is_equal = graph.add("Equal", codes, every_code)
+        equal = graph.add("Cast", is_equal, to=TensorProto.FLOAT)
+        count = graph.add("ReduceSum", equal, graph.integers([2]), keepdims=0)
         parts.append(graph.add("Sign", count))
         column_of |= {own: width + code for code, own in enumerate(levels)}
         width += len(levels)
@@ -143,35 +140,35 @@ def _lines(
     ]
     if not lines:
         return graph.constant(0, np.float32)
-    chosen = graph.add(
-        "Gather", matrix, graph.constant([column for column, _ in lines], np.int64), axis=1
-    )
-    table = np.array([(term["slope"], term["centre"], term["missing"]) for _, term in lines])
-    slope, centre, missing = (graph.constant(column, np.float64) for column in table.T)
-    known = graph.add(
-        "Mul", graph.add("Sub", graph.add("Cast", chosen, to=TensorProto.DOUBLE), centre), slope
-    )
+    columns = graph.integers([column for column, _ in lines])
+    chosen = graph.add("Gather", matrix, columns, axis=1)
+    slope = graph.constant([term["slope"] for _, term in lines], np.float64)
+    centre = graph.constant([term["centre"] for _, term in lines], np.float64)
+    missing = graph.constant([term["missing"] for _, term in lines], np.float64)
+
+    x = graph.add("Cast", chosen, to=TensorProto.DOUBLE)
+    known = graph.add("Mul", graph.add("Sub", x, centre), slope)
     terms = graph.add("Where", graph.add("IsNaN", chosen), missing, known)
-    return graph.add(
-        "Cast", graph.add("ReduceSum", terms, graph.constant([1], np.int64)), to=TensorProto.FLOAT
-    )
+    total = graph.add("ReduceSum", terms, graph.integers([1]))
+    return graph.add("Cast", total, to=TensorProto.FLOAT)
 
 
 def _steps_and_trees(
     graph: Graph, ranker: Ranker, inputs: list[Input], matrix: str, column_of: dict[Input, int]
 ) -> str:
+    """The sum of the stepped terms and the trees, as one tree ensemble; (rows, 1)."""
     steps = [
         Term(edges=[], values=[0.0], missing=0.0) if "slope" in term else term
         for term in ranker.terms
     ]
     trees, shift = as_trees(replace(ranker, terms=steps), inputs)
-    fields: dict[str, list[Any]] = defaultdict(list)
+    fields: dict[str, list[float | str]] = defaultdict(list)
 
     def add(node: Split | float, tree: int, first: int) -> int:
         """Returns the node's number within its tree."""
         place = len(fields["nodes_nodeids"])
         is_split = isinstance(node, Split)
-        own: dict[str, Any] = {
+        own: dict[str, float | str] = {
             "treeids": tree,
             "nodeids": place - first,
             "modes": "BRANCH_LT" if is_split else "LEAF",

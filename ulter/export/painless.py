@@ -55,7 +55,8 @@ return score >= 1 ? score : 1 / (2 - score);
 
 
 def export_painless(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
-    shift = 1 + linear_shift(ranker) - sum(min(tree["leaves"]) for tree in ranker.trees)
+    lowest_leaves = sum(min(tree["leaves"]) for tree in ranker.trees)
+    shift = 1 + linear_shift(ranker) - lowest_leaves
     readings = [reading(item) for item in inputs]
     trees = [
         {part: values for part, values in tree.items() if part != "counts"} for tree in ranker.trees

@@ -1,13 +1,11 @@
 """What the Painless and LTR plugin exports share: the rescore clause, and how a script reads a category."""
 
-from typing import Any
-
 from ulter.export.forms import Input
 
 # Results beyond the window keep this much of their score, and so their order. Within it, it rounds away.
 QUERY_WEIGHT = 1e-20
 # No engine knows this query, so a search that still holds it fails, and does not score with a constant.
-YOUR_QUERY: dict[str, Any] = {"replace_this_with_your_first_stage_query": {}}
+YOUR_QUERY: dict[str, object] = {"replace_this_with_your_first_stage_query": {}}
 
 # A float field gives its value widened to a double, so 0.1 arrives as 0.10000000149.
 IS_LEVEL = """
@@ -26,17 +24,21 @@ boolean holdsLevel(def values, def input) {
 }"""
 
 
-def reading(item: Input) -> dict[str, Any]:
+def reading(item: Input) -> dict[str, object]:
     """An input as a script's parameters, so that no name or level is ever read as code."""
     if item.level is None:
         return {"field": item.field}
     # A keyword field keeps the JSON number 3.0 as it was written.
-    spellings = [*item.spellings] + [f"{item.level}.0"] * item.level.removeprefix("-").isdigit()
-    number = {} if item.number is None else {"number": item.number}
-    return {"field": item.field, "level": item.level, "spellings": spellings} | number
+    spellings = list(item.spellings)
+    if item.level.removeprefix("-").isdigit():
+        spellings.append(f"{item.level}.0")
+    params: dict[str, object] = {"field": item.field, "level": item.level, "spellings": spellings}
+    if item.number is not None:
+        params["number"] = item.number
+    return params
 
 
-def requests(query: dict[str, Any], depth: int) -> dict[str, Any]:
+def requests(query: dict[str, object], depth: int) -> dict[str, object]:
     """What to add to a search of one shard, and to the two searches that several shards need.
 
     Each shard rescores a window of its own, so there the window has to be chosen by an earlier search.

@@ -1,7 +1,6 @@
 """Solr LTR: a LinearModel or a MultipleAdditiveTreesModel."""
 
 import re
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,7 @@ SEPARATOR = "\x1f"  # between the values of a terms query; a comma may be part o
 
 def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
     """Each version has a feature store of its own, since Solr never replaces a feature."""
-    params: dict[str, Any]
+    params: dict[str, object]
     if is_linear(ranker):
         weights, offset, shift = as_weights(ranker, inputs, "Solr")
         features = [_feature(weight.input, _float(weight.default)) for weight in weights]
@@ -44,7 +43,7 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
             "isNullSameAsZero": False,
             "trees": [{"weight": "1", "root": _node(tree)} for tree in trees],
         }
-    names = [feature["name"] for feature in features]
+    names = [str(feature["name"]) for feature in features]
     require_distinct(names)
     identity = {"name": name, "store": name}
     rerank = {"rq": f"{{!ltr model={name} reRankDocs={depth}}}"}
@@ -71,8 +70,8 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
     return Export(files, names, shift)
 
 
-def _feature(item: Input, default: str) -> dict[str, Any]:
-    params: dict[str, Any]
+def _feature(item: Input, default: str) -> dict[str, object]:
+    params: dict[str, object]
     if item.level is not None:
         values = SEPARATOR.join(item.spellings)
         query = (
@@ -99,7 +98,7 @@ def _float(number: float) -> str:
     return "Infinity" if number == np.inf else str(np.float32(number))
 
 
-def _node(node: Split | float) -> dict[str, Any]:
+def _node(node: Split | float) -> dict[str, object]:
     if not isinstance(node, Split):
         return {"value": _float(node)}
     return {
@@ -123,7 +122,8 @@ def _threshold(split: Split) -> float:
     while theirs + SLACK >= ours:
         theirs = min(np.float32(theirs - step), np.nextafter(theirs, down))
     # LightGBM's own cut at 1e-35 only separates 0 from the rest.
-    if abs(ours) > 1e-30 and float(ours) - float(theirs + SLACK) > 1e-3 * abs(ours):
+    lost = float(ours) - float(theirs + SLACK)
+    if abs(ours) > 1e-30 and lost > 1e-3 * abs(ours):
         raise SettingsError(
             f"Solr adds 1e-6 to thresholds, and {split.input.name} has values too small for that. Rescale that feature."
         )

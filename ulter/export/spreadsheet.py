@@ -16,10 +16,10 @@ def as_csv(frame: pd.DataFrame, *, all_as_text: bool = False, guard: str = "'") 
     """
 
     def defused(text: pd.Series) -> pd.Series:
-        starts_formula = (
-            text.str.match(FORMULA_START, na=False) & pd.to_numeric(text, errors="coerce").isna()
-        )
-        return text.mask(starts_formula & ~text.str.fullmatch(INERT, na=False), guard + text)
+        starts_formula = text.str.match(FORMULA_START, na=False)
+        is_number = pd.to_numeric(text, errors="coerce").notna()
+        is_inert = text.str.fullmatch(INERT, na=False)
+        return text.mask(starts_formula & ~is_number & ~is_inert, guard + text)
 
     frame = frame.copy()
     for name in frame.select_dtypes(["object", "string", "category"]):

@@ -16,21 +16,27 @@ TAIL = 0.025
 
 def expected(window: Window, bias: Bias, challenger: Array, rival: Array) -> Weighed:
     """The window's label for one impression, where each rank is worth as much as people look at it."""
-    alpha, beta = (table[0] * is_shown(window) for table in bias.at(window.slots))
+    curves = bias.at(window.slots)
+    alpha = curves.alpha[0] * is_shown(window)
+    beta = curves.beta[0] * is_shown(window)
     reach = bias.reach(window.slots)
-    today = window.worth(window.placed(rival, alpha * reach), bias) / window.list_traffic.sum()
+
+    # What the rival earns today: by relevance, and then the clicks that trust alone gives.
+    attention = window.placed(rival, alpha * reach)
+    today = window.worth(attention, bias) / window.list_traffic.sum()
     trusted_by_length = np.cumsum(beta * reach)
-    today += window.label.click * np.average(
-        trusted_by_length[window.log["length"] - 1], weights=window.weight
-    )
+    trusted = trusted_by_length[window.log["length"] - 1]
+    today = float(today + window.label.click * np.average(trusted, weights=window.weight))
 
     by_rank = alpha * bias.worth_of_a_click(window.slots)
-    weighed = window.weigh(window.placed(rival, by_rank), window.placed(challenger, by_rank), bias)
-    return weighed._replace(champion=float(today), challenger=float(today) + weighed.lift.value)
+    before = window.placed(rival, by_rank)
+    after = window.placed(challenger, by_rank)
+    weighed = window.weigh(before, after, bias)
+    return weighed._replace(champion=today, challenger=today + weighed.lift.value)
 
 
 def is_shown(window: Window) -> Array:
-    """For each rank. An explore slot adds ranks that lie below every page."""
+    """For each rank, whether any page shows it. An explore slot adds ranks that lie below every page."""
     return np.arange(window.longest) < window.log["length"].max()
 
 
@@ -43,7 +49,7 @@ def change(
     *,
     binding: bool,
 ) -> Estimate:
-    """By the first of `curves`, with a range that is wide enough for any of them."""
+    """The change in the window's label by the first of `curves`, with a range that is wide enough for any of them."""
     weighed = [expected(window, curve, challenger, rival) for curve in curves]
     estimates = [Estimate.of(window.label.noun, own, TAIL) for own in weighed]
     fitted = replace(estimates[0], binding=binding)
@@ -53,9 +59,8 @@ def change(
         )
         if discount.is_shown:
             return discounted
-        if (
-            curves[0].trust == "measured"
-        ):  # swaps measure trust loosely, and the test does not depend on it
+        # Swaps measure trust loosely, and the test does not depend on it.
+        if curves[0].trust == "measured":
             estimates.append(discounted)
     unit = abs(fitted.champion)
     low = min(estimate.relative[1] for estimate in estimates)
@@ -64,6 +69,7 @@ def change(
 
 
 def discounted_by(discount: Discount, weighed: Weighed) -> Weighed:
+    """The same comparison with the discount taken off its lift, and the discount's error added."""
     size = abs(weighed.champion)
     lift = weighed.lift
     value = lift.value - discount.share * size

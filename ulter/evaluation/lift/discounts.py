@@ -80,9 +80,9 @@ class RaiseTest:
         ours = challenger.scores(window)
         theirs = rival.scores(window)
         rate_by_rank = extend(bias.positions, bias.rate[0], window.slots)
-        rise = np.maximum(
-            window.placed(ours, rate_by_rank) - window.placed(theirs, rate_by_rank), 0
-        )
+        rate_before = window.placed(theirs, rate_by_rank)
+        rate_after = window.placed(ours, rate_by_rank)
+        rise = np.maximum(rate_after - rate_before, 0)
 
         cells = _Cells.of(history, rise)
         promise = rise * cells.appeal[cells.group_of_item]
@@ -93,9 +93,8 @@ class RaiseTest:
         if not np.isfinite(error):
             return None
         least_z = RAISED_Z_UNDER_TRUST if bias.trust == "measured" else RAISED_Z
-        return cls(
-            window, bias, ours, theirs, promise, shortfall, error, shortfall > least_z * error
-        )
+        is_shown = shortfall > least_z * error
+        return cls(window, bias, ours, theirs, promise, shortfall, error, is_shown)
 
     def discount(self, by_rank: Array, total: float | None = None) -> Discount:
         """For a measure in which each rank is worth `by_rank`, as a share of `total`, or else of the rival's worth."""
@@ -103,7 +102,9 @@ class RaiseTest:
         before = window.placed(self.rival, by_rank)
         after = window.placed(self.challenger, by_rank)
         affected = (window.traffic * self.promise) @ (after - before)
-        unit = affected / max(window.worth(before, self.bias) if total is None else total, TINY)
+        if total is None:
+            total = window.worth(before, self.bias)
+        unit = affected / max(total, TINY)
         return Discount(WHEN_RAISED, self.shortfall * unit, self.error * abs(unit), self.is_shown)
 
 
@@ -136,28 +137,26 @@ class _Cells:
         ]
         shown = np.array([period.shown for period in periods])
         clicks = np.array([period.click for period in periods])
-        usual_rank = window.placed(
-            window.logged_order, np.arange(window.longest, dtype=float)
-        ).astype(np.intp)
-
-        rate = extend(bias.positions, bias.rate, np.arange(log.positions[-1] + 1))[
-            tally.layout, tally.position
-        ]
+        ranks = np.arange(window.longest, dtype=float)
+        usual_rank = window.placed(window.logged_order, ranks).astype(np.intp)
+        every_position = np.arange(log.positions[-1] + 1)
+        rate_table = extend(bias.positions, bias.rate, every_position)
+        rate = rate_table[tally.layout, tally.position]
         exposure = shown * tally.attention * rate
         rank_of_cell = usual_rank[tally.item]
         exposure_by_rank = np.bincount(rank_of_cell, exposure.sum(axis=0))
-        appeal_by_rank = np.bincount(rank_of_cell, clicks.sum(axis=0)) / np.maximum(
-            exposure_by_rank, TINY
-        )
+        clicks_by_rank = np.bincount(rank_of_cell, clicks.sum(axis=0))
+        appeal_by_rank = clicks_by_rank / np.maximum(exposure_by_rank, TINY)
         strength = PRIOR_CLICKS * exposure.sum() / max(clicks.sum(), 1)
 
         # A result that does not repeat is compared with others that are lifted alike, on pages that no model has seen.
-        result = pd.factorize(combine(log.candidates.result_keys(log.items.candidate), usual_rank))[
-            0
-        ]
-        repeats = np.bincount(result, tally.by_item(shown.sum(axis=0)))[result] >= FEWEST_SHOWINGS
+        result_key = log.candidates.result_keys(log.items.candidate)
+        result = pd.factorize(combine(result_key, usual_rank))[0]
+        showings = np.bincount(result, tally.by_item(shown.sum(axis=0)))
+        repeats = showings[result] >= FEWEST_SHOWINGS
         lifted_alike = combine(usual_rank, np.round(20 * rise).astype(np.int64))
-        group_of_item = pd.factorize(np.where(repeats, result.astype(np.uint64), lifted_alike))[0]
+        group_key = np.where(repeats, result.astype(np.uint64), lifted_alike)
+        group_of_item = pd.factorize(group_key)[0]
         for sums in (shown, clicks, exposure):
             sums[0] *= repeats[tally.item]
 
@@ -193,7 +192,8 @@ class _Cells:
             return float(np.sum(weight * self.shown * self._chances(curve)))
 
         draws = zip(drawn.alpha[:CURVE_DRAWS], drawn.beta[:CURVE_DRAWS], strict=True)
-        doubt = np.sum(weight**2 * variance) + np.var([expected(Curves(*curve)) for curve in draws])
+        from_curve = np.var([expected(Curves(alpha, beta)) for alpha, beta in draws])
+        doubt = np.sum(weight**2 * variance) + from_curve
         missing_clicks = expected(fitted) - np.sum(weight * self.clicks)
         return float(missing_clicks / information), float(np.sqrt(doubt) / information)
 
@@ -206,10 +206,8 @@ class _Cells:
         before = centred(self.rate, self.group, variance[0])
         left_over = np.bincount(self.group, before * exposure[0])
         held_out = np.bincount(self.group, exposure[1])
-        during = (
-            centred(self.rate, self.group, exposure[1])
-            - (left_over / np.maximum(held_out, LEAST_NOISE))[self.group]
-        )
+        offset = left_over / np.maximum(held_out, LEAST_NOISE)
+        during = centred(self.rate, self.group, exposure[1]) - offset[self.group]
         return np.array([before, during]) * (held_out > LEAST_NOISE)[self.group]
 
     def _by_group(self, values: Array) -> Array:
@@ -276,12 +274,15 @@ class RecentChangeTest:
         return Discount(ON_EARLIER_DAYS, step, error, is_shown)
 
     def _step_by_trend(self, by_rank: Array) -> float:
+        """The step that would be expected if the gain had kept rising as it did on the usual days."""
         times = self.history.window.log["time"]
-        rise = self._gain(self.earlier, by_rank)[0] - self._gain(self.earliest, by_rank)[0]
-        slope = rise / (times[self.earlier].mean() - times[self.earliest].mean())
-        return float(
-            slope * (times[self.latest].mean() - times[self.earliest | self.earlier].mean())
-        )
+        earliest_gain, _ = self._gain(self.earliest, by_rank)
+        earlier_gain, _ = self._gain(self.earlier, by_rank)
+        time_between = times[self.earlier].mean() - times[self.earliest].mean()
+        slope = (earlier_gain - earliest_gain) / time_between
+        usual = self.earliest | self.earlier
+        time_since = times[self.latest].mean() - times[usual].mean()
+        return float(slope * time_since)
 
     def _gain(self, members: Array, by_rank: Array) -> tuple[float, float]:
         """On these impressions, as a share of the first stage's figure, and its standard error."""

@@ -35,10 +35,8 @@ POOL_QUERIES = 2000  # give the unjudged share to about 1%
 # Powers of the curve that the lift is tried under: about a measured curve's error, and a guessed one's.
 BENDS = {"flatter": 0.8, "steeper": 1.25}
 ASSUMED_BENDS = {"flatter": 0.5, "steeper": 1.5}
-WHOLE_RANGE = {
-    "flatter": 0.0,
-    "steeper": 1 / POSITION_SHARE,
-}  # position explains none of the fall in clicks, or all
+# Position explains none of the fall in clicks, or all of it.
+WHOLE_RANGE = {"flatter": 0.0, "steeper": 1 / POSITION_SHARE}
 LEAST_REST = 0.1  # of the window: with less, its busy user ids are simply how the site logs
 LEAST_RELEVANCE = 1e-12  # a divisor in place of 0
 WITHOUT_BUSY_USERS = "loss of the busiest user ids"
@@ -101,9 +99,8 @@ class LiftEstimator:
     def is_first_stage(self, order: Order) -> bool:
         """Whether this order is the first stage's on every list, as the logged one is until a model is live."""
         ranks = np.arange(self.window.longest, dtype=float)
-        own, first_stage = (
-            self.window.placed(one.scores(self.window), ranks) for one in (order, self.first_stage)
-        )
+        own = self.window.placed(order.scores(self.window), ranks)
+        first_stage = self.window.placed(self.first_stage.scores(self.window), ranks)
         return np.array_equal(own, first_stage)
 
     def lift_of(self, name: str, order: Order, rival: Order) -> Estimate:
@@ -115,22 +112,17 @@ class LiftEstimator:
         return Estimate.of(name, weighed, self.tail)
 
     def lifts(self, challenger: Order, rival: Order) -> Lifts:
+        """The headline lift, and every other figure that a verdict against this rival rests on."""
         main = self._dcg(self.window, challenger, rival, self.curve)
-        segments = [
-            Estimate.of(
-                name,
-                self._dcg(part, challenger, rival, self.curve),
-                TAIL / len(self._segments),
-                binding=True,
-            )
-            for name, part in self._segments
-        ]
-        stress_tests = [
-            Estimate.of(
-                name, self._dcg(self.window, challenger, rival, curve), self.tail, binding=binding
-            )
-            for name, curve, binding in self._other_curves
-        ]
+        segments = []
+        for name, part in self._segments:
+            weighed = self._dcg(part, challenger, rival, self.curve)
+            segments.append(Estimate.of(name, weighed, TAIL / len(self._segments), binding=True))
+
+        stress_tests = []
+        for name, curve, binding in self._other_curves:
+            weighed = self._dcg(self.window, challenger, rival, curve)
+            stress_tests.append(Estimate.of(name, weighed, self.tail, binding=binding))
         if self._without_busy_users:
             weighed = self._dcg(self._without_busy_users, challenger, rival, self.curve)
             stress_tests.append(Estimate.of(WITHOUT_BUSY_USERS, weighed, self.tail, binding=True))
@@ -138,11 +130,8 @@ class LiftEstimator:
             discount for discount in self._dcg_discounts(challenger, rival) if discount.is_shown
         ]
         for discount in shown:
-            stress_tests.append(
-                Estimate.of(
-                    discount.name, changes.discounted_by(discount, main), self.tail, binding=True
-                )
-            )
+            weighed = changes.discounted_by(discount, main)
+            stress_tests.append(Estimate.of(discount.name, weighed, self.tail, binding=True))
         headline = Estimate.of(f"DCG@{self.k}", main, self.tail)
         found, objection = self._guarded_changes(challenger, rival)
         return Lifts(headline, main, segments, stress_tests, found, shown, objection)
@@ -163,11 +152,13 @@ class LiftEstimator:
         return guard.corrected_changes(), guard.objection()
 
     def _holdouts_changes(self, order: Order, rival: Order) -> list[Estimate]:
+        """The change in each outcome, by the holdout alone."""
         curves = [self.curve, *(curve for _, curve, binding in self._other_curves if binding)]
         test = self._raise_test(order, rival)
         discount = None
         if test:
-            by_rank = self.curve.at(test.window.slots).alpha[0] * changes.is_shown(test.window)
+            alpha = self.curve.at(test.window.slots).alpha[0]
+            by_rank = alpha * changes.is_shown(test.window)
             by_rank *= self.curve.worth_of_a_click(test.window.slots)
             discount = test.discount(by_rank, total=test.window.tally.click.sum())
         ours = order.scores(self.window)
@@ -181,6 +172,7 @@ class LiftEstimator:
         return found
 
     def by_frequency(self, challenger: Order, rival: Order) -> list[Estimate]:
+        """The lift on frequent, rare and new queries."""
         return [
             Estimate.of(name, self._dcg(part, challenger, rival, self.curve), TAIL)
             for name, part in self._frequencies
@@ -194,7 +186,9 @@ class LiftEstimator:
         ours = challenger.scores(window)
         theirs = rival.scores(window)
         ranks = np.arange(1.0, window.longest + 1)
-        mean_rank = window.weigh(window.placed(theirs, ranks), window.placed(ours, ranks), bias)
+        before = window.placed(theirs, ranks)
+        after = window.placed(ours, ranks)
+        mean_rank = window.weigh(before, after, bias)
         ips = lifts.weighed
         if bias.trust == "measured":  # plain inverse weights know nothing of trust
             plain = replace(
@@ -222,8 +216,10 @@ class LiftEstimator:
 
     @cached_property
     def _outcomes(self) -> list[Window]:
+        """The window, counted in each outcome that it has any of."""
         shown = [label for label in (CLICKS, CONVERSIONS, VALUE) if label.is_in(self.log)]
-        return [self.window.counting(label) for label in shown if label.of(self.window.tally).any()]
+        occurring = [label for label in shown if label.of(self.window.tally).any()]
+        return [self.window.counting(label) for label in occurring]
 
     def _dcg_by_rank(self, window: Window) -> Array:
         return discounts(window.longest, self.k)
@@ -246,6 +242,7 @@ class LiftEstimator:
         return self._raise_tests.get((order, rival))
 
     def _dcg_discounts(self, challenger: Order, rival: Order) -> list[Discount]:
+        """What the two tests in `discounts` would take off the lift in DCG."""
         if self.history is None:
             return []
         found = []
@@ -265,19 +262,16 @@ class LiftEstimator:
         log = self.window.log
         parts = []
         columns = self.segment_columns
-        for column in (
-            [name for name in ["device"] if name in log.labels] if columns is None else columns
-        ):
+        if columns is None:
+            columns = ["device"] if "device" in log.labels else []
+        for column in columns:
             codes, names = log.segment(column)
             sizes = np.bincount(codes)
-            parts += [
-                (
-                    f"{column} = {names[code] or '(missing)'}",
-                    self.window.part(codes == code, self.curve),
-                )
-                for code in np.argsort(-sizes, kind="stable")[:MOST_SEGMENTS]
-                if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions
-            ]
+            largest_first = np.argsort(-sizes, kind="stable")
+            for code in largest_first[:MOST_SEGMENTS]:
+                if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions:
+                    name = f"{column} = {names[code] or '(missing)'}"
+                    parts.append((name, self.window.part(codes == code, self.curve)))
         return parts
 
     @cached_property
@@ -287,34 +281,31 @@ class LiftEstimator:
         others = self.judged.rest()
         if not queries.any() or not others.impressions:
             return []
-        asked = (
-            pd.Series(others.queries)
-            .value_counts(sort=False)
-            .reindex(queries, fill_value=0)
-            .to_numpy()
-        )
+        counts = pd.Series(others.queries).value_counts(sort=False)
+        asked = counts.reindex(queries, fill_value=0).to_numpy()
         groups = {
             "Frequent": asked >= FREQUENT,
             "Rare": (asked > 0) & (asked < FREQUENT),
             "New": asked == 0,
         }
-        return [
-            (f"{name} queries ({mine.mean():.0%} of searches)", self.window.part(mine, self.curve))
-            for name, group in groups.items()
-            if (mine := group & (queries > 0)).sum() >= FEWEST_IMPRESSIONS
-        ]
+        parts = []
+        for name, group in groups.items():
+            members = group & (queries > 0)
+            if members.sum() >= FEWEST_IMPRESSIONS:
+                title = f"{name} queries ({members.mean():.0%} of searches)"
+                parts.append((title, self.window.part(members, self.curve)))
+        return parts
 
     @cached_property
     def _without_busy_users(self) -> Window | None:
         log = self.window.log
-        if not len(busy := busy_users(log)):
+        busy = busy_users(log)
+        if not len(busy):
             return None
         rest = ~np.isin(log["user_id"], busy)
-        return (
-            self.window.part(rest, self.curve)
-            if rest.sum() >= max(LEAST_REST * len(rest), FEWEST_IMPRESSIONS)
-            else None
-        )
+        if rest.sum() < max(LEAST_REST * len(rest), FEWEST_IMPRESSIONS):
+            return None
+        return self.window.part(rest, self.curve)
 
     @cached_property
     def _other_curves(self) -> list[tuple[str, Bias, bool]]:
@@ -323,9 +314,8 @@ class LiftEstimator:
         bias = self.bias
         if bias is None:
             return []
-        bends = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}.get(
-            bias.method, BENDS
-        )
+        bends_by_method = {"assumed": ASSUMED_BENDS, JOINT: ASSUMED_BENDS, GUESS: WHOLE_RANGE}
+        bends = bends_by_method.get(bias.method, BENDS)
         unsure = bias.trust == "unmeasured"
         curves = [
             (f"{name} curve (to the power {power:g})", bias.bent(power), unsure)
@@ -345,16 +335,19 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
         return 0.0
     if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
         return None
-    traffic = pd.Series(window.weight).groupby(log.queries).sum().iloc[:POOL_QUERIES]
-    if (pool := log.candidates.pool(traffic.index.to_numpy())) is None or not len(pool[0]):
+    by_query = pd.Series(window.weight).groupby(log.queries).sum()
+    traffic = by_query.iloc[:POOL_QUERIES]
+    pool = log.candidates.pool(traffic.index.to_numpy())
+    if pool is None or not len(pool[0]):
         return None
     query, result, features = pool
     queries, sizes = np.unique(query, return_counts=True)
-    known = pd.Index(result).isin(log.candidates.result_keys(window.items.candidate[window.judged]))
+    judged_results = log.candidates.result_keys(window.items.candidate[window.judged])
+    known = pd.Index(result).isin(judged_results)
     scores = (
         known.astype(float) if model is None else model.score_features(log.candidates, features)
     )
-    in_top = value_of_rank(
-        scores, offsets_of(sizes), 1.0 * (np.arange(sizes.max()) < k)
-    ) * np.repeat(traffic[queries].to_numpy(), sizes)
+    is_top_rank = (np.arange(sizes.max()) < k).astype(float)
+    query_traffic = np.repeat(traffic[queries].to_numpy(), sizes)
+    in_top = value_of_rank(scores, offsets_of(sizes), is_top_rank) * query_traffic
     return float(in_top[~known].sum() / in_top.sum())

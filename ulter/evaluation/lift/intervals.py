@@ -32,18 +32,25 @@ class Clusters:
     def __init__(self, query: Array, user: Array | None, weight: Array) -> None:
         self.query = pd.factorize(query)[0]
         self.weight = weight
-        self.user = None if user is None else pd.factorize(user)[0]
-        self.both = (
-            None if self.user is None else pd.factorize(self.query * len(query) + self.user)[0]
-        )
-        self.stratum = None
-        if (is_fixed := np.bincount(self.query, weight) > FIXED_SHARE * weight.sum()).any():
+        self.user: Array | None = None
+        self.both: Array | None = None
+        if user is not None:
+            self.user = pd.factorize(user)[0]
+            self.both = pd.factorize(self.query * len(query) + self.user)[0]
+
+        # A query with much of the traffic is no random draw. It is a stratum, and its impressions are the clusters.
+        self.stratum: Array | None = None
+        is_fixed = np.bincount(self.query, weight) > FIXED_SHARE * weight.sum()
+        if is_fixed.any():
             fixed = is_fixed[self.query]
-            self.stratum = (self.query + 1) * fixed
+            self.stratum = np.where(fixed, self.query + 1, 0)
             within = np.arange(len(query)) if self.both is None else self.both
-            self.query = pd.factorize(np.where(fixed, -1 - within, self.query))[0]
-        counts = [_effective_count(_cluster_sums(code, weight)) for code in (self.user, self.query)]
-        self.freedom = max(min(counts) - 1, 1.0)
+            cluster = np.where(fixed, -1 - within, self.query)
+            self.query = pd.factorize(cluster)[0]
+
+        users = _effective_count(_cluster_sums(self.user, weight))
+        queries = _effective_count(_cluster_sums(self.query, weight))
+        self.freedom = max(min(users, queries) - 1, 1.0)
 
     def _residuals(self, values: Array) -> Array:
         if self.stratum is None:
@@ -56,12 +63,12 @@ class Clusters:
         V is the sum over clusters of (the sum of weight x residual)^2, so a weight adds no evidence.
         """
         residual = self._residuals(values)
-        by_query, by_user, by_both = (
-            np.square(_cluster_sums(code, residual)).sum()
-            for code in (self.query, self.user, self.both)
-        )
+        by_query = np.square(_cluster_sums(self.query, residual)).sum()
+        by_user = np.square(_cluster_sums(self.user, residual)).sum()
+        by_both = np.square(_cluster_sums(self.both, residual)).sum()
         total = max(by_query + by_user - by_both, by_query, by_user)
-        return float(np.sqrt(total * (self.freedom + 1) / self.freedom) / self.weight.sum())
+        variance = total * (self.freedom + 1) / self.freedom
+        return float(np.sqrt(variance) / self.weight.sum())
 
     def tails(self, values: Array) -> tuple[float, float]:
         """For values as uneven as money: the degrees of freedom, and the skewness of their mean.
@@ -71,9 +78,9 @@ class Clusters:
         """
         sums = _cluster_sums(self.query, self._residuals(values))
         sums = sums / max(np.linalg.norm(sums), TINY)
-        return min(self.freedom, max(1 / max(np.sum(sums**4), TINY), LEAST_FREEDOM)), float(
-            np.sum(sums**3)
-        )
+        queries = 1 / max(np.sum(sums**4), TINY)
+        freedom = min(self.freedom, max(queries, LEAST_FREEDOM))
+        return freedom, float(np.sum(sums**3))
 
 
 @dataclass(frozen=True)
@@ -93,20 +100,18 @@ class Lift:
     skew: float = 0.0
 
     def quantile(self, chance: float) -> float:
+        """The value that the true lift is below with this chance."""
         if self.error == 0 and not self.shifts.any():
             return self.value
         error = max(self.error, LEAST_ERROR)
         noise = error * (2 * abs(special.stdtrit(self.freedom, chance)) + 1)
-        # Brackets the answer.
-        reach = (abs(self.value) + np.abs(self.shifts).max() + noise) * self.stretches.max()
+        # The answer lies within this distance of 0.
+        farthest = abs(self.value) + np.abs(self.shifts).max() + noise
+        reach = farthest * self.stretches.max()
 
         def excess(x: float) -> float:
-            return float(
-                special.stdtr(
-                    self.freedom, (x / self.stretches - self.value - self.shifts) / error
-                ).mean()
-                - chance
-            )
+            t = (x / self.stretches - self.value - self.shifts) / error
+            return float(special.stdtr(self.freedom, t).mean() - chance)
 
         return float(optimize.brentq(excess, -reach, reach, xtol=reach * QUANTILE_TOLERANCE))
 
@@ -121,5 +126,6 @@ class Lift:
             return low, high
         a = self.skew / 3
         usual = special.stdtrit(self.freedom, np.array([1 - tail, tail]))
-        moves = self.error * (usual - (np.cbrt(1 + 3 * a * (usual - a / 2)) - 1) / a)
+        skewed = (np.cbrt(1 + 3 * a * (usual - a / 2)) - 1) / a
+        moves = self.error * (usual - skewed)
         return low + float(moves[0]), high + float(moves[1])

@@ -45,29 +45,27 @@ def moved_most(
     query_of_item = query_of_list[window.list_of]
     searches = np.bincount(query_of_list, window.list_traffic)
     usual = max(window.worth(before, estimator.curve) / searches.sum(), TINY)
-    change = (
-        np.bincount(query_of_item, moved * window.relevance(estimator.curve)) / searches / usual
-    )
-    error = (
-        np.sqrt(np.bincount(query_of_item, moved**2 * window.noise(estimator.curve)))
-        / searches
-        / usual
-    )
+    gain = np.bincount(query_of_item, moved * window.relevance(estimator.curve))
+    variance = np.bincount(query_of_item, moved**2 * window.noise(estimator.curve))
+    change = gain / searches / usual
+    error = np.sqrt(variance) / searches / usual
     tested = np.flatnonzero((queries > 0) & (error > 0) & (searches >= FEWEST_SEARCHES))
     if not len(tested):
         return [], []
 
     def top_of_page(items: Array, order: Order) -> list[str]:
         best_first = items[np.argsort(-order.scores(window)[items], kind="stable")]
-        return list(log.candidates.ids(log.items.candidate[best_first[:PAGE_TOP]], "doc_id"))
+        top = log.items.candidate[best_first[:PAGE_TOP]]
+        return list(log.candidates.ids(top, "doc_id"))
 
     def described(query: int) -> QueryChange:
         lists = np.flatnonzero(query_of_list == query)
         busiest = lists[window.list_traffic[lists].argmax()]
         items = np.arange(log.items.offsets[busiest], log.items.offsets[busiest + 1])
         items = items[window.judged[items]]
+        example = log.items.candidate[items[:1]]
         return QueryChange(
-            query=log.candidates.ids(log.items.candidate[items[:1]], "query_id").iloc[0],
+            query=log.candidates.ids(example, "query_id").iloc[0],
             searches=round(searches[query]),
             change=float(change[query]),
             low=float(change[query] - Z95 * error[query]),
@@ -82,18 +80,19 @@ def moved_most(
         is_found = stats.false_discovery_control(stats.norm.sf(size / doubt)) < FALSE_SHARE
         sure_size = size - Z95 * doubt
         ranked = np.argsort(-sure_size, kind="stable")
-        chosen = tested[ranked[(is_found & (sure_size > 0))[ranked]]][:MOST_CONSIDERED]
-        return [
-            described(query)
-            for query in chosen[_may_be_named(queries[chosen], estimator.judged)][:LISTED]
-        ]
+        is_sure = is_found & (sure_size > 0)
+        chosen = tested[ranked[is_sure[ranked]]][:MOST_CONSIDERED]
+        chosen = chosen[_may_be_named(queries[chosen], estimator.judged)]
+        return [described(query) for query in chosen[:LISTED]]
 
     return named(1), named(-1)
 
 
 def _may_be_named(queries: Array, log: ClickLog) -> Array:
+    """For each query, whether so many people made it that it cannot be personal."""
     if not len(queries):
         return np.zeros(0, bool)
     whole = log.whole
-    asked = whole.select(pd.Series(whole.queries, copy=False).isin(queries).to_numpy())
+    is_asked = pd.Series(whole.queries, copy=False).isin(queries)
+    asked = whole.select(is_asked.to_numpy())
     return np.isin(queries, common_queries(asked, FEWEST_PEOPLE))

@@ -30,6 +30,8 @@ UNIT_POSITIONS = 10  # the top ones, whose alpha sets the unit of relevance
 
 
 class Weighed(NamedTuple):
+    """Two orders' worth for one impression, and the difference with its doubts."""
+
     champion: float
     challenger: float
     lift: Lift
@@ -58,7 +60,8 @@ class Window:
         self.items = log.items
         self.weight = log.weights.astype(float)  # (impressions,)
         self.tally = bias.tally(log, self.weight)
-        self.list_of = np.repeat(np.arange(len(self.items.list_key)), np.diff(self.items.offsets))
+        list_sizes = np.diff(self.items.offsets)
+        self.list_of = np.repeat(np.arange(len(list_sizes)), list_sizes)
         self.impression_list = log.lists.astype(np.intp)  # (impressions,)
         self.list_traffic = np.bincount(self.impression_list, self.weight)  # (lists,)
         self.traffic = self.list_traffic[self.list_of]
@@ -66,13 +69,11 @@ class Window:
         self.depth = log.usual_depth
         if log.explores:
             self._reach_below_the_cutoff(depth)
-        self.offsets = offsets_of(
-            np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64)
-        )
-        self.longest = int(max(np.diff(self.offsets).max(), log["length"].max()))
-        self.clusters = Clusters(
-            log["topic"], people(log) if "user_id" in log else None, self.weight
-        )
+        judged_sizes = np.add.reduceat(self.judged, self.items.offsets[:-1], dtype=np.int64)
+        self.offsets = offsets_of(judged_sizes)
+        self.longest = int(max(judged_sizes.max(), log["length"].max()))
+        users = people(log) if "user_id" in log else None
+        self.clusters = Clusters(log["topic"], users, self.weight)
         self._by_curve: dict[Bias, list[Corrected]] = {}
 
     def _reach_below_the_cutoff(self, depth: int | None) -> None:
@@ -80,9 +81,8 @@ class Window:
         whole = self.log.whole
         tally = self.tally
         cutoff = int(whole["length"][whole["intervention"] == Intervention.EXPLORE].max())
-        in_explore = (
-            tally.reweighted(1.0 * (self.log["intervention"] == Intervention.EXPLORE)).shown > 0
-        )
+        explores = self.log["intervention"] == Intervention.EXPLORE
+        in_explore = tally.reweighted(explores.astype(float)).shown > 0
         from_below = in_explore & (tally.logged_rank > tally.position)
         explored_rank = np.zeros(len(self.list_of), np.int32)  # 0 for a result above the cutoff
         explored_rank[tally.item[from_below]] = (
@@ -92,11 +92,13 @@ class Window:
         self.judged = explored_rank <= self.depth
 
     def _covered_depth(self, explored_rank: Array, cutoff: int) -> int:
+        """The deepest rank down to which the explore slot has shown results for nearly all the traffic."""
         counts = self.log["candidate_count"]
         available = np.zeros(len(self.list_traffic), counts.dtype)
         np.maximum.at(available, self.impression_list, counts)
         # A full list with no candidate_count may have had as many results as any other.
-        available[(available == 0) & (np.diff(self.items.offsets) >= cutoff)] = counts.max()
+        is_full = np.diff(self.items.offsets) >= cutoff
+        available[(available == 0) & is_full] = counts.max()
         depth = cutoff
         shown = np.bincount(explored_rank, self.traffic)
         while (
@@ -110,7 +112,8 @@ class Window:
     def slots(self) -> Array:
         """The position on the page of each rank, from the top. A pinned result leaves a gap."""
         known = self.log.positions[: self.longest]
-        return np.concatenate([known, known[-1] + np.arange(1, self.longest - len(known) + 1)])
+        beyond = known[-1] + np.arange(1, self.longest - len(known) + 1)
+        return np.concatenate([known, beyond])
 
     def placed(self, scores: Array, by_rank: Array) -> Array:
         """What each item gets from its rank under `scores`."""
@@ -120,16 +123,17 @@ class Window:
 
     @cached_property
     def logged_order(self) -> Array:
+        """Scores that put each list in the order of the ranker that was logged."""
         scores = np.zeros(len(self.list_of))
         tally = self.tally
-        scores[tally.item] = -np.where(tally.logged_rank > 0, tally.logged_rank, tally.position)
+        rank = np.where(tally.logged_rank > 0, tally.logged_rank, tally.position)
+        scores[tally.item] = -rank
         return scores
 
     def _corrected(self, bias: Bias) -> list[Corrected]:
         if bias not in self._by_curve:
-            fitted, drawn = (
-                responses(self.log, bias, self.label, draws=draws) for draws in (False, True)
-            )
+            fitted = responses(self.log, bias, self.label)
+            drawn = responses(self.log, bias, self.label, draws=True)
             self._by_curve[bias] = list(map(self._correct, fitted, drawn))
         return self._by_curve[bias]
 
@@ -149,13 +153,10 @@ class Window:
     def _chance_of_a_view(self) -> Array:
         """That an item came onto the screen at least once. Those that did stand in for those that did not."""
         tally = self.tally.reweighted(np.ones(self.log.impressions))
-        unseen, shown = (
-            np.bincount(tally.position, sums)
-            for sums in (tally.shown * (tally.attention == 0), tally.shown)
-        )
-        never = tally.by_item(
-            tally.shown * np.log(unseen / np.maximum(shown, 1) + TINY)[tally.position]
-        )
+        unseen = np.bincount(tally.position, np.where(tally.attention == 0, tally.shown, 0))
+        shown = np.bincount(tally.position, tally.shown)
+        log_chance_unseen = np.log(unseen / np.maximum(shown, 1) + TINY)
+        never = tally.by_item(tally.shown * log_chance_unseen[tally.position])
         return -np.expm1(never)
 
     def counting(self, label: Label) -> "Window":
@@ -183,19 +184,13 @@ class Window:
         sizes = self.tally.values_of_conversions()
         variance = np.zeros(len(self.list_of))
         for part in self._corrected(bias):
-            rate = (
-                getattr(self.tally, part.response.outcome).sum()
-                / part.exposure[np.isfinite(part.exposure)].sum()
-            )
-            size = (
-                sizes @ sizes / max(sizes.sum(), TINY) if part.response.outcome == "value" else 1.0
-            )
+            outcome = part.response.outcome
+            seen = np.isfinite(part.exposure)
+            rate = getattr(self.tally, outcome).sum() / part.exposure[seen].sum()
+            size = sizes @ sizes / max(sizes.sum(), TINY) if outcome == "value" else 1.0
+            relevance = np.maximum(rate, part.relevance)
             variance += (
-                part.response.worth**2
-                * np.maximum(rate, part.relevance)
-                * size
-                * self.weight.mean()
-                / part.exposure
+                part.response.worth**2 * relevance * size * self.weight.mean() / part.exposure
             )
         return variance
 
@@ -206,8 +201,9 @@ class Window:
         inverse = (self.judged * self.traffic / part.exposure).take(tally.item)
         squared = tally.reweighted(self.weight**2) if self.log.is_sampled else tally
         hits = "conversion" if self.label.value else part.response.outcome
-        total, squares = (getattr(sums, hits) for sums in (tally, squared))
-        return float((inverse * total).sum() ** 2 / ((inverse**2 * squares).sum() + TINY))
+        total = (inverse * getattr(tally, hits)).sum()
+        squares = (inverse**2 * getattr(squared, hits)).sum()
+        return float(total**2 / (squares + TINY))
 
     def weigh(self, champion: Array, challenger: Array, bias: Bias) -> Weighed:
         """Both orders' worth, given what each item's rank is worth in each, and the lift with its doubts."""
@@ -220,21 +216,22 @@ class Window:
         stretches = self._stretches(parts[0])
         shifts = np.zeros(len(stretches))
         for part in parts:
-            pull = (part.response.worth * self.traffic * change / part.exposure).take(
-                self.tally.item
-            )
+            item_pull = part.response.worth * self.traffic * change / part.exposure
+            pull = item_pull.take(self.tally.item)
             by_impression += self._surprise(part, pull)
             shifts += self._shifts(part, pull, stretches) / size
         share = self.traffic * relevance / size
         error = self.clusters.standard_error(by_impression)
-        value, *worths, total = (
-            float((column * share).sum()) for column in (change, champion, challenger, self.judged)
-        )
-        freedom, skew = (
-            self.clusters.tails(by_impression) if self.label.value else (self.clusters.freedom, 0.0)
-        )
+        freedom = self.clusters.freedom
+        skew = 0.0
+        if self.label.value:
+            freedom, skew = self.clusters.tails(by_impression)
+        value = float((change * share).sum())
         return Weighed(
-            worths[0], worths[1], Lift(value, error, freedom, shifts, stretches, skew), total
+            champion=float((champion * share).sum()),
+            challenger=float((challenger * share).sum()),
+            lift=Lift(value, error, freedom, shifts, stretches, skew),
+            relevance=float((self.judged * share).sum()),
         )
 
     def _surprise(self, part: Corrected, pull: Array) -> Array:
@@ -242,13 +239,14 @@ class Window:
 
         `pull` (cells,) is how much one more hit in a cell adds to the summed lift.
         """
-        return self.tally.by_impression(pull, part.response.outcome) - self.tally.by_impression(
-            pull * part.expected
-        )
+        observed = self.tally.by_impression(pull, part.response.outcome)
+        expected = self.tally.by_impression(pull * part.expected)
+        return observed - expected
 
     def _stretches(self, part: Corrected) -> Array:
         """(draws,): how much larger every relevance would be, had that curve been the truth."""
-        ratio = (part.response.alpha / part.drawn.alpha)[..., self.log.positions[:UNIT_POSITIONS]]
+        top = self.log.positions[:UNIT_POSITIONS]
+        ratio = (part.response.alpha / part.drawn.alpha)[..., top]
         return np.exp(np.log(ratio).mean(axis=(1, 2)))
 
     def _shifts(self, part: Corrected, pull: Array, stretches: Array) -> Array:
@@ -256,12 +254,12 @@ class Window:
 
         A row that earned alpha x relevance would have meant (alpha x relevance + beta - drawn beta) / drawn alpha.
         """
-        tally, (_, _, alpha, beta), drawn = self.tally, part.response, part.drawn
+        tally = self.tally
+        alpha = part.response.alpha
         pulled = pull * tally.shown
-        earned = alpha * tally.by_position(pulled * part.relevance.take(tally.item), alpha.shape)
-        redrawn = (
-            (earned + tally.by_position(pulled, alpha.shape) * (beta - drawn.beta))
-            * alpha
-            / drawn.alpha
-        )
+        relevance = part.relevance.take(tally.item)
+        earned = alpha * tally.by_position(pulled * relevance, alpha.shape)
+        beta_change = part.response.beta - part.drawn.beta
+        from_trust = tally.by_position(pulled, alpha.shape) * beta_change
+        redrawn = (earned + from_trust) * alpha / part.drawn.alpha
         return redrawn.sum(axis=(1, 2)) / stretches - earned.sum()

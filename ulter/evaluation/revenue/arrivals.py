@@ -39,8 +39,10 @@ class Conversions:
     def band(self) -> Array:
         """0 for an order with no value, and then from the cheapest up."""
         is_valued = self.value > 0
-        edges = np.quantile(self.value[is_valued], BAND_EDGES) if is_valued.any() else np.zeros(0)
-        return is_valued * (1 + np.searchsorted(edges, self.value))
+        if not is_valued.any():
+            return np.zeros(len(self.value), np.intp)
+        edges = np.quantile(self.value[is_valued], BAND_EDGES)
+        return np.where(is_valued, 1 + np.searchsorted(edges, self.value), 0)
 
     @cached_property
     def weight(self) -> Array:
@@ -65,8 +67,10 @@ class Conversions:
         def by_period(chosen: Array) -> Array:
             return np.bincount(period[self.impression], self.weight * chosen, len(clicks))
 
-        counted = by_period(self.value > 0 if outcome == "value" else np.ones(len(self.value)))
-        bands = [by_period(self.band == band) for band in np.unique(self.band[self.band > 0])]
+        counts = self.value > 0 if outcome == "value" else np.ones(len(self.value))
+        counted = by_period(counts)
+        valued_bands = np.unique(self.band[self.band > 0])
+        bands = [by_period(self.band == band) for band in valued_bands]
         is_complete = _recorded(counted, clicks)
         watched = np.array([counted, *bands] if outcome == "value" else [counted])
         is_complete[: _unripe_periods(watched * is_complete, clicks * is_complete)] = False

@@ -85,7 +85,8 @@ class Earnings:
         ]
 
     def _ratio(self, ours: Array, theirs: Array) -> Ratio:
-        our_total, their_total = (max(float(self._weight @ own), TINY) for own in (ours, theirs))
+        our_total = max(float(self._weight @ ours), TINY)
+        their_total = max(float(self._weight @ theirs), TINY)
         influence = self._weight * (ours / our_total - theirs / their_total)
         return Ratio(
             our_total / their_total, influence, their_total / max(self._weight.sum(), TINY)
