@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 
 from ulter.errors import DataError, count_of
 from ulter.logs.screening import BUSY_SHARE, is_busy, shared_spellings
-from ulter.sources.record import CHALLENGER, TEAM, is_recorded, read_record
+from ulter.sources.record import read_record
+from ulter.sources.record_format import CHALLENGER, TEAM, is_recorded
 from ulter.sources.schema import ReadOptions
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Source, read_batches, sources_of

@@ -21,6 +21,7 @@ from ulter.logs.categories import with_level_codes
 from ulter.logs.feature_tables import FeatureTable, stack
 from ulter.logs.impressions import Impressions
 from ulter.logs.log import ClickLog, number_lists
+from ulter.logs.outcome_times import outcome_times
 from ulter.logs.pieces import ROW, Piece
 from ulter.logs.screening import screened
 from ulter.logs.sums import UNSEEN, Pages, Sales, count_clicks
@@ -36,7 +37,10 @@ PER_IMPRESSION = (
     "candidate_count",
     "sample_weight",
     "model_version",
+    "session_id",
     "recorded",
+    "arm",
+    "callers_clock",
 )
 OUTCOME_COLUMNS = {"conversion": {"conversion", "conversion_value"}, "value": {"conversion_value"}}
 FAULTS = {
@@ -142,6 +146,7 @@ def assemble(
     faults = _describe_faults(fault, shared, page, impressions)
 
     outcomes = _place_outcomes(impressions, columns, pages, sampled_outcomes, irregular, scratch)
+    times = outcome_times(impressions, shifts, columns, pages)
     del impressions, sampled_outcomes
 
     explores = bool((kinds == Intervention.EXPLORE).any())
@@ -150,6 +155,7 @@ def assemble(
     log = ClickLog(
         **number_lists(pages, columns, keys, len(candidates), explores),
         outcomes=outcomes,
+        outcome_times=times,
         chosen=np.arange(len(page), dtype=np.int32),
         candidates=candidates,
         positions=np.flatnonzero(shown),
@@ -240,12 +246,14 @@ def _accounted(
 def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[str, Array]:
     """What describes a whole impression, each as (impressions,)."""
     columns = {"key": impressions.keys}
+    recorded = [piece for piece in impressions.pieces if piece.facts["recorded"]]
+    in_record = {name for piece in recorded for name in piece.parts}
     for name in sorted({name for piece in impressions.pieces for name in piece.parts}):
         segment = name.removeprefix("segment:")
         if segment != name and options.segments is None and segment not in SEGMENTS:
             # Nobody asked for this column; it is a layout only if it looks like one everywhere.
             with suppress(DataError):
-                if all(name in piece for piece in impressions.pieces):
+                if name in in_record or all(name in piece for piece in impressions.pieces):
                     columns[name] = impressions.column(name)
         elif segment != name or name in (*PER_IMPRESSION, "time", "length"):
             columns[name] = impressions.column(name)
@@ -255,7 +263,7 @@ def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[
         ("candidate_count", np.int32),
     ):
         columns.setdefault(name, np.zeros(len(impressions.keys), dtype))
-    for name in ("query_id", "user_id"):
+    for name in ("query_id", "user_id", "session_id", "arm", "callers_clock"):
         if name in columns and not columns[name].any():
             del columns[name]
     if "sample_weight" in columns:

@@ -54,6 +54,8 @@ class Impressions:
             np.add.at(column, owner, values[self.spanning])
         elif name == "time":
             np.minimum.at(column, owner, values[self.spanning])
+        elif name == "session_id":
+            np.maximum.at(column, owner, values[self.spanning])
         else:
             value, differs = agreed(values[self.spanning], owner, len(column))
             if differs.any():

@@ -31,6 +31,7 @@ from ulter.arrays import (
 from ulter.errors import DataError, SettingsError
 from ulter.logs import kernels, sums
 from ulter.logs.candidates import Candidates
+from ulter.logs.outcome_times import OutcomeTimes
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN, Pages, Sales
 from ulter.logs.tallying import tally_of
 from ulter.sources.accounting import Accounting
@@ -101,6 +102,7 @@ class ClickLog:
     chosen: Array  # which of those this log holds
     pages: Pages
     outcomes: Array  # a byte for each row that was read; an impression's begin at its `start`
+    outcome_times: OutcomeTimes | None  # None unless some outcome has a time of its own
     list_offsets: Array
     list_keys: Array
     item_candidate: Array
@@ -164,6 +166,19 @@ class ClickLog:
     def queries(self) -> Array:
         """A hash of each impression's query; 0 where that is unknown."""
         return self["query_id"] if "query_id" in self else np.zeros(self.impressions, np.uint64)
+
+    @property
+    def sessions(self) -> Array:
+        """A hash of each impression's session; 0 where that is unknown."""
+        return self._column_or_zeros("session_id", np.uint64)
+
+    @property
+    def arms(self) -> Array:
+        """Each impression's `Arm`: whether the service put it in the control group."""
+        return self._column_or_zeros("arm", np.int8)
+
+    def _column_or_zeros(self, name: str, dtype: type[np.integer]) -> Array:
+        return self[name] if name in self else np.zeros(self.impressions, dtype)
 
     @property
     def usual_depth(self) -> int:
@@ -315,8 +330,17 @@ class ClickLog:
         return self.columns.get("sound", np.ones(len(self.columns["key"]), bool))
 
     def before(self, moment: float) -> "ClickLog":
-        """What was known just before this one of the `moments`."""
-        return self.select(self.moments < moment)
+        """What was known just before this one of the `moments`: the earlier pages, without their later outcomes."""
+        earlier = self.select(self.moments < moment)
+        timed = self.outcome_times
+        if timed is None or timed.time.max() < moment:
+            return earlier
+        outcomes = self.scratch.empty(self.outcomes.shape, np.uint8)
+        outcomes[:] = self.outcomes
+        is_later = timed.time >= moment
+        np.bitwise_and.at(outcomes, timed.row[is_later], ~timed.bit[is_later])
+        clicks = sums.count_clicks(outcomes, self.columns["start"], self.columns["length"])
+        return replace(earlier, outcomes=outcomes, columns=self.columns | {"clicks": clicks})
 
     def by_logged_order(self, step_starts: Array | None = None) -> "ClickLog":
         """A log of its own, in which impressions share a list only if the ranker ordered them alike.

@@ -18,7 +18,7 @@ from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN
-from ulter.sources.schema import NO_TIME, Intervention, ReadOptions, normalise
+from ulter.sources.schema import CALLERS_CLOCK, NO_TIME, Intervention, ReadOptions, normalise
 from ulter.sources.tables.batches import Source
 from ulter.sources.tables.click_table import ClickRows, parse_clicks
 from ulter.sources.tables.feature_columns import content_hashes
@@ -173,6 +173,14 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         parts["intervention"] = np.full(size, declared, np.int8)
     if rows.batch.recorded_features is not None:
         parts["recorded"] = np.ones(size, np.int8)
+        parts["arm"] = per_impression("arm", rows.arms())
+        callers_clock = rows.batch.table[CALLERS_CLOCK].fill_null(False).to_numpy()
+        parts["callers_clock"] = per_impression("timestamp", callers_clock)
+    if "session_id" in rows.texts:
+        # A session may end while a page is open, so an impression's rows need not agree on it.
+        sessions = rows.texts["session_id"]
+        parts["session_id"] = np.zeros(size, np.uint64)
+        np.maximum.at(parts["session_id"], fragment, sessions.hashes()[sessions.codes])
     if rows.times is not None and rows.times[0] != NO_TIME:
         parts["time"] = np.full(size, np.iinfo(np.int64).max)
         np.minimum.at(parts["time"], fragment, rows.times)
@@ -225,6 +233,25 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
     return Piece(facts, parts)
 
 
+def _timed_outcomes(rows: ClickRows, outcomes: Array) -> dict[str, Array]:
+    """The clicks and conversions that have a time of their own; see `outcome_times`."""
+    found = []
+    for label, bit in (("click", CLICKED), ("conversion", CONVERTED)):
+        times = rows.outcome_times(label)
+        if times is not None:
+            timed = np.flatnonzero((outcomes & bit > 0) & (times != NO_TIME))
+            found.append((timed, np.full(len(timed), bit, np.uint8), times[timed]))
+    if not any(len(timed) for timed, _, _ in found):
+        return {}
+    row, bits, time = map(np.concatenate, zip(*found, strict=True))
+    return {
+        "timed_fragment": rows.texts["impression_id"].codes[row],
+        "timed_position": rows.numbers["position"][row].astype(np.int16),
+        "timed_bit": bits,
+        "timed_at": time,
+    }
+
+
 def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dict[str, Array]:
     """The rows and their outcomes, fragment by fragment from the top down, and a hash of each one's page."""
     fragment, numbers = rows.texts["impression_id"].codes, rows.numbers
@@ -250,6 +277,7 @@ def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dic
     sales["unvalued"] = np.array(
         [np.count_nonzero(converted & np.isnan(numbers.get("conversion_value", 0.0)))]
     )
+    sales |= _timed_outcomes(rows, outcomes)
     if (fragment[1:] < fragment[:-1]).any():
         order = np.argsort(fragment, kind="stable")
         encoded, outcomes = encoded[order], outcomes[order]

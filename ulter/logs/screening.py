@@ -73,9 +73,13 @@ def _misdated(log: ClickLog) -> Array:
     last = _last_sound_day(days, counts, usual)
     first = -_last_sound_day(-days[::-1], counts[::-1], usual)
     far = (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
-    return (
-        far & (log["recorded"] == 0) if "recorded" in log else far
-    )  # the service's clock is no visitor's
+    if "recorded" not in log:
+        return far
+    # The service's own clock is trusted. A time that its caller gave is not.
+    by_our_clock = log["recorded"] > 0
+    if "callers_clock" in log:
+        by_our_clock &= ~log["callers_clock"]
+    return far & ~by_our_clock
 
 
 def _last_sound_day(days: Array, counts: Array, usual: float) -> int:

@@ -35,6 +35,7 @@ class Search(NamedTuple):
     query_id: str = ""
     user_id: str = ""
     device: str = ""
+    session_id: str = ""
 
 
 class Reading(NamedTuple):

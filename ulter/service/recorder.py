@@ -10,22 +10,23 @@ import threading
 import time
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock, Timeout
 
 from ulter.service.reranker import Served
-from ulter.service.tables import pages_tables, stacked
-from ulter.sources.record import FEEDBACK, OF_FEEDBACK, PAGES
+from ulter.service.tables import RecordedPage, shown_tables, stacked, unshown_tables
+from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, SHOWN, UNSHOWN
 
 FLUSH_SECONDS = 0.5
 MOST_WAITING_CELLS = 50_000_000  # 400 MB of features; beyond that the disk is not keeping up
 MOST_WAITING_EVENTS = 1_000_000
+TEXT_COST = 8  # a cell of text takes about as much memory as this many numbers
 MERGED_AT_ONCE = 60  # so files come to span 30 seconds, then 30 minutes, and then a day
 LARGEST_MERGE = 32 * 2**20  # bytes, which take well under a second to merge
 PARTIAL = ".partial"
@@ -33,78 +34,120 @@ LOGGER = logging.getLogger("ulter.service")
 
 
 class Event(NamedTuple):
-    """In the order of OF_FEEDBACK."""
+    """A row of a feedback file. Its timestamp is when it happened, in microseconds since 1970."""
 
     impression_id: str
     timestamp: int
-    doc_id: str
+    doc_id: str | None
     type: str
     value: float | None
+    doc_ids: Sequence[str] | None = None
 
 
 class Recorder:
-    """`on_change(kind, written, lost)` counts pages and events. `failure` says why recording has stopped, if it has."""
+    """Queues pages and feedback, and writes them from threads of its own.
+
+    Args:
+        folder: where the files go.
+        data_lock: held while files are merged, so that no run reads them meanwhile.
+        on_change: called with "page" or "feedback", how many were written, and how many were lost.
+
+    Attributes:
+        failure: why recording has stopped, if it has.
+    """
 
     def __init__(
         self, folder: Path, data_lock: FileLock, on_change: Callable[[str, int, int], None]
     ) -> None:
-        self.folder, self.data_lock, self.on_change = folder, data_lock, on_change
+        self.folder = folder
+        self.data_lock = data_lock
+        self.on_change = on_change
         self.failure: str | None = None
-        self._pages: deque[Served] = deque()
+        self._pages: deque[RecordedPage] = deque()
         self._events: deque[Event] = deque()
-        self._cells_in = self._cells_out = 0  # each has one thread that changes it
+        # Only one thread changes each of these two counts, so they need no lock.
+        self._cells_in = 0
+        self._cells_out = 0
         self._real_folder = folder.resolve()
         self._stopping = threading.Event()
-        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(
-            list
-        )  # by kind, and how often merged
+        # The files written, by their kind and by how often they have been merged.
+        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(list)
         self._threads = [
-            threading.Thread(target=work, daemon=True)
-            for work in (self._keep_writing, self._keep_merging)
+            threading.Thread(target=self._keep_writing, daemon=True),
+            threading.Thread(target=self._keep_merging, daemon=True),
         ]
         for thread in self._threads:
             thread.start()
 
-    def add_page(self, page: Served) -> None:
+    def add_page(
+        self,
+        page: Served,
+        *,
+        timestamp: int | None = None,
+        offset: int = 0,
+        context: Mapping[str, object] | None = None,
+        arm: Literal["control", "champion"] | None = None,
+    ) -> None:
+        """Record a page. Its slots are the part that was shown, and its other results are kept as unshown.
+
+        Args:
+            timestamp: when the caller says that it was shown, in microseconds since 1970.
+            offset: how many results came on earlier pages of this impression.
+            context: fields of the whole page.
+            arm: whether the page belongs to the control group.
+        """
         if self._cells_in - self._cells_out > MOST_WAITING_CELLS:
             self._lose("page", 1, "the disk is not keeping up")
         elif len(page.shown):
-            self._cells_in += _cells(page)
-            self._pages.append(page)
+            shown_at = page.time if timestamp is None else timestamp
+            recorded = RecordedPage(page, shown_at, offset, context or {}, arm)
+            self._cells_in += _cells(recorded)
+            self._pages.append(recorded)
 
     def add_event(self, event: Event) -> None:
+        """Record a click or a conversion."""
         if len(self._events) > MOST_WAITING_EVENTS:
             self._lose("feedback", 1, "too much feedback is waiting to be written")
         else:
             self._events.append(event)
 
+    def add_shown(self, impression_id: str, timestamp: int, doc_ids: Sequence[str]) -> None:
+        """Record what a page really showed, from its top, after the caller's own rules changed it."""
+        self.add_event(Event(impression_id, timestamp, None, SHOWN, None, list(doc_ids)))
+
     def close(self) -> None:
+        """Stop the threads, and write what is still waiting."""
         self._stopping.set()
         for thread in self._threads:
             thread.join()
         self.flush()
 
     def flush(self) -> None:
+        """Write all that is waiting. If that fails, the pages are lost, and the feedback waits for the next time."""
         pages = [self._pages.popleft() for _ in range(len(self._pages))]
         events = [self._events.popleft() for _ in range(len(self._events))]
         self._cells_out += sum(map(_cells, pages))
         try:
-            # Feedback goes first, and is kept until it can be written: a page without its clicks would be a lie.
+            # Feedback goes first, because a page without its clicks would mislead training.
             if events:
-                self._tiers[FEEDBACK, 0].append(self._write(FEEDBACK, _events_table(events)))
+                self._write_new(FEEDBACK, [_events_table(events)])
                 self.on_change("feedback", len(events), 0)
-            written, events = bool(events or pages), []
+                events = []
             if pages:
-                for table in pages_tables(pages):
-                    self._tiers[PAGES, 0].append(self._write(PAGES, table))
+                self._write_new(UNSHOWN, unshown_tables(pages))
+                self._write_new(PAGES, shown_tables(pages))
                 self.on_change("page", len(pages), 0)
         except Exception as error:  # whatever it is, this thread must live, and say so
             self._events.extendleft(reversed(events))
             self._lose("page", len(pages), str(error))
         else:
-            if self.failure and written and pages:
+            if self.failure and pages:
                 self.failure = None
                 LOGGER.warning("Recording has started again.")
+
+    def _write_new(self, kind: str, tables: Sequence[pa.Table]) -> None:
+        for table in tables:
+            self._tiers[kind, 0].append(self._write(kind, table))
 
     def _lose(self, kind: str, count: int, cause: str) -> None:
         if self.failure is None:
@@ -114,14 +157,10 @@ class Recorder:
 
     def _write(self, kind: str, table: pa.Table, compression: str = "none") -> Path:
         """Compressing costs more than writing, so it waits for the merge, which a busy service skips."""
-        path = (
-            self.folder
-            / f"{kind}-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
-        )
+        now = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
+        path = self.folder / f"{kind}-{now}-{uuid.uuid4().hex[:12]}.parquet"
         partial = path.with_name(f".{path.name}{PARTIAL}")
-        repetitive = [
-            column.name for column in table.schema if not pa.types.is_floating(column.type)
-        ]
+        repetitive = [own.name for own in table.schema if not pa.types.is_floating(own.type)]
         if self.folder.resolve() != self._real_folder:
             raise OSError(f"{self.folder} has become a link to another folder")
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -171,12 +210,15 @@ class Recorder:
                         file.unlink()
 
 
-def _cells(page: Served) -> int:
-    return len(page.results.doc_ids) * (len(page.results.numeric) + 8 * len(page.results.others))
+def _cells(page: RecordedPage) -> int:
+    """About how much memory the page needs until it is written, counted in numbers."""
+    results = page.served.results
+    width = len(results.numeric) + TEXT_COST * (len(results.others) + len(page.context))
+    return len(results.doc_ids) * width
 
 
 def _events_table(events: Sequence[Event]) -> pa.Table:
-    columns: list[Any] = list(zip(*events, strict=True))
+    columns = dict(zip(Event._fields, zip(*events, strict=True), strict=True))
     return pa.table(columns, schema=pa.schema(OF_FEEDBACK))
 
 
@@ -185,7 +227,8 @@ def _small_groups(files: Sequence[Path]) -> list[list[Path]]:
     groups: list[list[Path]] = [[]]
     size = 0
     for file in files:
-        if (own := file.stat().st_size) > LARGEST_MERGE / 8:
+        own = file.stat().st_size
+        if own > LARGEST_MERGE / 8:
             continue
         if size + own > LARGEST_MERGE:
             groups.append([])

@@ -101,6 +101,7 @@ class Reranker:
         query_id: Any = None,
         user_id: Any = None,
         device: Any = None,
+        session_id: Any = None,
     ) -> Page:
         """`results` are in the first stage's order: mappings with a doc_id and features, or a frame of those.
 
@@ -111,7 +112,8 @@ class Reranker:
                 results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
             )
         given = list(results)
-        page = self.serve(Results.of(given), search_of(impression_id, query_id, user_id, device))
+        search = search_of(impression_id, query_id, user_id, device, session_id)
+        page = self.serve(Results.of(given), search)
         shown = [given[place] for place in page.shown.tolist()]
         placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
         return Page(placed, _rows(page, shown))
@@ -179,8 +181,10 @@ class Reranker:
         return teams
 
 
-def search_of(impression_id: Any, query_id: Any, user_id: Any, device: Any) -> Search:
-    given = impression_id, query_id, user_id, device
+def search_of(
+    impression_id: Any, query_id: Any, user_id: Any, device: Any, session_id: Any = None
+) -> Search:
+    given = impression_id, query_id, user_id, device, session_id
     search = Search(*map(checked_id, given, Search._fields))
     if not search.impression_id:
         raise DataError("impression_id is missing or empty.")

@@ -1,46 +1,94 @@
-"""Served pages as Arrow tables, with a row for each result shown."""
+"""Served pages as the record's Arrow tables. `sources.record_format` describes their columns."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ulter.arrays import offsets_of
+from ulter.arrays import Array, offsets_of
 from ulter.scoring import category_text
 from ulter.service.reranker import Served
-from ulter.sources.record import CHALLENGER, OF_A_PAGE, OF_A_RESULT, TEAM
-from ulter.sources.schema import COLUMNS, normalise
+from ulter.sources.record_format import (
+    CHALLENGER,
+    CONTEXT,
+    OF_A_PAGE,
+    OF_A_RESULT,
+    OF_AN_UNSHOWN_PAGE,
+    OFFSET,
+    SERVED_AT,
+    TEAM,
+    is_own_column,
+)
+from ulter.sources.schema import ARM, normalise
 from ulter.sources.tables.batches import UNNAMED_INDEX
 
 LONGEST_TEXT = 1000  # characters; anything longer is a description, and no category
 SPARE_CELLS = 1_000_000  # empty cells that any table may have
 
 
-def pages_tables(pages: Sequence[Served]) -> list[pa.Table]:
-    """Usually one table; see `stacked`."""
-    alike = defaultdict(list)
-    for page in pages:
-        alike[page.results.numeric, tuple(page.results.others)].append(page)
-    return stacked([pa.table(_ours(group) | _fields(group)) for group in alike.values()])
+class RecordedPage(NamedTuple):
+    """A served page, and what else the record keeps of it. `Recorder.add_page` describes the fields."""
+
+    served: Served
+    timestamp: int
+    offset: int
+    context: Mapping[str, object]
+    arm: str | None
+
+
+def shown_tables(pages: Sequence[RecordedPage]) -> list[pa.Table]:
+    """A row for each result shown. This is usually one table; see `stacked`."""
+    tables = []
+    for group in _with_the_same_fields(pages):
+        shown = [page.served.shown for page in group]
+        columns = _page_columns(group, shown, list(OF_A_PAGE))
+        columns |= _candidate_columns(group, shown)
+        columns |= _placing_columns(group)
+        columns |= _context_columns(group, shown)
+        columns |= _field_columns(group, shown)
+        tables.append(pa.table(columns))
+    return stacked(tables)
+
+
+def unshown_tables(pages: Sequence[RecordedPage]) -> list[pa.Table]:
+    """A row for each candidate that a page did not show, with its fields."""
+    partly_shown = [
+        page for page in pages if len(page.served.shown) < len(page.served.results.doc_ids)
+    ]
+    tables = []
+    for group in _with_the_same_fields(partly_shown):
+        unshown = [_unshown(page.served) for page in group]
+        columns = _page_columns(group, unshown, OF_AN_UNSHOWN_PAGE)
+        columns |= _candidate_columns(group, unshown)
+        columns |= _field_columns(group, unshown)
+        tables.append(pa.table(columns))
+    return stacked(tables)
 
 
 def stacked(tables: Sequence[pa.Table]) -> list[pa.Table]:
     """As few tables as can be had without giving many rows the empty columns of a few very wide ones."""
-    if len(tables) == 1:
+    if len(tables) <= 1:
         return list(tables)
     tables = list(_spelt_alike(tables))
-    groups: list[list[int]] = []  # places among the tables
+    narrowest_first = sorted(range(len(tables)), key=lambda place: tables[place].num_columns)
+    groups: list[list[int]] = []
+    # The column names, rows and filled cells of the latest group.
     names: set[str] = set()
-    rows = cells = 0
-    for place, table in sorted(enumerate(tables), key=lambda pair: pair[1].num_columns):
+    rows = 0
+    cells = 0
+    for place in narrowest_first:
+        table = tables[place]
         padded_cells = (rows + len(table)) * len(names.union(table.column_names))
         own_cells = len(table) * table.num_columns
         if not groups or padded_cells > 2 * (cells + own_cells) + SPARE_CELLS:
             groups.append([])
-            names, rows, cells = set(), 0, 0
+            names = set()
+            rows = 0
+            cells = 0
         groups[-1].append(place)
         names.update(table.column_names)
         rows += len(table)
@@ -52,86 +100,150 @@ def _spelt_alike(tables: Sequence[pa.Table]) -> Iterator[pa.Table]:
     """`Price` and `price` are one field, under its first spelling."""
     spelling: dict[str, str] = {}
     for table in tables:
-        yield table.rename_columns(
-            [spelling.setdefault(normalise(name), name) for name in table.column_names]
-        )
+        names = [spelling.setdefault(normalise(name), name) for name in table.column_names]
+        yield table.rename_columns(names)
 
 
 def _concatenated(tables: Sequence[pa.Table]) -> pa.Table:
-    """A field that is a number here and text there becomes text."""
-    texts = {
-        column.name for table in tables for column in table.schema if column.type == pa.string()
-    }
-    schemas = (
-        [(own.name, pa.string() if own.name in texts else own.type) for own in table.schema]
-        for table in tables
-    )
-    alike = [table.cast(pa.schema(schema)) for table, schema in zip(tables, schemas, strict=True)]
+    """A field that is a number in one table and text in another becomes text."""
+    columns = [column for table in tables for column in table.schema]
+    texts = {column.name for column in columns if column.type == pa.string()}
+    alike = []
+    for table in tables:
+        types = {own.name: pa.string() if own.name in texts else own.type for own in table.schema}
+        alike.append(table.cast(pa.schema(types)))
     return pa.concat_tables(alike, promote_options="default")
 
 
-def _column_for(name: str) -> str | None:
-    """None for a field that the record cannot hold, such as a caller's own `click`."""
-    plain = normalise(name)
-    is_ours = plain in COLUMNS or plain in (TEAM, CHALLENGER)
-    is_storable = "\0" not in plain and not UNNAMED_INDEX.fullmatch(plain)
-    return name.strip() if is_storable and not is_ours else None
+def _with_the_same_fields(pages: Sequence[RecordedPage]) -> list[list[RecordedPage]]:
+    """The pages in groups, each of which makes one table."""
+    groups = defaultdict(list)
+    for page in pages:
+        results = page.served.results
+        groups[results.numeric, tuple(results.others), tuple(page.context)].append(page)
+    return list(groups.values())
 
 
-def _ours(pages: Sequence[Served]) -> dict[str, pa.Array]:
-    lengths = [len(page.shown) for page in pages]
-    facts = [
-        {name: text or None for name, text in page.search._asdict().items()}
-        | page.intervention
-        | {"timestamp": page.time, "model_version": page.version, CHALLENGER: page.challenger}
-        for page in pages
-    ]
-    page_of_row = np.repeat(np.arange(len(pages)), lengths)
-    columns = {
-        name: pa.array([own[name] for own in facts], kind).take(page_of_row)
-        for name, kind in OF_A_PAGE.items()
-    }
-    shown = np.concatenate([page.shown for page in pages])
-    sent = pa.array(list(chain.from_iterable(page.results.doc_ids for page in pages)), pa.string())
-    first_sent = offsets_of(np.array([len(page.results.doc_ids) for page in pages]))[page_of_row]
-    by_result = {
-        "doc_id": sent.take(first_sent + shown),
-        "position": np.arange(len(shown)) - offsets_of(np.array(lengths))[page_of_row] + 1,
-        "original_position": np.concatenate([page.original for page in pages]) + 1,
-        "first_stage_position": shown + 1,
-        "pinned": np.concatenate([page.pinned for page in pages]),
-        TEAM: list(
-            chain.from_iterable(page.teams or repeat(None, len(page.shown)) for page in pages)
-        ),
-    }
-    return columns | {name: pa.array(by_result[name], kind) for name, kind in OF_A_RESULT.items()}
+def _unshown(page: Served) -> Array:
+    """The places, among the page's results, of those that it does not show."""
+    is_unshown = np.ones(len(page.results.doc_ids), bool)
+    is_unshown[page.shown] = False
+    return np.flatnonzero(is_unshown)
 
 
-def _fields(pages: Sequence[Served]) -> dict[str, pa.Array]:
-    """For pages whose results have the same fields."""
-    first = pages[0].results
-    by_field = np.empty((len(first.numeric), sum(len(page.shown) for page in pages)))
-    np.concatenate(
-        [page.results.numbers.take(page.shown, axis=0).T for page in pages], axis=1, out=by_field
-    )
+# Below, `places` has an array for each page: the places among its results of those that get a row.
+
+
+def _page_of_row(places: Sequence[Array]) -> Array:
+    return np.repeat(np.arange(len(places)), [len(own) for own in places])
+
+
+def _page_columns(
+    pages: Sequence[RecordedPage], places: Sequence[Array], names: Sequence[str]
+) -> dict[str, pa.Array]:
+    """These of the columns that have one value for a whole page."""
+    facts = [_facts(page) for page in pages]
+    page_of_row = _page_of_row(places)
     columns = {}
-    for name, numbers in zip(first.numeric, by_field, strict=True):
-        if column := _column_for(name):
-            columns[column] = pa.array(numbers)
-    for name in first.others:
-        if column := _column_for(name):
-            cells = (
-                page.results.others[name][place] for page in pages for place in page.shown.tolist()
-            )
-            columns[column] = pa.array(map(_text, cells), pa.string())
+    for name in names:
+        by_page = pa.array([own[name] for own in facts], OF_A_PAGE[name])
+        columns[name] = by_page.take(page_of_row)
     return columns
 
 
-def _text(cell: Any) -> str:
+def _facts(page: RecordedPage) -> dict[str, object]:
+    """The page's value for each column in OF_A_PAGE."""
+    served = page.served
+    facts: dict[str, object] = {name: own or None for name, own in served.search._asdict().items()}
+    facts |= served.intervention
+    if page.offset:
+        # The estimators know only designs that begin at the top of the first page.
+        facts |= {"intervention": "none", "shuffle_depth": None}
+    return facts | {
+        "timestamp": page.timestamp,
+        "model_version": served.version,
+        CHALLENGER: served.challenger,
+        OFFSET: page.offset,
+        SERVED_AT: served.time,
+        CONTEXT: json.dumps(list(page.context)) if page.context else None,
+        ARM: page.arm,
+    }
+
+
+def _candidate_columns(
+    pages: Sequence[RecordedPage], places: Sequence[Array]
+) -> dict[str, pa.Array]:
+    """Each row's id, and where the first stage had put it."""
+    ids_by_page = [page.served.results.doc_ids for page in pages]
+    all_ids = pa.array(list(chain.from_iterable(ids_by_page)), pa.string())
+    first_id = offsets_of(np.array([len(ids) for ids in ids_by_page]))
+    place = np.concatenate(places)
+    return {
+        "doc_id": all_ids.take(first_id[_page_of_row(places)] + place),
+        "first_stage_position": pa.array(place + 1, pa.int32()),
+    }
+
+
+def _placing_columns(pages: Sequence[RecordedPage]) -> dict[str, pa.Array]:
+    """Where each shown result stood, counted across the pages of its impression, and who put it there."""
+    served = [page.served for page in pages]
+    page_of_row = _page_of_row([page.shown for page in served])
+    first_row = offsets_of(np.array([len(page.shown) for page in served]))[page_of_row]
+    offset = np.array([page.offset for page in pages])[page_of_row]
+    position = offset + np.arange(len(page_of_row)) - first_row + 1
+    before_intervention = np.concatenate([page.original for page in served]) + 1
+    teams = [page.teams or [None] * len(page.shown) for page in served]
+    columns = {
+        "position": position,
+        "original_position": np.where(offset > 0, position, before_intervention),
+        "pinned": np.concatenate([page.pinned for page in served]),
+        TEAM: list(chain.from_iterable(teams)),
+    }
+    return {name: pa.array(cells, OF_A_RESULT[name]) for name, cells in columns.items()}
+
+
+def _context_columns(pages: Sequence[RecordedPage], places: Sequence[Array]) -> dict[str, pa.Array]:
+    """A context field is stored as if each result had it, unless the results have a field of that name."""
+    results = pages[0].served.results
+    taken = {normalise(name) for name in (*results.numeric, *results.others)}
+    page_of_row = _page_of_row(places)
+    columns = {}
+    for name in pages[0].context:
+        if _is_storable(name) and normalise(name) not in taken:
+            taken.add(normalise(name))
+            by_page = pa.array([_text(page.context[name]) for page in pages], pa.string())
+            columns[name.strip()] = by_page.take(page_of_row)
+    return columns
+
+
+def _field_columns(pages: Sequence[RecordedPage], places: Sequence[Array]) -> dict[str, pa.Array]:
+    """The fields that the caller sent with each result."""
+    results = [page.served.results for page in pages]
+    by_page = list(zip(results, places, strict=True))
+    numeric = results[0].numeric
+    numbers = np.empty((len(numeric), sum(map(len, places))))
+    np.concatenate([own.numbers.take(at, axis=0).T for own, at in by_page], axis=1, out=numbers)
+    columns = {}
+    for name, column in zip(numeric, numbers, strict=True):
+        if _is_storable(name):
+            columns[name.strip()] = pa.array(column)
+    for name in results[0].others:
+        if _is_storable(name):
+            cells = (own.others[name][place] for own, at in by_page for place in at.tolist())
+            columns[name.strip()] = pa.array(map(_text, cells), pa.string())
+    return columns
+
+
+def _is_storable(name: str) -> bool:
+    """False for a field that the record cannot hold, such as a caller's own `click`."""
+    plain = normalise(name)
+    return not ("\0" in plain or UNNAMED_INDEX.fullmatch(plain) or is_own_column(plain))
+
+
+def _text(cell: object) -> str:
     """Objects, vectors and long texts are no features, and are blank. Null is kept for a field that was not sent."""
-    if isinstance(cell, dict) or (
-        isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)
-    ):
+    is_vector = isinstance(cell, list) and not all(isinstance(part, str | int) for part in cell)
+    if is_vector or isinstance(cell, dict):
         return ""
     text = cell if type(cell) is str else category_text(cell)
     return text if len(text) <= LONGEST_TEXT else ""

@@ -10,7 +10,8 @@ from ulter.sources.events.two_tables import read_two_tables
 from ulter.sources.events.ubi import UBI
 from ulter.sources.lists import read_lists
 from ulter.sources.log_format import LogFormat, Shelf, Tables
-from ulter.sources.record import is_recorded, read_record
+from ulter.sources.record import read_record
+from ulter.sources.record_format import is_recorded
 from ulter.sources.schema import normalise
 
 FORMATS: dict[str, LogFormat] = {

@@ -20,7 +20,7 @@ from ulter.sources.events.stream import EventFormat
 from ulter.sources.events.two_tables import holds_impressions
 from ulter.sources.formats import FORMATS, as_tables
 from ulter.sources.log_format import Shelf, Tables
-from ulter.sources.record import FEEDBACK, is_recorded
+from ulter.sources.record_format import FEEDBACK, is_recorded
 from ulter.sources.schema import NO_TIME, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables import values

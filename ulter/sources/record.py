@@ -1,88 +1,61 @@
-"""What `ulter serve --record` writes: Parquet files of pages, and others of feedback, joined as they are read.
+"""Read what `ulter serve --record` wrote as click tables. `record_format` describes the files.
 
-Feedback may come at any time, and to another worker than its page did, so the two are never joined on disk.
+Feedback may come at any time, and to another worker than its page did, so the two are joined only here.
 Any caller can add to the record, so what is stray in it is counted and named, and is never an error.
 """
 
-import hashlib
-import re
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
-from ulter.arrays import Array, combine, hash_text, ranges
+from ulter.arrays import Array
 from ulter.errors import SettingsError, count_of
 from ulter.sources.accounting import Accounting
-from ulter.sources.record_fields import Fields, Kind, PageFile, numbers_of, settle_fields
-from ulter.sources.record_strays import stray_labels, stray_pages, with_usual_values
-from ulter.sources.schema import FILTERED, ReadOptions, normalise
-from ulter.sources.source import Source, reading
-from ulter.sources.tables.batches import BATCH_CELLS, BATCH_ROWS, Batch
-from ulter.sources.tables.feature_columns import matches
-from ulter.sources.tables.mapped import filtered, holds
+from ulter.sources.record_feedback import HIDDEN, join_feedback, read_feedback
+from ulter.sources.record_fields import Fields, Kind, PageFile, settle_fields
+from ulter.sources.record_format import (
+    CONTEXT,
+    FEEDBACK,
+    OF_A_SHOWN_ROW,
+    OFFSET,
+    PAGES,
+    SERVED_AT,
+    hashes_of,
+    is_recorded,
+    read_columns,
+    sent_fields,
+)
+from ulter.sources.record_rows import FileReading, click_rows, page_ids, wanted_values
+from ulter.sources.record_strays import rare_labels, stray_labels, stray_pages
+from ulter.sources.schema import FILTERED, MOST_LAYOUTS, ReadOptions, normalise
+from ulter.sources.source import Source
+from ulter.sources.tables import values
+from ulter.sources.tables.batches import Batch
+from ulter.sources.tables.mapped import holds
 
-NAMES_SHOWN, LONGEST_NAME_SHOWN = 5, 40
+# How many fields a remark names, and how many characters of each name.
+NAMES_SHOWN = 5
+LONGEST_NAME_SHOWN = 40
 UNMATCHED = "feedback on no result that was served"
-PAGES, FEEDBACK = "ulter-pages", "ulter-feedback"  # how the files' names begin
-TEAM, CHALLENGER = "live_test.team", "live_test.challenger"
-TIME = pa.timestamp("us", "UTC")
-# Any other column of a file of pages is a field that the caller sent with its results.
-OF_A_PAGE = {
-    "impression_id": pa.string(),
-    "timestamp": TIME,
-    "query_id": pa.string(),
-    "user_id": pa.string(),
-    "device": pa.string(),
-    "model_version": pa.int32(),
-    "intervention": pa.string(),
-    "shuffle_depth": pa.int32(),
-    "candidate_count": pa.int32(),
-    CHALLENGER: pa.int32(),
-}
-OF_A_RESULT = {
-    "doc_id": pa.string(),
-    "position": pa.int32(),
-    "original_position": pa.int32(),
-    "first_stage_position": pa.int32(),
-    "pinned": pa.bool_(),
-    TEAM: pa.string(),
-}
-OF_FEEDBACK = {
-    "impression_id": pa.string(),
-    "timestamp": TIME,
-    "doc_id": pa.string(),
-    "type": pa.string(),
-    "value": pa.float64(),
-}
-
-
-def is_recorded(name: str, kind: str = f"{PAGES}|{FEEDBACK}") -> bool:
-    return bool(re.fullmatch(rf"({kind})-.*\.parquet", Path(name).name))
-
-
-@dataclass(frozen=True)
-class FileReading:
-    """All that decides the click rows of one file of pages."""
-
-    file: PageFile
-    outcomes: pd.DataFrame  # of its results that have feedback
-    kinds: Mapping[str, Kind]  # of its fields, by its own spelling
-    blanked: Mapping[str, Array]  # by column, the pages on which it is read as missing
-    options: ReadOptions  # its `where` has only what the record can be filtered by
-
-    def digest(self) -> str:
-        """Only what bears on this file, so that a stray request leaves the other files' cached rows in use."""
-        outcomes = self.outcomes.to_numpy(float), self.outcomes["result"].to_numpy()
-        arrays = [self.file.kept, *outcomes, *self.blanked.values()]
-        settings = repr([self.kinds, self.options.where]).encode()
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays) + settings).hexdigest()
+TAKEN_OFF = "taken off the page by the caller"
+PAGE_FACTS = (
+    "impression_id",
+    "timestamp",
+    "position",
+    "candidate_count",
+    "intervention",
+    "device",
+    "query_id",
+    OFFSET,
+    SERVED_AT,
+    CONTEXT,
+)
 
 
 def read_record(
@@ -90,38 +63,30 @@ def read_record(
 ) -> tuple[list[Source], Accounting]:
     """A click table for each file of pages. A request that was retried counts once, as it was last served."""
     page_sources = [source for source in sources if is_recorded(source.name, PAGES)]
-    events = _events([source for source in sources if is_recorded(source.name, FEEDBACK)])
+    events = read_feedback([source for source in sources if is_recorded(source.name, FEEDBACK)])
     if not page_sources:
         return [], Accounting(len(events)).setting_aside(UNMATCHED, len(events), harmless=True)
-    by_file = [_servings(source) for source in page_sources]
-    pages = pd.concat(by_file, ignore_index=True)
-    file_ends = np.cumsum([len(own) for own in by_file])[:-1]
-    accounting = Accounting(int(pages["length"].sum()) + len(events))
+    pages_by_file = [_pages_of(source) for source in page_sources]
+    pages = pd.concat(pages_by_file, ignore_index=True)
+    file_ends = np.cumsum([len(own) for own in pages_by_file])[:-1]
+    lengths = pages["length"].to_numpy()
 
+    set_aside = {}
     kept = np.ones(len(pages), bool)
     for reason, is_stray in stray_pages(pages).items():
-        accounting = accounting.setting_aside(
-            reason, int(pages["length"][is_stray].sum()), harmless=True
-        )
+        set_aside[reason] = lengths[is_stray].sum()
         kept &= ~is_stray
+    by_file = zip(
+        page_sources, np.split(lengths, file_ends), np.split(kept, file_ends), strict=True
+    )
     files = [
-        PageFile(source, _sent_columns(source), own["length"].to_numpy(), own_kept)
-        for source, own, own_kept in zip(
-            page_sources, by_file, np.split(kept, file_ends), strict=True
-        )
+        PageFile(source, sent_fields(source), own_lengths, own_kept)
+        for source, own_lengths, own_kept in by_file
     ]
 
     # Feedback is joined first, so that feedback on a page that `where` leaves out is not called unmatched.
-    outcomes = _outcomes(events)
-    sent_values = outcomes["conversion_value"].to_numpy()
-    outcomes = outcomes.assign(conversion_value=with_usual_values(sent_values))
-    lowered_values = int((outcomes["conversion_value"] < sent_values).sum())
-    joined = [
-        _outcomes_in(file, own["key"].to_numpy(), outcomes)
-        for file, own in zip(files, by_file, strict=True)
-    ]
-    unmatched = len(events) - sum(int(own["events"].sum()) for own in joined)
-    accounting = accounting.setting_aside(UNMATCHED, unmatched, harmless=True)
+    feedback = join_feedback(events, files, pages)
+    set_aside[UNMATCHED] = feedback.unmatched_events
 
     asked_for = set(map(normalise, [*options.feature_columns, *options.categorical]))
     fields = settle_fields(files, asked_for)
@@ -131,138 +96,92 @@ def read_record(
             f"where: the service's record has no field {unfiltered[0]!r}, or has it on very few pages. "
             "Send it with each result, or take it out of `where`."
         )
-    options = replace(
-        options, where={name: own for name, own in options.where.items() if name not in unfiltered}
-    )
-    if options.where:
+    where = {name: wanted for name, wanted in options.where.items() if name not in unfiltered}
+    options = replace(options, where=where)
+    if where:
         files = [replace(file, kept=_wanted_pages(file, options)) for file in files]
         fields = settle_fields(files, asked_for)
         wanted = np.concatenate([file.kept for file in files])
-        accounting = accounting.setting_aside(
-            FILTERED, int(pages["length"][kept & ~wanted].sum()), harmless=True
-        )
+        set_aside[FILTERED] = lengths[kept & ~wanted].sum()
         kept = wanted
+    corrections = feedback.corrections[kept[feedback.corrections["page"]]]
+    set_aside[TAKEN_OFF] = (corrections["position"] == HIDDEN).sum()
 
+    segments = _segments(files, pages["context"][kept], fields, options)
     blanked = stray_labels(pages, kept)
-    blanked_by_file = {name: np.split(is_blank, file_ends) for name, is_blank in blanked.items()}
+    blanked |= {name: rare_labels(labels, labels != "", kept) for name, labels in segments.items()}
+
+    blanked_by_file = _split(blanked, file_ends)
+    segments_by_file = _split(segments, file_ends)
+    outcomes_by_file = _split_rows(feedback.outcomes, len(files))
+    corrections_by_file = _split_rows(corrections, len(files))
     tables = []
     for number, file in enumerate(files):
         kinds = {name: fields.kinds.get(normalise(name), Kind.RARE) for name in file.fields.names}
-        own_blanked = {name: parts[number] for name, parts in blanked_by_file.items()}
-        plan = FileReading(file, joined[number], kinds, own_blanked, options)
-        tables.append(file.source.made_by(partial(_click_rows, plan), plan.digest()))
-    remarks = _remarks(fields, blanked, lowered_values, unfiltered)
+        reading = FileReading(
+            file=file,
+            outcomes=outcomes_by_file[number],
+            corrections=corrections_by_file[number]["position"],
+            kinds=kinds,
+            blanked=blanked_by_file[number],
+            segments=segments_by_file[number],
+            options=options,
+        )
+        tables.append(file.source.made_by(partial(click_rows, reading), reading.digest()))
+
+    accounting = Accounting(int(lengths.sum()) + feedback.events)
+    for reason, count in set_aside.items():
+        accounting = accounting.setting_aside(reason, int(count), harmless=True)
+    remarks = _remarks(fields, blanked, feedback.lowered_values, unfiltered)
     return tables, replace(accounting, remarks=tuple(remarks))
 
 
-def _columns(file: Source, names: list[str]) -> pa.Table:
-    with reading(file, "utf-8"):
-        return pyarrow.parquet.ParquetFile(file.path).read(names)
-
-
-def _hashes(column: pa.ChunkedArray) -> Array:
-    encoded = column.combine_chunks().dictionary_encode()
-    return hash_text(encoded.dictionary.to_numpy(zero_copy_only=False))[encoded.indices.to_numpy()]
-
-
-def _result_keys(table: pa.Table) -> Array:
-    return combine(_hashes(table["impression_id"]), _hashes(table["doc_id"]))
-
-
-def _events(files: Sequence[Source]) -> pd.DataFrame:
-    """All feedback, oldest first, with hashes for its ids."""
-    parts = [
-        pa.schema(OF_FEEDBACK).empty_table(),
-        *(_columns(file, list(OF_FEEDBACK)) for file in files),
-    ]
-    table = pa.concat_tables(parts).sort_by("timestamp")
-    events = table.select(["type", "value"]).to_pandas()
-    return events.assign(key=_hashes(table["impression_id"]), result=_result_keys(table))
-
-
-def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
-    """A row for each result with feedback, under its page's key. Repeats count once, with the latest value."""
-    flags = events.assign(
-        click=events["type"] == "click", conversion=events["type"] == "conversion"
-    )
-    by_result = flags.groupby("result", as_index=False).agg(
-        key=("key", "first"),
-        click=("click", "any"),
-        conversion=("conversion", "any"),
-        conversion_value=("value", "last"),
-        events=("type", "size"),
-    )
-    return by_result.set_index("key").sort_index(kind="stable")
-
-
-def _sent_columns(source: Source) -> pa.Schema:
-    with reading(source, "utf-8"):
-        schema = pyarrow.parquet.read_schema(source.path)
-    return pa.schema(
-        [own for own in schema if own.name not in OF_A_PAGE and own.name not in OF_A_RESULT]
-    )
-
-
-def _servings(source: Source) -> pd.DataFrame:
-    """A row for each page of the file, in its order. A page's rows lie together, from position 1."""
-    names = [
-        "impression_id",
-        "timestamp",
-        "position",
-        "candidate_count",
-        "intervention",
-        "device",
-        "query_id",
-    ]
-    table = _columns(source, names)
-    starts = np.flatnonzero(table["position"].to_numpy() == 1)
+def _pages_of(source: Source) -> pd.DataFrame:
+    """A row for each page of the file, in its order."""
+    table = read_columns(source, {name: OF_A_SHOWN_ROW[name] for name in PAGE_FACTS})
+    offset = table[OFFSET].fill_null(0).to_numpy()
+    starts = np.flatnonzero(table["position"].to_numpy() == offset + 1)
     tops = table.take(starts)
     return pd.DataFrame(
         {
-            "key": _hashes(tops["impression_id"]),
+            "key": hashes_of(page_ids(tops)),
+            "impression": hashes_of(tops["impression_id"]),
+            "offset": offset[starts],
             "time": tops["timestamp"].cast(pa.int64()).to_numpy(),
+            "served_at": tops[SERVED_AT].cast(pa.int64()).fill_null(0).to_numpy(),
             "length": np.diff(starts, append=len(table)),
             "candidates": tops["candidate_count"].to_numpy(),
             "explores": pc.equal(tops["intervention"], "explore").to_numpy(),
             "has_query": tops["query_id"].is_valid().to_numpy(),
             "has_device": tops["device"].is_valid().to_numpy(),
-            "device": _hashes(tops["device"].fill_null("")),
+            "device": hashes_of(tops["device"]),
+            "context": tops[CONTEXT].fill_null("[]").to_pandas(),
         }
     )
 
 
-def _outcomes_in(file: PageFile, keys: Array, outcomes: pd.DataFrame) -> pd.DataFrame:
-    """Those on a result that one of the file's kept pages showed. `keys` has one for each of its pages."""
-    first, end = (outcomes.index.searchsorted(keys[file.kept], side) for side in ("left", "right"))
-    on_its_pages = outcomes.iloc[ranges(first, end - first)]
-    if on_its_pages.empty:
-        return on_its_pages
-    shown = _result_keys(_columns(file.source, ["impression_id", "doc_id"]))[
-        np.repeat(file.kept, file.lengths)
-    ]
-    return on_its_pages[on_its_pages["result"].isin(shown)]
+def _split(by_page: Mapping[str, Array], file_ends: Array) -> list[dict[str, Array]]:
+    """For each file, its own pages' part of each array."""
+    parts = {name: np.split(array, file_ends) for name, array in by_page.items()}
+    return [{name: parts[name][file] for name in parts} for file in range(len(file_ends) + 1)]
+
+
+def _split_rows(rows: pd.DataFrame, files: int) -> list[pd.DataFrame]:
+    """For each file, its own rows, with their numbers in it as the index."""
+    rows = rows.sort_values(["file", "row"]).set_index("row")
+    bounds = rows.pop("file").searchsorted(np.arange(files + 1))
+    return [rows.iloc[bounds[file] : bounds[file + 1]] for file in range(files)]
 
 
 def _lacking(names: Iterable[str], fields: Fields) -> list[str]:
     """Those of `names` that are neither the record's own columns nor fields that callers usually send."""
-    usual = [name for name, kind in fields.kinds.items() if kind != Kind.RARE]
-    known = {*OF_A_PAGE, *OF_A_RESULT, *usual}
+    known = {*OF_A_SHOWN_ROW, "arm", *fields.usual}
     return [name for name in names if normalise(name) not in known]
-
-
-def _where_columns(file: PageFile, options: ReadOptions) -> dict[str, list[object]]:
-    """The wanted values, by this file's spelling of each column that it has."""
-    spelling = {normalise(name): name for name in (*OF_A_PAGE, *OF_A_RESULT, *file.fields.names)}
-    return {
-        spelling[normalise(name)]: own
-        for name, own in options.where.items()
-        if normalise(name) in spelling
-    }
 
 
 def _wanted_pages(file: PageFile, options: ReadOptions) -> Array:
     """The kept pages on which `where` leaves a row."""
-    wanted = _where_columns(file, options)
+    wanted = wanted_values(file, options)
     if len(wanted) < len(options.where):
         return np.zeros_like(file.kept)
     matching = [
@@ -271,62 +190,58 @@ def _wanted_pages(file: PageFile, options: ReadOptions) -> Array:
     return file.pages_with(np.logical_and.reduce(matching))
 
 
-def _kept_batches(plan: FileReading, fields: Sequence[str]) -> Iterator[Batch]:
-    """The rows of the kept pages, with the record's own columns and these fields. No other field is read."""
-    file, start = plan.file, 0
-    names = list(
-        dict.fromkeys([*OF_A_PAGE, *OF_A_RESULT, *fields, *_where_columns(file, plan.options)])
-    )
-    page_of_row = np.repeat(np.arange(len(file.lengths)), file.lengths)
-    stored = pyarrow.parquet.ParquetFile(file.source.path, pre_buffer=False)
-    for rows in stored.iter_batches(min(BATCH_ROWS, BATCH_CELLS // len(names)), columns=names):
-        places = np.arange(start, start + len(rows))
-        start += len(rows)
-        keep = file.kept[page_of_row[places]]
-        table, places = pa.table(rows).select(names).filter(keep), places[keep]
-        if len(table):
-            batch = filtered(Batch(file.source.name, table, places + 1), plan.options, exact=False)
-            table = batch.table
-            for name, is_blank in plan.blanked.items():
-                column = pc.if_else(is_blank[page_of_row[batch.places - 1]], None, table[name])
-                table = table.set_column(names.index(name), name, column)
-            yield replace(batch, table=table)
+def _segments(
+    files: Sequence[PageFile], contexts: pd.Series, fields: Fields, options: ReadOptions
+) -> dict[str, Array]:
+    """Each page's label in each field that is a segment.
+
+    Those are the fields that `segments` names, or by default the context fields that have few values.
+    """
+    if options.segments is not None:
+        named = sorted(set(map(normalise, options.segments)) & set(fields.kinds))
+        return {name: _labels(files, name) for name in named}
+    in_context = {normalise(name) for names in contexts.unique() for name in json.loads(names)}
+    kept = np.concatenate([file.kept for file in files])
+    segments = {}
+    for name in sorted(in_context & set(fields.usual)):
+        labels = _labels(files, name)
+        is_usual = kept & ~rare_labels(labels, labels != "", kept)
+        if 0 < len(set(labels[is_usual]) - {""}) <= MOST_LAYOUTS:
+            segments[name] = labels
+    return segments
 
 
-def _click_rows(plan: FileReading) -> Iterator[Batch]:
-    """The features are the numbers, and the text that `categorical` names. A stray word is a missing number."""
-    usual = [name for name, kind in plan.kinds.items() if kind != Kind.RARE]
-    categories = [name for name in usual if matches(name, plan.options.categorical)]
-    numeric = [name for name in usual if plan.kinds[name] == Kind.NUMBER and name not in categories]
-    texts = [name for name in usual if plan.kinds[name] == Kind.TEXT and name not in categories]
-    by_result = plan.outcomes.set_index("result")
-    for batch in _kept_batches(plan, [*numeric, *categories]):
-        found = by_result.reindex(_result_keys(batch.table))
-        ours = {name: batch.table[name] for name in (*OF_A_PAGE, *OF_A_RESULT)}
-        ours |= {name: found[name].eq(True).to_numpy(np.int8) for name in ("click", "conversion")}
-        ours["conversion_value"] = found["conversion_value"].to_numpy(float)
-        features = {name: numbers_of(batch, name)[0] for name in numeric}
-        features |= {name: batch.table[name] for name in categories}
-        yield replace(
-            batch,
-            table=pa.table(ours | features),
-            recorded_features=list(features),
-            recorded_texts=texts,
-        )
+def _labels(files: Sequence[PageFile], name: str) -> Array:
+    """Each page's value of a field as text, taken from its top row; "" if it has none."""
+    parts = []
+    for file in files:
+        labels = np.full(len(file.lengths), "", object)
+        spellings = [own for own in file.fields.names if normalise(own) == name]
+        for own, batch in file.batches(spellings):
+            tops = Batch(batch.source, batch.table.take(file.starts), file.starts)
+            words = values.text(tops, own)
+            levels = [values.level_name(word) for word in words.distinct.to_pylist()]
+            labels = np.array(levels, object)[words.codes]
+        parts.append(labels)
+    return np.concatenate(parts)
 
 
 def _remarks(
-    fields: Fields, blanked: Mapping[str, Array], values: int, unfiltered: Sequence[str]
+    fields: Fields, blanked: Mapping[str, Array], lowered_values: int, unfiltered: Sequence[str]
 ) -> Iterator[str]:
-    if rare := [name for name, kind in fields.kinds.items() if kind == Kind.RARE]:
+    """What the run's summary says about the strays that were read otherwise than they were sent."""
+    rare = [name for name, kind in fields.kinds.items() if kind == Kind.RARE]
+    if rare:
         yield f"{count_of(len(rare), 'field')} ignored, as few pages have a value ({_some_of(rare)})"
-    if words := fields.stray_words:
-        yield f"{count_of(sum(words.values()), 'word')} among numbers read as missing ({_some_of(list(words))})"
+    if fields.stray_words:
+        words = count_of(sum(fields.stray_words.values()), "word")
+        yield f"{words} among numbers read as missing ({_some_of(list(fields.stray_words))})"
     for name, is_blank in blanked.items():
         if is_blank.any():
-            yield f"a rare {name} read as missing on {count_of(int(is_blank.sum()), 'page')}"
-    if values:
-        yield f"{count_of(values, 'conversion value')} far above the rest read as a usual large one"
+            column = name if name in OF_A_SHOWN_ROW else _some_of([name])
+            yield f"a rare {column} read as missing on {count_of(int(is_blank.sum()), 'page')}"
+    if lowered_values:
+        yield f"{count_of(lowered_values, 'conversion value')} far above the rest read as a usual large one"
     if unfiltered:
         yield f"`where` filters only your own files by {_some_of(unfiltered)}, which the service is not sent"
 

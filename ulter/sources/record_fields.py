@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ulter.arrays import Array
+from ulter.sources.record_format import OF_A_SHOWN_ROW, completed
 from ulter.sources.schema import normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
@@ -43,16 +44,26 @@ class PageFile:
     lengths: Array
     kept: Array
 
+    @property
+    def starts(self) -> Array:
+        """The first row of each page."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    def page_of_row(self) -> Array:
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
     def batches(self, names: Iterable[str]) -> Iterator[tuple[str, Batch]]:
         """One column at a time, since a file may have thousands."""
         with reading(self.source, "utf-8"), pyarrow.parquet.ParquetFile(self.source.path) as file:
             for name in names:
-                table = file.read([name])
+                table = file.read([name] if name in file.schema_arrow.names else ["position"])
+                if name in OF_A_SHOWN_ROW:
+                    table = completed(table, {name: OF_A_SHOWN_ROW[name]})
                 yield name, Batch(self.source.name, table, np.arange(len(table)))
 
     def pages_with(self, rows: Array) -> Array:
         """Which of the kept pages have any of these rows."""
-        return np.logical_or.reduceat(rows, np.cumsum(self.lengths) - self.lengths) & self.kept
+        return np.logical_or.reduceat(rows, self.starts) & self.kept
 
 
 @dataclass
@@ -85,6 +96,11 @@ class Fields:
 
     kinds: dict[str, Kind] = field(default_factory=dict)
     stray_words: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def usual(self) -> list[str]:
+        """The fields that are not rare."""
+        return [name for name, kind in self.kinds.items() if kind != Kind.RARE]
 
 
 def fewest_pages(pages: int) -> float:

@@ -18,8 +18,9 @@ TIMES_USUAL_VALUE = 100
 
 def stray_pages(pages: pd.DataFrame) -> dict[str, Array]:
     """By reason, the pages to set aside. No page has two reasons."""
-    copied = pages.duplicated(["key", "time"]).to_numpy()
-    superseded = pages[~copied].sort_values("time", kind="stable").duplicated("key", keep="last")
+    copied = pages.duplicated(["key", "time", "served_at"]).to_numpy()
+    oldest_first = pages[~copied].sort_values(["time", "served_at"])
+    superseded = oldest_first.duplicated("key", keep="last")
     retried = superseded.reindex(pages.index, fill_value=False).to_numpy()
     counted = ~copied & ~retried
 
@@ -39,11 +40,17 @@ def stray_labels(pages: pd.DataFrame, kept: Array) -> dict[str, Array]:
 
     Each device gets a curve and a guard of its own, and a model that has seen any query asks callers for one.
     """
-    count = int(kept.sum())
-    pages_of_device = pages["device"].map(pages["device"][kept].value_counts()).to_numpy()
-    rare_device = kept & pages["has_device"].to_numpy() & (pages_of_device < fewest_pages(count))
+    rare_device = rare_labels(pages["device"].to_numpy(), pages["has_device"].to_numpy(), kept)
     has_query = kept & pages["has_query"].to_numpy()
-    return {"device": rare_device, "query_id": has_query & (has_query.sum() < STRAY_SHARE * count)}
+    queries_are_rare = has_query.sum() < STRAY_SHARE * kept.sum()
+    return {"device": rare_device, "query_id": has_query & queries_are_rare}
+
+
+def rare_labels(labels: Array, has_label: Array, kept: Array) -> Array:
+    """The kept pages whose label too few others share."""
+    codes, distinct = pd.factorize(labels)
+    pages_with_label = np.bincount(codes[kept], minlength=len(distinct))
+    return kept & has_label & (pages_with_label[codes] < fewest_pages(int(kept.sum())))
 
 
 def with_usual_values(values: Array) -> Array:

@@ -38,10 +38,18 @@ UNRESERVED = (
     "conversion_value",
     "pinned",
     "in_view",
+    "session_id",
 )
 COLUMNS = (*RESERVED, *UNRESERVED)
 LIST_COLUMNS = ("shown", "clicked", "converted")  # of a table with one row for each list
-IDS = ("impression_id", "doc_id", "query_id", "user_id")
+IDS = ("impression_id", "doc_id", "query_id", "user_id", "session_id")
+
+# Columns by which ulter's own readers hand on what a click table has no column for.
+INTERNAL_PREFIX = "ulter."
+OUTCOME_TIMES = {label: f"{INTERNAL_PREFIX}{label}_time" for label in LABELS}
+ARM = INTERNAL_PREFIX + "arm"
+CALLERS_CLOCK = INTERNAL_PREFIX + "callers_clock"  # a recorded page's time came from the caller
+SEGMENT_PREFIX = INTERNAL_PREFIX + "segment."  # comes before the name of a recorded segment
 
 # Why rows are left out. None says anything against a log's quality.
 PINNED, PADDING, FILTERED = "pinned", "padding", "left out by `where`"
@@ -55,6 +63,7 @@ SHARED_NAMES = (
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 
+MOST_LAYOUTS = 32  # a column with more values is too fine to have a curve for each
 MAX_POSITION = 10_000  # as deep as Elasticsearch and OpenSearch page by default
 MAX_COUNT = 2**31 - 1  # counts are stored in 32 bits
 MAX_FEATURES = 5_000  # several times the widest public ranking data, so more is a mistake
@@ -73,6 +82,14 @@ class Intervention(IntEnum):
     SWAP = 1
     SHUFFLE = 2
     EXPLORE = 3
+
+
+class Arm(IntEnum):
+    """The group that the service put a page in, to measure the champion against the first stage."""
+
+    NONE = 0
+    CONTROL = 1
+    CHAMPION = 2
 
 
 def composed(text: str) -> str:

@@ -21,7 +21,7 @@ from ulter.sources.events.json_events import Record
 from ulter.sources.judgment_files import is_in_lines
 from ulter.sources.letor import queries_of_lines
 from ulter.sources.owners import KeyReader, Keys
-from ulter.sources.record import is_recorded
+from ulter.sources.record_format import is_recorded
 from ulter.sources.schema import COLUMNS, MAX_LINE_BYTES, NO_TIME, ReadOptions
 from ulter.sources.source import Source, reading
 from ulter.sources.tables.batches import header_of, read_batches

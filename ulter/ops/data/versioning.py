@@ -33,7 +33,7 @@ from ulter.errors import DataError, PassingError, SettingsError
 from ulter.ops.data import ownership
 from ulter.ops.files import write_atomically
 from ulter.ops.workspace import Workspace, role_of
-from ulter.sources.record import is_recorded
+from ulter.sources.record_format import is_recorded
 from ulter.sources.tables.batches import Source, is_stray
 
 QUIET_SECONDS = 1.0  # a file that changed more recently than this may still be growing

@@ -98,7 +98,9 @@ class RerankDecoder:
         if self._expected and (found := self._expected.read(body)):
             return found
         given = parsed(body, RerankRequest)
-        search = search_of(given.impression_id, given.query_id, given.user_id, given.device)
+        search = search_of(
+            given.impression_id, given.query_id, given.user_id, given.device, given.session_id
+        )
         results = Results.of(given.results)
         width = len(results.numeric) + len(results.others)
         if given.results and all(len(result) == width for result in given.results):

@@ -29,6 +29,7 @@ class RerankRequest(Body):
         None, description="The same for repeats of a query.", examples=["lamp"]
     )
     user_id: MaybeId = Field(None, description="Who will see the page.")
+    session_id: MaybeId = Field(None, description="The visit that the page belongs to.")
     device: SkipValidation[str | None] = Field(None, description="The layout, such as phone.")
     results: list[SkipValidation[dict[str, Any]]] = Field(
         max_length=MOST_RESULTS,

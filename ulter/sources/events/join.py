@@ -298,6 +298,7 @@ class Join:
                 SELECT *, coalesce(value NOT NULL AND currency <> getvariable('currency'), false) AS is_foreign
                 FROM actions)
             SELECT request, position, click, conversion, seen, count(*) AS events,
+                   min(nullif(a.time, {NO_TIME})) AS first_time,
                    max(value) FILTER (NOT is_foreign) AS value, bool_and(is_foreign) AS lost_value,
                    CASE WHEN NOT (click OR conversion OR seen) THEN '{reasons.OTHER}'
                         WHEN position NOT NULL THEN if(broken, '{reasons.CONTRADICTORY}', NULL)
@@ -336,13 +337,16 @@ class Join:
             COPY (
                 WITH marks AS (
                     SELECT request, position, bool_or(click) AS click, bool_or(conversion) AS conversion,
-                           max(value) FILTER (conversion) AS conversion_value
+                           max(value) FILTER (conversion) AS conversion_value,
+                           min(first_time) FILTER (click) AS click_time,
+                           min(first_time) FILTER (conversion) AS conversion_time
                     FROM fates WHERE reason IS NULL AND (click OR conversion) GROUP BY ALL),
                 kept AS (SELECT number AS request, id_suffix, time FROM requests WHERE NOT broken)
                 SELECT view // {PART} AS part, view % {PART} AS request, row_in_part, id_suffix, time, position,
                        shift, page_start,
                        if(row_in_part IS NULL, doc, NULL) AS rebuilt_doc,
-                       coalesce(click, false) AS click, coalesce(conversion, false) AS conversion, conversion_value
+                       coalesce(click, false) AS click, coalesce(conversion, false) AS conversion, conversion_value,
+                       click_time, conversion_time
                 FROM shown JOIN kept USING (request) LEFT JOIN marks USING (request, position)
             ) TO ? (FORMAT parquet)""",
             str(path),
@@ -350,6 +354,6 @@ class Join:
         hashes = """
             SELECT part, sum(hash(
                 request, row_in_part, id_suffix, time, position, shift, page_start, rebuilt_doc,
-                click, conversion, conversion_value))
+                click, conversion, conversion_value, click_time, conversion_time))
             FROM read_parquet(?, hive_partitioning = false) GROUP BY part"""
         return dict(self._run(hashes, literal_path(path)))

@@ -67,6 +67,7 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     }
     user = as_text(record.get("user")) or columns.get("user_id")
     columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": user}
+    columns["session_id"] = as_text(record.get("session")) or columns.get("session_id")
     positions = given or range(1, len(items) + 1)
     time, skipped = as_text(record["timestamp"]), min(given, default=1) - 1
     identity = as_text(record["id"])

@@ -19,7 +19,7 @@ from ulter.sources.events.staging import Parser, Staged, Unpacker, number_lead, 
 from ulter.sources.events.views import Client
 from ulter.sources.log_format import Shelf, Tables
 from ulter.sources.positions import require_files
-from ulter.sources.schema import FILTERED, NO_TIME, RESERVED, ReadOptions, normalise
+from ulter.sources.schema import FILTERED, NO_TIME, OUTCOME_TIMES, RESERVED, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import Batch, name_of
 from ulter.sources.tables.feature_columns import matches
@@ -194,6 +194,8 @@ def _click_rows(
             "timestamp": pc.if_else(pc.equal(time, NO_TIME), None, time).cast(pa.timestamp("us")),
             **{label: rows[label] for label in labels},
         }
+        for label, column in OUTCOME_TIMES.items():
+            table[column] = rows[f"{label}_time"].cast(pa.timestamp("us"))
         # A mapping may point at one of the format's own fields; otherwise ours go by their mapped names.
         names = [
             column if options.their_name(column) in table else options.their_name(column)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,13 @@ from ulter.errors import DataError
 from ulter.sources.events import reasons
 from ulter.sources.events.event_names import event_names
 from ulter.sources.log_format import Shelf, Tables
-from ulter.sources.schema import LABELS, ReadOptions, normalise
+from ulter.sources.schema import LABELS, NO_TIME, OUTCOME_TIMES, ReadOptions, normalise
 from ulter.sources.source import connect, literal_path
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source, name_of
 from ulter.sources.tables.click_table import require_columns
 from ulter.sources.tables.mapped import filtered, mapped_batches
+from ulter.sources.tables.times import times
 
 # An event counts once, though its result may have been shown at several positions: at the one that it
 # names; else where the result was clicked; else at the first.
@@ -41,6 +43,7 @@ JOIN = f"""
     clicked AS (SELECT key, min(named) AS clicked_at FROM named WHERE click GROUP BY key),
     requested AS (SELECT DISTINCT impression, true AS is_known FROM shown SEMI JOIN events USING (impression))
     SELECT key, coalesce(named, clicked_at, first) AS slot, click, conversion, count(*) AS events, max(value) AS value,
+           min(nullif(time, {NO_TIME})) AS first_time,
            CASE WHEN NOT (click OR conversion) THEN '{reasons.OTHER}'
                 WHEN conversion AND impression = 0 THEN '{reasons.OUTSIDE_SEARCH}'
                 WHEN is_known IS NULL THEN '{reasons.NO_REQUEST}'
@@ -50,7 +53,8 @@ JOIN = f"""
 
     CREATE TABLE marks AS
     SELECT t.file, t.row, bool_or(click) AS click, bool_or(conversion) AS conversion,
-           max(value) FILTER (conversion) AS conversion_value
+           max(value) FILTER (conversion) AS conversion_value,
+           min(first_time) FILTER (click) AS click_time, min(first_time) FILTER (conversion) AS conversion_time
     FROM touched t JOIN fates f ON t.key = f.key AND t.position = slot WHERE reason IS NULL GROUP BY ALL"""
 
 
@@ -79,6 +83,12 @@ def _flags(batch: Batch, label: str, options: ReadOptions) -> Array | None:
 def _events(batch: Batch, options: ReadOptions) -> pd.DataFrame:
     """Each event's place, its name, and whether it is a click and a conversion."""
     events = _places(batch, options)
+    events["time"] = NO_TIME
+    stamps = batch.spelling(options.their_name("timestamp"))
+    if stamps:
+        # Events need no time. Where theirs cannot be read, they count from when their page was shown.
+        with suppress(DataError):
+            events["time"] = times(batch, stamps, options.time_format)
     worth = _flags(batch, "conversion_value", options)
     events["value"] = np.nan if worth is None else worth
     clicked, converted = (_flags(batch, label, options) for label in LABELS)
@@ -172,7 +182,8 @@ def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
         database.execute("COPY (FROM marks ORDER BY file, row) TO ? (FORMAT parquet)", [str(marks)])
         hashes = dict(
             database.sql(
-                "SELECT file, sum(hash(row, click, conversion, conversion_value)) FROM marks GROUP BY 1"
+                """SELECT file, sum(hash(row, click, conversion, conversion_value, click_time, conversion_time))
+                   FROM marks GROUP BY 1"""
             ).fetchall()
         )
         fates = database.sql(
@@ -220,5 +231,9 @@ def _with_outcomes(
                 rows, fill_value=0
             )
             table = table.append_column(options.their_name(label), pa.array(marks_here.to_numpy()))
+        mark_of_row = pc.index_in(pa.array(rows), mine["row"])
+        for label, column in OUTCOME_TIMES.items():
+            time = mine[f"{label}_time"].take(mark_of_row)
+            table = table.append_column(column, time.cast(pa.timestamp("us")))
         yield replace(batch, table=table)
         start += len(rows)

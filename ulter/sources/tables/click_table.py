@@ -14,17 +14,23 @@ import pyarrow.compute as pc
 from ulter.arrays import Array, first_of
 from ulter.errors import DataError
 from ulter.sources.schema import (
+    ARM,
     COLUMNS,
     COUNTS,
     FLAGS,
+    INTERNAL_PREFIX,
     MAX_COUNT,
     MAX_POSITION,
+    MOST_LAYOUTS,
     NO_TIME,
+    OUTCOME_TIMES,
     REQUIRED,
     RESERVED,
+    SEGMENT_PREFIX,
     SEGMENTS,
     SOME_VERSION,
     UNRESERVED,
+    Arm,
     Intervention,
     ReadOptions,
     normalise,
@@ -36,7 +42,6 @@ from ulter.sources.tables.times import times
 from ulter.sources.tables.values import Text
 
 FLOAT32 = np.finfo(np.float32)
-MOST_LAYOUTS = 32  # a column with more values is too fine to have a curve for each
 SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result
 
 
@@ -144,6 +149,19 @@ class ClickRows:
         known = [int(word) if re.fullmatch("[0-9]{1,9}", word) else SOME_VERSION for word in words]
         return np.array(known, np.int32)[codes]
 
+    def arms(self) -> Array:
+        """Each row's `Arm`. Only the service's record has them."""
+        codes, distinct = values.text(self.batch, ARM)
+        known = [Arm[word.upper() or "NONE"] for word in distinct.to_pylist()]
+        return np.array(known, np.int8)[codes]
+
+    def outcome_times(self, label: str) -> Array | None:
+        """When each row's click or conversion happened, or NO_TIME. None if the source does not say."""
+        column = OUTCOME_TIMES[label]
+        if column not in self.batch.table.column_names:
+            return None
+        return times(self.batch, column, None)
+
     def impression_wide(self) -> list[str]:
         """The log's own columns that describe a whole impression, and so could key a feature table."""
         impression = self.texts["impression_id"].codes
@@ -151,7 +169,7 @@ class ClickRows:
         first = rows[first_of(impression[rows], SAMPLE_IMPRESSIONS)[impression[rows]]]
         if (first == rows).all():
             return []
-        ours = [own for name, own in self.spelling.items() if name in RESERVED]
+        ours = _own_columns(self.batch, self.spelling)
         found = []
         for name in self.batch.table.column_names:
             column = self.batch.table[name]
@@ -182,12 +200,17 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
             and matches(name, options.feature_columns)
         ):
             del spelling[name]
-    taken = [own for name, own in spelling.items() if name in RESERVED]
+    taken = _own_columns(batch, spelling)
     others = [name for name in batch.table.column_names if name not in taken]
     named_layouts = set(map(normalise, options.segments or ()))
     for name in sorted(named_layouts):
         if own := batch.spelling(name):
             spelling.setdefault(name, own)
+    for own in batch.table.column_names:
+        if own.startswith(SEGMENT_PREFIX):
+            name = own.removeprefix(SEGMENT_PREFIX)
+            named_layouts.add(name)
+            spelling[name] = own
 
     texts, numbers = {}, {}
     for name, own in spelling.items():
@@ -223,6 +246,13 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     )
     features = read_features(batch, chosen, options.categorical, skip_text=False)
     return ClickRows(batch, spelling, texts, numbers, stamps, segments, features)
+
+
+def _own_columns(batch: Batch, spelling: dict[str, str]) -> list[str]:
+    """The batch's columns that can be neither features nor keys of a feature table."""
+    reserved = [own for name, own in spelling.items() if name in RESERVED]
+    internal = [own for own in batch.table.column_names if own.startswith(INTERNAL_PREFIX)]
+    return reserved + internal
 
 
 def require_columns(batch: Batch, absent: list[str], options: ReadOptions) -> None:
