@@ -34,6 +34,7 @@ from ulter.bias.estimators.trust import add_trust
 from ulter.bias.evidence import click_excess, evidence_weights
 from ulter.bias.label import Label
 from ulter.bias.layouts import Layouts
+from ulter.budget import CELL_BUDGET
 from ulter.errors import CalibrationError, SettingsError, count_of
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import Intervention, normalise
@@ -42,7 +43,7 @@ JOINT = "em"  # the setting's name for the joint fit of position and relevance
 METHODS = ("auto", "randomized", "harvest", JOINT, GUESS)
 FEWEST_CLICKS = 10  # with fewer, the curve would be the prior
 REPEATED_SHARE = 0.1  # of the clicks; if fewer are on results that change place, features are the better evidence
-REGRESSION_CELLS = 10_000_000  # rows x features; the joint fit holds 24 bytes for each
+REGRESSION_CELLS = CELL_BUDGET // 4  # rows x features; the joint fit holds 24 bytes for each
 TAIL_DOUBT = 0.3  # the standard deviation of the power law's exponent beyond the measured positions
 # See `Stratified`. One unclicked impression then moves a divisor by a twentieth at most.
 DAMPING = 20

@@ -6,10 +6,11 @@ from typing import TypedDict
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
 
-SAMPLE_CELLS = 2_000_000  # rows x features
+SAMPLE_CELLS = CELL_BUDGET // 20  # rows x features
 FEWEST_COLUMNS = 20  # a log with fewer features is sampled as if it had these
 BINS = 10
 EMPTY_BIN = 1e-4  # added to each share, so that its log is finite

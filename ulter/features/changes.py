@@ -3,13 +3,14 @@
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import normalise
 
 WINDOWS = (50, 200, 1000, 5000)  # of the newest impressions; a rare feature needs a long one
 FEWEST_EXPECTED = 30  # impressions with a value, so that none at all is no accident
 LEFT_OVER = 0.02  # of that: a few stale servers may still send the feature
-SAMPLE_CELLS = 4_000_000  # rows x features
+SAMPLE_CELLS = CELL_BUDGET // 10  # rows x features
 
 
 def lost_features(log: ClickLog) -> list[str]:

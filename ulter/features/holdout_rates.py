@@ -16,6 +16,7 @@ from scipy.stats import rankdata
 from ulter.arrays import TINY, Array, Salt, combine, first_of
 from ulter.bias.bias import Bias
 from ulter.bias.feedback import item_columns
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
 from ulter.tally import Tally
@@ -26,10 +27,9 @@ FEWEST_RESULTS, MOST_RESULTS = (
     50,
     20_000,
 )  # the fit has up to 36 terms, and more results add only time
-MOST_CELLS, ENOUGH_RESULTS = (
-    2_000_000,
-    2000,
-)  # results x features; but never so few results that a leak is missed
+# Results x features; but never so few results that a leak is missed
+MOST_CELLS = CELL_BUDGET // 20
+ENOUGH_RESULTS = 2000
 LARGEST_LOG = 20  # a feature with larger values is no log or logit of a rate
 MOST_OVERFITTING = (
     0.5  # the allowance for it stops here, so that a plain leak is still found on few results

@@ -13,13 +13,14 @@ from ulter.bias.cells import stratified_rows
 from ulter.bias.evidence import click_excess
 from ulter.bias.feedback import item_columns
 from ulter.bias.layouts import Layouts
+from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError
 from ulter.features.holdout_rates import rates_from_the_holdout
 from ulter.logs.log import ClickLog
 from ulter.sources.tables.feature_columns import matches
 from ulter.tally import Tally
 
-SAMPLE_CELLS = 8_000_000  # candidates x features
+SAMPLE_CELLS = CELL_BUDGET // 5  # candidates x features
 MOST_SAMPLED = 100_000  # candidates that were not always clicked, unless more were
 POSITION_AGREEMENT = 0.8  # a rank correlation; where position is random, an honest feature's is 0
 MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = (

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.arrays import Array, Scratch, blocks, combine, first_of, offsets_of
+from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError
 from ulter.logs.categories import coded_features, level_codes, levels_in
 from ulter.logs.feature_tables import FeatureTable
@@ -17,7 +18,7 @@ from ulter.logs.kernels import encode_hashes
 from ulter.logs.pieces import Piece
 from ulter.sources.schema import MAX_FEATURES, normalise
 
-FILLED_AT_ONCE = 64_000_000  # feature values, or 256 MB
+FILLED_AT_ONCE = CELL_BUDGET * 8 // 5  # feature values, or 256 MB
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from ulter.arrays import Array, centred, hash_text
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY, SHARED_NAMES
 
@@ -25,7 +26,7 @@ BUSY_SHARE = 0.01  # of the impressions or of the clicks
 BUSY_TIMES_MEDIAN = 10
 FEWEST_BUSY_IMPRESSIONS = 30
 UNLIKE_CHANCE = 1e-3
-COMPARED_CELLS = 4_000_000
+COMPARED_CELLS = CELL_BUDGET // 10
 
 
 def screened(log: ClickLog) -> ClickLog:

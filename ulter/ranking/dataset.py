@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from ulter.arrays import Array, Salt, Scratch, blocks, centred, combine, runs_of, uniform
 from ulter.bias.feedback import Feedback
 from ulter.bias.labels import EVIDENCE_HALF
+from ulter.budget import CELL_BUDGET
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.inputs import InputReader, Lists
@@ -17,7 +18,7 @@ from ulter.ranking.preparation import Preparation
 from ulter.ranks import dcg
 from ulter.scoring import Input
 
-PREPARATION_CELLS = 4_000_000
+PREPARATION_CELLS = CELL_BUDGET // 10
 
 
 def _sampling_draw(unit: Array) -> Array:

@@ -13,6 +13,7 @@ from ulter.bias.bias import Bias
 from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import Feedback
 from ulter.bias.label import Label
+from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
@@ -41,7 +42,7 @@ TUNED_BESIDE = {"svm": ["svm", "naive"], "trees": ["linear", "trees"]}
 WIDEST_FOR_THE_SOLVER = 200
 MOST_EFFECTS = 500  # for each category: a search engine needs one feature for each
 WARM_START_ITEMS = 5000
-SPARSE_SAMPLE_CELLS = 10_000_000
+SPARSE_SAMPLE_CELLS = CELL_BUDGET // 4
 FEWEST_IMPRESSIONS = 10
 NO_FEATURES = "This model was trained on ids and clicks alone, so it has no features-only form."
 MOST_ALONE = 0.99  # the share of rows that may be the only one of their impression

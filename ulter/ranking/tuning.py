@@ -14,13 +14,14 @@ import pandas as pd
 from ulter import progress
 from ulter.arrays import Array, Salt, combine
 from ulter.bias.feedback import Feedback
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.ranking.dataset import Dataset, sample_lists
 from ulter.ranking.learners.base import FittedModel, Learner, Options
 from ulter.ranking.model.form import Setting, TrialRow
 
 FOLDS = 4
-MOST_CELLS = 5_000_000
+MOST_CELLS = CELL_BUDGET // 8
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
 MANY_ITEMS = 120_000

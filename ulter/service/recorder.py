@@ -19,12 +19,14 @@ import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock, Timeout
 
+from ulter.budget import CELL_BUDGET
 from ulter.service.reranker import Served
 from ulter.service.tables import RecordedPage, shown_tables, stacked, unshown_tables
 from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, SHOWN, UNSHOWN
 
 FLUSH_SECONDS = 0.5
-MOST_WAITING_CELLS = 50_000_000  # 400 MB of features; beyond that the disk is not keeping up
+# 400 MB of features; beyond that the disk is not keeping up.
+MOST_WAITING_CELLS = CELL_BUDGET * 5 // 4
 MOST_WAITING_EVENTS = 1_000_000
 TEXT_COST = 8  # a cell of text takes about as much memory as this many numbers
 MERGED_AT_ONCE = 60  # so files come to span 30 seconds, then 30 minutes, and then a day

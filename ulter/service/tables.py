@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ulter.arrays import Array, offsets_of
+from ulter.budget import CELL_BUDGET
 from ulter.scoring import category_text
 from ulter.service.reranker import Served
 from ulter.sources.record_format import (
@@ -27,7 +28,7 @@ from ulter.sources.schema import ARM, normalise
 from ulter.sources.tables.batches import UNNAMED_INDEX
 
 LONGEST_TEXT = 1000  # characters; anything longer is a description, and no category
-SPARE_CELLS = 1_000_000  # empty cells that any table may have
+SPARE_CELLS = CELL_BUDGET // 40  # empty cells that any table may have
 
 
 class RecordedPage(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from ulter import progress
 from ulter.arrays import Array
 from ulter.bias.feedback import Feedback
+from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError
 from ulter.features.first_stage import first_stage_ranks, with_first_stage
 from ulter.logs.log import ClickLog
@@ -51,8 +52,10 @@ from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
 
 MOST_LIST_RANKS = 50  # for the features that matter most
-PRIOR_CELLS, FEWEST_PRIOR_ITEMS = 20_000_000, 100_000
-TREE_CELLS, TUNING_CELLS = 10_000_000, 4_000_000
+PRIOR_CELLS = CELL_BUDGET // 2
+FEWEST_PRIOR_ITEMS = 100_000
+TREE_CELLS = CELL_BUDGET // 4
+TUNING_CELLS = CELL_BUDGET // 10
 LATER_SHARE = 0.2
 # Memory's k in expected clicks, of which validation must show a lead to leave the likeliest.
 STRENGTHS = (0.25, 0.7, USUAL_STRENGTH, 6.0, 18.0, MOST_STRENGTH)

@@ -5,12 +5,13 @@ import pandas as pd
 
 from ulter.arrays import first_of
 from ulter.bias.label import Label
+from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.model.inputs import InputReader
 from ulter.scoring import Input, Tree
 
-MOST_CELLS = 40_000_000
+MOST_CELLS = CELL_BUDGET
 ROUNDS = 200
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.budget import CELL_BUDGET
 from ulter.compilation import kernel
 from ulter.ranking.dataset import Dataset, sample_lists
 from ulter.ranking.learners import linear
@@ -14,7 +15,7 @@ from ulter.ranking.model.form import Setting
 
 ROUNDS = (25, 50, 100, 200, 400)
 RATE = 0.05
-MOST_CELLS = 40_000_000
+MOST_CELLS = CELL_BUDGET
 # Small steps guard against noise. With this many items there is little, and one tree takes several rounds' step.
 MANY_ITEMS = 75_000
 ROUNDS_A_TREE = 5

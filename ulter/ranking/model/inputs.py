@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulter.arrays import Array, offsets_of, runs_of
+from ulter.budget import CELL_BUDGET
 from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import list_ranks
 from ulter.scoring import SEPARATOR, Input, levels_of, members
@@ -16,7 +17,7 @@ MOST_LEVELS = (
     32  # of one category that get an input each, which trees can split on; the rest get `effects`
 )
 FEWEST_OF_A_LEVEL = 3
-RUN_CELLS = 2_000_000
+RUN_CELLS = CELL_BUDGET // 20
 
 
 class Lists(NamedTuple):

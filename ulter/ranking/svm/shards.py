@@ -11,9 +11,10 @@ import scipy.sparse as sp
 from threadpoolctl import ThreadpoolController
 
 from ulter.arrays import Array, blocks, offsets_of, ranges, runs_of
+from ulter.budget import CELL_BUDGET
 from ulter.ranking.svm import hinge
 
-SHARD_CELLS = 4_000_000
+SHARD_CELLS = CELL_BUDGET // 10
 MOST_SHARDS = 16
 WIDEST_HESSIAN = 600
 

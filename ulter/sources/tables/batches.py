@@ -20,6 +20,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from ulter.arrays import Array
+from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError, count_of
 from ulter.sources.schema import MAX_LINE_BYTES, normalise
 from ulter.sources.source import (
@@ -37,7 +38,7 @@ from ulter.sources.tables.misshapen import QUOTE_ADVICE, refuse_hidden_rows, ref
 
 RECORD_ROWS = 100_000  # asked of a reader at a time
 BATCH_ROWS = 2_000_000  # enough that validating a batch costs little beside reading it
-BATCH_CELLS = 20_000_000  # fewer rows of a wide table, so that one reader stays within 2 GB
+BATCH_CELLS = CELL_BUDGET // 2  # fewer rows of a wide table, so that one reader stays within 2 GB
 HEADER_SEARCH_LINES = 30  # room for the title and notes that reporting tools put above a table
 SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
 LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
