@@ -60,7 +60,7 @@ PLACES = {
     ),
     "this workspace's MLflow runs, in the experiment that the settings name": (
         "lifecycle.register tracking.finish_run tracking.note_unchanged tracking.start_run "
-        "tracking._log_details tracking._open_experiment"
+        "lifecycle.decide tracking._log_details tracking._open_experiment"
     ),
     "aliases, tags and files of the registered model that the settings name": (
         "registry._move registry._record registry.add registry.attach_live_test registry.promote registry.tag"

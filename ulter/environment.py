@@ -42,7 +42,7 @@ KEYED_SECRET = re.compile(
 
 
 def apply_defaults() -> None:
-    """Must run before a tool is imported. What the user has set stays."""
+    """Turn off the tools' telemetry and noise, unless the user has set otherwise. Call it before importing one."""
     for name, value in QUIET_DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Prefect's state is in the workspace, so it needs no home folder.
@@ -63,16 +63,20 @@ def holds_credentials(address: str) -> bool:
 
 
 def redact(text: str) -> str:
+    """The text with every password, token and key replaced by ***."""
     for secret in sorted(_known_secrets(), key=len, reverse=True):
         text = text.replace(secret, "***")
     text = CREDENTIALS.sub("***@", text)
-    return KEYED_SECRET.sub(r"\1***", QUERY_SECRET.sub(r"\1***", text))
+    text = QUERY_SECRET.sub(r"\1***", text)
+    return KEYED_SECRET.sub(r"\1***", text)
 
 
 def _known_secrets() -> set[str]:
-    """Those in the environment, which are then found however a tool quotes them."""
+    """The secrets in the environment. Knowing them lets `redact` find them however a tool quotes them."""
     secrets = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
     for value in os.environ.values():
-        if found := re.match(r"[\w+]+://[^/:@]*:(.+)@", value):
-            secrets |= {found[1], unquote(found[1])}
+        address = re.match(r"[\w+]+://[^/:@]*:(.+)@", value)
+        if address:
+            password = address[1]
+            secrets |= {password, unquote(password)}
     return {secret for secret in secrets if len(secret) >= SHORTEST_SECRET}

@@ -34,4 +34,6 @@ def require_format(stored: dict[str, object], kind: str, newest: int) -> None:
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    """Such as "1 file" or "1,200 files"."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

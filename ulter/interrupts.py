@@ -22,10 +22,13 @@ os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 @contextmanager
 def honouring_stops() -> Iterator[Callable[[], None]]:
-    """A request to stop outranks any error after it. Call the yielded function to have it outrank success too."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-    ):  # the only one that signals interrupt
+    """Make sure that Ctrl-C or SIGTERM stops the block, even if a library loses its exception.
+
+    If the block raises another error after such a signal, the signal is sent again. Call the yielded function to
+    do the same after work that succeeded.
+    """
+    # Signals interrupt only the main thread.
+    if threading.current_thread() is not threading.main_thread():
         yield lambda: None
         return
     noted, writer = socket.socketpair()  # Python writes a byte for each signal: its number
@@ -33,21 +36,29 @@ def honouring_stops() -> Iterator[Callable[[], None]]:
     writer.setblocking(False)
 
     def lost_stop() -> int | None:
+        """The number of a stopping signal that has come since the last look, if any."""
         with suppress(BlockingIOError):
-            return next((number for number in noted.recv(MOST_NOTED) if number in STOPS), None)
+            for number in noted.recv(MOST_NOTED):
+                if number in STOPS:
+                    return number
         return None
 
     def stop_if_asked() -> None:
-        if number := lost_stop():
+        number = lost_stop()
+        if number:
             signal.raise_signal(number)
 
     def on_dropped(dropped: "sys.UnraisableHookArgs") -> None:
-        if not isinstance(dropped.exc_value, Exception) and (number := lost_stop()):
+        """Python calls this with an exception that it cannot raise, as in a callback from C."""
+        is_ordinary_error = isinstance(dropped.exc_value, Exception)
+        number = None if is_ordinary_error else lost_stop()
+        if number:
             threading.Timer(AGAIN_SECONDS, os.kill, (os.getpid(), number)).start()
         else:
             usual_hook(dropped)
 
-    usual_hook, sys.unraisablehook = sys.unraisablehook, on_dropped
+    usual_hook = sys.unraisablehook
+    sys.unraisablehook = on_dropped
     usual_writer = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
     with noted, writer:
         try:

@@ -9,6 +9,7 @@ LOGGER = logging.getLogger("ulter.progress")
 
 
 def say(detail: str) -> None:
+    """Tell how far the present step has come."""
     LOGGER.debug(detail)
 
 
@@ -18,6 +19,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def step(name: str) -> Iterator[None]:
+    """Announce a step, and when it has ended, how long it took."""
     began = time.monotonic()
     LOGGER.debug(name, extra={"starts": True})
     yield

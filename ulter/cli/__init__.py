@@ -18,10 +18,13 @@ for commands in (pipeline, registry, analysis, models, data):
     app.add_typer(commands.app)
 
 
+FolderOption = Annotated[Path, typer.Option("-C", metavar="DIR", help="The workspace.")]
+
+
 @app.callback()
 def options(
     context: typer.Context,
-    folder: Annotated[Path, typer.Option("-C", metavar="DIR", help="The workspace.")] = Path(),
+    folder: FolderOption = Path(),
     as_json: JsonFlag = False,
 ) -> None:
     """Measure position bias in a click log, train through it, and promote only what is better."""

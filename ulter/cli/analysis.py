@@ -22,15 +22,18 @@ Format = Annotated[
 
 
 def read_clicks(session: Session, files: list[Path] | None, settings: "Settings") -> "ClickLog":
+    """The log in the files that the user has named, or else the workspace's own."""
     from ulter.logs.read import read_files
     from ulter.sources.log_format import Tables
     from ulter.sources.tables.batches import sources_of
 
     with session.steady_data():
         if files:
-            clicks, features = sources_of([session.locate(file) for file in files], "clicks"), []
+            clicks = sources_of([session.locate(file) for file in files], "clicks")
+            features = []
         else:
-            clicks, features = (session.workspace.sources(role) for role in ("clicks", "features"))
+            clicks = session.workspace.sources("clicks")
+            features = session.workspace.sources("features")
         return read_files(Tables(clicks, features, settings.read_options()))
 
 
@@ -54,25 +57,18 @@ def calibrate(
         bias = measure_bias(log, settings)
         curve = bias.to_frame().to_dict("records")
         findings = [asdict(finding) | {"level": finding.level} for finding in bias.findings]
-        session.show(
-            {
-                "method": bias.method,
-                "reason": bias.reason,
-                "trust": bias.trust,
-                "curve": curve,
-                "findings": findings,
-                "accounting": asdict(log.accounting),
-            },
-            [
-                f"{log.accounting}.",
-                bias.reason,
-                f"Trust bias: {bias.trust}.",
-                "",
-                *table(curve),
-                "",
-                *(f"{finding.level:7}{finding}" for finding in bias.findings),
-            ],
-        )
+        found = {
+            "method": bias.method,
+            "reason": bias.reason,
+            "trust": bias.trust,
+            "curve": curve,
+            "findings": findings,
+            "accounting": asdict(log.accounting),
+        }
+        lines = [f"{log.accounting}.", bias.reason, f"Trust bias: {bias.trust}."]
+        lines += ["", *table(curve), ""]
+        lines += [f"{finding.level:7}{finding}" for finding in bias.findings]
+        session.show(found, lines)
 
 
 @app.command()
@@ -112,7 +108,8 @@ def plan(
             }
             for row in designs
         ]
-        session.show({"basis": found.basis, "designs": designs}, [found.basis, "", *table(rows)])
+        lines = [found.basis, "", *table(rows)]
+        session.show({"basis": found.basis, "designs": designs}, lines)
 
 
 @app.command()
@@ -151,16 +148,16 @@ def simulate(
         from ulter.sources.letor import read_letor
 
         folder = out or session.workspace.own_path("data")
-        corpus = (
-            read_letor([session.locate(file) for file in letor], encoding=session.settings.encoding)
-            if letor
-            else simulation.synthetic_corpus(results=2 * cutoff if cutoff else 10)
-        )
-        scores = {
-            f"ranker{n + 1}": np.nan_to_num(corpus.features)
-            @ simulation.weak_ranker(corpus, seed=n)
-            for n in range(rankers)
-        }
+        if letor:
+            paths = [session.locate(file) for file in letor]
+            corpus = read_letor(paths, encoding=session.settings.encoding)
+        else:
+            corpus = simulation.synthetic_corpus(results=2 * cutoff if cutoff else 10)
+        features = np.nan_to_num(corpus.features)
+        scores = {}
+        for number in range(rankers):
+            weights = simulation.weak_ranker(corpus, seed=number)
+            scores[f"ranker{number + 1}"] = features @ weights
         users = simulation.Users(
             eta=eta, noise=noise, trust=trust, cascade=cascade, conversion=conversion
         )
@@ -187,10 +184,9 @@ def simulate(
         for path, text in files.items():
             write_atomically(path, text)
         count = int(clicks["click"].sum())
-        session.show(
-            {"files": list(map(str, files)), "rows": len(clicks), "clicks": count},
-            [f"{count:,} simulated clicks in {len(clicks):,} rows:", *map(str, files)],
-        )
+        names = [str(path) for path in files]
+        headline = f"{count:,} simulated clicks in {len(clicks):,} rows:"
+        session.show({"files": names, "rows": len(clicks), "clicks": count}, [headline, *names])
 
 
 @app.command()
@@ -212,10 +208,9 @@ def online(
 
         settings = session.settings
         with session.steady_data():
+            named = [session.locate(file) for file in files or ()]
             result = judge_online(
-                [session.locate(file) for file in files]
-                if files
-                else session.workspace.sources("clicks"),
+                named or session.workspace.sources("clicks"),
                 split=split,
                 version=version,
                 label=settings.train.label,
@@ -231,4 +226,5 @@ def online(
             with registry_of(session) as registry:
                 registry.attach_live_test(version, result.to_dict(), repr(result))
             note = f"Attached to version {version}."
-        session.show(result.to_dict() | {"version": version}, [repr(result), note])
+        found = result.to_dict() | {"version": version}
+        session.show(found, [repr(result), note])

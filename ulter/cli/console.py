@@ -28,21 +28,21 @@ if TYPE_CHECKING:
     from ulter.ops.workspace import Workspace
 
 TABLE_WIDTH = 10_000  # wider than any terminal, so that a row stays one line for grep
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+SECONDS_BETWEEN_DETAILS = 10  # of a step's progress, when the output is not a terminal
+FULL_BELOW_BYTES = 2**16
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
 
 
 def printable(text: str) -> str:
-    """Text from a log cannot move the cursor or recolour the terminal."""
-    return re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], redact(text)
-    )
+    """Hide secrets and escape control characters, so that text from a log cannot move the cursor or recolour."""
+    return CONTROL_CHARACTER.sub(lambda found: repr(found[0]).strip("'"), redact(text))
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
     """Lines of aligned columns, headed by the first row's keys."""
-    grid = Table(
-        *(Column(_cell(name), overflow="fold") for name in rows[0]), box=None, pad_edge=False
-    )
+    columns = [Column(_cell(name), overflow="fold") for name in rows[0]]
+    grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         grid.add_row(*map(_cell, row.values()))
     lines = Console(width=TABLE_WIDTH).render_lines(grid, pad=False)
@@ -60,7 +60,9 @@ class _Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.console = Console(stderr=True)
-        self.status, self.step, self.told = self.console.status(""), "", 0.0
+        self.status = self.console.status("")
+        self.step = ""
+        self.last_printed = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         message = printable(record.getMessage())
@@ -68,18 +70,21 @@ class _Progress(logging.Handler):
             self.status.stop()
             self.console.print(Text(message, "dim"))
         elif hasattr(record, "starts"):
-            self.step, self.told = message, record.created
+            self.step = message
+            self.last_printed = record.created
             self.status.update(Text(message))
             self.status.start()
         elif self.console.is_terminal:
             self.status.update(Text(f"{self.step}: {message}"))
-        elif record.created - self.told > 10:
-            self.told = record.created
+        elif record.created - self.last_printed > SECONDS_BETWEEN_DETAILS:
+            self.last_printed = record.created
             self.console.print(Text(f"{self.step}: {message}"))
 
 
 @dataclass
 class Session:
+    """One command's workspace folder and output. `out` is the real standard output, which tools cannot reach."""
+
     folder: Path = Path()
     as_json: bool = False
     out: TextIO = field(default_factory=lambda: sys.stdout)
@@ -95,64 +100,66 @@ class Session:
         """The workspace's settings, or the defaults outside one."""
         from ulter.config import Settings
 
-        return (
-            self.workspace.settings
-            if self.folder != Path() or Path("ulter.toml").exists()
-            else Settings()
-        )
+        if self.folder != Path() or Path("ulter.toml").exists():
+            return self.workspace.settings
+        return Settings()
 
     def steady_data(self) -> AbstractContextManager[object]:
-        """Meanwhile a recording service merges no files, so none vanishes between being listed and being read."""
-        return (
-            self.workspace.lock("data") if (self.folder / "ulter.toml").exists() else nullcontext()
-        )
+        """Keep a recording service from merging files, so that none vanishes between being listed and read."""
+        if (self.folder / "ulter.toml").exists():
+            return self.workspace.lock("data")
+        return nullcontext()
 
     def locate(self, path: Path) -> Path:
-        """A file named on the command line: from where the user stands, or else in the workspace."""
-        return path if path.exists() or not (self.folder / path).exists() else self.folder / path
+        """A file named on the command line: in the current folder, or else in the workspace."""
+        in_workspace = self.folder / path
+        if not path.exists() and in_workspace.exists():
+            return in_workspace
+        return path
 
     def show(self, value: object, lines: Iterable[str]) -> None:
-        print(
-            json.dumps(value, allow_nan=False) if self.as_json else printable("\n".join(lines)),
-            file=self.out,
-            flush=True,
-        )
+        """Print `value` as JSON if that was asked for, and else `lines`."""
+        text = json.dumps(value, allow_nan=False) if self.as_json else printable("\n".join(lines))
+        print(text, file=self.out, flush=True)
 
     def show_csv(self, value: object, text: str) -> None:
-        """Into a pipe or a file it goes exactly as it is."""
+        """As `show`, but into a pipe or a file the CSV goes exactly as it is."""
         if self.as_json or self.out.isatty():
             self.show(value, text.splitlines())
         else:
             self.out.write(text)
 
 
+def _user_can_correct(error: BaseException) -> bool:
+    return isinstance(error, UlterError) and not isinstance(error, PassingError)
+
+
 def _explained(error: BaseException, folder: Path) -> str:
+    """What to tell the user: a plain message if the cause is known, and else the traceback."""
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    if isinstance(error, UlterError) and not isinstance(error, PassingError):
+    if _user_can_correct(error):
         return str(error)
     # Each tool wraps a failed write in its own way, and a server's shows here only as its error 500.
     trace = "".join(traceback.format_exception(error))
-    if re.search("No space left|disk is full", trace) or (
-        folder.is_dir() and shutil.disk_usage(folder).free < 2**16
-    ):
+    has_no_room = folder.is_dir() and shutil.disk_usage(folder).free < FULL_BELOW_BYTES
+    if has_no_room or re.search("No space left|disk is full", trace):
         return "The disk is full. Free some space, and run the command again."
     return str(error) if isinstance(error, UlterError | OSError) else trace
 
 
 @contextmanager
 def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
-    """Exit 2 for what the user can correct, and 1 for anything else."""
+    """Wraps every command: shows progress, and on an error exits with 2 if the user can correct it, or else 1."""
     session = Session(context.obj.folder, context.obj.as_json or as_json)
     handler = _Progress()
-    progress.LOGGER.handlers, progress.LOGGER.propagate = [handler], False
+    progress.LOGGER.handlers = [handler]
+    progress.LOGGER.propagate = False
     progress.LOGGER.setLevel(logging.DEBUG)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with (
-            honouring_stops(),
-            redirect_stdout(sys.stderr),
-        ):  # whatever a tool prints is not our output
+        # Whatever a tool prints is not our output.
+        with honouring_stops(), redirect_stdout(sys.stderr):
             yield session
     except (typer.Exit, BrokenPipeError):
         raise
@@ -162,8 +169,6 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
         print(f"ulter: {printable(message)}", file=sys.stderr)
         if session.as_json:
             session.show({"error": redact(str(error) or message)}, [])
-        raise typer.Exit(
-            2 if isinstance(error, UlterError) and not isinstance(error, PassingError) else 1
-        ) from None
+        raise typer.Exit(2 if _user_can_correct(error) else 1) from None
     finally:
         handler.status.stop()

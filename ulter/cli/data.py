@@ -41,12 +41,13 @@ def pull(
 
 
 def _described(plan: "ErasurePlan") -> list[str]:
+    """What an erasure will do, in sentences for the user to approve."""
     files = list(plan.records.items())
     people = "1 person" if plan.people == 1 else f"{plan.people:,} people"
-    lines = [f"Found {people}, with {count_of(sum(plan.records.values()), 'record')} in data/."]
-    lines += [
-        f"Remove {count_of(count, 'record')} from {name}." for name, count in files[:MOST_NAMED]
-    ]
+    records = sum(plan.records.values())
+    lines = [f"Found {people}, with {count_of(records, 'record')} in data/."]
+    for name, count in files[:MOST_NAMED]:
+        lines.append(f"Remove {count_of(count, 'record')} from {name}.")
     others = [count for _, count in files[MOST_NAMED:]]
     if others:
         lines.append(
@@ -121,10 +122,11 @@ def expire(
             return _confirmed([f"Delete {expiry.size}."], yes=yes, dry_run=dry_run)
 
         with store.reaching(), workspace.lock("run"):
-            _, expiry = retention.retain(
-                workspace, versioning.record(workspace), load_suites(workspace), approve
-            )
+            snapshot = versioning.record(workspace)
+            _, expiry = retention.retain(workspace, snapshot, load_suites(workspace), approve)
             if expiry and expiry.deleted:
                 trim_cache(workspace, gigabytes=0)  # it was made of the days that have gone
-        lines = expiry.sentences() if expiry and (expiry.deleted or not expiry.is_due) else []
+        lines = []
+        if expiry and (expiry.deleted or not expiry.is_due):
+            lines = expiry.sentences()
         session.show(asdict(expiry) if expiry else {}, lines or ["Nothing was deleted."])

@@ -41,31 +41,31 @@ def labels(
 
         settings = session.settings.overridden(format=log_format)
         log = read_clicks(session, files, settings)
-        bias, train = measure_bias(log, settings), settings.train
+        bias = measure_bias(log, settings)
+        train = settings.train
         found = debiased(
             log, bias, train.label, conversion_weight=train.conversion_weight, features=True
         )
-        kind = (to or ("csv" if out and out.suffix == ".csv" else "parquet")).lower()
+        is_csv = out is not None and out.suffix == ".csv"
+        kind = (to or ("csv" if is_csv else "parquet")).lower()
         contents, pairs = label_files(found, kind, least_weight)
-        main = out or session.workspace.own_path("exports/labels") / f"{kind}{next(iter(contents))}"
-        paths = [main, *(main.with_name(main.stem + ending) for ending in list(contents)[1:])]
+        # The first file is the main one, and any others are named after it.
+        main_ending, *other_endings = contents
+        main = out or session.workspace.own_path("exports/labels") / f"{kind}{main_ending}"
+        paths = [main] + [main.with_name(main.stem + ending) for ending in other_endings]
         for path, content in zip(paths, contents.values(), strict=True):
             write_atomically(path, content)
+
         doubts = [f"A check on the curve failed: {finding}" for finding in bias.blocking]
-        session.show(
-            {
-                "files": list(map(str, paths)),
-                "pairs": pairs,
-                "left_out": len(found) - pairs,
-                "warnings": doubts,
-            },
-            [
-                bias.reason,
-                *doubts,
-                f"{pairs:,} of {len(found):,} pairs of a query and a result:",
-                *map(str, paths),
-            ],
-        )
+        names = [str(path) for path in paths]
+        written = {
+            "files": names,
+            "pairs": pairs,
+            "left_out": len(found) - pairs,
+            "warnings": doubts,
+        }
+        headline = f"{pairs:,} of {len(found):,} pairs of a query and a result:"
+        session.show(written, [bias.reason, *doubts, headline, *names])
 
 
 @app.command()
@@ -102,17 +102,20 @@ def explain(
                 f"--between names results by doc_id, and {file} has no such column."
             )
         for doc in between:
-            if (count := int((ids["doc_id"] == doc).sum())) != 1:
+            count = int((ids["doc_id"] == doc).sum())
+            if count != 1:
                 raise DataError(
                     f"{file} has {count} rows for {doc}. Give it the one page that holds both results."
                 )
-        first, second = (parts[ids["doc_id"] == doc].iloc[0] for doc in between)
-        gaps = (first - second).sort_values(key=abs, ascending=False)
-        lines = [
-            {"part": name, "difference": f"{gap:+.4f}"} for name, gap in gaps[:MOST_PARTS].items()
-        ]
-        side = "above" if gaps.sum() >= 0 else "below"
+        first, second = between
+        first_parts = parts[ids["doc_id"] == first].iloc[0]
+        second_parts = parts[ids["doc_id"] == second].iloc[0]
+        gaps = (first_parts - second_parts).sort_values(key=abs, ascending=False)
+        largest = gaps[:MOST_PARTS]
+        lines = [{"part": name, "difference": f"{gap:+.4f}"} for name, gap in largest.items()]
+        total = gaps.sum()
+        side = "above" if total >= 0 else "below"
         session.show(
-            {"version": chosen.number, "difference": gaps.sum(), "contributions": gaps.to_dict()},
-            [f"{between[0]} scores {abs(gaps.sum()):.4f} {side} {between[1]}.", *table(lines)],
+            {"version": chosen.number, "difference": total, "contributions": gaps.to_dict()},
+            [f"{first} scores {abs(total):.4f} {side} {second}.", *table(lines)],
         )

@@ -30,21 +30,15 @@ def init(
 
         settings, missing = propose(sample, encoding) if sample else (SETTINGS_TEMPLATE, [])
         existing = session.folder / folder / "ulter.toml"
-        if (
-            sample
-            and existing.exists()
-            and existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE
-        ):
-            raise SettingsError(
-                f"{existing} exists, and is not overwritten. Move it, or choose another folder."
-            )
-        if sample:
-            existing.unlink(missing_ok=True)
+        if sample and existing.exists():
+            if existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE:
+                raise SettingsError(
+                    f"{existing} exists, and is not overwritten. Move it, or choose another folder."
+                )
+            existing.unlink()
         root = Workspace.create(session.folder / folder, settings).root
-        lines = [
-            f"{root} is a workspace."
-            + (" Check the proposed settings in ulter.toml." if sample else "")
-        ]
+        advice = " Check the proposed settings in ulter.toml." if sample else ""
+        lines = [f"{root} is a workspace.{advice}"]
         lines += [f"Missing: {note}" for note in missing]
         lines.append(
             "Put the click log in data/clicks/ and feature tables in data/features/, then `ulter run` there."
@@ -81,14 +75,15 @@ def judge(
         from ulter.evaluation.fairness import as_moment
 
         workspace = session.workspace
-        _ = workspace.settings, as_moment(trained_until)
+        # A mistake in either should not wait for a server to start.
+        _ = workspace.settings
+        as_moment(trained_until)
         from ulter.flows import launch
         from ulter.report.summary import as_lines
 
         folder = session.locate(Path(model))
-        result = launch.run(
-            workspace, str(folder.resolve()) if folder.exists() else model, trained_until
-        )
+        address = str(folder.resolve()) if folder.exists() else model
+        result = launch.run(workspace, address, trained_until)
         session.show(result.to_dict(), ["", *as_lines(result)])
 
 
@@ -97,25 +92,23 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Make a seeded sample log, and run the pipeline on it."""
     with command(context, as_json) as session:
         from ulter.flows import launch
-        from ulter.ops.demo import lesson, prepare
+        from ulter.ops.demo import compare_with_truth, prepare
         from ulter.report.summary import as_lines
 
         workspace = prepare(session.folder)
         result = launch.run(workspace)
-        learnt = lesson(workspace, result.version)
-        session.show(
-            result.to_dict() | asdict(learnt),
-            [
-                "",
-                *as_lines(result),
-                "\nThe demo's clicks are simulated, so the truth is known. How often each position is seen:",
-                *table([asdict(point) for point in learnt.curve]),
-                "\nTrue NDCG@10 on unseen queries:",
-                *table(
-                    [{"ranker": name, "NDCG@10": value} for name, value in learnt.true_ndcg.items()]
-                ),
-            ],
-        )
+        truth = compare_with_truth(workspace, result.version)
+        curve = [asdict(point) for point in truth.curve]
+        quality = [{"ranker": name, "NDCG@10": value} for name, value in truth.true_ndcg.items()]
+        lines = [
+            "",
+            *as_lines(result),
+            "\nThe demo's clicks are simulated, so the truth is known. How often each position is seen:",
+            *table(curve),
+            "\nTrue NDCG@10 on unseen queries:",
+            *table(quality),
+        ]
+        session.show(result.to_dict() | asdict(truth), lines)
 
 
 @app.command()

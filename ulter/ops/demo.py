@@ -25,16 +25,23 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Truth:
+    """What the demo learnt, beside what the simulation knows to be true."""
+
     curve: list[CurvePoint]
     true_ndcg: dict[str, float]  # on unseen queries, by the ranker's name
 
 
 def prepare(folder: Path) -> Workspace:
-    root, files = folder.resolve(), demo_files()
-    for source in sources_of(root / "data", "data") if (root / "data").exists() else []:
-        name = Path(source.name).relative_to(root).as_posix()
-        if name not in files or Path(source.name).read_bytes() != files[name].encode():
+    """Make a workspace that holds the demo's data. A folder that has other data is refused."""
+    root = folder.resolve()
+    files = demo_files()
+    data = root / "data"
+    existing = sources_of(data, "data") if data.exists() else []
+    for source in existing:
+        path = Path(source.name)
+        name = path.relative_to(root).as_posix()
+        if name not in files or path.read_bytes() != files[name].encode():
             raise DataError(
                 f"{name} is not the demo's own, and the demo will not touch it. Try `ulter -C NEW_FOLDER demo`."
             )
@@ -45,28 +52,25 @@ def prepare(folder: Path) -> Workspace:
     return workspace
 
 
-def lesson(workspace: Workspace, version: int | None) -> Lesson:
+def compare_with_truth(workspace: Workspace, version: int | None) -> Truth:
     """The estimated curve beside the true one, and each ranker's true quality."""
-    from ulter.ops.registry.registry import (
-        Registry,  # MLflow is slow to load, and `prepare` does not need it
-    )
+    # MLflow is slow to load, and `prepare` does not need it.
+    from ulter.ops.registry.registry import Registry
 
     registry = Registry(workspace)
     registered = registry.version(version)
-    bias, model = (
-        Bias.from_dict(registry.stored(registered, "bias")),
-        registry.ranker(registered).with_every_form_allowed(),
-    )
+    bias = Bias.from_dict(registry.stored(registered, "bias"))
+    model = registry.ranker(registered).with_every_form_allowed()
     past, _ = read_log(workspace.root / "data/clicks", workspace.root / "data/features").split()
     models = {
         "naive SVM-Rank": train(past, bias, "naive"),
         "Propensity SVM-Rank": train(past, bias, "svm"),
         f"registered ({model.learner})": model,
     }
+    estimates = bias.to_frame().itertuples()
+    true_curve = USERS.propensity(bias.positions)
     curve = [
         CurvePoint(row.position, float(true), row.propensity, row.low, row.high)
-        for row, true in zip(
-            bias.to_frame().itertuples(), USERS.propensity(bias.positions), strict=True
-        )
+        for row, true in zip(estimates, true_curve, strict=True)
     ]
-    return Lesson(curve, true_quality(models))
+    return Truth(curve, true_quality(models))

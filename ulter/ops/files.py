@@ -41,7 +41,7 @@ def _copy_permissions(original: Path, draft: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """A crash or a full disk leaves the old file or the new one, never a part."""
+    """Write a file so that a crash or a full disk leaves the old one or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with draft_for(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -49,7 +49,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def read_lines(path: Path) -> list[str]:
-    """No lines if there is no such file."""
+    """A text file's lines, or none if there is no such file."""
     return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
 
 

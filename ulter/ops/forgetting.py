@@ -30,7 +30,7 @@ ABANDONED_AFTER_SECONDS = 60  # a running service renames its draft within a sec
 
 @dataclass(frozen=True)
 class ErasurePlan:
-    """It holds no user's id and no query, so it may be shown and logged."""
+    """What an erasure will change. It holds no user's id and no query, so it may be shown and logged."""
 
     people: int  # how many of the ids were found
     records: dict[str, int]  # by file in data/, how many go
@@ -44,7 +44,10 @@ class ErasurePlan:
 def forget(
     workspace: Workspace, users: Sequence[str], approve: Callable[[ErasurePlan], bool]
 ) -> tuple[ErasurePlan, bool]:
-    """The plan, and whether it was approved and carried out. It is an error if the users are still there afterwards."""
+    """Erase these users if `approve` agrees. Returns the plan, and whether it was carried out.
+
+    It is an error if the users are still there afterwards.
+    """
     users = [plain_id(composed(user).strip()) for user in users]
     shared = set(users) & {"", *shared_spellings()}
     if shared:
@@ -64,7 +67,7 @@ def forget(
 
 
 class Erasure:
-    """Finds what there is to erase when it is made, and changes nothing until `carry_out`."""
+    """The erasure of some users. Making one finds what there is to erase, and nothing changes until `carry_out`."""
 
     def __init__(self, archive: Archive, users: Sequence[str]) -> None:
         self.archive = archive
@@ -74,7 +77,8 @@ class Erasure:
         self.listings = archive.versions()
         self.models = [version for version in archive.registry.versions() if version.is_ours]
 
-        current, stored = self._current_files(), self._stored_files()
+        current = self._current_files()
+        stored = self._stored_files()
         self.traces = Traces(self._is_theirs)
         self.traces.gather([*current, *stored], self.options)
         if not self.traces.people:
@@ -103,6 +107,7 @@ class Erasure:
         )
 
     def carry_out(self) -> None:
+        """Store clean data versions first, point the models at them, and only then delete."""
         archive = self.archive
         Forgotten.open(self.workspace).add(self.users, self.traces.impressions)
         hide_drafts(self.workspace)
@@ -114,23 +119,19 @@ class Erasure:
                 archive.registry.tag(version.number, {"data_changed": ERASED, "data_version": new})
         archive.claim()
         self._remove_derived_files()
+        # The files that name the users go last, since a second try needs them to find the rest.
         for names_them in (False, True):
-            current = [
-                source
-                for source in self.current
-                if (source.path in self.traces.named_in) == names_them
-            ]
-            stored = [
-                source
-                for source in self.stored
-                if (source.path in self.traces.named_in) == names_them
-            ]
-            for source in current:
+            for source in self._of_kind(self.current, names_them=names_them):
                 assert source.path
                 archive.delete_cached_copy(source.path)
                 rewrite(source, self.options, self.traces.stays)
+            stored = self._of_kind(self.stored, names_them=names_them)
             archive.delete([source.digest for source in stored if source.digest])
         archive.delete(replacements)
+
+    def _of_kind(self, sources: list[Source], *, names_them: bool) -> list[Source]:
+        """The files that name one of the users, or those that hold only their other traces."""
+        return [source for source in sources if (source.path in self.traces.named_in) == names_them]
 
     def check(self) -> None:
         """Look again, also with the reader that training uses, and fail if they are still anywhere."""
@@ -146,20 +147,18 @@ class Erasure:
             except (DataError, SettingsError) as error:
                 places = [f"The log cannot be read again to check. {error}"]
         if places:
-            raise DataError(
-                " ".join(
-                    ["Everything within reach was erased, but the work is not complete.", *places]
-                )
-            )
+            headline = "Everything within reach was erased, but the work is not complete."
+            raise DataError(" ".join([headline, *places]))
 
     def _is_theirs(self, user: str) -> bool:
         return plain_id(user) in self.users
 
     def _count_records(self, source: Source) -> int:
+        """How many of a file's records would be erased."""
         return sifted(source, self.options, self.traces.stays).dropped
 
     def _current_files(self) -> list[Source]:
-        """A link to another file of data/ is left out, as that file is rewritten under its own name."""
+        """The files in data/. A link to another of them is left out, as that one is rewritten under its own name."""
         sources = [
             source
             for role in ("clicks", "features", "judgments")
@@ -173,24 +172,27 @@ class Erasure:
         ]
 
     def _stored_files(self) -> list[Source]:
+        """The files of this workspace's data versions, in DVC's cache."""
         sources = self.archive.files(self.listings.values())
         self.archive.fetch(source.digest for source in sources if source.digest)
         return [source for source in sources if source.path and source.path.exists()]
 
     def _require_findable(self, *, any_files: bool) -> None:
-        """Finding nobody is a fine answer only if they could have been found."""
+        """Refuse to report that nobody was found, if nobody could have been."""
         if any_files and not self.traces.any_user_named:
             raise SettingsError(
                 "No record in data/ has a user id, so nobody can be found. If a column holds one, map it:\n"
                 '  [columns]\n  user_id = "your_name"'
             )
         columns = self.options.id_parts.get("user_id", ())
-        if len(columns) > 1 and any(len(id_parts(user)) != len(columns) for user in self.users):
+        all_whole = all(len(id_parts(user)) == len(columns) for user in self.users)
+        if len(columns) > 1 and not all_whole:
             raise SettingsError(
                 f"A user's id has {len(columns)} parts here. Give it whole, as '{'|'.join(columns)}'."
             )
 
     def _out_of_reach(self) -> list[str]:
+        """A sentence for each place where their records will stay."""
         places = [
             f"{source.name} holds their records behind a link, and ulter changes nothing through a link."
             for source in self.linked
@@ -208,7 +210,7 @@ class Erasure:
         return places
 
     def _rewritten_versions(self) -> dict[str, str]:
-        """For each version that holds such a record, one that is the same without it."""
+        """Store a copy without their records of each data version that has any. Returns the new hash by the old."""
         scratch = self.workspace.private("scratch")
         draft = scratch / "sifted"
         new_digests = {}
@@ -226,7 +228,7 @@ class Erasure:
         return versions
 
     def _remove_derived_files(self) -> None:
-        """What ulter made from the data and can make again, and the drafts that a killed ulter left."""
+        """Delete what ulter made from the data and can make again, and the drafts that a killed ulter left."""
         workspace = self.workspace
         for folder in (".ulter/cache", ".ulter/scratch", DRAFTS):
             if not is_linked(workspace, folder):

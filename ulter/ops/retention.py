@@ -19,7 +19,7 @@ from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive, archive_of
 from ulter.ops.data.erasure import hide_drafts, is_linked, rewrite, scan
 from ulter.ops.data.ingest import ingest
-from ulter.ops.data.validation import Suite
+from ulter.ops.data.validation import Suites
 from ulter.ops.data.versioning import Listing, Snapshot
 from ulter.ops.files import write_atomically
 from ulter.ops.registry.registry import EXPIRED, Registry
@@ -60,12 +60,14 @@ class Expiry:
 
     @property
     def size(self) -> str:
+        """How much is past the limit, in words."""
         return (
             f"{count_of(self.records, 'record')} from before {self.before}, in {count_of(self.files, 'file')} "
             f"of data/ and {count_of(self.data_versions, 'data version')}"
         )
 
     def sentences(self) -> list[str]:
+        """What to tell the user."""
         lines = []
         if self.deleted:
             lines.append(
@@ -87,10 +89,13 @@ class Expiry:
 def retain(
     workspace: Workspace,
     snapshot: Snapshot,
-    suites: dict[str, Suite],
+    suites: Suites,
     approve: Callable[[Expiry], bool],
 ) -> tuple[Snapshot, Expiry | None]:
-    """The version of data/ that is left, and what expired. If anything is due, an invalid log raises its error."""
+    """Delete what has expired, if `approve` agrees. Returns the version of data/ that is left, and what expired.
+
+    If anything is due, the log is validated first, and an invalid one raises its error.
+    """
     registry = Registry(workspace)
     with archive_of(registry) as archive:
         retention = Retention(archive, snapshot)
@@ -107,9 +112,12 @@ def retain(
 
 
 def retain_unattended(
-    workspace: Workspace, snapshot: Snapshot, suites: dict[str, Suite]
+    workspace: Workspace, snapshot: Snapshot, suites: Suites
 ) -> tuple[Snapshot, list[str]]:
-    """As a run does it, with what to tell: only a usual amount is deleted, and bad data does not stop the run here."""
+    """`retain` as a run does it, returning sentences for its report.
+
+    Only a usual amount is deleted, and bad data does not stop the run here.
+    """
     try:
         snapshot, expiry = retain(workspace, snapshot, suites, lambda expiry: not expiry.is_unusual)
     except DataError as error:
@@ -117,15 +125,14 @@ def retain_unattended(
     return snapshot, expiry.sentences() if expiry else []
 
 
-class Calendar:
+class DailyCounts:
     """How many records each stored file has on each day. A file is read once, and the counts are kept."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.path = workspace.private("retention") / "calendar.json"
         self.options = workspace.settings.read_options()
-        self.reading = json.dumps(
-            asdict(self.options), sort_keys=True
-        )  # other settings may give other dates
+        # Other settings may give other dates, so the counts hold only for these.
+        self.reading = json.dumps(asdict(self.options), sort_keys=True)
         stored = json.loads(self.path.read_bytes()) if self.path.exists() else {}
         if stored.get("reading") != self.reading:
             stored = {}
@@ -137,16 +144,19 @@ class Calendar:
     def learn(self, archive: Archive, sources: list[Source]) -> None:
         """Count these files, and forget all others."""
         by_digest = {source.digest: source for source in sources if source.digest}
-        self.files = {digest: days for digest, days in self.files.items() if digest in by_digest}
+        for gone in self.files.keys() - by_digest.keys():
+            del self.files[gone]
         unknown = by_digest.keys() - self.files.keys()
         archive.fetch(unknown)
         for digest in unknown:
             if archive.path(digest).exists():
-                days = self.files[digest] = ByDay()
+                days = ByDay()
+                self.files[digest] = days
                 scan(by_digest[digest], self.options, partial(_count_days, days), timed=True)
         self.save()
 
     def dated(self, digests: Iterable[str]) -> ByDay:
+        """The dated records of these files together, by day."""
         total = ByDay()
         for digest in digests:
             total.update(self.files.get(digest, {}))
@@ -155,16 +165,16 @@ class Calendar:
 
     def save(self) -> None:
         files = {digest: list(days.items()) for digest, days in self.files.items()}
-        write_atomically(
-            self.path,
-            json.dumps({"reading": self.reading, "last_day": self.last_day, "files": files}),
-        )
+        stored = {"reading": self.reading, "last_day": self.last_day, "files": files}
+        write_atomically(self.path, json.dumps(stored))
 
 
 def _count_days(days: ByDay, keys: Keys) -> None:
+    """Add these records to `days`. An outcome with no time counts under UNDATED, and such a page not at all."""
     counted = (keys.time != NO_TIME) | ~keys.is_page
     distinct, counts = np.unique(keys.time[counted] // DAY, return_counts=True)
-    days.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+    for day, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+        days[day] += count
 
 
 class Retention:
@@ -177,26 +187,23 @@ class Retention:
     def __init__(self, archive: Archive, snapshot: Snapshot) -> None:
         self.workspace = archive.workspace
         self.snapshot = snapshot
-        self.calendar = Calendar(self.workspace)
+        self.counts = DailyCounts(self.workspace)
         self.listings = archive.versions()
         stored = archive.files(self.listings.values())
-        self.calendar.learn(
-            archive, [source for source in stored if role_of(source.name) == "clicks"]
-        )
+        stored_clicks = [source for source in stored if role_of(source.name) == "clicks"]
+        self.counts.learn(archive, stored_clicks)
 
         self.log_files = {
             source.name: snapshot.hashes[source.name] for source in snapshot.sources("clicks")
         }
-        self.log = self.calendar.dated(self.log_files.values())
+        self.log = self.counts.dated(self.log_files.values())
         self.last_day = _last_real_day(self.log)
         self.expiry: Expiry | None = None
         if self.last_day is None:
             return
         self.first_day = self.last_day - (self.workspace.settings.retention.days or 0) + 1
 
-        self.expired = {
-            digest for digest in self.calendar.files if self._has_expired_records(digest)
-        }
+        self.expired = {digest for digest in self.counts.files if self._has_expired_records(digest)}
         old_names = [name for name, digest in self.log_files.items() if digest in self.expired]
         linked = [name for name in old_names if is_linked(self.workspace, name)]
         self.old_names = [name for name in old_names if name not in linked]
@@ -210,25 +217,27 @@ class Retention:
         self.expiry = self._measure(archive, tuple(linked))
 
     def _has_expired_records(self, digest: str) -> bool:
-        return any(day < self.first_day for day in self.calendar.dated([digest]))
+        return any(day < self.first_day for day in self.counts.dated([digest]))
 
     def _measure(self, archive: Archive, linked: tuple[str, ...]) -> Expiry:
+        """How much would be deleted, and whether that is more than a run may delete by itself."""
         deletable: list[Listing] = [
             listing
             for version, listing in self.old_versions.items()
             if version not in archive.needed_by_others
         ]
         # Most versions hold the same records, so each day counts as in the version that has most of it.
-        by_day = self.calendar.dated(self.log_files[name] for name in self.old_names)
+        by_day = self.counts.dated(self.log_files[name] for name in self.old_names)
         for listing in deletable:
-            by_day |= self.calendar.dated(self.expired.intersection(listing.values()))
+            by_day |= self.counts.dated(self.expired.intersection(listing.values()))
         records = sum(count for day, count in by_day.items() if day < self.first_day)
 
         usual_day = int(np.median(list(self.log.values())))
         allowance = min(USUAL_DAYS * usual_day, LARGEST_SHARE * self.log.total())
-        if self.calendar.last_day is not None and self.last_day is not None:
-            new_days = range(max(self.calendar.last_day + 1, self.first_day), self.last_day + 1)
-            allowance = max(allowance, TIMES_WHAT_ARRIVED * sum(self.log[day] for day in new_days))
+        if self.counts.last_day is not None and self.last_day is not None:
+            first_new_day = max(self.counts.last_day + 1, self.first_day)
+            arrived = sum(self.log[day] for day in range(first_new_day, self.last_day + 1))
+            allowance = max(allowance, TIMES_WHAT_ARRIVED * arrived)
         return Expiry(
             before=str(np.datetime64(self.first_day, "D")),
             records=records,
@@ -243,18 +252,20 @@ class Retention:
         """Rewrite data/, and record what is left. Undated outcomes go first, while their pages can still be found."""
         if not self.old_names:
             return self.snapshot
-        workspace, options = self.workspace, self.calendar.options
+        workspace = self.workspace
+        options = self.counts.options
         hide_drafts(workspace)
         with workspace.lock("data"):
             with_undated = [
-                name for name, own in self.log_files.items() if UNDATED in self.calendar.files[own]
+                name for name, own in self.log_files.items() if UNDATED in self.counts.files[own]
             ]
             old_pages = self._old_pages() if with_undated else set()
 
             def stays(keys: Keys) -> Array:
                 is_undated = keys.time == NO_TIME
                 follows_its_page = is_undated & ~keys.is_page & among(keys.impression, old_pages)
-                return ~follows_its_page & (is_undated | (keys.time >= self.first_day * DAY))
+                is_recent = keys.time >= self.first_day * DAY
+                return ~follows_its_page & (is_undated | is_recent)
 
             only_outcomes = [name for name in with_undated if name not in self.old_names]
             for name in [*only_outcomes, *self.old_names]:
@@ -273,37 +284,45 @@ class Retention:
             later.update(keys.impression[keys.is_page & ~is_old])
 
         for name in self.old_names:
-            scan(Source(name, self.snapshot.paths[name]), self.calendar.options, note, timed=True)
+            source = Source(name, self.snapshot.paths[name])
+            scan(source, self.counts.options, note, timed=True)
         return old - later - {""}
 
     def _is_as_validated(self, name: str) -> bool:
+        """Whether a file in data/ still holds what was validated, and is not behind a link."""
         path = self.workspace.root / name
         if is_linked(self.workspace, name) or not path.exists():
             return False
         return versioning.hash_of(path) == self.log_files[name]
 
     def drop_old_versions(self, archive: Archive, current: Snapshot) -> int:
-        """Returns the bytes freed. The listings go last, so that a second try finds what is left."""
+        """Delete the data versions that hold expired records, and return the bytes freed.
+
+        The listings go last, so that a second try finds what is left.
+        """
         dropped = self.old_versions.keys() - {current.version}
         for model in archive.registry.versions():
-            if (
-                model.tags.get("data_version") in dropped
-                and model.tags.get("data_changed") != EXPIRED
-            ):
+            loses_its_data = model.tags.get("data_version") in dropped
+            if loses_its_data and model.tags.get("data_changed") != EXPIRED:
                 archive.registry.tag(model.number, {"data_changed": EXPIRED})
         archive.claim()
         files: set[str] = set()
         in_use: set[str] = set()
         for version, listing in archive.versions().items():
-            (files if version in dropped else in_use).update(listing.values())
+            if version in dropped:
+                files.update(listing.values())
+            else:
+                in_use.update(listing.values())
         return archive.delete([*sorted(files - in_use), *sorted(dropped)])
 
     def note_last_day(self) -> None:
-        self.calendar.last_day = self.last_day
-        self.calendar.save()
+        """Store the log's last day, so that the next run can tell how much has arrived since."""
+        self.counts.last_day = self.last_day
+        self.counts.save()
 
 
 def _last_real_day(log: ByDay) -> int | None:
+    """The latest day, up to today, that has too many records to be the work of a wrong clock."""
     today = time.time_ns() // 1000 // DAY
     past = {day: records for day, records in log.items() if day <= today}
     if not past:

@@ -15,6 +15,7 @@ from ulter.sources.source import KINDS, Source
 from ulter.sources.tables.batches import sources_of
 
 IGNORED = ("/data/", "/mlruns/", "/reports/", "/exports/", "/.ulter/")
+# What a file under data/ holds, by how its name or its top folder's begins.
 ROLES = {
     "click": "clicks",
     "impression": "clicks",
@@ -57,16 +58,21 @@ SETTINGS_TEMPLATE = """\
 def role_of(name: str) -> str | None:
     """What a file under data/ is, by how the name of its top folder, or its own, begins."""
     top = Path(name).parts[1].lower()
-    role = next((role for prefix, role in ROLES.items() if top.startswith(prefix)), None)
-    if role is None and Path(name.lower().removesuffix(".gz")).suffix in KINDS:
+    for prefix, role in ROLES.items():
+        if top.startswith(prefix):
+            return role
+    extension = Path(name.lower().removesuffix(".gz")).suffix
+    if extension in KINDS:
         raise DataError(
             f"{name}: move it into data/clicks/, data/features/ or data/judgments/, or out of data/."
         )
-    return role
+    return None
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """The folder with ulter.toml, data/, mlruns/ and reports/ in it. `root` is its absolute path."""
+
     root: Path
 
     @classmethod
@@ -86,9 +92,8 @@ class Workspace:
             raise SettingsError(f"{root} is a file, and a workspace is a folder.")
         for name in ("data/clicks", "data/features", "mlruns"):
             (root / name).mkdir(parents=True, exist_ok=True)
-        files = {f"expectations/{name}": text for name, text in default_suites().items()} | {
-            "ulter.toml": settings
-        }
+        files = {f"expectations/{name}": text for name, text in default_suites().items()}
+        files["ulter.toml"] = settings
         for name, text in files.items():
             if not (root / name).exists():
                 write_atomically(root / name, text)
@@ -101,9 +106,13 @@ class Workspace:
 
     def sources(self, role: str) -> list[Source]:
         """The files in data/ as they are now. A run reads a recorded version instead."""
-        paths = [Path(source.name) for source in sources_of(self.root / "data", "data")]
-        named = [Source(path.relative_to(self.root).as_posix(), path) for path in paths]
-        return [source for source in named if role_of(source.name) == role]
+        sources = []
+        for found in sources_of(self.root / "data", "data"):
+            path = Path(found.name)
+            name = path.relative_to(self.root).as_posix()
+            if role_of(name) == role:
+                sources.append(Source(name, path))
+        return sources
 
     def own_path(self, name: str | Path) -> Path:
         """A path in the workspace to write or delete at. It is refused if a link would lead somewhere else."""
@@ -125,21 +134,23 @@ class Workspace:
         return folder
 
     def hide_from_dvc(self, pattern: str) -> None:
-        """For files in data/ that are still being written."""
+        """Keep DVC from recording files in data/ that match, such as those that are still being written."""
         add_lines(self.root / ".dvcignore", [pattern])
 
     def fresh_scratch(self) -> Path:
-        """Only the holder of the run lock may call this: it clears what a killed run left."""
+        """Empty the scratch folder of what a killed run left. Only the holder of the run lock may call this."""
         shutil.rmtree(self.private("scratch"))
         return self.private("scratch")
 
     def lock(self, name: str) -> FileLock:
-        """The system frees it when its process dies, however that happens."""
+        """A lock between processes. The system frees it when its holder dies, however that happens."""
         return FileLock(self.private() / f"{name}.lock", thread_local=False, is_singleton=True)
 
 
 def default_suites() -> dict[str, str]:
-    files = resources.files("ulter.expectations").iterdir()
-    return {
-        file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith(".json")
-    }
+    """The text of each Great Expectations suite that ulter ships, by its file's name."""
+    suites = {}
+    for file in resources.files("ulter.expectations").iterdir():
+        if file.name.endswith(".json"):
+            suites[file.name] = file.read_text(encoding="utf-8")
+    return suites

@@ -30,6 +30,7 @@ def is_data(name: str) -> bool:
 
 
 def _is_listing(digest: str) -> bool:
+    """Whether a DVC object is a folder's list of files, as a data version is."""
     return digest.endswith(".dir")
 
 
@@ -57,20 +58,18 @@ class Archive:
 
     @cached_property
     def _own(self) -> set[str]:
-        """MLflow knows of versions from before the list was kept, and of those that another machine recorded."""
+        """This workspace's data versions. MLflow also knows older ones, and those that another machine recorded."""
         registered = {
             version.tags["data_version"]
             for version in self.registry.versions()
             if version.is_ours and not version.copy_of
         }
         tracked = tracking.data_versions_of_runs(self.registry.client, self.workspace)
+        own = ownership.recorded(self.workspace) | registered | tracked
         current = versioning.current_version(self.workspace)
-        return (
-            ownership.recorded(self.workspace)
-            | registered
-            | tracked
-            | ({current} if current else set())
-        )
+        if current:
+            own.add(current)
+        return own
 
     def path(self, digest: str) -> Path:
         return versioning.object_path(self.repo, digest)
@@ -105,9 +104,8 @@ class Archive:
         """Every object that is named by another folder in the cache or remote, a claim, or another DVC file here."""
         owner = self.registry.identity()
         in_cache = set(self.cache.all())
-        needed = {
-            digest for digest in in_cache | self._on_remote if _is_listing(digest)
-        } - self._own
+        listings = {digest for digest in in_cache | self._on_remote if _is_listing(digest)}
+        needed = listings - self._own
         needed |= versioning.other_outputs(self.repo)
         needed |= ownership.claimed_by_others(self.cache, owner)
         with versioning.reaching_remote(self.repo, "read"):
@@ -133,6 +131,7 @@ class Archive:
                 ownership.write_claim(self._remote, owner, versions)
 
     def add_file(self, path: Path) -> str:
+        """Store a file in the cache, and return its hash."""
         digest = versioning.hash_of(path)
         self._store(path, digest)
         return digest
@@ -171,7 +170,7 @@ class Archive:
             versioning.transfer(self.repo, "push", [new, *files])
 
     def delete_cached_copy(self, path: Path) -> None:
-        """A killed run may have copied this file of data/ into the cache, before any version listed it."""
+        """Delete the cache's copy of a file in data/. A killed run may have made one that no version lists."""
         digest = versioning.hash_of(path)
         if digest not in self._on_remote:
             self.delete([digest])
@@ -212,5 +211,6 @@ def archive_of(registry: Registry) -> Iterator[Archive]:
 
 
 def claim_data(registry: Registry) -> None:
+    """Tell whoever shares DVC's cache or remote which data this registry's models need."""
     with archive_of(registry) as archive:
         archive.claim()

@@ -26,6 +26,7 @@ def sifted(
     *,
     timed: bool = False,
 ) -> Counts:
+    """Count the records of a workspace's file that stay and that go. With a `target`, write those that stay there."""
     return sift(source, options, role_of(source.name), stays, target, timed=timed)
 
 
@@ -54,7 +55,7 @@ def rewrite(source: Source, options: ReadOptions, stays: Choice, *, timed: bool 
 
 
 def hide_drafts(workspace: Workspace) -> None:
-    """So that DVC never records what a killed `rewrite` left."""
+    """Keep DVC from recording what a killed `rewrite` left."""
     workspace.hide_from_dvc(f".*{DRAFT_ENDING}")
 
 
@@ -76,9 +77,8 @@ class Traces:
     """What some users left: their own records, those of their impressions, and those of queries that only they made."""
 
     is_theirs: IdTest  # for a user's id
-    was_their_page: IdTest | None = (
-        None  # for the id of an impression that these files may no longer hold
-    )
+    # For the id of an impression that these files may no longer hold.
+    was_their_page: IdTest | None = None
     people: set[str] = field(default_factory=set)  # the ids that matched
     impressions: set[str] = field(default_factory=set)
     queries: set[str] = field(default_factory=set)
@@ -86,6 +86,7 @@ class Traces:
     any_user_named: bool = False  # whether any record has a user's id at all
 
     def gather(self, sources: Sequence[Source], options: ReadOptions) -> None:
+        """Find the traces in these files: first all that names the users, then leave out what others share."""
         for source in sources:
             if sifted(source, options, self._note_own).dropped and source.path:
                 self.named_in.add(source.path)
@@ -94,6 +95,7 @@ class Traces:
                 scan(source, options, self._spare_what_others_share)
 
     def stays(self, keys: Keys) -> Array:
+        """For each record, whether it is none of these traces."""
         return ~(self._by_them(keys) | among(keys.query, self.queries))
 
     def _names_them(self, keys: Keys) -> Array:
@@ -111,9 +113,11 @@ class Traces:
         return self._names_them(keys) | of_their_page
 
     def _note_own(self, keys: Keys) -> Array:
+        """Note the ids, impressions and queries of the records that name them. Returns which records do not."""
         own = self._names_them(keys)
         for ids in keys.users:
-            self.people |= {user for user in set(ids[own]) if user and self.is_theirs(user)}
+            named = set(ids[own])
+            self.people.update(user for user in named if user and self.is_theirs(user))
         self.impressions |= set(keys.impression[own]) - {""}
         self.queries |= set(keys.query[own]) - {""}
         self.any_user_named |= bool(keys.names_a_user.any())

@@ -79,6 +79,7 @@ class Forgotten:
         self.entries.update(entries)
 
     def _entry(self, kind: str, digest: str) -> str:
+        """One line of the list, for the SHA-256 of an id."""
         code = hmac.digest(self.key, f"{kind} {digest}".encode(), "sha256")
         return f"{kind} {code.hex()}"
 
@@ -100,6 +101,7 @@ def _stored_key(workspace: Workspace) -> str:
 
 
 def _new_key(workspace: Workspace) -> str:
+    """Make a key, in a file that git ignores and only its owner can read."""
     add_lines(workspace.root / ".gitignore", [f"/{KEY_FILE}"])
     key = secrets.token_hex(32)
     with draft_for(workspace.root / KEY_FILE) as draft:

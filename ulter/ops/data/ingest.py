@@ -25,7 +25,7 @@ from ulter.logs.assemble import assemble
 from ulter.logs.feature_tables import feature_pieces
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import Piece, click_pieces
-from ulter.ops.data.validation import Suite, inspect_log, inspect_rows
+from ulter.ops.data.validation import Suite, Suites, inspect_log, inspect_rows
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
@@ -63,7 +63,8 @@ class Job:
         _ensure(self.folder, self._write)
 
     def pieces(self) -> list[Piece]:
-        return [Piece.load(folder) for folder in sorted(self.folder.iterdir()) if folder.is_dir()]
+        folders = [path for path in sorted(self.folder.iterdir()) if path.is_dir()]
+        return [Piece.load(folder) for folder in folders]
 
 
 # Runs the jobs, and yields once as each one ends.
@@ -84,6 +85,7 @@ class CachedShelf(Shelf):
 
 
 def _cache_key(source: Source, options: ReadOptions, purpose: object) -> str:
+    """A folder's name that changes whenever the file, the settings, the purpose or the reading code does."""
     # With no digest to go by, a source must never be taken for one that was read before.
     content = source.digest or uuid.uuid4().hex
     key = json.dumps(
@@ -93,6 +95,7 @@ def _cache_key(source: Source, options: ReadOptions, purpose: object) -> str:
 
 
 def _fill(folder: Path, write: Callable[[Path], None]) -> None:
+    """Have `write` fill a draft, add its checksum, and rename it to `folder`, so that no half is ever seen."""
     draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
     write(draft)
     (draft / "checksum").write_text(_checksum(draft))
@@ -115,57 +118,50 @@ def _checksum(folder: Path) -> str:
     for path in sorted([*folder.glob("*/*"), *folder.glob("*.json")]):
         total = zlib.crc32(path.name.encode(), total)  # a part may be empty
         with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES):
+            for chunk in iter(partial(file.read, CHUNK_BYTES), b""):
                 total = zlib.crc32(chunk, total)
     return str(total)
 
 
 @cache
 def _code_version() -> str:
+    """A hash of the code and libraries that read a file, so that an upgrade does not use stale pieces."""
     package = Path(ulter.__file__).parent
-    files = [
-        *sorted([*package.glob("logs/*.py"), *package.glob("sources/**/*.py")]),
-        package / "arrays.py",
-        Path(__file__).with_name("validation.py"),
-        Path(__file__),
-    ]
+    files = sorted([*package.glob("logs/*.py"), *package.glob("sources/**/*.py")])
+    files += [package / "arrays.py", Path(__file__).with_name("validation.py"), Path(__file__)]
     libraries = [version(name) for name in ("pyarrow", "pandas", "duckdb", "great-expectations")]
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in files) + " ".join(libraries).encode()
-    ).hexdigest()
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(path.read_bytes())
+    digest.update(" ".join(libraries).encode())
+    return digest.hexdigest()
 
 
 def ingest(
     workspace: Workspace,
     settings: Settings,
     snapshot: Snapshot,
-    suites: dict[str, Suite],
+    suites: Suites,
     *,
     runner: Runner | None = None,
 ) -> tuple[ClickLog, list[Check]]:
-    sources, tables_of_features = (
-        [replace(source, digest=snapshot.hashes[source.name]) for source in snapshot.sources(role)]
-        for role in ("clicks", "features")
-    )
+    """Read and validate a data version. Returns its log and the checks, or raises if a check blocks the run."""
+    sources = _with_digests(snapshot, "clicks")
+    feature_tables = _with_digests(snapshot, "features")
     if not sources:
         raise DataError("data/clicks/ holds 0 files. Put the click log there.")
-    options, kept = settings.read_options(), workspace.private("cache")
+    options = settings.read_options()
+    cache_folder = workspace.private("cache")
     with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as scratch:
-        tables = as_tables(
-            Tables(sources, tables_of_features, options), CachedShelf(Path(scratch), kept, options)
-        )
-        clicks, features = (
-            [
-                Job(
-                    source,
-                    tables.options,
-                    suite,
-                    kept / _cache_key(source, options, [suite, asdict(tables.options)]),
-                )
-                for source in of_role
-            ]
-            for of_role, suite in ((tables.clicks, suites["clicks"]), (tables.features, None))
-        )
+        files = Tables(sources, feature_tables, options)
+        tables = as_tables(files, CachedShelf(Path(scratch), cache_folder, options))
+
+        def job_for(source: Source, suite: Suite | None) -> Job:
+            key = _cache_key(source, options, [suite, asdict(tables.options)])
+            return Job(source, tables.options, suite, cache_folder / key)
+
+        clicks = [job_for(source, suites["clicks"]) for source in tables.clicks]
+        features = [job_for(source, None) for source in tables.features]
         _run_jobs(clicks + features, settings, runner)
     pieces = [piece for job in clicks for piece in job.pieces()]
     assembly = assemble(
@@ -177,12 +173,17 @@ def ingest(
         accounting=tables.accounting,
         record=tables.record,
     )
-    return assembly.log, inspect_log(
-        suites["log"], assembly, [piece.facts["inspection"] for piece in pieces]
-    )
+    checks_by_batch = [piece.facts["inspection"] for piece in pieces]
+    return assembly.log, inspect_log(suites["log"], assembly, checks_by_batch)
+
+
+def _with_digests(snapshot: Snapshot, role: str) -> list[Source]:
+    sources = snapshot.sources(role)
+    return [replace(source, digest=snapshot.hashes[source.name]) for source in sources]
 
 
 def _run_jobs(jobs: list[Job], settings: Settings, runner: Runner | None) -> None:
+    """Read the new files, and check the cached ones for damage, on as many threads as memory allows."""
     readers = min(os.cpu_count() or 1, int(settings.compute.memory_gb / GB_FOR_A_READER))
     with ThreadPoolExecutor(max(readers, 1)) as pool:
         cached = [job for job in jobs if job.folder.exists()]
@@ -197,18 +198,20 @@ def _run_jobs(jobs: list[Job], settings: Settings, runner: Runner | None) -> Non
 
 def warm_up() -> None:
     """Pay now for what the libraries set up on first use, while there is a server to wait for."""
-    table = pa.table({"impression_id": ["a"], "doc_id": ["b"], "position": [1], "click": [0]})
+    one_row = {"impression_id": ["a"], "doc_id": ["b"], "position": [1], "click": [0]}
+    sample = Source("sample", table=pa.table(one_row))
     suite = json.loads(default_suites()["clicks.json"])["expectations"]
-    list(click_pieces(Source("sample", table=table), ReadOptions(), partial(inspect_rows, suite)))
+    list(click_pieces(sample, ReadOptions(), partial(inspect_rows, suite)))
 
 
 def trim_cache(workspace: Workspace, gigabytes: float, used_since: float = 0) -> None:
     """Keep the most recently used files' pieces, up to the limit. Call it when no log is open."""
     room = gigabytes * 2**30
-    for folder in sorted(
-        workspace.private("cache").iterdir(), key=lambda folder: -folder.stat().st_mtime
-    ):
-        if not (unfinished := folder.name.startswith("draft-")):
+    folders = workspace.private("cache").iterdir()
+    newest_first = sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    for folder in newest_first:
+        unfinished = folder.name.startswith("draft-")
+        if not unfinished:
             room -= sum(path.stat().st_size for path in folder.glob("*/*"))
         if unfinished or room < 0 or folder.stat().st_mtime < used_since:
             shutil.rmtree(folder, ignore_errors=True)

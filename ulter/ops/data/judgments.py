@@ -18,9 +18,8 @@ from ulter.sources.schema import normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import name_of
 
-LEAST_SHARE = (
-    0.3  # of the judgments; with fewer in use, the NDCG would describe other lists than were judged
-)
+# Of the judgments. With fewer in use, the NDCG would describe other lists than were judged.
+LEAST_SHARE = 0.3
 IDS = ["query_id", "doc_id"]
 
 
@@ -38,8 +37,10 @@ class GradedResults:
 
     def true_quality(self, models: Mapping[str, Any], k: int) -> dict[str, float]:
         """NDCG@k of each model's features-only form."""
-        grades, results = self.rows[GRADE].to_numpy(float), self.rows.drop(columns=GRADE)
-        offsets = offsets_of(np.bincount(pd.factorize(results["query_id"])[0]))
+        grades = self.rows[GRADE].to_numpy(float)
+        results = self.rows.drop(columns=GRADE)
+        query_numbers, _ = pd.factorize(results["query_id"])
+        offsets = offsets_of(np.bincount(query_numbers))
         usable = {
             role: model
             for role, model in models.items()
@@ -73,24 +74,23 @@ def graded_results(
         return None
 
     no_query = int(judged["query_id"].isna().sum())
-    pairs = judged.groupby(
-        IDS, as_index=False
-    ).mean()  # several judges' grades for one pair are averaged
+    # Several judges' grades for one pair are averaged.
+    pairs = judged.groupby(IDS, as_index=False).mean()
     rows = _with_features(source, pairs, log, needed)
     # A result that is alone in its query is first in any order.
-    results = GradedResults(
-        source, rows[rows.duplicated("query_id", keep=False)], len(pairs) + no_query
-    )
+    has_company = rows.duplicated("query_id", keep=False)
+    results = GradedResults(source, rows[has_company], given=len(pairs) + no_query)
     if len(results.rows) < LEAST_SHARE * results.given:
+        no_features = len(pairs) - len(rows)
+        alone = len(rows) - len(results.rows)
         causes = {
             "have an empty query; write it on every row": no_query,
-            "have no features in the log; spell the ids as the log does": len(pairs) - len(rows),
-            "are alone in their query; judge several results for each": len(rows)
-            - len(results.rows),
+            "have no features in the log; spell the ids as the log does": no_features,
+            "are alone in their query; judge several results for each": alone,
         }
+        why = "".join(f" {count:,} {cause}." for cause, count in causes.items() if count)
         raise DataError(
-            f"{source}: only {results.coverage} can be used, and at least {LEAST_SHARE:.0%} must be."
-            + "".join(f" {count:,} {cause}." for cause, count in causes.items() if count)
+            f"{source}: only {results.coverage} can be used, and at least {LEAST_SHARE:.0%} must be.{why}"
         )
     if results.rows.groupby("query_id")[GRADE].nunique().max() == 1:
         raise DataError(
@@ -103,8 +103,10 @@ def _with_features(
     source: str, pairs: pd.DataFrame, log: ClickLog, needed: Sequence[str]
 ) -> pd.DataFrame:
     """The pairs that have features: those that their own file gives, or else the log's."""
-    query = np.where(pairs["query_id"] == "", np.uint64(0), hash_text(pairs["query_id"]))
-    features = log.candidates.decode(log.candidates.lookup(query, hash_text(pairs["doc_id"])))
+    query = hash_text(pairs["query_id"])
+    query = np.where(pairs["query_id"] == "", np.uint64(0), query)  # 0 stands for no query
+    candidates = log.candidates.lookup(query, hash_text(pairs["doc_id"]))
+    features = log.candidates.decode(candidates)
     own = pairs.drop(columns=[*IDS, GRADE])
     brings_features = own.notna().any(axis=1)
     is_in_log = features.notna().any(axis=1)

@@ -45,6 +45,7 @@ def note_recorded(workspace: Workspace, versions: Iterable[str]) -> None:
 
 
 def recorded(workspace: Workspace) -> set[str]:
+    """The data versions that this workspace has recorded."""
     return set(read_lines(workspace.root / RECORDED_FILE))
 
 
@@ -53,10 +54,12 @@ def write_claim(store: Store, owner: str, versions: Iterable[str]) -> None:
     folder = _claims_folder(store)
     content = "".join(f"{version}\n" for version in sorted(versions)).encode()
     store.fs.makedirs(folder, exist_ok=True)
-    store.fs.put_file(io.BytesIO(content), store.fs.join(folder, owner), size=len(content))
+    path = store.fs.join(folder, owner)
+    store.fs.put_file(io.BytesIO(content), path, size=len(content))
 
 
 def claimed_by_others(store: Store, owner: str | None) -> set[str]:
+    """The data versions that any other owner's claim in this store names."""
     folder = _claims_folder(store)
     if not store.fs.exists(folder):
         return set()

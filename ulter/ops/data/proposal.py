@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,8 @@ OUTCOME = re.compile(
     r"(is_?|was_?|has_?)?(dwell|click|book|purchase|order|revenue|gross|add(ed)?_?to|cart|conver|watch)"
 )
 HISTORY = re.compile(r"rate|ctr|count|hist|prior|past|avg|mean|window|_\d+d")
+QUERY_NAME = re.compile("query|term|keyword|phrase|destination|search_?text")
+CATEGORY_NAME = re.compile("(_id|_code|category)$")
 CLICKED_SHARE = 0.9  # of the rows where an outcome has a value
 FEWEST_ROWS = 10
 MOST_DISTINCT_SHARE = 0.2  # of the rows; text with more values is a title or an id
@@ -55,150 +58,216 @@ NO_RANDOMISATION = (
 )
 
 
+# Our name for a column, and the log's.
+Columns = dict[str, str]
+
+
+@dataclass
+class Proposal:
+    """The lines of an ulter.toml, and notes on what the log lacks, as they are gathered."""
+
+    lines: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+
+
 def _quoted(text: str) -> str:
+    """As a TOML string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(_quoted(name) for name in names)
 
 
 def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
     """The text of a commented ulter.toml, and what the log lacks."""
     require_encoding(encoding)
-    if not (sources := sources_of(path, "log")):
+    sources = sources_of(path, "log")
+    if not sources:
         raise DataError(f"{path} holds 0 files.")
-    lines = [
-        f"# Proposed from {_quoted(Path(sources[0].name).name)}. Check every line: names were matched by their look.",
-        "",
-    ]
+    name = _quoted(Path(sources[0].name).name)
+    heading = [f"# Proposed from {name}. Check every line: names were matched by their look.", ""]
     if encoding != "utf-8":
-        lines.append(f"encoding = {_quoted(encoding)}")
-    if kind := _event_format(sources[0], encoding):
-        lines += [
-            f'format = "{kind}"',
-            '# click_actions = ["click"]',
-            '# intervention = "shuffle"   # if every list was shuffled',
-        ]
-        return "\n".join([*lines, ""]), [
-            f"possibly {NO_RANDOMISATION} docs/logs.md says where {kind} events record them."
-        ]
+        heading.append(f"encoding = {_quoted(encoding)}")
+    proposal = _for_file(sources[0], encoding)
+    return "\n".join([*heading, *proposal.lines, ""]), proposal.missing
 
-    expected = [*USUAL_NAMES, *(name for names in USUAL_NAMES.values() for name in names.split())]
-    batch = next(read_batches(sources[0], expected, encoding))
-    plain = {re.sub(r"[^a-z0-9]", "", name.lower()): name for name in batch.table.column_names}
-    found = {
-        ours: own
-        for ours, names in USUAL_NAMES.items()
-        if (own := next((plain[name] for name in names.split() if name in plain), None))
-    }
-    if "position" not in found and (shown := plain.get("shown") or _array_of_ids(batch, found)):
-        lines += ['format = "lists"', "", "[columns]   # our name = yours"]
-        found = {
-            ours: own
-            for ours, own in found.items()
-            if ours not in ("doc_id", "click", "conversion")
-        }
-        lines += [
-            f"{ours} = {_quoted(own)}"
-            for ours, own in (found | {"shown": shown}).items()
-            if normalise(own) != ours
-        ]
-        return "\n".join([*lines, ""]), [
-            "possibly the names of `clicked` and of features. See docs/logs.md on lists."
-        ]
+
+def _for_file(source: Source, encoding: str) -> Proposal:
+    event_format = _event_format(source, encoding)
+    if event_format:
+        return _for_events(event_format)
+
+    expected = list(USUAL_NAMES)
+    for names in USUAL_NAMES.values():
+        expected += names.split()
+    batch = next(read_batches(source, expected, encoding))
+    by_plain_name = {_plain_name(name): name for name in batch.table.column_names}
+    found = _usual_columns(by_plain_name)
+    if "position" not in found:
+        shown = by_plain_name.get("shown") or _array_of_ids(batch, found)
+        if shown:
+            return _for_lists(found, shown)
+    return _for_table(batch, found)
+
+
+def _plain_name(column: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", column.lower())
+
+
+def _usual_columns(by_plain_name: dict[str, str]) -> Columns:
+    """The columns that have one of the usual names."""
+    found = {}
+    for ours, names in USUAL_NAMES.items():
+        present = [name for name in names.split() if name in by_plain_name]
+        if present:
+            found[ours] = by_plain_name[present[0]]
+    return found
+
+
+def _columns_section(found: Columns) -> list[str]:
+    lines = ["[columns]   # our name = yours"]
+    for ours, theirs in found.items():
+        if normalise(theirs) != ours:
+            lines.append(f"{ours} = {_quoted(theirs)}")
+    return lines
+
+
+def _for_events(kind: str) -> Proposal:
+    lines = [
+        f'format = "{kind}"',
+        '# click_actions = ["click"]',
+        '# intervention = "shuffle"   # if every list was shuffled',
+    ]
+    note = f"possibly {NO_RANDOMISATION} docs/logs.md says where {kind} events record them."
+    return Proposal(lines, [note])
+
+
+def _for_lists(found: Columns, shown: str) -> Proposal:
+    """For a log with one row a page, whose column `shown` lists its results."""
+    of_results = ("doc_id", "click", "conversion")
+    of_pages = {ours: theirs for ours, theirs in found.items() if ours not in of_results}
+    lines = ['format = "lists"', "", *_columns_section(of_pages | {"shown": shown})]
+    note = "possibly the names of `clicked` and of features. See docs/logs.md on lists."
+    return Proposal(lines, [note])
+
+
+def _for_table(batch: Batch, found: Columns) -> Proposal:
+    """For a log with one row for each result that was shown."""
     others = [name for name in batch.table.column_names if name not in found.values()]
-    if "query_id" not in found and (query := _likely_query(batch, others, found)):
-        found["query_id"] = query
+    query = None if "query_id" in found else _likely_query(batch, others, found)
+    if query:
+        found = found | {"query_id": query}
         others.remove(query)
-    outcomes = [name for name in others if _is_outcome(batch, name, found.get("click"))]
-    categories = [name for name in others if name not in outcomes and _is_category(batch, name)]
-    numeric = [
-        name
-        for name in others
-        if name in categories or (name not in outcomes and _is_numeric(batch, name))
-    ]
-    missing = []
+
+    proposal = Proposal()
     if "timestamp" in found:
-        try:
-            times(batch, found["timestamp"], None)
-        except DataError as error:
-            lines += [
-                '# time_format = "%d/%m/%Y %H:%M"   # needed: change it to how your times are written',
-                "",
-            ]
-            missing.append(f"time_format. {error}")
-    if numeric:
-        lines += ["# Keep only those that are known before the page is shown."]
-        lines += [f"# feature_columns = [{', '.join(map(_quoted, numeric))}]"]
-        lines += [f"# categorical = [{', '.join(map(_quoted, categories))}]"] * bool(categories)
-        lines += [f"# Left out, as outcomes: {', '.join(map(_quoted, outcomes))}"] * bool(
-            outcomes
-        ) + [""]
-    lines += ["[columns]   # our name = yours"]
-    lines += [f"{ours} = {_quoted(own)}" for ours, own in found.items() if normalise(own) != ours]
-    lines += [f'# {ours} = "?"   # needed, and not found' for ours in REQUIRED if ours not in found]
-    missing += [
-        f"a column for {ours}; name it under [columns]." for ours in REQUIRED if ours not in found
-    ]
+        _check_times(batch, found["timestamp"], proposal)
+    feature_lines = _feature_lines(batch, others, found.get("click"))
+    proposal.lines += feature_lines + _columns_section(found)
+    for ours in REQUIRED:
+        if ours not in found:
+            proposal.lines.append(f'# {ours} = "?"   # needed, and not found')
+            proposal.missing.append(f"a column for {ours}; name it under [columns].")
     if "click" not in found:
-        missing.append('if clicks are a table of their own, set format = "joined" instead.')
+        proposal.missing.append(
+            'if clicks are a table of their own, set format = "joined" instead.'
+        )
     if "intervention" in found:
-        lines += _intervention_values(batch, found["intervention"])
-    elif not {"ranker", "query_id"} <= set(found):
-        missing.append(NO_RANDOMISATION)
+        proposal.lines += _intervention_values(batch, found["intervention"])
+    elif "ranker" not in found or "query_id" not in found:
+        proposal.missing.append(NO_RANDOMISATION)
     if "timestamp" not in found:
-        missing.append("a timestamp. Without one the holdout is chosen by a hash, not by time.")
-    missing.append(
-        "features: a table in data/features/"
-        + (", or feature_columns in ulter.toml." if numeric else ".")
-    )
-    return "\n".join([*lines, ""]), missing
+        proposal.missing.append(
+            "a timestamp. Without one the holdout is chosen by a hash, not by time."
+        )
+    alternative = ", or feature_columns in ulter.toml" if feature_lines else ""
+    proposal.missing.append(f"features: a table in data/features/{alternative}.")
+    return proposal
 
 
-def _array_of_ids(batch: Batch, found: dict[str, str]) -> str | None:
-    return found["doc_id"] if "doc_id" in found and not _is_plain(batch, found["doc_id"]) else None
+def _check_times(batch: Batch, column: str, proposal: Proposal) -> None:
+    """Ask for a `time_format` if the times cannot be read without one."""
+    try:
+        times(batch, column, None)
+    except DataError as error:
+        proposal.lines += [
+            '# time_format = "%d/%m/%Y %H:%M"   # needed: change it to how your times are written',
+            "",
+        ]
+        proposal.missing.append(f"time_format. {error}")
 
 
-def _likely_query(batch: Batch, columns: list[str], found: dict[str, str]) -> str | None:
+def _feature_lines(batch: Batch, columns: list[str], click: str | None) -> list[str]:
+    """Commented settings for those of these columns that could be features. No lines if none could."""
+    outcomes = [name for name in columns if _is_outcome(batch, name, click)]
+    rest = [name for name in columns if name not in outcomes]
+    categories = [name for name in rest if _is_category(batch, name)]
+    features = [name for name in rest if name in categories or _is_numeric(batch, name)]
+    if not features:
+        return []
+    lines = [
+        "# Keep only those that are known before the page is shown.",
+        f"# feature_columns = [{_listed(features)}]",
+    ]
+    if categories:
+        lines.append(f"# categorical = [{_listed(categories)}]")
+    if outcomes:
+        lines.append(f"# Left out, as outcomes: {_listed(outcomes)}")
+    return [*lines, ""]
+
+
+def _array_of_ids(batch: Batch, found: Columns) -> str | None:
+    """The column of results' ids, if each of its cells holds several."""
+    column = found.get("doc_id")
+    return column if column and not _is_plain(batch, column) else None
+
+
+def _likely_query(batch: Batch, columns: list[str], found: Columns) -> str | None:
     """A column that is named like a search, has one value in each impression, and repeats across them."""
     if "impression_id" not in found:
         return None
     impression = values.text(batch, found["impression_id"]).codes
     for name in columns:
-        if re.search(
-            "query|term|keyword|phrase|destination|search_?text", normalise(name)
-        ) and _is_plain(batch, name):
-            by_impression = pd.Series(values.text(batch, name).codes).groupby(impression)
-            if (
-                by_impression.nunique() == 1
-            ).all() and 1 < by_impression.first().nunique() < by_impression.ngroups:
-                return name
+        if not QUERY_NAME.search(normalise(name)) or not _is_plain(batch, name):
+            continue
+        by_impression = pd.Series(values.text(batch, name).codes).groupby(impression)
+        one_in_each = (by_impression.nunique() == 1).all()
+        repeats = 1 < by_impression.first().nunique() < by_impression.ngroups
+        if one_in_each and repeats:
+            return name
     return None
 
 
 def _is_plain(batch: Batch, column: str) -> bool:
+    """Whether each cell holds one value, and not a list or an object."""
     return not values.is_compound(batch.table[column].type)
 
 
 def _is_outcome(batch: Batch, column: str, click: str | None) -> bool:
-    """By its name, or by having a value only where there was a click."""
+    """Whether a column looks like an outcome: by its name, or by having a value only where there was a click."""
     if OUTCOME.match(normalise(column)) and not HISTORY.search(normalise(column)):
         return True
     if click is None or not _is_plain(batch, column):
         return False
-    codes, clicked = values.text(batch, column).codes, values.parse_numbers(batch, click)[0] > 0
-    unusual = codes != np.bincount(codes, ~clicked).argmax()
-    return bool(
-        unusual.sum() >= FEWEST_ROWS and clicked[unusual].mean() > CLICKED_SHARE > clicked.mean()
-    )
+    codes = values.text(batch, column).codes
+    clicked = values.parse_numbers(batch, click)[0] > 0
+    usual_without_click = np.bincount(codes, ~clicked).argmax()
+    unusual = codes != usual_without_click
+    if unusual.sum() < FEWEST_ROWS:
+        return False
+    return bool(clicked[unusual].mean() > CLICKED_SHARE > clicked.mean())
 
 
 def _is_category(batch: Batch, column: str) -> bool:
     """Words that repeat, lists of them, or numbers that are named as ids."""
     if not _is_plain(batch, column):
-        return pa.types.is_string(getattr(batch.table[column].type, "value_type", pa.null()))
-    repeats = 1 < len(values.text(batch, column).distinct) <= MOST_DISTINCT_SHARE * len(batch.table)
-    return repeats and (
-        not _is_numeric(batch, column)
-        or bool(re.search("(_id|_code|category)$", normalise(column)))
-    )
+        member_type = getattr(batch.table[column].type, "value_type", pa.null())
+        return pa.types.is_string(member_type)
+    distinct = len(values.text(batch, column).distinct)
+    repeats = 1 < distinct <= MOST_DISTINCT_SHARE * len(batch.table)
+    named_as_id = bool(CATEGORY_NAME.search(normalise(column)))
+    return repeats and (named_as_id or not _is_numeric(batch, column))
 
 
 def _is_numeric(batch: Batch, column: str) -> bool:
@@ -209,35 +278,31 @@ def _is_numeric(batch: Batch, column: str) -> bool:
 
 
 def _event_format(source: Source, encoding: str) -> str | None:
+    """The format of a file of JSON events, if its first records show one."""
     if source.kind(encoding) != "json":
         return None
-    sample = [
-        record.get("_source", record)
-        for _, record in itertools.islice(records(source, encoding), SAMPLE_RECORDS)
-    ]
-    keys = {key for record in sample if isinstance(record, dict) for key in fields_of(record)}
+    keys: set[str] = set()
+    for _, record in itertools.islice(records(source, encoding), SAMPLE_RECORDS):
+        event = record.get("_source", record)
+        if isinstance(event, dict):
+            keys.update(fields_of(event))
     if {"event", "id"} <= keys:
         return "metarank"
-    is_ubi = (
-        keys & {"action_name", "user_query", "query_response", *HIT_LISTS}
-        and "position" not in keys
-    )
-    return "ubi" if is_ubi else None
+    ubi_keys = {"action_name", "user_query", "query_response", *HIT_LISTS}
+    if keys & ubi_keys and "position" not in keys:
+        return "ubi"
+    return None
 
 
 def _intervention_values(batch: Batch, column: str) -> list[str]:
-    seen = [
-        word
-        for word in values.text(batch, column).distinct.to_pylist()
-        if word and word.upper() not in Intervention.__members__
-    ]
-    if not seen:
+    """A section that maps the column's values to ours, unless they are ours already."""
+    words = values.text(batch, column).distinct.to_pylist()
+    unknown = [word for word in words if word and word.upper() not in Intervention.__members__]
+    if not unknown:
         return []
     guesses = {"0": "none", "false": "none", "1": "shuffle", "true": "shuffle"}
-    lines = [
-        f'{_quoted(word)} = "{guesses[word.lower()]}"'
-        if word.lower() in guesses
-        else f'# {_quoted(word)} = "?"'
-        for word in sorted(seen)[:MOST_VALUES]
-    ]
-    return ["", "[values.intervention]   # your value = none, swap, shuffle or explore", *lines]
+    lines = ["", "[values.intervention]   # your value = none, swap, shuffle or explore"]
+    for word in sorted(unknown)[:MOST_VALUES]:
+        guess = guesses.get(word.lower())
+        lines.append(f'{_quoted(word)} = "{guess}"' if guess else f'# {_quoted(word)} = "?"')
+    return lines

@@ -39,27 +39,25 @@ ORDER_COLUMNS = ("conversion", "conversion_value", "converted", "conversions")
 
 
 def pull(workspace: Workspace, since: date | None = None) -> list[str]:
-    """The names of the files that are new or changed. Hold the workspace's run lock."""
+    """Fetch what is new, and return the names of the files that changed. Hold the workspace's run lock."""
     source = workspace.settings.source
-    if not (address := source.address or os.environ.get(source.address_variable or "", "")):
-        absent = (
-            f"the variable {source.address_variable} is not set"
-            if source.is_set
-            else "[source] names none"
-        )
-        raise SettingsError(f"There is no source to pull from: {absent}.")
+    address = source.address or os.environ.get(source.address_variable or "")
+    if not address:
+        cause = "[source] names none"
+        if source.is_set:
+            cause = f"the variable {source.address_variable} is not set"
+        raise SettingsError(f"There is no source to pull from: {cause}.")
     forgotten = Forgotten.open_if_any(workspace)
     with _drafts(workspace) as drafts:
         copies = Copies(workspace, drafts, forgotten)
-        changed = (
-            _objects(copies, address) if is_object_store(address) else _days(copies, address, since)
-        )
+        from_bucket = is_object_store(address)
+        changed = _objects(copies, address) if from_bucket else _days(copies, address, since)
         return [path.relative_to(workspace.root).as_posix() for path in changed]
 
 
 @contextmanager
 def _drafts(workspace: Workspace) -> Iterator[Path]:
-    """On the same disk as the files, so that one can be renamed into place. Readers skip a name with a dot."""
+    """A folder for downloads, on the same disk as data/ so that they can be renamed into place."""
     drafts = workspace.own_path(DRAFTS)
     workspace.hide_from_dvc(drafts.name)
     hide_drafts(workspace)
@@ -87,7 +85,9 @@ class Copies:
         target = self.path(name)
         if self.forgotten:
             self._leave_out(self.forgotten, Source(f"{FOLDER}/{name}", draft))
-        if not draft.exists() or (target.exists() and filecmp.cmp(draft, target, shallow=False)):
+        if not draft.exists():
+            return False
+        if target.exists() and filecmp.cmp(draft, target, shallow=False):
             return False
         if not may_shrink and target.exists() and _rows(draft) < _rows(target):
             progress.warn(
@@ -99,7 +99,10 @@ class Copies:
         return True
 
     def _leave_out(self, forgotten: Forgotten, draft: Source) -> None:
-        """The source may still hold users who have been erased here. Their clicks may come in another file."""
+        """Take erased users out of a download, since the source may still hold them.
+
+        Their pages are noted too, as the clicks on those may come in another file.
+        """
         options = self.workspace.settings.read_options()
         clicks_come_apart = options.format not in ("table", "lists")
 
@@ -119,26 +122,27 @@ def _rows(path: Path) -> int:
 
 
 def _days(copies: Copies, address: str, since: date | None) -> Iterator[Path]:
-    """Whole days in UTC, oldest first. The latest are fetched again, for rows that came late."""
+    """Fetch whole days in UTC from a database, oldest first. The latest are fetched again, for late rows."""
     source = copies.workspace.settings.source
     folder = copies.workspace.root / FOLDER
     today = datetime.now(UTC).date()
     if not source.query or not (source.since or since):
         raise SettingsError("A database needs `query` and `since` under [source].")
-    held = {date.fromisoformat(path.stem): path for path in sorted(folder.glob(DAY_FILE))}
+    files = sorted(folder.glob(DAY_FILE))
+    held = {date.fromisoformat(path.stem): path for path in files}
     late_days = LATE_DAYS if source.late_days is None else source.late_days
-    first = since or max(
-        source.since or date.min, max(held) - timedelta(late_days) if held else date.min
-    )
+    first = since or source.since or date.min
+    if held and not since:
+        first = max(first, max(held) - timedelta(late_days))
     days = [first + timedelta(count) for count in range((today - first).days)]
     if since is None and source.late_days is None:
         days = [day for day in _awaiting_orders(copies.workspace, held) if day < first] + days
     for day in days:
         progress.say(f"fetching {day}")
-        start, draft = datetime.combine(day, time(), UTC), copies.drafts / f"{day}.parquet"
-        has_rows = write_query(
-            address, source.query, {"start": start, "end": start + timedelta(1)}, draft
-        )
+        start = datetime.combine(day, time(), UTC)
+        bounds = {"start": start, "end": start + timedelta(1)}
+        draft = copies.drafts / f"{day}.parquet"
+        has_rows = write_query(address, source.query, bounds, draft)
         if has_rows and copies.put(draft, draft.name, may_shrink=since is not None):
             yield copies.path(draft.name)
     if not any(folder.glob(DAY_FILE)):
@@ -151,7 +155,8 @@ def _awaiting_orders(workspace: Workspace, held: dict[date, Path]) -> list[date]
     """The days whose pages may still be credited with an order. What retention has deleted does not come back."""
     if not held:
         return []
-    newest, settings = max(held), workspace.settings
+    newest = max(held)
+    settings = workspace.settings
     options = settings.read_options()
     columns = {normalise(name) for name in pyarrow.parquet.read_schema(held[newest]).names}
     if columns.isdisjoint(map(options.their_name, ORDER_COLUMNS)):
@@ -159,16 +164,19 @@ def _awaiting_orders(workspace: Workspace, held: dict[date, Path]) -> list[date]
     oldest = newest - timedelta(ORDER_DAYS)
     if settings.retention.days:
         oldest = max(oldest, newest - timedelta(settings.retention.days - 1))
-    return [day for day in held if day >= max(oldest, settings.source.since or date.min)]
+    oldest = max(oldest, settings.source.since or date.min)
+    return [day for day in held if day >= oldest]
 
 
 def _objects(copies: Copies, address: str) -> Iterator[Path]:
+    """Fetch a bucket's new and changed objects, then delete the copies of those that it has replaced."""
     bucket = Bucket(address)
     manifest = copies.path(MANIFEST)
     fetched: dict[str, str] = json.loads(manifest.read_bytes()) if manifest.exists() else {}
     objects = bucket.objects()
     # Pages come first, as only they say whose the clicks are.
-    for stored in sorted(objects, key=lambda stored: not holds_impressions(Source(stored.name))):
+    pages_first = sorted(objects, key=lambda stored: not holds_impressions(Source(stored.name)))
+    for stored in pages_first:
         if fetched.get(stored.name) == stored.stamp:
             continue
         progress.say(f"fetching {stored.name}")
@@ -179,9 +187,8 @@ def _objects(copies: Copies, address: str) -> Iterator[Path]:
         fetched[stored.name] = stored.stamp
         write_atomically(manifest, json.dumps(fetched))
 
-    replaced = replaced_copies(
-        copies.workspace, FOLDER, list(fetched), {stored.name for stored in objects}
-    )
+    present = {stored.name for stored in objects}
+    replaced = replaced_copies(copies.workspace, FOLDER, list(fetched), present)
     if replaced:
         size = sum(copies.path(name).stat().st_size for name in replaced)
         for name in replaced:

@@ -50,11 +50,8 @@ def replaced_copies(
 def _identities(workspace: Workspace, name: str) -> set[Identity]:
     """What tells a file's pages and outcomes from those of another. A file that cannot be read shows nothing."""
     options = workspace.settings.read_options()
-    ids_are_unique = options.format in (
-        "table",
-        "lists",
-        "joined",
-    )  # events may use one id for several pages
+    # Events may use one id for several pages.
+    ids_are_unique = options.format in ("table", "lists", "joined")
     found: set[Identity] = set()
 
     def note(keys: Keys) -> None:

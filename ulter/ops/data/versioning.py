@@ -41,6 +41,7 @@ PATIENCE_SECONDS = 15.0  # after this the step fails, and the flow's own retries
 ATTEMPTS = 3  # one may find a crash's lock, and the next a damaged object in the cache
 
 Listing = dict[str, str]  # by a file's name in the workspace, its hash
+Stamps = dict[Path, tuple[int, int]]  # each file's size, and when it last changed in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,14 @@ class Snapshot:
     paths: dict[str, Path]
 
     def sources(self, role: str) -> list[Source]:
-        return [
-            Source(name, self.paths[name]) for name in sorted(self.hashes) if role_of(name) == role
-        ]
+        """Its files of clicks, features or judgments, in order of name."""
+        names = [name for name in sorted(self.hashes) if role_of(name) == role]
+        return [Source(name, self.paths[name]) for name in names]
 
 
 @contextmanager
 def repository(workspace: Workspace) -> Iterator[Repo]:
+    """The workspace as a DVC repository, set up if need be. DVC's errors become plain ones."""
     # `dvc init` would stage files in the user's git index, and these two files are all that it makes.
     defaults = {
         ".gitignore": "/config.local\n/tmp\n/cache\n",
@@ -75,9 +77,8 @@ def repository(workspace: Workspace) -> Iterator[Repo]:
         core = {"no_scm": True, "autostage": False, "check_update": False, "site_cache_dir": state}
         try:
             _follow_git(workspace)
-            with Repo(
-                str(workspace.root), config={"core": core, "cache": {"type": ["reflink", "copy"]}}
-            ) as repo:
+            config = {"core": core, "cache": {"type": ["reflink", "copy"]}}
+            with Repo(str(workspace.root), config=config) as repo:
                 yield repo
         except LockError:
             raise PassingError(
@@ -107,13 +108,14 @@ def _follow_git(workspace: Workspace) -> None:
     except SCMError:
         in_git = False
     config = Config(str(workspace.root / ".dvc"), validate=False)
-    for level in ("repo", "local") if in_git else ("local",):
-        if ("no_scm" in config.load_one(level)["core"]) == in_git:
-            with config.edit(level, validate=False) as settings:
-                if in_git:
+    if in_git:
+        for level in ("repo", "local"):
+            if "no_scm" in config.load_one(level)["core"]:
+                with config.edit(level, validate=False) as settings:
                     del settings["core"]["no_scm"]
-                else:
-                    settings["core"]["no_scm"] = True
+    elif "no_scm" not in config.load_one("local")["core"]:
+        with config.edit("local", validate=False) as settings:
+            settings["core"]["no_scm"] = True
 
 
 def record(workspace: Workspace) -> Snapshot:
@@ -123,7 +125,7 @@ def record(workspace: Workspace) -> Snapshot:
 
 
 def _record(workspace: Workspace) -> Snapshot:
-    data, pointer = workspace.root / "data", workspace.root / "data.dvc"
+    data = workspace.root / "data"
     linked = linked_folders(workspace)
     if linked:
         raise DataError(
@@ -139,9 +141,8 @@ def _record(workspace: Workspace) -> Snapshot:
         if previous:
             ownership.note_recorded(workspace, [previous])
         else:
-            pointer.unlink(
-                missing_ok=True
-            )  # cut short by a crash; everything in it is about to be computed again
+            # A crash may have cut it short, and everything in it is about to be computed again.
+            (workspace.root / "data.dvc").unlink(missing_ok=True)
         with repository(workspace) as repo:
             try:
                 (stage,) = repo.add(str(data), relink=False)
@@ -159,7 +160,8 @@ def _record(workspace: Workspace) -> Snapshot:
 def linked_folders(workspace: Workspace) -> list[Path]:
     """The links to folders in data/, by their names in the workspace."""
     data = workspace.root / "data"
-    links = [path for path in (data, *data.rglob("*")) if path.is_symlink() and path.is_dir()]
+    paths = [data, *data.rglob("*")]
+    links = [path for path in paths if path.is_symlink() and path.is_dir()]
     return [path.relative_to(workspace.root) for path in links]
 
 
@@ -167,11 +169,13 @@ def current_version(workspace: Workspace) -> str | None:
     """The version that data.dvc names. None if there is no such file, or a crash has cut it short."""
     try:
         output = load_yaml(workspace.root / "data.dvc")["outs"][0]
-        version, path = str(output["md5"]), str(output["path"] or "")
+        version = str(output["md5"])
+        path = str(output["path"] or "")
     except (FileNotFoundError, ParseError, LookupError, TypeError):
         return None
     if path == "data":
         return version
+    # The file may have been cut short in the middle of that word.
     if "data".startswith(path):
         return None
     raise SettingsError(
@@ -181,39 +185,27 @@ def current_version(workspace: Workspace) -> str | None:
 
 def other_outputs(repo: Repo) -> set[str]:
     """The objects that the team's own DVC files and pipelines in this workspace name."""
-    outputs = [
-        output for output in repo.index.outs if Path(output.fs_path) != Path(repo.root_dir, "data")
-    ]
+    data = Path(repo.root_dir, "data")
+    outputs = [output for output in repo.index.outs if Path(output.fs_path) != data]
     return {output.hash_info.value for output in outputs if output.hash_info}
 
 
-def _stamps(data: Path, paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+def _stamps(data: Path, paths: Iterable[Path]) -> Stamps:
     stamps = {}
     for path in paths:
         with suppress(FileNotFoundError):
             if path.is_file() and not is_stray(path.relative_to(data)):
-                stamps[path] = path.stat().st_size, path.stat().st_ctime_ns
+                status = path.stat()
+                stamps[path] = (status.st_size, status.st_ctime_ns)
     return stamps
 
 
-def _settled(data: Path) -> dict[Path, tuple[int, int]]:
+def _settled(data: Path) -> Stamps:
+    """Wait until no file in data/ is being written, and return their stamps."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         stamps = _stamps(data, data.rglob("*"))
-        fresh = [
-            path
-            for path, (_, changed) in stamps.items()
-            if abs(time.time() - changed / 1e9) < QUIET_SECONDS
-        ]
-        busy = [
-            path for path in fresh if not is_recorded(path.name)
-        ]  # the service's files appear whole
-        for process in psutil.process_iter(["open_files"]):
-            busy += [
-                Path(file.path)
-                for file in process.info["open_files"] or ()
-                if getattr(file, "mode", "r") != "r" and Path(file.path) in stamps
-            ]
+        busy = _just_changed(stamps) + _open_for_writing(stamps)
         if not busy:
             return stamps
         if time.monotonic() > deadline:
@@ -224,13 +216,34 @@ def _settled(data: Path) -> dict[Path, tuple[int, int]]:
         time.sleep(QUIET_SECONDS / 2)
 
 
+def _just_changed(stamps: Stamps) -> list[Path]:
+    """The files that may still be growing. Those of the service appear whole, so they never count."""
+    now = time.time()
+    return [
+        path
+        for path, (_, changed) in stamps.items()
+        if abs(now - changed / 1e9) < QUIET_SECONDS and not is_recorded(path.name)
+    ]
+
+
+def _open_for_writing(stamps: Stamps) -> list[Path]:
+    paths = []
+    for process in psutil.process_iter(["open_files"]):
+        for file in process.info["open_files"] or ():
+            if getattr(file, "mode", "r") != "r" and Path(file.path) in stamps:
+                paths.append(Path(file.path))
+    return paths
+
+
 def object_path(repo: Repo, digest: str) -> Path:
     return Path(repo.cache.local.oid_to_path(digest))
 
 
 def hash_of(path: Path) -> str:
+    """A file's MD5, which is its name in DVC."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+    return digest.hexdigest()
 
 
 def is_intact(repo: Repo, digest: str) -> bool:
@@ -245,30 +258,33 @@ def is_intact(repo: Repo, digest: str) -> bool:
 
 
 def listing(repo: Repo, version: str) -> Listing:
-    return {
-        f"data/{entry['relpath']}": entry["md5"]
-        for entry in json.loads(object_path(repo, version).read_bytes())
-    }
+    """The files of a data version that is in the cache."""
+    entries = json.loads(object_path(repo, version).read_bytes())
+    return {f"data/{entry['relpath']}": entry["md5"] for entry in entries}
 
 
 def _verified(repo: Repo, version: str) -> Snapshot | None:
+    """A version from the cache, or None if any part of it is missing or damaged."""
     if not is_intact(repo, version):
         return None
     files = listing(repo, version)
-    if [digest for digest in set(files.values()) if not is_intact(repo, digest)]:
+    # Every file is checked, so that all the damaged ones are deleted in one pass.
+    damaged = [digest for digest in set(files.values()) if not is_intact(repo, digest)]
+    if damaged:
         return None
     hashes = {name: digest for name, digest in files.items() if not is_stray(Path(name))}
-    return Snapshot(
-        version, hashes, {name: object_path(repo, digest) for name, digest in hashes.items()}
-    )
+    paths = {name: object_path(repo, digest) for name, digest in hashes.items()}
+    return Snapshot(version, hashes, paths)
 
 
 @contextmanager
 def reaching_remote(repo: Repo, direction: str) -> Iterator[None]:
+    """Turn the errors of DVC's remote into plain ones. `direction` is the verb for the message."""
     try:
         yield
     except (RemoteMissingDepsError, ImportError):
-        scheme = repo.config["remote"][repo.config["core"]["remote"]]["url"].partition(":")[0]
+        remote = repo.config["core"]["remote"]
+        scheme, _, _ = repo.config["remote"][remote]["url"].partition(":")
         raise SettingsError(
             f'The DVC remote needs its plugin: pip install "dvc[{scheme}]"'
         ) from None
@@ -281,10 +297,11 @@ def reaching_remote(repo: Repo, direction: str) -> Iterator[None]:
 
 
 def transfer(repo: Repo, direction: str, digests: Iterable[str]) -> None:
+    """Copy these objects to or from the remote. `direction` is push or pull."""
+    objects = [HashInfo("md5", digest) for digest in digests]
     with reaching_remote(repo, direction):
-        failed = getattr(repo.cloud, direction)(
-            [HashInfo("md5", digest) for digest in digests]
-        ).failed
+        copy = repo.cloud.push if direction == "push" else repo.cloud.pull
+        failed = copy(objects).failed
     if failed:
         raise PassingError(f"Could not {direction} {len(failed)} files with the DVC remote.")
 
@@ -293,15 +310,12 @@ def push(workspace: Workspace, versions: Iterable[str]) -> None:
     """Send these versions to the default remote, if there is one. `dvc push` sends only the newest."""
     with repository(workspace) as repo:
         if repo.config["core"].get("remote"):
-            held = [version for version in set(versions) if is_intact(repo, version)]
-            transfer(
-                repo,
-                "push",
-                {
-                    *held,
-                    *(digest for version in held for digest in listing(repo, version).values()),
-                },
-            )
+            digests = set()
+            for version in set(versions):
+                if is_intact(repo, version):
+                    digests.add(version)
+                    digests.update(listing(repo, version).values())
+            transfer(repo, "push", digests)
 
 
 def recall(workspace: Workspace, version: str) -> Snapshot:

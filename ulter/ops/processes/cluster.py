@@ -5,20 +5,24 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from ulter.ranking.svm.shards import Ask, Placement, Shard, on_threads
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+T = TypeVar("T")
 
 FEWEST_SHARDS = 2  # a problem of one shard is solved before a message would arrive
 
 
 def _load(path: Path) -> Shard:
-    return pickle.loads(
-        path.read_bytes()
-    )  # written a moment ago by this run, in its own scratch folder
+    # This run wrote the file a moment ago, in its own scratch folder.
+    return pickle.loads(path.read_bytes())
 
 
-def on_cluster(client: Any, shared_folder: Path) -> Placement:
+def on_cluster(client: "Client", shared_folder: Path) -> Placement:
     """Workers load shards from a shared folder, so that Dask can rebuild those of a worker that dies."""
 
     @contextmanager
@@ -33,12 +37,9 @@ def on_cluster(client: Any, shared_folder: Path) -> Placement:
                 path.write_bytes(pickle.dumps(shard.portable(), pickle.HIGHEST_PROTOCOL))
             held = [client.submit(_load, path, pure=False) for path in paths]
 
-            def ask_workers(function: Callable[..., Any], *arguments: Any) -> list[Any]:
-                return list(
-                    client.gather(
-                        [client.submit(function, shard, *arguments, pure=False) for shard in held]
-                    )
-                )
+            def ask_workers(function: Callable[..., T], *arguments: object) -> list[T]:
+                futures = [client.submit(function, shard, *arguments, pure=False) for shard in held]
+                return list(client.gather(futures))
 
             yield ask_workers
 

@@ -18,6 +18,7 @@ START_SECONDS = 300
 
 
 def free_port(wanted: int = 0, host: str = LOOPBACK) -> int:
+    """The wanted port if it is free, or any free one if that is 0."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with socket.create_server((host, wanted), family=family) as probe:
@@ -29,6 +30,7 @@ def free_port(wanted: int = 0, host: str = LOOPBACK) -> int:
 
 
 def answers(port: int, path: str, host: str = LOOPBACK) -> bool:
+    """Whether an HTTP server there answers this path with 200."""
     try:
         with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
             connection.request("GET", path)
@@ -39,6 +41,8 @@ def answers(port: int, path: str, host: str = LOOPBACK) -> bool:
 
 @dataclass(frozen=True)
 class Tethered:
+    """A child process that ends when ulter does, and the file that takes its output."""
+
     process: subprocess.Popen[bytes]
     log: Path | None
 
@@ -51,10 +55,12 @@ class Tethered:
         raise self.failure()
 
     def failure(self) -> PassingError:
-        tail = self.log.read_text(errors="replace").strip().splitlines()[-3:] if self.log else []
-        return PassingError(
-            "\n".join([f"A server that ulter needs has stopped; see {self.log or 'above'}.", *tail])
-        )
+        """The error to raise when it has stopped, with the last lines that it wrote."""
+        lines = [f"A server that ulter needs has stopped; see {self.log or 'above'}."]
+        if self.log:
+            output = self.log.read_text(errors="replace").strip()
+            lines += output.splitlines()[-3:]
+        return PassingError("\n".join(lines))
 
 
 @contextmanager
@@ -66,17 +72,13 @@ def tethered(
     cwd: Path | None = None,
 ) -> Iterator[Tethered]:
     """Run `python ARGUMENTS` for as long as the block, or this process, lasts."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    programs = str(Path(sys.executable).parent)
+    path = os.pathsep.join([programs, os.environ.get("PATH", "")])
+    watcher = [sys.executable, "-I", str(Path(__file__).with_name("tether.py"))]
+    command = [sys.executable, "-P", *arguments]
     with log.open("wb") if log else nullcontext(sys.__stderr__) as output:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-I",
-                str(Path(__file__).with_name("tether.py")),
-                sys.executable,
-                "-P",
-                *arguments,
-            ],
+            watcher + command,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

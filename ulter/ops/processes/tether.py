@@ -27,7 +27,10 @@ def main() -> None:
         os.read(0, 1)
         stop()
 
-    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop, daemon=True).start())
+    def on_terminate(*_: object) -> None:
+        threading.Thread(target=stop, daemon=True).start()
+
+    signal.signal(signal.SIGTERM, on_terminate)
     threading.Thread(target=watch, daemon=True).start()
     code = child.wait()
     stop()
