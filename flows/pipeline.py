@@ -27,7 +27,6 @@ from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry, Version
 from ulter.ops.retention import retain_unattended
 from ulter.ops.workspace import Workspace
-from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.training import SOLVED
 from ulter.report.page import render
@@ -216,7 +215,7 @@ class ChallengerRun:
         result.verdict = study.verdict
         result.label = study.model.label
         result.carried = study.carried
-        result.model = study.model if isinstance(study.model, Ranker) else None
+        result.model = study.model.ranker
         if self.supplied.model:
             folder, _ = self.supplied.model
             result.learner = outside.flavour_of(folder)

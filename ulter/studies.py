@@ -9,13 +9,13 @@ from ulter.bias.calibration import calibrate
 from ulter.config import Settings, study_settings
 from ulter.errors import CalibrationError, SettingsError
 from ulter.evaluation.attempts import attempt_number
-from ulter.evaluation.forms import forms_of, if_any_passes
+from ulter.evaluation.forms import if_any_passes
 from ulter.evaluation.gate import Comparison
 from ulter.evaluation.holdout import usual_days
 from ulter.evaluation.outages import find_outages
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
-from ulter.features import FEATURES_ONLY
+from ulter.features import CONTEXT, FEATURES_ONLY
 from ulter.features.changes import lost_features
 from ulter.features.first_stage import with_first_stage
 from ulter.features.leaks import find_leaks, refuse
@@ -23,6 +23,7 @@ from ulter.features.served import trial_features, unsent_features
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor
+from ulter.ranking.model.scorer import Scorer
 from ulter.ranking.svm.shards import Placement, on_threads
 from ulter.ranking.training import SOLVED, require_lists, train
 from ulter.sources.schema import normalise
@@ -38,13 +39,13 @@ StepRunner = Callable[[str, Callable[[], None]], None]
 class EarlierRuns:
     """What earlier runs have left for this one."""
 
-    champion: Any = None
+    champion: Scorer | None = None
     bias: Bias | None = None  # the champion's curve
     former: Callable[[], Sequence[Ranker]] = (
         list  # earlier champions, which may have ordered part of the log
     )
     windows: Sequence[str] = ()  # those on which earlier challengers were judged
-    rejected: Mapping[int, Ranker] = field(
+    rejected: Mapping[int, Scorer] = field(
         default_factory=dict
     )  # by version: what a person rolled back
 
@@ -52,7 +53,7 @@ class EarlierRuns:
 class Study:
     """One pass over a log. Each step fills in its attribute: `bias`, then `model`, then `verdict`."""
 
-    model: Any  # a Ranker, unless the learner is a team's own
+    model: Scorer  # a Ranker, unless the learner is a team's own
     verdict: Verdict
 
     def __init__(
@@ -72,7 +73,7 @@ class Study:
             placement,
         )
         self.regressor, self.outside = regressor, outside
-        log = with_first_stage(log, lambda: [*self.precedent.former(), self.precedent.champion])
+        log = with_first_stage(log, self._rankers_once_live)
         gate = settings.gate
         self.holdout_days = gate.holdout_days or usual_days(log, gate.holdout)
         self._earlier, self.recent = log.split(gate.holdout, max_days=self.holdout_days)
@@ -87,6 +88,11 @@ class Study:
     def __repr__(self) -> str:
         done = [getattr(self, name, None) for name in ("verdict", "model", "bias")]
         return "\n\n".join(repr(part) for part in done if part is not None)
+
+    def _rankers_once_live(self) -> list[Ranker]:
+        champion = _ranker_of(self.precedent.champion)
+        former = list(self.precedent.former())
+        return [*former, champion] if champion else former
 
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
         require_lists(self.log)
@@ -146,12 +152,12 @@ class Study:
 
     @property
     def warm_start(self) -> Ranker | None:
-        champion = self.precedent.champion
-        solved = isinstance(champion, Ranker) and champion.learner in SOLVED
+        champion = _ranker_of(self.precedent.champion)
+        solved = champion is not None and champion.learner in SOLVED
         return champion if solved and self.settings.train.warm_start else None
 
     @property
-    def judged_champion(self) -> Any:
+    def judged_champion(self) -> Scorer | None:
         """The champion, unless the log can no longer score it."""
         return None if self._missing_for(self.precedent.champion) else self.precedent.champion
 
@@ -170,9 +176,8 @@ class Study:
             warm_start=self.warm_start,
             placement=self.placement,
         )
-        if isinstance(self.model, Ranker):
-            self._as_fitted = self.model
-            self.model = self.model.remember(self.recent)
+        self._as_fitted = self.model.ranker
+        self.model = self.model.remember(self.recent)
 
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
@@ -180,26 +185,22 @@ class Study:
         verdicts = self._comparison(trained, champion).verdicts(if_any_passes)
         verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
         failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
-        if (
-            getattr(trained, "refused", None)
-            and isinstance(champion, Ranker)
-            and not champion.refused
-        ):
+        ranker = trained.ranker
+        stand_in = _ranker_of(champion)
+        if trained.refused and stand_in and not stand_in.refused:
             failed[FEATURES_ONLY] = trained.refused  # its callers must not lose the champion's
         notes = []
-        if isinstance(trained, Ranker) and verdict.depth:
-            self.model = replace(trained, rerank_depth=verdict.depth)
-        if verdict.promote and failed:
+        if ranker and verdict.depth:
+            ranker = replace(ranker, rerank_depth=verdict.depth)
+            self.model = ranker
+        changes_a_form = verdict.promote and bool(failed)
+        if ranker and changes_a_form:
             # A version has one `seen`, so a memory that it takes over is brought up to date.
-            stand_in = (
-                champion.remember(self.past.joined(self.recent))
-                if isinstance(champion, Ranker)
-                else None
-            )
-            self.model = self.model.with_forms_of(stand_in, failed)
-            kept = {name: form for name, form in forms_of(self.model).items() if name in failed}
-            self.carried = list(kept)
-            fate = "keeps the champion's" if kept else "has no"
+            if stand_in:
+                stand_in = stand_in.remember(self.past.joined(self.recent))
+            self.model = ranker.with_forms_of(stand_in, failed)
+            self.carried = [name for name in self.model.forms if name in failed]
+            fate = "keeps the champion's" if self.carried else "has no"
             notes += [f"So this version {fate} {name} form." for name in failed]
         days, share = (
             self.settings.gate.holdout_days,
@@ -228,11 +229,15 @@ class Study:
             trained, [name for name in verdicts if name not in failed], verdict.depth
         )
         holds += self._harmed_by(verdict.depth)
+        if changes_a_form and FEATURES_ONLY in failed and ranker and not ranker.refused:
+            holds += self._fails_without_queries(verdict.depth)
         self.verdict = replace(
             verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes
         )
 
-    def _comparison(self, challenger: Any, rival: Any, depth: int | None = None) -> Comparison:
+    def _comparison(
+        self, challenger: Scorer, rival: Scorer | None, depth: int | None = None
+    ) -> Comparison:
         options = self.settings.gate.model_dump(
             include={"k", "margin", "min_effective_clicks", "segments", "protect"}
         )
@@ -250,7 +255,7 @@ class Study:
             as_fitted=self._as_fitted if challenger is not self.precedent.champion else None,
         )
 
-    def _missing_for(self, model: Any) -> list[str]:
+    def _missing_for(self, model: Scorer | None) -> list[str]:
         """The features of `model` that the log no longer gives, or gives as another kind."""
         levels = self.log.candidates.levels
         given: set[tuple[str, bool | None]] = {
@@ -275,24 +280,15 @@ class Study:
             )
         known = {normalise(name) for name, _ in _needs(champion)}
         new = [name for name, _ in _needs(self.model) if normalise(name) not in known]
-        if (
-            isinstance(champion, Ranker)
-            and champion.context
-            and getattr(self.model, "context", None)
-        ):
-            new += [name for name in self.model.context.needs if name not in champion.context.needs]
-        if known and (
-            new := [name for name in new if not matches(name, gate.serving_features or ())]
-        ):
+        if champion and CONTEXT in champion.forms and CONTEXT in self.model.forms:
+            new += [name for name in self.model.schema.needs if name not in champion.schema.needs]
+        new = [name for name in new if not matches(name, gate.serving_features or ())]
+        if known and new:
             holds.append(
                 f"The challenger needs {_listed(new)}, and the champion does not, so callers may not send it. "
                 "Promote by hand once they do, or list what they send under serving_features in [gate]."
             )
-        if (
-            champion is not None
-            and not isinstance(champion, Ranker)
-            and getattr(self.model, "refused", None)
-        ):
+        if champion and not champion.ranker and self.model.refused:
             holds.append(
                 "It passed only where it knows the query and the page, and an outside champion cannot stand in, so "
                 "callers that send features alone would be refused. If all send context, promote it by hand."
@@ -308,7 +304,7 @@ class Study:
     def _harmed_by(self, depth: int | None) -> list[str]:
         """A version has one depth, so a form that it keeps from the champion must not clearly lose at a new one."""
         champion = self.judged_champion
-        if not self.carried or champion.rerank_depth in (None, depth):
+        if not self.carried or not champion or champion.rerank_depth in (None, depth):
             return []
         at_new_depth = self._comparison(champion, champion, depth)
         return [
@@ -318,7 +314,18 @@ class Study:
             if at_new_depth.verdict(form).high < 0
         ]
 
-    def _rematches(self, challenger: Any, passed: list[str], depth: int | None) -> list[str]:
+    def _fails_without_queries(self, depth: int | None) -> list[str]:
+        """A page with no query was judged with the features-only form, so another in its place is judged again."""
+        if "query_id" not in self.model.schema.needs or self.recent.queries.all():
+            return []
+        as_served = replace(
+            self._comparison(self.model, self.judged_champion, depth), as_fitted=None
+        )
+        if as_served.verdict(CONTEXT).promote:
+            return []
+        return ["It passes only if pages with no query get its features-only form, which failed."]
+
+    def _rematches(self, challenger: Scorer, passed: list[str], depth: int | None) -> list[str]:
         """Each form that passed must also beat what a person rolled back."""
         return [
             f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
@@ -340,9 +347,8 @@ def study(log: ClickLog, champion: Any = None, **settings: Any) -> Study:
             `learner` may also be a regressor, as for `train`.
     """
     regressor = None if isinstance(settings.get("learner", ""), str) else settings.pop("learner")
-    return Study(
-        log, study_settings(settings), EarlierRuns(as_scorer(champion)), regressor=regressor
-    ).run()
+    earlier_runs = EarlierRuns(None if champion is None else as_scorer(champion))
+    return Study(log, study_settings(settings), earlier_runs, regressor=regressor).run()
 
 
 def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None) -> Bias:
@@ -364,12 +370,16 @@ def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None
     )
 
 
-def _needs(model: Any) -> list[tuple[str, bool | None]]:
+def _ranker_of(model: Scorer | None) -> Ranker | None:
+    return model.ranker if model else None
+
+
+def _needs(model: Scorer | None) -> list[tuple[str, bool | None]]:
     """Each feature that a model is known to read, and whether as a category; None if it does not say."""
-    names = getattr(model, "features", None) or ()
-    return [
-        (name, name in model.categorical if isinstance(model, Ranker) else None) for name in names
-    ]
+    if model is None or model.features is None:
+        return []
+    categorical = model.categorical
+    return [(name, None if categorical is None else name in categorical) for name in model.features]
 
 
 def _listed(names: Sequence[str]) -> str:

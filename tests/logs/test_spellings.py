@@ -199,7 +199,7 @@ def test_a_stored_model_matches_both_unicode_forms(stored):
     for column in (COMPOSED, DECOMPOSED):
         assert model.predict(pd.DataFrame({column: brands})).tolist() == [1, 1, 0]
     log = ulter.read_log(SHOWN.assign(**{COMPOSED: brands}), feature_columns=[stored], categorical=[stored])
-    assert model.score_candidates(log.candidates, log.rows().candidate).tolist() == [1, 1, 0]
+    assert model.score_features(log.candidates, log.features_of(log.rows().candidate)).tolist() == [1, 1, 0]
 
 
 def test_a_stored_model_that_told_the_forms_apart_scores_as_it_did():
@@ -207,7 +207,7 @@ def test_a_stored_model_that_told_the_forms_apart_scores_as_it_did():
     assert model.predict(pd.DataFrame({"brand": [COMPOSED, DECOMPOSED]})).tolist() == [1, 2]
     # A log holds only the composed form, which must not collect both effects.
     log = ulter.read_log(SHOWN.assign(brand=DECOMPOSED), feature_columns=["brand"], categorical=["brand"])
-    assert model.score_candidates(log.candidates, np.arange(3)).tolist() == [1, 1, 1]
+    assert model.score_features(log.candidates, log.features_of(np.arange(3))).tolist() == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype", [object, "str", "category"])

@@ -62,7 +62,7 @@ class TestEveryLearner:
         known = ulter.read_log(CLICKS, untidy(corpus()), categorical=["brand"]).candidates
         every = np.arange(len(known))
         np.testing.assert_array_equal(
-            trained(learner).score_candidates(known, every), trained(learner).predict(known.frame(every))
+            trained(learner).score_features(known, known.features), trained(learner).predict(known.frame(every))
         )
 
     def test_saves_and_loads(self, learner, tmp_path):

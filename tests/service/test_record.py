@@ -15,7 +15,7 @@ from tests.helpers import corpus
 from tests.service.traffic import serve, table, tell
 from ulter.scoring import category_text
 from ulter.service import recorder as recording
-from ulter.service.entrant import Search
+from ulter.service.results import Search
 from ulter.service.web.decoding import RerankDecoder
 from ulter.simulation import simulate
 

@@ -10,9 +10,8 @@ import pytest
 import ulter
 from tests.service.traffic import table
 from ulter.arrays import hash_text
-from ulter.service.entrant import Search
 from ulter.service.recorder import Event
-from ulter.service.results import Results
+from ulter.service.results import Results, Search
 from ulter.sources.schema import DAY, Arm
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -3,9 +3,8 @@
 import time
 
 import ulter
-from ulter.service.entrant import Search
 from ulter.service.recorder import Event
-from ulter.service.results import Results
+from ulter.service.results import Results, Search
 
 
 def serve(recorder, impression, results=None, reranker=None, query_id="lamp", **search):

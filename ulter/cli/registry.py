@@ -42,7 +42,7 @@ def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", 
     if not sources:
         raise DataError(f"{file} holds 0 files.")
     options = session.settings.read_options()
-    categorical = getattr(model, "categorical", None)
+    categorical = model.categorical
     id_batches = []
     feature_batches = []
     for source in sources:

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ulter.evaluation.verdict import Verdict
 from ulter.features import FEATURES_ONLY
+from ulter.ranking.model.scorer import Scorer
 
 
-def forms_of(model: Any) -> Mapping[str, Any]:
-    """Each form by its name, the context form first. A model made outside ulter has one, for every caller."""
-    return getattr(model, "forms", {FEATURES_ONLY: model})
+def forms_of(model: Scorer | None) -> Mapping[str, Scorer | None]:
+    """Each form by its name, the context form first. None is the logged order, which has one."""
+    return {FEATURES_ONLY: None} if model is None else model.forms
 
 
-def rival_of(form: str, champion: Any) -> Any:
+def rival_of(form: str, champion: Scorer | None) -> Scorer | None:
     """What a caller of this form gets from the champion today; None if it gets nothing."""
     forms = forms_of(champion)
     return forms.get(form, forms.get(FEATURES_ONLY))
@@ -33,12 +33,14 @@ def if_all_pass(verdicts: Mapping[str, Verdict]) -> Verdict:
 
 def if_any_passes(verdicts: Mapping[str, Verdict]) -> Verdict:
     """For a model whose failed forms are replaced: the weakest that passed, or else the one that came nearest."""
-    if passed := [name for name, verdict in verdicts.items() if verdict.promote]:
+    passed = [name for name, verdict in verdicts.items() if verdict.promote]
+    if passed:
         return _led_by(min(passed, key=lambda form: verdicts[form].low), verdicts, [])
     return _led_by(max(verdicts, key=lambda form: verdicts[form].low), verdicts, [])
 
 
 def _led_by(form: str, verdicts: Mapping[str, Verdict], notes: list[str]) -> Verdict:
+    """This form's verdict, with a line on each other form among its reasons."""
     if len(verdicts) == 1:
         return verdicts[form]
     others = [

@@ -31,6 +31,7 @@ from ulter.evaluation.verdict import Verdict
 from ulter.features import CONTEXT
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scorer import Scorer
 
 PROTECTED = ("conversion", "value")
 
@@ -74,7 +75,8 @@ def compare(
     """
     if set(protect := [protect] if isinstance(protect, str) else protect) - set(PROTECTED):
         raise SettingsError("protect takes conversion, value, both or neither.")
-    challenger, champion = as_scorer(challenger), as_scorer(champion)
+    challenger = None if challenger is None else as_scorer(challenger)
+    champion = None if champion is None else as_scorer(champion)
     if k < 1 or margin < 0 or attempt < 1:
         raise SettingsError("k and attempt must be at least 1, and margin cannot be negative.")
     if form is not None and form not in forms_of(challenger):
@@ -112,8 +114,8 @@ class Rival:
 class Comparison:
     """One challenger against its rivals. Its forms share the holdout, its sums and its checks. See `compare`."""
 
-    challenger: Any
-    champion: Any
+    challenger: Scorer | None
+    champion: Scorer | None
     log: ClickLog
     bias: Bias | None
     k: int
@@ -155,12 +157,12 @@ class Comparison:
         return self.log.whole.depth_in_sight
 
     @property
-    def _models(self) -> dict[str, Any]:
+    def _models(self) -> dict[str, Scorer | None]:
         return {"champion": self.champion, "challenger": self.challenger}
 
     @cached_property
     def _counted(self) -> Label:
-        return self.label or _label_of(self.challenger)
+        return self.label or (self.challenger.label if self.challenger else CLICKS)
 
     @cached_property
     def _unseen(self) -> tuple[ClickLog, str, list[str]]:
@@ -180,7 +182,7 @@ class Comparison:
         is_stepped = holdout.impressions and any(map(self._policy, self._models))
         return step_starts(holdout) if is_stepped else None
 
-    def _order(self, role: str, form: str, model: Any, depth: int | None) -> Order:
+    def _order(self, role: str, form: str, model: Scorer | None, depth: int | None) -> Order:
         """`model` is this form of the one in that role."""
         policy = self._policy(role)
         if form == CONTEXT and policy and self._step_starts is not None:
@@ -245,7 +247,8 @@ class Comparison:
         challenger = self._order(
             "challenger", form, forms_of(self.challenger)[form], self.depth or self._depth_in_sight
         )
-        champions_depth = getattr(self.champion, "rerank_depth", None) or self._depth_in_sight
+        own_depth = self.champion.rerank_depth if self.champion else None
+        champions_depth = own_depth or self._depth_in_sight
         champions_form = rival_of(form, self.champion)
         champion = (
             None
@@ -407,12 +410,6 @@ def _about_the_champion(verdict: Verdict, *, is_live: bool) -> list[str]:
             "is not deployed, or the live ranker has improved."
         ]
     return []
-
-
-def _label_of(model: Any) -> Label:
-    """What a model was trained on. One made outside ulter is taken to want clicks."""
-    label = getattr(model, "label", None)
-    return label if isinstance(label, Label) else CLICKS
 
 
 def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:

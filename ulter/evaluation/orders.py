@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.evaluation.lift.window import Window
-from ulter.evaluation.outside import item_scores
 from ulter.evaluation.policy import Policy
 from ulter.features.first_stage import first_stage_ranks
+from ulter.ranking.model.scorer import Scorer
 
 LOGGED = "the logged order"
 FIRST_STAGE = "the first stage"
@@ -23,21 +22,24 @@ class Order:
     """A way to order the results of any window. With no `model` it is the logged order."""
 
     name: str  # as messages call it
-    model: Any = None
-    depth: int | None = (
-        None  # how many of the first stage's results the model may move; all by default
-    )
+    model: Scorer | None = None
+    # How many of the first stage's results the model may move; all by default.
+    depth: int | None = None
     _scores: dict[Window, Array] = field(default_factory=dict)
 
     def scores(self, window: Window) -> Array:
         """One for each of the window's items; higher ranks first."""
         if window not in self._scores:
-            self._scores[window] = self._score(window)
+            try:
+                self._scores[window] = self._score(window)
+            except DataError as error:
+                raise DataError(f"{self.name.capitalize()} cannot be judged. {error}") from error
         return self._scores[window]
 
     def _score(self, window: Window) -> Array:
-        scores = item_scores(self.name.removeprefix("the "), self.model, window.log, self.depth)
-        return window.logged_order if scores is None else scores
+        if self.model is None:
+            return window.logged_order
+        return self.model.score_items(window.log, self.depth)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,10 +55,7 @@ class PolicyOrder(Order):
         return Order(self.name, self.model, self.depth)
 
     def _score(self, window: Window) -> Array:
-        try:
-            return self.policy.score_items(window.log, self.step_starts, self.depth)
-        except DataError as error:
-            raise DataError(f"{self.name.capitalize()} cannot be judged. {error}") from error
+        return self.policy.score_items(window.log, self.step_starts, self.depth)
 
 
 class FirstStage(Order):

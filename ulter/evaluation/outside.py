@@ -1,8 +1,10 @@
 """Models made outside ulter, each given the columns that it was fitted on, in the types that its library wants."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,51 +13,99 @@ import pandas as pd
 from ulter.arrays import Array
 from ulter.bias.label import CLICKS, Label
 from ulter.errors import DataError, SettingsError
-from ulter.features.first_stage import first_stage_ranks, reranked_to
-from ulter.logs.log import ClickLog
+from ulter.ranking.model.scorer import Scorer, Seen
+from ulter.scoring import Lists, Schema, Scores, StateReader
 from ulter.sources.schema import normalise
 from ulter.sources.tables.values import level_name
 
 CONTEXT = ("impression_id", "query_id", "doc_id", "first_stage_position")
 UNNAMED = re.compile(r"Column_\d+|\d+")  # what LightGBM and CatBoost call the columns of an array
-Prepare = Callable[[pd.DataFrame], Any]
+PROBED_LISTS = 8
+
+# These take a frame, and give whatever the model's library does.
+Predict = Callable[[pd.DataFrame], Any]
+Prepare = Callable[[pd.DataFrame], pd.DataFrame]
 
 
 @dataclass(frozen=True)
-class Outside:
-    """`columns` are those that `score` takes, in its order; None if it takes any frame."""
+class Outside(Scorer):
+    """A function of a frame, as a `Scorer`.
 
-    score: Callable[[pd.DataFrame], Any]
+    Attributes:
+        columns: those that `function` takes, in its order; None if it takes any frame.
+        optional: those of the `columns` that it can do without.
+        row_by_row: whether a row's score is known to depend on no other row.
+        seen: for a team's own learner that ulter trained.
+    """
+
+    function: Predict
     columns: Sequence[str] | None = None
     optional: Sequence[str] = ()
-    trained_until: Any = None
-    seen: Any = None  # for a team's own learner that ulter trained
+    row_by_row: bool = False
+    trained_until: pd.Timestamp | str | None = None
+    seen: Seen | None = None
     label: Label = CLICKS
+    learner: str = "outside"
 
     @property
     def features(self) -> list[str] | None:
-        return (
-            None
-            if self.columns is None
-            else [name for name in self.columns if normalise(name) not in CONTEXT]
-        )
+        if self.columns is None:
+            return None
+        return [name for name in self.columns if normalise(name) not in CONTEXT]
 
-    def predict(self, frame: pd.DataFrame) -> Array:
-        if self.columns is not None:
-            own = {normalise(name): name for name in frame}
-            if absent := [
-                name
-                for name in self.columns
-                if normalise(name) not in own and name not in self.optional
-            ]:
-                raise DataError(
-                    f"The model needs the feature {', '.join(absent[:10])}, which the data lacks. A column of the "
-                    "log is a feature only if feature_columns names it."
-                )
-            present = [name for name in self.columns if normalise(name) in own]
-            frame = frame[[own[normalise(name)] for name in present]].set_axis(present, axis=1)
+    @property
+    def categorical(self) -> None:
+        return None
+
+    @property
+    def schema(self) -> Schema:
+        """It reads the lists' frame, so it needs no typed feature."""
+        named = set(map(normalise, self.columns or ()))
+        if self.row_by_row and named.isdisjoint([*CONTEXT, "device"]):
+            return Schema()
+        return Schema(needs=("query_id", "device") if "device" in named else ("query_id",))
+
+    def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
+        """All the lists in one call, unless a sample shows that the function lets them sway each other.
+
+        A function that scales by the frame's largest price does. The service gives it one list at a time.
+        """
+        frame = self._own_columns(lists.frame())
+        together = self._called(frame)
+        if self.row_by_row or not len(lists.list_of) or np.ptp(lists.list_of) == 0:
+            return Scores(together, {})
+
+        def alone(rows: Array) -> Array:
+            return self._called(frame.iloc[rows])
+
+        rows_by_list = list(pd.Series(lists.list_of).groupby(lists.list_of).indices.values())
+        sample = rows_by_list[:: math.ceil(len(rows_by_list) / PROBED_LISTS)]
+        tolerance = 1e-6 * together.std()  # a library may add in another order for fewer rows
+        if all(np.allclose(alone(rows), together[rows], 1e-6, tolerance) for rows in sample):
+            return Scores(together, {})
+        scores = np.empty(lists.rows)
+        for rows in rows_by_list:
+            scores[rows] = alone(rows)
+        return Scores(scores, {})
+
+    def _own_columns(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Its `columns`, in its own order and spelling."""
+        if self.columns is None:
+            return frame
+        spelling = {normalise(name): name for name in frame}
+        present = [name for name in self.columns if normalise(name) in spelling]
+        absent = [name for name in self.columns if name not in [*present, *self.optional]]
+        if absent:
+            raise DataError(
+                f"The model needs the feature {', '.join(absent[:10])}, which the data lacks. A column of the "
+                "log is a feature only if feature_columns names it."
+            )
+        chosen = frame[[spelling[normalise(name)] for name in present]]
+        return chosen.set_axis(present, axis=1)
+
+    def _called(self, frame: pd.DataFrame) -> Array:
         try:
-            scores = np.asarray(self.score(frame), float)
+            scores = np.asarray(self.function(frame.reset_index(drop=True)), float)
         except KeyError as error:
             raise DataError(
                 f"The model needs the feature {error}, which the data lacks."
@@ -63,60 +113,74 @@ class Outside:
         except Exception as error:  # each library has errors of its own
             raise DataError(f"The model cannot score these rows: {str(error)[-300:]}") from error
         # A classifier gives a chance for each class, of which the last is the click.
-        return scores[:, 1] if scores.ndim == 2 and scores.shape[1] == 2 else scores.ravel()
-
-
-def as_scorer(model: Any) -> Any:
-    """None, and ulter's own models, stay as they are."""
-    if model is None or isinstance(model, Outside) or hasattr(model, "seen"):
-        return model
-    if isinstance(model, str):  # a missing score ranks last
-        return Outside(
-            lambda frame: frame[model].astype(float).fillna(np.finfo(np.float32).min), [model]
-        )
-    if _comes_from(model, "mlflow"):
-        return _pyfunc(model)
-    if not hasattr(model, "predict"):
-        if not callable(model):
-            raise SettingsError(
-                f"A ranker is a model, a function or a column's name, not a {type(model).__name__}."
+        is_by_class = scores.ndim == 2 and scores.shape[1] == 2
+        scores = scores[:, 1] if is_by_class else scores.ravel()
+        if len(scores) != len(frame) or not np.isfinite(scores).all():
+            raise DataError(
+                f"The model must give one finite score for each of the {len(frame):,} rows."
             )
+        return scores
+
+
+def as_scorer(model: Any) -> Scorer:
+    """Wrap whatever a user hands in. This is the only place that asks what kind of model it is."""
+    if isinstance(model, Scorer):
+        return model
+    if isinstance(model, str):
+        return _column(model)
+    if _comes_from(model, "mlflow"):
+        return pyfunc_scorer(model)
+    if hasattr(model, "predict"):
+        return _estimator(model)
+    if callable(model):
         return Outside(model)
+    raise SettingsError(
+        f"A ranker is a model, a function or a column's name, not a {type(model).__name__}."
+    )
+
+
+def _column(name: str) -> Outside:
+    """The scores that a feature holds. A missing one ranks last."""
+    lowest = np.finfo(np.float32).min
+    return Outside(lambda frame: frame[name].astype(float).fillna(lowest), [name], row_by_row=True)
+
+
+def _estimator(model: Any) -> Outside:
     columns, prepare = _inputs_of(model)
-    score = _chances_of(model) or model.predict
-    if _comes_from(model, "xgboost") and not hasattr(model, "get_booster"):
-        score = model.inplace_predict
+    predict = _chances_of(model) or model.predict
+    is_xgboost_booster = _comes_from(model, "xgboost") and not hasattr(model, "get_booster")
+    if is_xgboost_booster:
+        predict = model.inplace_predict
     label = getattr(model, "label", None)
     return Outside(
-        lambda frame: score(prepare(frame)),
+        lambda frame: predict(prepare(frame)),
         columns,
+        row_by_row=_comes_from(model, "lightgbm", "xgboost", "catboost"),
         trained_until=getattr(model, "trained_until", None),
         label=label if isinstance(label, Label) else CLICKS,
     )
 
 
-def _comes_from(model: Any, *packages: str) -> bool:
+def _comes_from(model: object, *packages: str) -> bool:
+    """Whether its class, or a base of that, is one of theirs. This imports none of them."""
     return any(kind.__module__.partition(".")[0] in packages for kind in type(model).__mro__)
 
 
 def _inputs_of(model: Any) -> tuple[list[str] | None, Prepare]:
-    prepare: Prepare = lambda frame: frame  # noqa: E731
+    """The columns that it was fitted on, if it says, and what gives them the types that its library wants."""
+    prepare: Prepare = _unchanged
     if _comes_from(model, "lightgbm"):
         booster = getattr(model, "booster_", model)
-        names, prepare = (
-            booster.feature_name(),
-            lambda frame: _as_lightgbm_categories(frame, booster),
-        )
+        names = booster.feature_name()
+        prepare = partial(_as_lightgbm_categories, booster=booster)
     elif _comes_from(model, "xgboost"):
         booster = model.get_booster() if hasattr(model, "get_booster") else model
-        names, values = booster.feature_names, _xgboost_categories(booster)
-        prepare = lambda frame: _as_categories(frame, values)  # noqa: E731
+        names = booster.feature_names
+        prepare = partial(_as_categories, values=_xgboost_categories(booster))
     elif _comes_from(model, "catboost"):
         names = model.feature_names_
         categories = [names[index] for index in model.get_cat_feature_indices()]
-        prepare = lambda frame: frame.assign(  # noqa: E731
-            **{name: frame[name].map(_text) for name in categories}
-        )
+        prepare = partial(_as_text, names=categories)
     elif _comes_from(model, "sklearn") and hasattr(model, "n_features_in_"):
         names = getattr(model, "feature_names_in_", None)
     else:
@@ -128,6 +192,14 @@ def _inputs_of(model: Any) -> tuple[list[str] | None, Prepare]:
             "a frame, or pass a function: lambda frame: model.predict(frame[names].to_numpy())."
         )
     return list(names), prepare
+
+
+def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame
+
+
+def _as_text(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    return frame.assign(**{name: frame[name].map(_text) for name in names})
 
 
 def _text(cell: Any) -> str:
@@ -142,12 +214,12 @@ def _as_lightgbm_categories(frame: pd.DataFrame, booster: Any) -> pd.DataFrame:
 
 
 def _xgboost_categories(booster: Any) -> dict[str, list[Any]]:
+    """The values that it knows of each categorical column."""
     if "c" not in (booster.feature_types or ()):
         return {}
-    if (
-        not hasattr(booster, "get_categories")
-        or (stored := booster.get_categories(export_to_arrow=True)).empty()
-    ):
+    can_tell = hasattr(booster, "get_categories")
+    stored = booster.get_categories(export_to_arrow=True) if can_tell else None
+    if stored is None or stored.empty():
         raise SettingsError(
             "This XGBoost model does not hold its categories' values, as 3.1 does. Pass a function."
         )
@@ -162,8 +234,10 @@ def _as_categories(frame: pd.DataFrame, values: dict[str, list[Any]]) -> pd.Data
     return frame
 
 
-def _pyfunc(model: Any) -> Outside:
-    schema, predict = model.metadata.get_input_schema(), chances_behind(model) or model.predict
+def pyfunc_scorer(model: Any) -> Outside:
+    """An MLflow model. Its signature names its columns, or else the model inside it does."""
+    schema = model.metadata.get_input_schema()
+    predict = chances_behind(model) or model.predict
     if schema is not None and schema.has_input_names() and not schema.is_tensor_spec():
         kinds = {
             spec.name: spec.type.to_pandas()
@@ -173,9 +247,8 @@ def _pyfunc(model: Any) -> Outside:
         numeric = {name: kind for name, kind in kinds.items() if np.dtype(kind).kind in "biuf"}
 
         def score(frame: pd.DataFrame) -> Any:
-            return predict(
-                frame.astype({name: kind for name, kind in numeric.items() if name in frame})
-            )
+            present = {name: kind for name, kind in numeric.items() if name in frame}
+            return predict(frame.astype(present))
 
         return Outside(score, schema.input_names(), schema.optional_input_names())
     try:
@@ -185,7 +258,7 @@ def _pyfunc(model: Any) -> Outside:
     return Outside(lambda frame: predict(prepare(frame)), columns)
 
 
-def chances_behind(pyfunc: Any) -> Callable[[pd.DataFrame], Any] | None:
+def chances_behind(pyfunc: Any) -> Predict | None:
     """The classifier's own scores, if this MLflow model wraps one and gives only its classes."""
     if pyfunc.metadata.flavors["python_function"].get("predict_fn", "predict") != "predict":
         return None
@@ -195,43 +268,8 @@ def chances_behind(pyfunc: Any) -> Callable[[pd.DataFrame], Any] | None:
         return None
 
 
-def _chances_of(model: Any) -> Callable[[pd.DataFrame], Any] | None:
+def _chances_of(model: Any) -> Predict | None:
     """A classifier's `predict` would give only 0 or 1."""
     if not _comes_from(model, "sklearn", "catboost"):
         return None
     return getattr(model, "predict_proba", None) or getattr(model, "decision_function", None)
-
-
-def item_scores(role: str, model: Any, log: ClickLog, depth: int | None = None) -> Array | None:
-    """A score for each of the log's items, when the model reranks the first stage's top `depth`."""
-    if model is None:
-        return None
-
-    def predicted(chosen: Array) -> Array:
-        frame, of_item = _frame_for(model, log, chosen)
-        scores = np.asarray(model.predict(frame), float)
-        if len(scores) != len(frame) or not np.isfinite(scores).all():
-            raise DataError(f"It must give one finite score for each of the {len(frame):,} rows.")
-        return scores[of_item]
-
-    try:
-        if hasattr(model, "score_items"):
-            return np.asarray(model.score_items(log, depth))
-        return reranked_to(depth, log, predicted)
-    except DataError as error:
-        raise DataError(f"The {role} cannot be judged. {error}") from error
-
-
-def _frame_for(model: Any, log: ClickLog, chosen: Array) -> tuple[pd.DataFrame, Array | slice]:
-    """A row for each `chosen` item's candidate; or for each item, if the model asks for its list or its rank."""
-    asked = {*map(normalise, getattr(model, "columns", None) or ())} - {
-        *map(normalise, log.feature_names)
-    }
-    if asked.isdisjoint({"impression_id", "first_stage_position"}):
-        candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
-        return log.frame_of(candidates), of_item
-    lists = np.repeat(np.arange(len(log.items.list_key)), np.diff(log.items.offsets))
-    frame = log.frame_of(log.items.candidate[chosen]).assign(
-        impression_id=lists[chosen].astype(str)
-    )
-    return frame.assign(first_stage_position=first_stage_ranks(log)[chosen]), slice(None)

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from ulter.arrays import Array
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scorer import Seen
+from ulter.ranking.model.scorer import Scorer, Seen
 from ulter.sources.schema import DAY
 
 MOST_STEPS = 7
@@ -53,15 +54,20 @@ class Policy:
 
     @classmethod
     def of(
-        cls, model: object, events: ClickLog, as_fitted: Ranker | None = None
+        cls, scorer: Scorer | None, events: ClickLog, as_fitted: Ranker | None = None
     ) -> "Policy | None":
         """None if its memory ends where its weights do, or if the log begins too late to rebuild it."""
-        if not isinstance(model, Ranker) or model.fitted_on in (None, model.seen):
+        model = scorer.ranker if scorer else None
+        if model is None or model.fitted_on in (None, model.seen):
             return None
         assert model.fitted_on is not None
         if model.fitted_on.beyond(events).all():
             return None
         return cls(model, events, model.fitted_on, as_fitted)
+
+    @property
+    def trained_until(self) -> pd.Timestamp | None:
+        return self.seen.until
 
     @cached_property
     def _before_later_events(self) -> Ranker:

@@ -13,7 +13,7 @@ from ulter.bias.labels import EVIDENCE_HALF
 from ulter.budget import CELL_BUDGET
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
-from ulter.ranking.model.inputs import InputReader, Lists
+from ulter.ranking.model.inputs import InputReader, LoggedLists
 from ulter.ranking.preparation import Preparation
 from ulter.ranks import dcg
 from ulter.scoring import Input
@@ -55,8 +55,8 @@ def preparation_sample(log: ClickLog, feedback: Feedback) -> Feedback:
     return sample_lists(feedback, PREPARATION_CELLS // max(len(log.feature_names), 40))
 
 
-def lists_of(feedback: Feedback) -> Lists:
-    return Lists(feedback.candidate, feedback.offsets, feedback.rank)
+def lists_of(feedback: Feedback) -> LoggedLists:
+    return LoggedLists(feedback.candidate, feedback.offsets, feedback.rank)
 
 
 @dataclass(frozen=True)

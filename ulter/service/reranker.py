@@ -15,8 +15,8 @@ from ulter.errors import DataError, SettingsError
 from ulter.evaluation.outside import as_scorer
 from ulter.ranking.model.ranker import Ranker
 from ulter.scoring import category_text
-from ulter.service.entrant import Entrant, Search
-from ulter.service.results import Results, checked_id
+from ulter.service.results import Results, Search, checked_id
+from ulter.service.served_model import ServedModel
 from ulter.serving import Page, draw_order, interleave
 from ulter.sources.schema import COLUMNS, normalise
 
@@ -65,18 +65,20 @@ class Reranker:
         self.settings = parse_settings({"serving": serving}, "Reranker").serving
         if rerank_depth is not None and rerank_depth < 1:
             raise SettingsError("rerank_depth must be at least 1.")
-        model = as_scorer(model)
-        self.model, self.version, self.challenger = model, version, challenger
-        self.rerank_depth: int | None = rerank_depth or getattr(model, "rerank_depth", None)
-        self._entrant = None if model is None else Entrant(model, self.rerank_depth, version)
+        self.model = None if model is None else as_scorer(model)
+        self.version = version
+        self.challenger = challenger
+        self.rerank_depth = rerank_depth
+        self._served: ServedModel | None = None
+        if self.model:
+            self.rerank_depth = rerank_depth or self.model.rerank_depth
+            self._served = ServedModel(self.model, self.rerank_depth, version)
         secret = salt or os.environ.get(SALT_VARIABLE, "")
         self._salt = secret.encode() if isinstance(secret, str) else secret
         if not self._salt and (self.settings.design != "none" or challenger):
             raise SettingsError(f"Randomising needs a secret: pass salt, or set {SALT_VARIABLE}.")
-        # A model that was trained on a feature of this name keeps it.
-        self._pins = "pinned" not in map(normalise, getattr(model, "features", None) or ())
-        if self._entrant:
-            self._entrant.rehearse()
+        if self._served:
+            self._served.warm_up()
 
     def __repr__(self) -> str:
         return f"Reranker(version={self.version}, rerank_depth={self.rerank_depth}, design={self.settings.design!r})"
@@ -123,9 +125,10 @@ class Reranker:
         count, settings = len(results.doc_ids), self.settings
         pinned = self._pinned(results)
         free, ranked, scores = np.flatnonzero(~pinned), np.arange(count), np.full(count, np.nan)
-        if self._entrant:
-            ranked[free], top_scores = self._entrant.order(results, search, free)
-            scores[ranked[free[: len(top_scores)]]] = top_scores
+        if self._served and len(free):
+            ordering = self._served.order(results, search, free)
+            ranked[free] = ordering.order
+            scores[ordering.order[: len(ordering.scores)]] = ordering.scores
 
         original, challenger, teams = np.arange(count)[: settings.cutoff], None, None
         intervention = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
@@ -146,7 +149,7 @@ class Reranker:
         return Served(search, results, now, self.version, *placed, intervention, challenger, teams)
 
     def _pinned(self, results: Results) -> Array:
-        if not self._pins or ("pinned" not in results.others and "pinned" not in results.numeric):
+        if "pinned" not in results.others and "pinned" not in results.numeric:
             return np.zeros(len(results.doc_ids), bool)
         return np.array(
             [category_text(cell).lower() not in NOT_PINNED for cell in results.cells("pinned")],
@@ -161,9 +164,9 @@ class Reranker:
         self, results: Results, search: Search, free: Array, ranked: Array
     ) -> list[str | None] | None:
         """Mix the challenger's order into `ranked`, and give each slot's team. None if it cannot score the request."""
-        entrant = self.challenger and self.challenger._entrant
+        served = self.challenger and self.challenger._served
         try:
-            theirs = entrant.order(results, search, free)[0] if entrant else free
+            theirs = served.order(results, search, free).order if served and len(free) else free
         except DataError:
             return None  # a test must not fail a request that the champion can answer
         # Below both depths the two orders are the same, and a click there says nothing about either.

@@ -16,7 +16,7 @@ from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
 from ulter.ops.registry import store
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
-from ulter.service.lineup import Lineup, Place
+from ulter.service.deployment import Deployment, Place
 from ulter.service.recorder import PARTIAL
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.worker import PLAN_VARIABLE, RECORD_FOLDER, TOKEN_VARIABLE, Plan
@@ -30,15 +30,15 @@ TICK_SECONDS = 0.1
 DRAIN_SECONDS = 4  # for requests under way at a stop; the tether's grace must leave time to write the record after
 
 
-class Scout:
-    """Finds the lineup that the registry asks for. Whatever goes wrong, the one that is serving stays."""
+class RegistryWatcher:
+    """Finds the deployment that the registry asks for. Whatever goes wrong, the one that is serving stays."""
 
     def __init__(self, workspace: Workspace, salt: str) -> None:
         self.workspace, self.salt, self.settings = workspace, salt, workspace.settings.serving
         self.last = (
             workspace.private("serving") / "last.json"
         )  # for a start while the registry is away
-        self.lineup, self.complaint = Lineup(), ""
+        self.deployment, self.complaint = Deployment(), ""
         self._registry: Registry | None = None
         self._in_history: int | None = None  # the latest champion that the history is known to hold
         self._history_complaint = ""
@@ -49,7 +49,7 @@ class Scout:
         except SettingsError:
             raise
         except Exception as error:
-            self.lineup = Lineup.read(self.last) if self.last.exists() else Lineup()
+            self.deployment = Deployment.read(self.last) if self.last.exists() else Deployment()
             self._complain(error)
 
     def look(self) -> None:
@@ -61,8 +61,8 @@ class Scout:
     def _complain(self, error: Exception) -> None:
         if str(error) != self.complaint:
             serving = (
-                f"version {self.lineup.champion['version']}"
-                if self.lineup.champion
+                f"version {self.deployment.champion['version']}"
+                if self.deployment.champion
                 else "the first stage"
             )
             progress.LOGGER.warning(
@@ -80,13 +80,13 @@ class Scout:
                 for number in (champion, challenger if challenger != champion else None)
             ]
         self.complaint = ""
-        if places == list(self.lineup[:2]):
+        if places == list(self.deployment[:2]):
             return
-        lineup = Lineup(places[0], places[1], self.lineup.generation + 1)
-        lineup.reranker(self.settings, self.salt)
+        deployment = Deployment(places[0], places[1], self.deployment.generation + 1)
+        deployment.reranker(self.settings, self.salt)
         with self.workspace.lock("serving"):
-            write_atomically(self.last, json.dumps(lineup))
-        self.lineup = lineup
+            write_atomically(self.last, json.dumps(deployment))
+        self.deployment = deployment
 
     def _champion(self, registry: Registry) -> int | None:
         """A move made in MLflow enters the history before it is served, as the alias may move again unseen."""
@@ -108,7 +108,7 @@ class Scout:
     def _place(self, registry: Registry, number: int | None) -> Place | None:
         if number is None:
             return None
-        for place in self.lineup[:2]:
+        for place in self.deployment[:2]:
             # `ulter promote` may since have allowed a refused form.
             if place and place["version"] == number and not place["ranker"].get("refused"):
                 return place
@@ -136,17 +136,19 @@ def run_service(
             f"{host} is not a loopback address, so others could reach the service. Set {TOKEN_VARIABLE} to a secret, "
             "which callers then send as `Authorization: Bearer ...`."
         )
-    port, scout = free_port(port, host), Scout(workspace, _salt(workspace))
-    scout.start()
+    port, watcher = free_port(port, host), RegistryWatcher(workspace, _salt(workspace))
+    watcher.start()
     if record:
         workspace.own_path(RECORD_FOLDER)  # a link is refused here, before any worker starts
         workspace.hide_from_dvc(f".*{PARTIAL}")
     own_address = OWN_ADDRESSES.get(host, host)
     url = f"http://[{own_address}]:{port}" if ":" in own_address else f"http://{own_address}:{port}"
     with tempfile.TemporaryDirectory(dir=workspace.private("serving")) as folder:
-        lineup_file = Path(folder, "lineup.json")
-        plan = Plan(str(workspace.root), str(lineup_file), record, scout.settings.model_dump())
-        write_atomically(lineup_file, json.dumps(published := scout.lineup))
+        deployment_file = Path(folder, "deployment.json")
+        plan = Plan(
+            str(workspace.root), str(deployment_file), record, watcher.settings.model_dump()
+        )
+        write_atomically(deployment_file, json.dumps(published := watcher.deployment))
         arguments = [
             "-m",
             "uvicorn",
@@ -168,7 +170,7 @@ def run_service(
         arguments += ["--http", "ulter.service.web.protocol:TimedProtocol", "--ws", "none"]
         env = {
             PLAN_VARIABLE: json.dumps(plan),
-            SALT_VARIABLE: scout.salt,
+            SALT_VARIABLE: watcher.salt,
             "PROMETHEUS_MULTIPROC_DIR": folder,
         }
         with tethered(arguments, env=env) as server:
@@ -184,13 +186,13 @@ def run_service(
                     announce(url, version, depth)
                 time.sleep(TICK_SECONDS)
                 if watch_seconds and time.monotonic() >= next_look:
-                    scout.look()
+                    watcher.look()
                     next_look = time.monotonic() + watch_seconds
-                    published = _publish(scout.lineup, published, lineup_file)
+                    published = _publish(watcher.deployment, published, deployment_file)
             raise server.failure()
 
 
-def _publish(wanted: Lineup, published: Lineup, path: Path) -> Lineup:
+def _publish(wanted: Deployment, published: Deployment, path: Path) -> Deployment:
     try:
         if wanted is not published:
             write_atomically(path, json.dumps(wanted))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulter.arrays import Array
-from ulter.scoring import Rows, pair_keys, remembered
+from ulter.scoring import Lists, pair_keys, remembered
 from ulter.state.signal import Signal
 
 
@@ -15,6 +15,6 @@ class Memory(Signal):
     def keys(self, query: Array, doc: Array) -> Array:
         return np.asarray(pair_keys(query, doc))
 
-    def read(self, lists: Rows, scores: Array) -> Array:
+    def read(self, lists: Lists, scores: Array) -> Array:
         sums = self.sums.read(self.keys(lists.query, lists.doc))
-        return np.asarray(remembered(sums, scores, lists.lists, self.settings))
+        return np.asarray(remembered(sums, scores, lists.list_of, self.settings))

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from ulter.arrays import Array
-from ulter.scoring import Rows, StoredSignal, stored_sums
+from ulter.scoring import Lists, StoredSignal, stored_sums
 from ulter.state.correction import Showings
 from ulter.state.fading import FadingSums
 
@@ -39,7 +39,7 @@ class Signal(ABC):
         """What it sums by, from hashes of the ids."""
 
     @abstractmethod
-    def read(self, lists: Rows, scores: Array) -> Array:
+    def read(self, lists: Lists, scores: Array) -> Array:
         """What to add to each row's score, in units of relevance. `scores` are those so far."""
 
     @property

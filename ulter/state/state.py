@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import cast
 
 from ulter.arrays import Array
-from ulter.scoring import Rows, StoredState
+from ulter.scoring import Lists, StoredState
 from ulter.state.correction import Correction, Showings, StoredCorrection
 from ulter.state.memory import Memory
 from ulter.state.signal import Signal
@@ -53,7 +53,7 @@ class State:
     def update_signal(self, signal: Signal, showings: Showings) -> None:
         signal.update(showings if self.by_query else showings._replace(query=0 * showings.query))
 
-    def added(self, lists: Rows, scores: Array) -> dict[str, Array]:
+    def added(self, lists: Lists, scores: Array) -> dict[str, Array]:
         """By signal, what it adds to the prior's `scores`."""
         parts = {}
         for signal in self.signals:

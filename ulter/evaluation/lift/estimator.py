@@ -333,7 +333,7 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
     everything_shown = log["candidate_count"].any() and (log["candidate_count"] <= judged).all()
     if everything_shown or (model is None and window.depth >= k):
         return 0.0
-    if "query_id" not in log or not (model is None or hasattr(model, "score_features")):
+    if "query_id" not in log or (model and not model.ranker):
         return None
     by_query = pd.Series(window.weight).groupby(log.queries).sum()
     traffic = by_query.iloc[:POOL_QUERIES]
@@ -345,7 +345,9 @@ def unjudged_share(model: Any, window: Window, k: int) -> float | None:
     judged_results = log.candidates.result_keys(window.items.candidate[window.judged])
     known = pd.Index(result).isin(judged_results)
     scores = (
-        known.astype(float) if model is None else model.score_features(log.candidates, features)
+        known.astype(float)
+        if model is None
+        else model.ranker.score_features(log.candidates, features)
     )
     is_top_rank = (np.arange(sizes.max()) < k).astype(float)
     query_traffic = np.repeat(traffic[queries].to_numpy(), sizes)

@@ -41,11 +41,7 @@ class GradedResults:
         results = self.rows.drop(columns=GRADE)
         query_numbers, _ = pd.factorize(results["query_id"])
         offsets = offsets_of(np.bincount(query_numbers))
-        usable = {
-            role: model
-            for role, model in models.items()
-            if model and not getattr(model, "refused", None)
-        }
+        usable = {role: model for role, model in models.items() if model and not model.refused}
         try:
             scores = {role: model.predict(results) for role, model in usable.items()}
         except DataError as error:

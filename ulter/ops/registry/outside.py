@@ -22,13 +22,13 @@ from mlflow.exceptions import MlflowException
 
 from ulter.bias.label import Label
 from ulter.errors import DataError, SettingsError
-from ulter.evaluation.outside import Outside, as_scorer, chances_behind
+from ulter.evaluation.outside import Outside, chances_behind, pyfunc_scorer
 from ulter.ops.files import add_lines
 from ulter.ops.registry import store
 from ulter.ops.registry.own_code import BundledCode, needed_by, unimport
 from ulter.ops.workspace import Workspace
-from ulter.ranking.model.regressor import Regressor, RegressorRanker
-from ulter.ranking.model.scorer import Seen
+from ulter.ranking.model.regressor import Regressor
+from ulter.ranking.model.scorer import Scorer, Seen
 
 NAMED_FILE = "named-models.txt"
 NOT_THE_MODEL = ("__pycache__", "registered_model_meta")  # loading and downloading add these
@@ -135,7 +135,7 @@ def load(folder: Path, about: About) -> Outside:
                 "This model is a classifier, and whoever loads it from MLflow would get 0 or 1, which cannot rank. "
                 'Save it with mlflow.sklearn and pyfunc_predict_fn="predict_proba", or save its booster.'
             )
-        model: Outside = as_scorer(pyfunc)
+        model = pyfunc_scorer(pyfunc)
     except SettingsError:
         raise
     except Exception as error:  # it is the team's own code
@@ -143,15 +143,13 @@ def load(folder: Path, about: About) -> Outside:
             f"The outside model cannot be loaded here: {type(error).__name__}: {error}"
         ) from error
     seen = Seen(**about["seen"]) if about["seen"] else None
-    columns, label = about["columns"] or model.columns, Label(**about["label"])
-    score = code.in_force()(model.score)
     return replace(
         model,
-        score=score,
-        columns=columns,
+        function=code.in_force()(model.function),
+        columns=about["columns"] or model.columns,
         trained_until=about["trained_until"],
         seen=seen,
-        label=label,
+        label=Label(**about["label"]),
     )
 
 
@@ -184,9 +182,7 @@ def code_digest(workspace: Workspace) -> list[str]:
     ]
 
 
-def package(
-    workspace: Workspace, model: RegressorRanker, trained_with: list[str]
-) -> tuple[Path, About]:
+def package(workspace: Workspace, model: Scorer, trained_with: list[str]) -> tuple[Path, About]:
     """As a pickle, which needs ulter and the team's library to load. Their code in the workspace goes with it.
 
     `trained_with` is the `code_digest` from before the learner was imported.
@@ -208,7 +204,7 @@ def package(
     name_it(workspace, home)  # the settings name its learner
     return home, About(
         trained_until=None,
-        seen=asdict(model.seen),
+        seen=asdict(model.seen) if model.seen else None,
         columns=model.features,
         label=asdict(model.label),
     )

@@ -34,7 +34,7 @@ class RankerModel(mlflow.pyfunc.PythonModel):
 
     def predict(self, context, model_input: pd.DataFrame, params=None):
         try:
-            return self.scorer.score(model_input)
+            return self.scorer.predict(model_input)
         except ValueError as error:
             raise mlflow.MlflowException.invalid_parameter_value(str(error)) from error
 

@@ -21,6 +21,7 @@ from ulter.ops.registry import outside, store
 from ulter.ops.registry.history import Action, Move, succession
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scorer import Scorer
 
 # MLflow's UI hides tags with this prefix. If they were shown, a year of moves would bury the versions.
 HISTORY_TAG = "mlflow.ulter.history."
@@ -212,7 +213,7 @@ class Registry(RegistryReader):
         outside.require_named(self.workspace, folder, version.number)
         return folder
 
-    def model(self, version: Version) -> Any:
+    def model(self, version: Version) -> Scorer:
         """A Ranker, or an outside model."""
         if version.is_outside:
             return outside.load(self.named_folder(version), self.stored(version, "about"))
@@ -295,8 +296,9 @@ class Registry(RegistryReader):
         version = self.version(number)
         if version.is_outside:
             outside.name_it(self.workspace, self._outside_folder(version))
-        ranker = self.model(version)  # never point the alias at something that does not load
-        if isinstance(ranker, Ranker) and ranker.refused and ranker.inputs:
+        # Never point the alias at something that does not load.
+        ranker = self.model(version).ranker
+        if ranker and ranker.refused and ranker.inputs:
             # Plain MLflow reads only the model's own files, so the person's word must go there.
             self.client.log_dict(
                 version.run_id,

@@ -36,6 +36,7 @@ from ulter.ranking.learners.base import FittedModel, Options
 from ulter.ranking.learners.boosting import stored_trees
 from ulter.ranking.model.form import ContextForm, Form, Setting, TrialRow
 from ulter.ranking.model.importance import with_importance
+from ulter.ranking.model.inputs import ids_of
 from ulter.ranking.tuning import (
     Trial,
     best_of,
@@ -45,7 +46,7 @@ from ulter.ranking.tuning import (
     validate,
     with_trees_if_better,
 )
-from ulter.scoring import FIRST_STAGE, Input
+from ulter.scoring import FIRST_STAGE, Input, Scores
 from ulter.sources.schema import normalise
 from ulter.state.correction import Correction, Showings
 from ulter.state.replay import replay, storable_queries
@@ -229,13 +230,12 @@ class ContextTraining:
         )
         state.update(showings.where(np.isin(showings.query, self._queries)))
 
-        ids = form.ids_of(candidates, lists_of(later.feedback))
-        scores = fit.scores(later) + form.scorer.result_effect(ids.query, ids.doc)
-        scores = sum(
-            form.effects_on(candidates, candidates.features, later.feedback.candidate).values(),
-            scores,
-        )
-        return sum(state.added(ids, scores).values(), scores), errors[usual_position(later)]
+        ids = ids_of(candidates, lists_of(later.feedback))
+        prior = fit.scores(later) + form.scorer.result_effect(ids)
+        for effect in form.effects_on(candidates, later.feedback.candidate).values():
+            prior += effect
+        scores = Scores(prior, form.scorer.added(ids, prior, state))
+        return scores.total, errors[usual_position(later)]
 
     def _tuned(self, data: Dataset) -> tuple[float, int, list[TrialRow]]:
         """Memory's strength and the number of trees, from later impressions: tomorrow's mix of old and new queries."""

@@ -9,47 +9,61 @@ from numba.extending import intrinsic
 
 from ulter.arrays import Array, offsets_of
 from ulter.compilation import kernel
-from ulter.scoring import BLOCK_ROWS, FormScorer
+from ulter.scoring import BLOCK_ROWS, FormScorer, InputBuilder
 from ulter.state.state import State
 
 LANES = 32  # rows are padded to a multiple of this, so that no vector loop has a slow remainder
 SHORT_LIST = 200  # up to here, comparing every pair beats sorting
 
 
+class CompiledInputs(InputBuilder):
+    """`InputBuilder` with its ranks within lists compiled."""
+
+    def list_ranks(self, values: Array, list_of: Array) -> Array:
+        if not list_of.any():
+            return list_ranks(values, np.array([0, len(values)]))
+        offsets = offsets_of(np.bincount(list_of))
+        is_list_by_list = (np.diff(list_of) >= 0).all()
+        if is_list_by_list:
+            return list_ranks(values, offsets)
+        order = list_of.argsort(kind="stable")
+        ranks = np.empty_like(values)
+        ranks[order] = list_ranks(values[order], offsets)
+        return ranks
+
+
 class CompiledScorer(FormScorer):
+    """`FormScorer` with its terms and trees compiled, and with every signal of its state."""
+
+    input_builder = CompiledInputs
+
     @cached_property
     def state(self) -> State | None:
-        return State.from_dict(self.form["state"]) if self.form.get("state") else None
+        stored = self.form.get("state")
+        return State.from_dict(stored) if stored else None
 
     @cached_property
-    def _terms(self) -> tuple[Array, ...]:
-        """A term is values[edges passed] + slope x (x - centre), with the part that it lacks set to 0."""
+    def _arrays(self) -> tuple[Array, ...]:
+        """The form as `_score` takes it, after the matrix.
+
+        A term is values[edges passed] + slope x (x - centre), with the part that it lacks set to 0.
+        """
         terms = self.form["terms"]
         count = np.array([len(term.get("edges", ())) for term in terms], np.intp)
-        edges, values = (
-            np.zeros((len(terms), count.max(initial=0)), np.float32),
-            np.zeros((len(terms), count.max(initial=0) + 1)),
-        )
+        most = count.max(initial=0)
+        edges = np.zeros((len(terms), most), np.float32)
+        values = np.zeros((len(terms), most + 1))
+        lines = np.zeros((len(terms), 3))
         for row, term in enumerate(terms):
-            edges[row, : count[row]], values[row, : count[row] + 1] = (
-                term.get("edges", ()),
-                term.get("values", 0.0),
-            )
-        lines = np.array(
-            [[term.get(part, 0.0) for part in ("slope", "centre", "missing")] for term in terms],
-            float,
-        )
-        return count, edges, values, lines.reshape(-1, 3)
+            edges[row, : count[row]] = term.get("edges", ())
+            values[row, : count[row] + 1] = term.get("values", 0.0)
+            lines[row] = term.get("slope", 0.0), term.get("centre", 0.0), term.get("missing", 0.0)
+        forest = self.forest
+        trees = forest.column, forest.threshold, forest.keep, forest.value
+        return (count, edges, values, lines) + trees
 
     def score_inputs(self, matrix: Array) -> Array:
-        return _score(np.ascontiguousarray(matrix, np.float32), *self._terms, *self.forest[:4])
-
-    def list_ranks(self, values: Array, lists: Array) -> Array:
-        if not lists.any():
-            return list_ranks(values, np.array([0, len(values)]))
-        order, ranks = lists.argsort(kind="stable"), np.empty_like(values)
-        ranks[order] = list_ranks(values[order], offsets_of(np.bincount(lists)))
-        return ranks
+        return _score(np.ascontiguousarray(matrix, np.float32), *self._arrays)
 
 
 @intrinsic

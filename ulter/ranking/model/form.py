@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
-from ulter import scoring
 from ulter.arrays import Array
-from ulter.errors import DataError
 from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import CompiledScorer
-from ulter.ranking.model.inputs import InputReader, Lists, words_of
-from ulter.scoring import Input, ResultEffects, Rows, StoredState, Term, Tree
-from ulter.sources.schema import normalise
+from ulter.ranking.model.inputs import LoggedLists, LogReader
+from ulter.scoring import Input, ResultEffects, StoredForm, StoredState, Term, Tree
 
 Setting = dict[str, float]  # of a learner, such as {"ridge": 300}
 
@@ -54,57 +51,33 @@ class Form:
         read = [item["feature"] for item in self.inputs if item.get("view") != "log"]
         return list(dict.fromkeys([*read, *self.effects]))
 
-    @property
-    def categorical(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [*(item["feature"] for item in self.inputs if "level" in item), *self.effects]
-            )
-        )
-
     def parts(self) -> dict[str, Any]:
+        """Each field by its name, as the constructor takes them."""
         return {part.name: getattr(self, part.name) for part in fields(self)}
 
     @cached_property
     def scorer(self) -> CompiledScorer:
-        return CompiledScorer(self.parts())
-
-    def reader(self, candidates: Candidates) -> InputReader:
-        given = {normalise(name): name in candidates.levels for name in candidates.names}
-        categorical = self.categorical
-        for name in self.features:
-            if given.get(normalise(name)) != (name in categorical):
-                kind = "categorical" if name in categorical else "numeric"
-                raise DataError(
-                    f"The model needs the {kind} feature {name}, which the log does not have."
-                )
-        return InputReader(self.inputs, candidates)
+        return CompiledScorer(cast(StoredForm, self.parts()))
 
     def score_matrix(self, matrix: Array) -> Array:
         """The terms and the trees, for (rows, inputs)."""
         return self.scorer.score_inputs(matrix)
 
-    def effects_on(
-        self, candidates: Candidates, features: Array, rows: Array | slice = slice(None)
-    ) -> dict[str, Array]:
-        """By category, what its `effects` add to these rows of stored features."""
-        column_of = {normalise(name): column for column, name in enumerate(candidates.names)}
-        added = {}
-        for name, effects in self.effects.items():
-            column = column_of[normalise(name)]
-            index, words = words_of(candidates, candidates.names[column], features[rows, column])
-            added[name] = np.array([scoring.effect_of(effects, word) for word in words], float)[
-                index
-            ]
-        return added
+    def effects_on(self, candidates: Candidates, which: Array) -> dict[str, Array]:
+        """By category, what its `effects` add to these of a log's candidates."""
+        if not self.effects:
+            return {}
+        reader = LogReader(candidates, self.scorer.schema)
+        return self.scorer.category_effects(reader.of_features(candidates.features[which]))
 
-    def score_lists(self, candidates: Candidates, lists: Lists) -> Array:
-        reader, scores = self.reader(candidates), np.empty(len(lists.candidate))
-        for items, run in lists.runs(reader.width):
-            scores[items] = self.score_matrix(reader.of_lists(run))
-        return sum(
-            self.effects_on(candidates, candidates.features, lists.candidate).values(), scores
-        )
+    def score_lists(self, candidates: Candidates, logged: LoggedLists) -> Array:
+        """This form's scores before any state adds to them. Training needs these before there is a model."""
+        reader = LogReader(candidates, self.scorer.schema)
+        scores = np.empty(len(logged.candidate))
+        for items, run in logged.runs(len(self.inputs)):
+            lists = reader.of_lists(run)._replace(list_of=run.list_of, first_stage=run.rank)
+            scores[items] = self.scorer.prior(lists)
+        return scores
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -119,21 +92,3 @@ class ContextForm(Form):
     needs: list[str]
     result_effects: ResultEffects
     state: StoredState | None = None
-
-    def ids_of(self, candidates: Candidates, lists: Lists) -> Rows:
-        """All that a state reads of these lists."""
-        list_of = np.repeat(np.arange(len(lists.offsets) - 1), np.diff(lists.offsets))
-        shown = lists.candidate
-        return self.scorer.as_read(
-            Rows(None, {}, list_of, candidates.doc[shown], candidates.query[shown])
-        )
-
-    def prior_of_lists(self, candidates: Candidates, lists: Lists) -> Array:
-        ids = self.ids_of(candidates, lists)
-        return np.asarray(
-            super().score_lists(candidates, lists) + self.scorer.result_effect(ids.query, ids.doc)
-        )
-
-    def score_lists(self, candidates: Candidates, lists: Lists) -> Array:
-        prior = self.prior_of_lists(candidates, lists)
-        return sum(self.scorer.added(self.ids_of(candidates, lists), prior).values(), prior)

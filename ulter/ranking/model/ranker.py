@@ -4,25 +4,23 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from ulter.arrays import Array, blocks
+from ulter.arrays import Array
 from ulter.bias.label import VALUE, Label
 from ulter.errors import DataError, require_format
 from ulter.features import CONTEXT, FEATURES_ONLY
-from ulter.features.first_stage import first_stage_ranks, reranked_to
 from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
-from ulter.ranking.model.explanation import contributions
+from ulter.ranking.model.explanation import explained
 from ulter.ranking.model.form import ContextForm, Form
-from ulter.ranking.model.inputs import Lists
-from ulter.ranking.model.scorer import Seen, as_pandas
-from ulter.scoring import ModelScorer, Term
+from ulter.ranking.model.inputs import LogReader
+from ulter.ranking.model.scorer import Scorer, Seen, as_data_errors, as_pandas
+from ulter.scoring import Lists, ModelScorer, Schema, Scores, StateReader, Term, lists_of_frame
 from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
 
@@ -31,7 +29,7 @@ FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Ranker(Form):
+class Ranker(Form, Scorer):
     """A ranker is its features-only form, and may hold a context form beside it.
 
     Attributes:
@@ -53,37 +51,31 @@ class Ranker(Form):
     fitted_on: Seen | None = None
 
     def __repr__(self) -> str:
-        context = (
-            f"; with context, {self.context.learner} and {', '.join(self.context.needs)}"
-            if self.context
-            else ""
-        )
-        head = f"Ranker({self.learner}, {len(self.features)} features, {len(self.trees)} trees{context})"
-        return f"{head}\n{self.leaderboard.to_string(index=False)}" if self.trials else head
+        head = f"{self.learner}, {len(self.features)} features, {len(self.trees)} trees"
+        if self.context:
+            head += f"; with context, {self.context.learner} and {', '.join(self.context.needs)}"
+        if not self.trials:
+            return f"Ranker({head})"
+        return f"Ranker({head})\n{self.leaderboard.to_string(index=False)}"
 
     @property
     def features(self) -> list[str]:
         """All that either form reads."""
-        return list(
-            dict.fromkeys([*super().features, *(self.context.features if self.context else ())])
-        )
+        with_context = self.context.features if self.context else []
+        return list(dict.fromkeys(super().features + with_context))
 
     @property
     def categorical(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [*super().categorical, *(self.context.categorical if self.context else ())]
-            )
-        )
+        schema = self.scorer.schema.joined(self.schema)
+        return list(schema.categorical)
 
     @property
     def label(self) -> Label:
         return VALUE if self.for_value else Label.mix(self.conversions)
 
     @property
-    def trained_until(self) -> pd.Timestamp | None:
-        """The time of the latest impression that it learnt from; None if its log had no times."""
-        return self.seen.until if self.seen else None
+    def ranker(self) -> "Ranker":
+        return self
 
     @property
     def leaderboard(self) -> pd.DataFrame:
@@ -94,69 +86,41 @@ class Ranker(Form):
     @cached_property
     def forms(self) -> dict[str, "Ranker"]:
         """Each form that may be used, as a ranker that scores a log with that form."""
-        forms = {CONTEXT: self} if self.context else {}
-        return (
-            forms
-            if self.refused
-            else forms | {FEATURES_ONLY: replace(self, context=None) if forms else self}
-        )
+        forms = {}
+        if self.context:
+            forms[CONTEXT] = self
+        if not self.refused:
+            forms[FEATURES_ONLY] = replace(self, context=None) if self.context else self
+        return forms
 
     def with_every_form_allowed(self) -> "Ranker":
         """Without the gate's refusal. A model that learnt from no feature still has only its context form."""
         return replace(self, refused=None) if self.inputs else self
 
     @cached_property
-    def by_context(self) -> ModelScorer:
-        return ModelScorer(self.scorer, self.context.scorer if self.context else None, self.refused)
+    def _both_forms(self) -> ModelScorer:
+        with_context = self.context.scorer if self.context else None
+        return ModelScorer(self.scorer, with_context, self.refused)
 
-    def predict(self, frame: Any) -> Array:
-        """One score for each row of a pandas or Polars frame; higher ranks first.
+    @property
+    def schema(self) -> Schema:
+        return self._both_forms.schema
 
-        A frame that holds the context that the model was trained with gets the context form.
-        """
-        try:
-            return self.by_context.score(as_pandas(frame))
-        except ValueError as error:
-            raise DataError(str(error)) from error
+    def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
+        return self._both_forms.score_parts(lists, state)
 
     def explain(self, frame: Any) -> pd.DataFrame:
         """What each feature, the first stage's rank and memory add to each row's score. A row sums to its score."""
-        try:
-            form, rows = self.by_context.read(frame := as_pandas(frame))
-            effects = {name: form.effect(name, rows) for name in form.effects}
-            added = form.beyond_features(rows, form.prior(rows))
-            return contributions(form, form.inputs(rows), effects, added).set_axis(frame.index)
-        except ValueError as error:
-            raise DataError(str(error)) from error
+        frame = as_pandas(frame)
+        with as_data_errors():
+            lists = lists_of_frame(frame, self.schema)
+            return explained(self._both_forms, lists).set_axis(frame.index)
 
     def score_features(self, candidates: Candidates, features: Array) -> Array:
-        """The features-only form's scores for feature rows as a log stores them."""
-        scores = self.score_matrix(self.reader(candidates).of_features(features))
-        return sum(self.effects_on(candidates, features).values(), scores)
-
-    def score_candidates(self, candidates: Candidates, which: Array) -> Array:
-        parts = (candidates.features[which[part]] for part in blocks(len(which), 200_000))
-        return np.concatenate(
-            [np.zeros(0), *(self.score_features(candidates, part) for part in parts)]
-        )
-
-    def score_items(self, log: ClickLog, depth: int | None = None) -> Array:
-        """One score for each of `log.items`, with context if the log has it. Give a log `by_logged_order()`.
-
-        With a `depth`, the results below the first stage's top so many keep their order.
-        """
-        return reranked_to(depth, log, partial(self._score_chosen, log))
-
-    def _score_chosen(self, log: ClickLog, chosen: Array) -> Array:
-        if self.context and ("query_id" not in self.context.needs or log.queries.any()):
-            lists = Lists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
-            return self.context.score_lists(log.candidates, lists.where(chosen))
-        if self.refused:
-            raise DataError(
-                f"{self.refused} The log has no query_id, which the context form needs."
-            )
-        candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
-        return self.score_candidates(log.candidates, candidates)[of_item]
+        """The features-only form's scores, even if it is refused, for rows of features as a log stores them."""
+        with self._reading_a_log():
+            lists = LogReader(candidates, self.scorer.schema).of_features(features)
+            return self.scorer.prior(lists)
 
     def remember(self, log: ClickLog) -> "Ranker":
         """A copy whose memory has also taken in those pages of `log` that are later than all it has learnt from."""
@@ -193,11 +157,8 @@ class Ranker(Form):
         if FEATURES_ONLY not in failed:
             return self
         if champion and not champion.refused:
-            return replace(
-                self,
-                refused=None,
-                **{part.name: getattr(champion, part.name) for part in fields(Form)},
-            )
+            its_form = {part.name: getattr(champion, part.name) for part in fields(Form)}
+            return replace(self, refused=None, **its_form)
         if self.refused:
             return self
         refused = (
@@ -209,17 +170,17 @@ class Ranker(Form):
         """The features-only form, with each of its `effects` as an input and a term, as exports need it."""
         if self.refused:
             raise DataError(f"{self.refused} A search engine cannot be given the context form.")
-        inputs, terms = list(self.inputs), list(self.terms)
-        is_linear = any(
-            "slope" in term for term in terms
-        )  # an engine takes weights or steps, and not both
+        inputs = list(self.inputs)
+        terms = list(self.terms)
+        # An engine takes weights or steps, and not both.
+        is_linear = any("slope" in term for term in terms)
         for name, effects in self.effects.items():
             for level, effect in effects.items():
                 inputs.append({"feature": name, "level": level, "view": "member"})
-                weight = Term(slope=effect, centre=0.0, range=[0.0, 1.0], missing=0.0)
-                terms.append(
-                    weight if is_linear else Term(edges=[0.5], values=[0.0, effect], missing=0.0)
-                )
+                if is_linear:
+                    terms.append(Term(slope=effect, centre=0.0, range=[0.0, 1.0], missing=0.0))
+                else:
+                    terms.append(Term(edges=[0.5], values=[0.0, effect], missing=0.0))
         return replace(self, inputs=inputs, terms=terms, effects={}, context=None)
 
     def to_dict(self) -> dict[str, Any]:

@@ -2,34 +2,34 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-import pandas as pd
 
-from ulter.arrays import Array
-from ulter.bias.label import Label
-from ulter.errors import DataError
+from ulter.bias.label import CLICKS, Label
 from ulter.ranking.dataset import Dataset
-from ulter.ranking.model.scorer import Seen, as_pandas
+from ulter.ranking.model.scorer import Scorer, Seen
 from ulter.ranking.preparation import Preparation
-from ulter.scoring import FormScorer
+from ulter.scoring import InputBuilder, Lists, Schema, Scores, StateReader
 
 
 class Regressor(Protocol):
+    """Anything that is fitted as scikit-learn's regressors are."""
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Any: ...
 
     def predict(self, X: Any) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
-class RegressorRanker:
+class RegressorRanker(Scorer):
     """A fitted `regressor` behind ulter's feature preparation. It reads features alone; store it as a pickle."""
 
     regressor: Regressor
     preparation: Preparation
-    label: Label
-    seen: Seen
+    label: Label = CLICKS
+    seen: Seen | None = None
 
     @classmethod
     def fit(
@@ -43,8 +43,8 @@ class RegressorRanker:
     def __repr__(self) -> str:
         return f"RegressorRanker({self.learner}, {len(self.features)} features)"
 
-    @property
-    def learner(self) -> str:
+    @cached_property
+    def learner(self) -> str:  # type: ignore[override]
         return type(self.regressor).__name__
 
     @property
@@ -52,13 +52,10 @@ class RegressorRanker:
         return list(dict.fromkeys(item["feature"] for item in self.preparation.inputs))
 
     @property
-    def trained_until(self) -> pd.Timestamp | None:
-        return self.seen.until
+    def schema(self) -> Schema:
+        return InputBuilder(self.preparation.inputs).schema
 
-    def predict(self, frame: Any) -> Array:
-        reader = FormScorer({"inputs": self.preparation.inputs})
-        try:
-            matrix = reader.inputs(reader.read(as_pandas(frame)))
-        except ValueError as error:
-            raise DataError(str(error)) from error
-        return np.asarray(self.regressor.predict(self.preparation.transform(matrix)), float).ravel()
+    def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
+        matrix = InputBuilder(self.preparation.inputs).matrix(lists)
+        scores = self.regressor.predict(self.preparation.transform(matrix))
+        return Scores(np.asarray(scores, float).ravel(), {})

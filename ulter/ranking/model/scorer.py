@@ -1,36 +1,29 @@
-"""What the gate needs of any model: scores, the features behind them, and how far its data reach."""
+"""Scorer: all that the gate, the registry and the service may ask of a model, whoever made it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array, Salt, combine, uniform
+from ulter.bias.label import CLICKS, Label
 from ulter.errors import DataError
+from ulter.features import FEATURES_ONLY
+from ulter.features.first_stage import first_stage_ranks, reranked_to
+from ulter.logs.candidates import Candidates
 from ulter.logs.log import ClickLog
+from ulter.ranking.model.inputs import LoggedLists, LogReader
+from ulter.scoring import Lists, MissingFeatures, Schema, Scores, StateReader, lists_of_frame
+
+if TYPE_CHECKING:
+    from ulter.ranking.model.ranker import Ranker
 
 SKETCH = 256  # impressions that stand for an undated log
-
-
-class Scorer(Protocol):
-    @property
-    def features(self) -> list[str]: ...
-
-    @property
-    def trained_until(self) -> pd.Timestamp | None:
-        """The time of the latest impression that it learnt from; None if that is unknown."""
-
-    def predict(self, frame: Any) -> Array:
-        """One score for each row; higher ranks first."""
-
-
-def as_pandas(frame: Any) -> pd.DataFrame:
-    if isinstance(frame, pd.DataFrame):
-        return frame
-    if not hasattr(frame, "to_pandas"):
-        raise DataError("predict needs a data frame, because features are matched by name.")
-    return frame.to_pandas()
 
 
 @dataclass(frozen=True)
@@ -44,7 +37,8 @@ class Seen:
     @classmethod
     def of(cls, log: ClickLog) -> "Seen":
         keys = combine(log["key"], Salt.SEEN_SKETCH)
-        sketch = np.sort(np.partition(keys, min(SKETCH, len(keys)) - 1)[:SKETCH])
+        last = min(SKETCH, len(keys)) - 1
+        sketch = np.sort(np.partition(keys, last)[:SKETCH])
         time = int(log["time"].max()) if "time" in log else None
         return cls(time, float(uniform(log["key"]).max()), sketch.tolist())
 
@@ -61,6 +55,148 @@ class Seen:
         """Which impressions of `log` come after all of it."""
         if self.time is not None and "time" in log:
             return log["time"] > self.time
-        if np.isin(np.array(self.sketch, np.uint64), combine(log["key"], Salt.SEEN_SKETCH)).any():
+        keys = combine(log["key"], Salt.SEEN_SKETCH)
+        is_the_same_log = np.isin(np.array(self.sketch, np.uint64), keys).any()
+        if is_the_same_log:
             return uniform(log["key"]) > self.hash
         return np.ones(log.impressions, bool)
+
+
+class Scorer(ABC):
+    """A new kind of model gives its `schema` and `score_parts`. Frames, logs and requests are then all scored by those.
+
+    The defaults suit a model of which nothing is known but its scores.
+
+    Attributes:
+        learner: the name of what fitted it.
+        sparse: the features that a request may leave out.
+    """
+
+    learner: str
+    sparse: Sequence[str] = ()
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema:
+        """What its `Lists` must hold."""
+
+    @abstractmethod
+    def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
+        """Each row's prior, and what the state adds to it. `state` stands in for the one that was stored."""
+
+    @property
+    def features(self) -> list[str] | None:
+        """The features that it reads; None if it does not say."""
+        return [*self.schema.numeric, *self.schema.categorical]
+
+    @property
+    def categorical(self) -> list[str] | None:
+        """Those of its features that are categories; None if it does not say."""
+        return list(self.schema.categorical)
+
+    @property
+    def label(self) -> Label:
+        """What it was trained to rank by."""
+        return CLICKS
+
+    @property
+    def seen(self) -> Seen | None:
+        return None
+
+    @property
+    def trained_until(self) -> pd.Timestamp | None:
+        """The time of the latest impression that it learnt from; None if that is unknown."""
+        return self.seen.until if self.seen else None
+
+    @property
+    def rerank_depth(self) -> int | None:
+        """How many of the first stage's results it may reorder; None for all."""
+        return None
+
+    @property
+    def refused(self) -> str | None:
+        """Why it may not score features without their context, if it may not."""
+        return None
+
+    @property
+    def forms(self) -> Mapping[str, "Scorer"]:
+        """Each form that the gate judges apart, the context form first."""
+        return {FEATURES_ONLY: self}
+
+    @property
+    def ranker(self) -> "Ranker | None":
+        """Its weights, for what needs more than scores, such as an export. Only ulter's own models show theirs."""
+        return None
+
+    def remember(self, log: ClickLog) -> Self:
+        """A copy whose state, if it has one, has taken in the later pages of `log`."""
+        return self
+
+    def score(self, lists: Lists, state: StateReader | None = None) -> Array:
+        """One score for each row; higher ranks first. No list's scores depend on another list."""
+        return self.score_parts(lists, state).total
+
+    def predict(self, frame: Any) -> Array:
+        """One score for each row of a pandas or Polars frame; higher ranks first.
+
+        A list that has the context that the model was trained with gets the context form.
+        """
+        with as_data_errors():
+            return self.score(lists_of_frame(as_pandas(frame), self.schema))
+
+    def score_items(
+        self, log: ClickLog, depth: int | None = None, state: StateReader | None = None
+    ) -> Array:
+        """One score for each of `log.items`, as the service would give it. Give a log `by_logged_order()`.
+
+        With a `depth`, the results below the first stage's top so many keep their order.
+        """
+        return reranked_to(depth, log, partial(self._score_chosen, log, state))
+
+    def _score_chosen(self, log: ClickLog, state: StateReader | None, chosen: Array) -> Array:
+        if not self.schema.needs:
+            # Without context a candidate scores the same in every list, so once is enough.
+            candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
+            return self._score_logged(log.candidates, LoggedLists.singly(candidates))[of_item]
+        logged = LoggedLists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
+        return self._score_logged(log.candidates, logged.where(chosen), state)
+
+    def _score_logged(
+        self, candidates: Candidates, logged: LoggedLists, state: StateReader | None = None
+    ) -> Array:
+        reader = LogReader(candidates, self.schema)
+        scores = np.empty(len(logged.candidate))
+        with self._reading_a_log():
+            for items, run in logged.runs(len(candidates.names)):
+                scores[items] = self.score(reader.of_lists(run), state)
+        return scores
+
+    @contextmanager
+    def _reading_a_log(self) -> Iterator[None]:
+        """A log may have a feature of the right name and the wrong type, so the error names the type."""
+        with as_data_errors():
+            try:
+                yield
+            except MissingFeatures as error:
+                name = error.names[0]
+                kind = "categorical" if name in self.schema.categorical else "numeric"
+                raise DataError(
+                    f"The model needs the {kind} feature {name}, which the log does not have."
+                ) from None
+
+
+def as_pandas(frame: Any) -> pd.DataFrame:
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    if not hasattr(frame, "to_pandas"):
+        raise DataError("predict needs a data frame, because features are matched by name.")
+    return frame.to_pandas()
+
+
+@contextmanager
+def as_data_errors() -> Iterator[None]:
+    """scoring.py stands alone, so it raises ValueError where ulter raises DataError."""
+    try:
+        yield
+    except ValueError as error:
+        raise DataError(str(error)) from error

@@ -10,9 +10,8 @@ from msgspec.structs import astuple
 from pydantic import ValidationError
 
 from ulter.errors import DataError
-from ulter.service.entrant import Search
 from ulter.service.reranker import search_of
-from ulter.service.results import MOST_RESULTS, Results, checked_doc_ids
+from ulter.service.results import MOST_RESULTS, Results, Search, checked_doc_ids, may_be_rounded
 from ulter.service.web.schema import Body, RerankRequest
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -73,6 +72,8 @@ class Shape:
             numbers = np.frombuffer(b"".join([self.pack(*row[:width]) for row in rows]))
         except struct.error:  # a null
             numbers = np.array([row[:width] for row in rows], float)
+        if may_be_rounded(numbers):
+            return None
         others: dict[str, Any] = {
             name: [row[at] for row in rows] for at, name in enumerate(self.others, width)
         }

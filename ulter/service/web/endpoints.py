@@ -8,17 +8,16 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
-import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
-from ulter.service.entrant import UNSCORABLE
 from ulter.service.recorder import Event, Recorder
 from ulter.service.reranker import Reranker, placings, search_of
 from ulter.service.results import checked_id
+from ulter.service.served_model import UNSCORABLE
 from ulter.service.web import invocations
 from ulter.service.web.decoding import RerankDecoder, parsed
 from ulter.service.web.metrics import Metrics
@@ -160,9 +159,9 @@ class Service:
         body = await body_of(request, "/invocations")
 
         def score() -> list[float]:
-            frame = invocations.frame_of(body, kind, getattr(model, "categorical", ()))
+            frame = invocations.frame_of(body, kind, model.categorical or ())
             try:
-                return list(np.asarray(model.predict(frame), float).ravel().tolist())
+                return list(model.predict(frame).tolist())
             except UNSCORABLE as error:
                 raise DataError(str(error)) from error
 
@@ -178,7 +177,7 @@ class Service:
         return answer({"status": "ok", "version": self.reranker.version, "recording": recording})
 
     async def ready(self, request: Request) -> Response:
-        """The supervisor adds a `generation`, to learn when a new lineup has been taken up."""
+        """The supervisor adds a `generation`, to learn when a new deployment has been taken up."""
         is_ready = request.query_params.get("generation", str(self.generation)) == str(
             self.generation
         )

@@ -7,6 +7,7 @@ import jinja2
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
 import ulter
+from ulter.ranking.model.scorer import Scorer
 from ulter.scoring import FIRST_STAGE
 from ulter.service.results import MOST_RESULTS
 from ulter.sources.schema import normalise
@@ -81,15 +82,12 @@ def _json(model: type[Body], description: str) -> dict[str, Any]:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
-def example_request(model: object) -> dict[str, object]:
+def example_request(model: Scorer | None) -> dict[str, object]:
     """A whole /rerank request that this model can score. Its values are made up, as the page needs no token."""
-    categories = getattr(model, "categorical", None) or ()
+    categories = (model.categorical if model else None) or []
+    read = (model.features if model else None) or []
     sent_elsewhere = (FIRST_STAGE, "doc_id", *RerankRequest.model_fields)
-    features = [
-        name
-        for name in getattr(model, "features", None) or ()
-        if normalise(name) not in sent_elsewhere
-    ]
+    features = [name for name in read if normalise(name) not in sent_elsewhere]
     results = [
         {"doc_id": doc_id}
         | {name: "example" if name in categories else number for name in features}
@@ -98,7 +96,7 @@ def example_request(model: object) -> dict[str, object]:
     return {"impression_id": "r1", "query_id": "lamp", "results": results}
 
 
-def openapi(champion: object = None) -> dict[str, Any]:
+def openapi(champion: Scorer | None = None) -> dict[str, Any]:
     """The service's description, with an example that suits the champion."""
 
     def post(path: str, summary: str, request: type[Body], answer: type[Body]) -> dict[str, Any]:
@@ -140,7 +138,7 @@ def openapi(champion: object = None) -> dict[str, Any]:
     }
 
 
-def openapi_page(champion: object = None) -> str:
+def openapi_page(champion: Scorer | None = None) -> str:
     """Made here, since the usual viewers fetch their scripts from the internet."""
     template = (resources.files("ulter.service.web") / "openapi.html").read_text(encoding="utf-8")
     return jinja2.Environment(autoescape=True).from_string(template).render(api=openapi(champion))

@@ -1,4 +1,4 @@
-"""One process of `ulter serve`: what it serves with, and how that follows the supervisor's lineup."""
+"""One process of `ulter serve`: what it serves with, and how that follows the supervisor's deployment."""
 
 import asyncio
 import gc
@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 
 from ulter.config import ServingSettings
 from ulter.ops.workspace import Workspace
-from ulter.service.lineup import Lineup
+from ulter.service.deployment import Deployment
 from ulter.service.recorder import LOGGER, Recorder
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.endpoints import Service
@@ -26,7 +26,7 @@ LOOK_SECONDS = 0.1
 
 class Plan(NamedTuple):
     workspace: str
-    lineup: str  # a file
+    deployment: str  # a file
     record: bool
     serving: dict[str, Any]
 
@@ -37,13 +37,15 @@ def application() -> Starlette:
     workspace, settings, path = (
         Workspace(Path(plan.workspace)),
         ServingSettings(**plan.serving),
-        Path(plan.lineup),
+        Path(plan.deployment),
     )
     service = Service(os.environ.get(TOKEN_VARIABLE, ""))
 
     def load() -> None:
-        lineup = Lineup.read(path)
-        service.swap(lineup.reranker(settings, os.environ[SALT_VARIABLE]), lineup.generation)
+        deployment = Deployment.read(path)
+        service.swap(
+            deployment.reranker(settings, os.environ[SALT_VARIABLE]), deployment.generation
+        )
 
     async def follow(loaded: int) -> None:
         while True:

@@ -17,13 +17,13 @@ class Place(TypedDict):
     ]  # as it is stored; for an outside model, its `folder` and what is known `about` it
 
 
-class Lineup(NamedTuple):
+class Deployment(NamedTuple):
     champion: Place | None = None
     challenger: Place | None = None
     generation: int = 0  # rises with every change
 
     @classmethod
-    def read(cls, path: Path) -> "Lineup":
+    def read(cls, path: Path) -> "Deployment":
         return cls(*json.loads(path.read_bytes()))
 
     def reranker(self, settings: ServingSettings, salt: str) -> Reranker:
