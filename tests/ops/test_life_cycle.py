@@ -387,6 +387,12 @@ def test_a_person_may_allow_a_form_that_never_passed(workspace):
     assert_plain_mlflow_scores_alike(workspace, workspace / "pages.csv")
     for command in (["score", "rows.csv"], ["export", "--to", "solr"]):
         assert "never passed the gate" in cli(workspace, *command).stderr
-    answer(workspace, "promote", 1)
+    (folder,) = (path.parent for path in (workspace / "mlruns").rglob("model/MLmodel"))
+    as_registered = contents(folder)
+    assert answer(workspace, "promote", 1) == {"champion": 2, "changed": True}
+    assert contents(folder) == as_registered
+    assert answer(workspace, "promote", 1) == {"champion": 2, "changed": False}
     assert_plain_mlflow_scores_alike(workspace, workspace / "rows.csv")
-    assert answer(workspace, "reproduce", 1)["reproduced"]
+    assert answer(workspace, "reproduce", 2)["reproduced"]
+    assert answer(workspace, "rollback")["champion"] == 1
+    assert "never passed the gate" in cli(workspace, "score", "rows.csv").stderr

@@ -111,10 +111,11 @@ def promote(
     """Make a version the champion, whatever the gate said."""
     with command(context, as_json) as session, registry_of(session) as registry:
         move = registry.promote(version, why)
-        session.show(
-            {"champion": version, "changed": bool(move)},
-            [f"Version {version} is {'now' if move else 'already'} the champion."],
-        )
+        champion = move.after if move else registry.champion()
+        lines = [f"Version {champion} is {'now' if move else 'already'} the champion."]
+        if champion != version:
+            lines.append(f"It is a copy of version {version} that allows the features-only form.")
+        session.show({"champion": champion, "changed": bool(move)}, lines)
 
 
 @app.command()

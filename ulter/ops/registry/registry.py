@@ -32,6 +32,10 @@ NOT_PROMOTED = "not promoted"
 ERASED = "users were erased from it"
 EXPIRED = "it passed the retention limit"
 
+# A version's files never change. So allowing a refused form makes a copy, which has this tag and this folder.
+ALLOWS_TAG = "allows_every_form_of"
+ALLOWED_FOLDER = "model-with-every-form"
+
 MODEL_ADDRESS = re.compile(r"models:/([\w.\-]+)(?:@([\w\-]+)|/(\d+))")
 
 
@@ -61,11 +65,20 @@ class Version:
 
     @property
     def copy_of(self) -> str | None:
-        """The address of the version that it copies, if any.
+        """The version that it copies, if any, in words or as an address.
 
         MLflow's "Promote model" copies a version with all its tags, and moves no alias.
         """
-        return self.source if self.source.startswith("models:/") else None
+        if self.source.startswith("models:/"):
+            return self.source
+        if ALLOWS_TAG in self.tags:
+            return f"version {self.tags[ALLOWS_TAG]}, with its features-only form allowed"
+        return None
+
+    @property
+    def folder(self) -> str:
+        """Where its MLflow model is, among its run's artifacts."""
+        return ALLOWED_FOLDER if ALLOWS_TAG in self.tags else "model"
 
     @property
     def decision(self) -> str:
@@ -157,7 +170,7 @@ class RegistryReader:
             raise DataError(
                 f"Version {version.number} of {self.name} was not made by ulter. To use it, give it to `ulter judge`."
             )
-        place = "outside" if version.is_outside else "model/artifacts"
+        place = "outside" if version.is_outside else f"{version.folder}/artifacts"
         with tempfile.TemporaryDirectory() as folder:
             path = store.download(self.client, version.run_id, f"{place}/{name}.json", folder)
             return json.loads(path.read_bytes())
@@ -292,27 +305,49 @@ class Registry(RegistryReader):
             return self.champion() == number
 
     def promote(self, number: int, why: str) -> Move | None:
-        """A person's promotion; None if that version is the champion already."""
+        """A person's promotion; None if it is the champion already.
+
+        If the gate refused the version's features-only form, a copy that allows it becomes the champion.
+        """
         version = self.version(number)
         if version.is_outside:
             outside.name_it(self.workspace, self._outside_folder(version))
         # Never point the alias at something that does not load.
         ranker = self.model(version).ranker
+        promoted = number
         if ranker and ranker.refused and ranker.inputs:
-            # Plain MLflow reads only the model's own files, so the person's word must go there.
-            self.client.log_dict(
-                version.run_id,
-                ranker.with_every_form_allowed().to_dict(),
-                "model/artifacts/ranker.json",
-            )
-            self.tag(number, {"features_only": f"allowed by {getpass.getuser()}"})
+            promoted = self._with_every_form_allowed(version)
         with self.workspace.lock("champion"):
             moves = self.history()
-            if self.champion() == number:
+            if self.champion() == promoted:
                 return None
-            move = self._move("promote", number, why, moves)
+            move = self._move("promote", promoted, why, moves)
         self.tag(number, {"decision": f"promoted by hand ({move.who})"})
         return move
+
+    def _with_every_form_allowed(self, version: Version) -> int:
+        """The number of a copy that has no refusal. Plain MLflow reads only a model's files, so a tag would not do."""
+        for other in self.versions():
+            if other.run_id == version.run_id and ALLOWS_TAG in other.tags:
+                return other.number
+        with tempfile.TemporaryDirectory(dir=self.workspace.private("scratch")) as scratch:
+            folder = store.download(self.client, version.run_id, version.folder, scratch)
+            # The file stays in its own format, which the code beside it reads.
+            path = folder / "artifacts" / "ranker.json"
+            allowed = json.loads(path.read_bytes()) | {"refused": None}
+            path.write_text(json.dumps(allowed), encoding="utf-8")
+            self.client.log_artifacts(version.run_id, str(folder), ALLOWED_FOLDER)
+        original = self.client.get_model_version(self.name, str(version.number))
+        tags = original.tags | {
+            ALLOWS_TAG: str(version.number),
+            "features_only": f"allowed by {getpass.getuser()}",
+        }
+        source = f"{self.client.get_run(version.run_id).info.artifact_uri}/{ALLOWED_FOLDER}"
+        description = f"Version {version.number}, with its features-only form allowed by hand."
+        created = self.client.create_model_version(
+            self.name, source, version.run_id, tags, description=description
+        )
+        return int(created.version)
 
     def rollback(self, why: str) -> Move:
         """Go back to the previous champion that still exists."""
