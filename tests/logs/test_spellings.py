@@ -9,12 +9,10 @@ import pytest
 
 import ulter
 from tests.logs.test_tables import CLEAN, essence, read
-from ulter import scoring
 from ulter.evaluation.online import judge_online
 from ulter.ops.data.proposal import propose
 from ulter.sources.schema import ReadOptions
 from ulter.sources.scoring_input import rows_to_score
-from ulter.sources.tables import values
 from ulter.sources.tables.batches import sources_of
 
 SHOWN = pd.DataFrame({"impression_id": "r", "doc_id": list("abc"), "position": [1, 2, 3], "click": [1, 0, 0]})
@@ -229,10 +227,6 @@ def test_whatever_a_log_takes_for_a_number_scores_as_that_number(tmp_path, writt
     table.to_csv(tmp_path / "rows.csv")
     ((_, features),) = rows_to_score(sources_of(tmp_path, "rows")[0], ["x"], [], ReadOptions())
     assert model.predict(features).tolist() == expected
-
-
-def test_scoring_knows_the_words_that_the_reader_knows():
-    assert (scoring.MISSING, scoring.TRUTH) == (values.MISSING, values.TRUTH)
 
 
 @pytest.mark.parametrize("written", ["maybe", "1,200"])

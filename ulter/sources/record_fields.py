@@ -14,17 +14,17 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ulter.arrays import Array
+from ulter.scoring import read_numbers
 from ulter.sources.record_format import OF_A_SHOWN_ROW, completed
 from ulter.sources.schema import normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, decimal_pattern, thousands_pattern
+from ulter.sources.tables.batches import Batch
 
 STRAY_SHARE = 0.02  # what fewer pages than this have is no part of the site's own traffic
 ENOUGH_PAGES = 30  # so many pages show that a value is no accident, however large the record is
 # Of the pages that have a field. With more words it is text, as a model refuses a request with a word for a number.
 STRAY_WORDS = 0.05
-NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
 
 
 class Kind(Enum):
@@ -113,18 +113,8 @@ def numbers_of(batch: Batch, name: str) -> tuple[Array, Array]:
     if pa.types.is_floating(batch.table[name].type):
         return batch.table[name].to_numpy(), np.zeros(len(batch.table), bool)
     words = values.text(batch, name)
-    spelt = words.series().str.lower().replace(values.TRUTH)
-    has_decimal_comma = spelt.str.match(decimal_pattern(",")) & ~spelt.str.match(
-        thousands_pattern(",")
-    )
-    spelt = spelt.mask(has_decimal_comma, spelt.str.replace(",", "."))
-    # pandas fails on an integer that no float can hold, so only Arrow converts.
-    numbers = (
-        pa.array(spelt.where(spelt.str.fullmatch(NUMBER)))
-        .cast(pa.float64())
-        .to_numpy(zero_copy_only=False)
-    )
-    return numbers[words.codes], (np.isnan(numbers) & ~words.is_blank())[words.codes]
+    numbers, is_word = read_numbers(words.series())
+    return numbers[words.codes], is_word[words.codes]
 
 
 def settle_fields(files: Sequence[PageFile], asked_for: Collection[str]) -> Fields:

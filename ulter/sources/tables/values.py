@@ -11,13 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array, hash_text
+from ulter.scoring import COMMA_NUMBER, MISSING, TRUTH, read_numbers
 from ulter.sources.schema import composed
 from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.separators import refuse_doubtful_marks
-
-# scoring.py must stand alone, so it repeats these two.
-MISSING = ["", "null", "na", "nan", "n/a", "#n/a", "<na>", "none", "nat", "\\n"]
-TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 
 
 class Text(NamedTuple):
@@ -156,8 +153,8 @@ def parse_numbers(
     if is_compound(values.type):
         return np.full(len(values), np.nan), np.ones(len(values), bool)
     words = text(batch, column, mapping)
-    spelt = words.series().str.lower().replace(TRUTH)
-    comma = spelt.str.fullmatch(r"[-+]?\d*,\d+(e[-+]?\d+)?").to_numpy(bool)
+    spelt = words.series().str.lower()
+    comma = spelt.str.fullmatch(COMMA_NUMBER).to_numpy(bool)
     if comma.any():
         refuse_doubtful_marks(batch, column, ",")
         if spelt.str.fullmatch(r"[-+]?\d*\.\d+").any():
@@ -167,9 +164,9 @@ def parse_numbers(
                 "has a comma that could mark decimals or thousands",
                 "Other rows have a point. Write numbers with one decimal mark and no thousands separator.",
             )
-        spelt = spelt.mask(comma, spelt.str.replace(",", "."))
-    parsed = pd.to_numeric(spelt, errors="coerce").to_numpy(float, na_value=np.nan)
-    return parsed[words.codes], (np.isnan(parsed) & ~words.is_blank())[words.codes]
+    # A comma that could mean anything else has been refused by now.
+    parsed, is_word = read_numbers(spelt, comma_is_decimal=True)
+    return parsed[words.codes], is_word[words.codes]
 
 
 def numbers(batch: Batch, column: str, mapping: Mapping[str, Any] | None = None) -> Array:
