@@ -25,7 +25,7 @@ PLACES = {
     ),
     ".ulter/, which holds only ulter's own files, and is never reached through a link": (
         "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
-        "server.prefect_server supervisor._follow supervisor._publish supervisor._salt supervisor.run_service "
+        "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
         "workspace.fresh_scratch"
     ),
     "a path that the user names, or by default a file of ulter's own naming in exports/": (
@@ -63,7 +63,8 @@ PLACES = {
         "lifecycle.decide tracking._log_details tracking._open_experiment"
     ),
     "aliases, tags and files of the registered model that the settings name": (
-        "registry._move registry._record registry.add registry.attach_live_test registry.promote registry.tag"
+        "registry._move registry._record registry.add registry.attach_live_test registry.tag "
+        "registry._with_every_form_allowed"
     ),
 }
 

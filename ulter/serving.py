@@ -5,27 +5,34 @@ follows from the impression id and a secret salt: a retried request gets the sam
 outside can predict it.
 """
 
-import hashlib
 import hmac
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+Rankings = dict[str, Sequence[Hashable]]  # by team
+Picks = dict[Hashable, dict[str, object]]  # each result, from the top, and what to log for it
+
 
 class Page(NamedTuple):
+    """One page of results, and its rows for the click log."""
+
     results: list[Any]  # what to show, from the top
     rows: list[dict[str, Any]]  # what to log for each result; add `click` when it is known
 
 
 def _uniforms(salt: str | bytes, impression_id: object, purpose: str) -> Iterator[float]:
+    """Endless numbers from 0 to 1, the same for the same arguments."""
     if not salt:
         raise ValueError("salt must be a secret, and not empty")
     key = salt.encode() if isinstance(salt, str) else salt
-    messages = (f"{purpose}:{count}:{impression_id}".encode() for count in itertools.count())
-    return (
-        (int.from_bytes(hmac.digest(key, message, hashlib.sha256)[:8]) >> 11) / 2**53
-        for message in messages
-    )
+
+    def draw(count: int) -> float:
+        digest = hmac.digest(key, f"{purpose}:{count}:{impression_id}".encode(), "sha256")
+        bits = int.from_bytes(digest[:8]) >> 11  # a float holds 53
+        return bits / 2**53
+
+    return map(draw, itertools.count())
 
 
 def intervene(
@@ -54,13 +61,19 @@ def intervene(
     order, shared = draw_order(
         len(ranked), impression_id, design, share, salt, cutoff, depth, fixed
     )
-    rows = [
-        {"impression_id": impression_id, **shared, "doc_id": ranked[rank], "position": position}
-        | {"original_position": rank + 1}
-        | ({"pinned": int(rank in fixed)} if pinned else {})
-        for position, rank in enumerate(order, 1)
-    ]
+    rows = []
+    for position, rank in enumerate(order, 1):
+        row = {"impression_id": impression_id, **shared}
+        row |= {"doc_id": ranked[rank], "position": position, "original_position": rank + 1}
+        if pinned:
+            row["pinned"] = int(rank in fixed)
+        rows.append(row)
     return Page([ranked[rank] for rank in order], rows)
+
+
+def no_intervention(count: int) -> dict[str, Any]:
+    """What to log for a page of so many candidates that was left as it was."""
+    return {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
 
 
 def draw_order(
@@ -80,23 +93,28 @@ def draw_order(
         raise ValueError("share must be between 0 and 1, and cutoff and depth at least 1")
     if design == "explore" and cutoff is None:
         raise ValueError("explore needs a cutoff")
-    draws, order = _uniforms(salt, impression_id, design), list(range(count))[:cutoff]
-    shared = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
+    draws = _uniforms(salt, impression_id, design)
+    order = list(range(count))[:cutoff]
+    shared = no_intervention(count)
     if next(draws) >= share:
         return order, shared
-    slots = [rank for rank in order[: None if design == "explore" else depth] if rank not in fixed]
+    in_reach = order if design == "explore" else order[:depth]
+    slots = [rank for rank in in_reach if rank not in fixed]
     below = [rank for rank in range(len(order), count) if rank not in fixed]
     if not slots or (design == "explore" and not below):
         return order, shared
     if design == "explore":
         order[slots[-1]] = below[int(next(draws) * len(below))]
     elif design == "shuffle":
-        for slot, rank in zip(slots, sorted(slots, key=lambda _: next(draws)), strict=True):
+        shuffled = sorted(slots, key=lambda _: next(draws))
+        for slot, rank in zip(slots, shuffled, strict=True):
             order[slot] = rank
         shared["shuffle_depth"] = slots[-1] + 1
     else:
         drawn = int(next(draws) * len(slots))
-        one, other = slots[drawn], slots[0 if design == "swap" else max(drawn - 1, 0)]
+        partner = 0 if design == "swap" else max(drawn - 1, 0)
+        one = slots[drawn]
+        other = slots[partner]
         order[one], order[other] = other, one
     return order, shared | {"intervention": "swap" if design == "adjacent" else design}
 
@@ -116,29 +134,44 @@ def interleave(
     draws = _uniforms(salt, impression_id, method)
     rankings = {"champion": champion, "challenger": challenger}
     teams = sorted(rankings, key=lambda _: next(draws))
-    shown: dict[Hashable, dict[str, Any]] = {}
     if method == "balanced":
-        ranks = {
-            f"{team}_rank": {doc: rank for rank, doc in enumerate(rankings[team], 1)}
-            for team in teams
-        }
-        for doc in itertools.chain.from_iterable(
-            zip(*(rankings[team] for team in teams), strict=False)
-        ):
-            shown.setdefault(doc, {column: rank.get(doc) for column, rank in ranks.items()})
+        shown = _balanced(rankings, teams)
+        no_side = {f"{team}_rank": None for team in teams}
     else:
-        queues = {
-            team: (doc for doc in ranking if doc not in shown) for team, ranking in rankings.items()
-        }
-        # Once one side has run out, later picks would favour the other, so the rest belong to no team.
-        while all(any(doc not in shown for doc in ranking) for ranking in rankings.values()):
-            for team in sorted(teams, key=lambda _: next(draws)):
-                for doc in itertools.islice(queues[team], 1):
-                    shown[doc] = {"team": team}
+        shown = _team_draft(rankings, teams, draws)
+        no_side = {"team": None}
     for doc in itertools.chain(champion, challenger):
-        shown.setdefault(doc, dict.fromkeys(["team"] if method == "team-draft" else ranks))
+        shown.setdefault(doc, dict(no_side))
     rows = [
         {"impression_id": impression_id, "doc_id": doc, "position": position, **fields}
         for position, (doc, fields) in enumerate(shown.items(), 1)
     ][:cutoff]
     return Page([row["doc_id"] for row in rows], rows)
+
+
+def _balanced(rankings: Rankings, teams: list[str]) -> Picks:
+    """The teams take turns in one order, each with its next result. A result logs its rank on both sides."""
+    ranks = {team: {doc: rank for rank, doc in enumerate(rankings[team], 1)} for team in teams}
+    first, second = teams
+    shown: Picks = {}
+    for pair in zip(rankings[first], rankings[second], strict=False):
+        for doc in pair:
+            shown.setdefault(doc, {f"{team}_rank": ranks[team].get(doc) for team in teams})
+    return shown
+
+
+def _team_draft(rankings: Rankings, teams: list[str], draws: Iterator[float]) -> Picks:
+    """In each round a coin says who picks first, and each team picks its best result that is not yet shown."""
+    shown: Picks = {}
+
+    def next_pick(team: str) -> list[Hashable]:
+        """One result, or none if the team has run out."""
+        waiting = (doc for doc in rankings[team] if doc not in shown)
+        return list(itertools.islice(waiting, 1))
+
+    # Once one side has run out, later picks would favour the other, so the rest belong to no team.
+    while all(map(next_pick, teams)):
+        for team in sorted(teams, key=lambda _: next(draws)):
+            for doc in next_pick(team):
+                shown[doc] = {"team": team}
+    return shown

@@ -6,21 +6,27 @@ from typing import Any, NamedTuple, TypedDict
 
 from ulter.config import ServingSettings
 from ulter.ranking.model.ranker import Ranker
+from ulter.ranking.model.scorer import Scorer
 from ulter.service.reranker import Reranker
 
 
-class Place(TypedDict):
+class DeployedVersion(TypedDict):
+    """A registered version, with all that a worker needs to load it.
+
+    `ranker` is the stored JSON. For an outside model it is its `folder`, and what is known `about` it.
+    """
+
     version: int
     depth: int
-    ranker: dict[
-        str, Any
-    ]  # as it is stored; for an outside model, its `folder` and what is known `about` it
+    ranker: dict[str, Any]
 
 
 class Deployment(NamedTuple):
-    champion: Place | None = None
-    challenger: Place | None = None
-    generation: int = 0  # rises with every change
+    """The champion, and the challenger of a live test. `generation` rises with every change."""
+
+    champion: DeployedVersion | None = None
+    challenger: DeployedVersion | None = None
+    generation: int = 0
 
     @classmethod
     def read(cls, path: Path) -> "Deployment":
@@ -28,14 +34,12 @@ class Deployment(NamedTuple):
 
     def reranker(self, settings: ServingSettings, salt: str) -> Reranker:
         """Each model has scored a list by the time this returns."""
-        challenger = self.challenger and Reranker(**_options(self.challenger))
+        challenger = Reranker(**_options(self.challenger)) if self.challenger else None
         serving = settings.model_dump(exclude={"challenger"})
-        return Reranker(
-            **_options(self.champion), salt=salt, challenger=challenger or None, **serving
-        )
+        return Reranker(**_options(self.champion), salt=salt, challenger=challenger, **serving)
 
 
-def _model(stored: dict[str, Any]) -> Any:
+def _model(stored: dict[str, Any]) -> Scorer:
     if "folder" not in stored:
         return Ranker.from_dict(stored)
     from ulter.ops.registry.outside import load  # only such a model needs MLflow
@@ -43,11 +47,12 @@ def _model(stored: dict[str, Any]) -> Any:
     return load(Path(stored["folder"]), stored["about"])
 
 
-def _options(place: Place | None) -> dict[str, Any]:
-    if place is None:
+def _options(deployed: DeployedVersion | None) -> dict[str, Any]:
+    """The arguments that make a Reranker serve this version."""
+    if deployed is None:
         return {}
     return {
-        "model": _model(place["ranker"]),
-        "rerank_depth": place["depth"],
-        "version": place["version"],
+        "model": _model(deployed["ranker"]),
+        "rerank_depth": deployed["depth"],
+        "version": deployed["version"],
     }

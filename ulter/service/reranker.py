@@ -1,6 +1,7 @@
 """Reranker: from the first stage's results to the page, and the rows to log."""
 
 import hmac
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from ulter.ranking.model.ranker import Ranker
 from ulter.scoring import category_text
 from ulter.service.results import Results, Search, checked_id
 from ulter.service.served_model import ServedModel
-from ulter.serving import Page, draw_order, interleave
+from ulter.serving import Page, draw_order, interleave, no_intervention
 from ulter.sources.schema import COLUMNS, normalise
 
 SALT_VARIABLE = "ULTER_SALT"
@@ -88,12 +89,13 @@ class Reranker:
         """From a saved ranker, or an address such as models:/ulter-ranker@champion. `options` are the constructor's."""
         if not str(source).startswith("models:/"):
             return cls(Ranker.load(source), **options)
-        from ulter.ops.registry.registry import (
-            registered,  # MLflow is slow to import, and a file needs none of it
-        )
+        # MLflow is slow to import, and a file needs none of it.
+        from ulter.ops.registry.registry import registered
 
         model, version = registered(str(source))
-        return cls(model, **{"version": version.number, "rerank_depth": version.depth, **options})
+        options.setdefault("version", version.number)
+        options.setdefault("rerank_depth", version.depth)
+        return cls(model, **options)
 
     def rerank(
         self,
@@ -109,11 +111,7 @@ class Reranker:
 
         The page's `results` are copies with a `position` and a `score`. Log its `rows`, each with its click.
         """
-        if hasattr(results, "columns"):
-            results = (
-                results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
-            )
-        given = list(results)
+        given = _as_records(results)
         search = search_of(impression_id, query_id, user_id, device, session_id)
         page = self.serve(Results.of(given), search)
         shown = [given[place] for place in page.shown.tolist()]
@@ -122,41 +120,66 @@ class Reranker:
 
     def serve(self, results: Results, search: Search) -> Served:
         """The page, in the form that costs least."""
-        count, settings = len(results.doc_ids), self.settings
+        count = len(results.doc_ids)
+        cutoff = self.settings.cutoff
         pinned = self._pinned(results)
-        free, ranked, scores = np.flatnonzero(~pinned), np.arange(count), np.full(count, np.nan)
+        free = np.flatnonzero(~pinned)
+
+        ranked = np.arange(count)  # the place among `results` of the one at each rank
+        scores = np.full(count, np.nan)
         if self._served and len(free):
             ordering = self._served.order(results, search, free)
             ranked[free] = ordering.order
             scores[ordering.order[: len(ordering.scores)]] = ordering.scores
 
-        original, challenger, teams = np.arange(count)[: settings.cutoff], None, None
-        intervention = {"intervention": "none", "shuffle_depth": None, "candidate_count": count}
-        if (
-            self.challenger
-            and self._is_tested(search)
-            and (teams := self._interleave(results, search, free, ranked))
-        ):
-            challenger, teams = self.challenger.version or 0, teams[: settings.cutoff]
-        elif settings.design != "none":
-            design = settings.design, settings.share, self._salt, settings.cutoff, settings.depth
-            order, intervention = draw_order(
-                count, search.impression_id, *design, np.flatnonzero(pinned).tolist()
-            )
-            original = np.array(order, np.intp)
-        shown, now = ranked[original], time.time_ns() // 1000
-        placed = shown, original, scores[shown], pinned[shown]
-        return Served(search, results, now, self.version, *placed, intervention, challenger, teams)
+        # A page is interleaved or randomised, and never both.
+        teams = None
+        if self.challenger and self._is_tested(search):
+            teams = self._interleave(results, search, free, ranked)
+        if teams or self.settings.design == "none":
+            original = np.arange(count)[:cutoff]
+            intervention = no_intervention(count)
+        else:
+            original, intervention = self._randomised(search, pinned)
 
-    def _pinned(self, results: Results) -> Array:
-        if "pinned" not in results.others and "pinned" not in results.numeric:
-            return np.zeros(len(results.doc_ids), bool)
-        return np.array(
-            [category_text(cell).lower() not in NOT_PINNED for cell in results.cells("pinned")],
-            bool,
+        shown = ranked[original]
+        return Served(
+            search=search,
+            results=results,
+            time=time.time_ns() // 1000,
+            version=self.version,
+            shown=shown,
+            original=original,
+            scores=scores[shown],
+            pinned=pinned[shown],
+            intervention=intervention,
+            challenger=(self.challenger.version or 0) if self.challenger and teams else None,
+            teams=teams[:cutoff] if teams else None,
         )
 
+    def _randomised(self, search: Search, pinned: Array) -> tuple[Array, dict[str, Any]]:
+        """The rank that each slot shows, and what to log about the draw."""
+        order, intervention = draw_order(
+            len(pinned),
+            search.impression_id,
+            self.settings.design,
+            self.settings.share,
+            self._salt,
+            self.settings.cutoff,
+            self.settings.depth,
+            fixed=np.flatnonzero(pinned).tolist(),
+        )
+        return np.array(order, np.intp), intervention
+
+    def _pinned(self, results: Results) -> Array:
+        """Which results keep their slots."""
+        if "pinned" not in results.others and "pinned" not in results.numeric:
+            return np.zeros(len(results.doc_ids), bool)
+        words = [category_text(cell).lower() for cell in results.cells("pinned")]
+        return np.array([word not in NOT_PINNED for word in words], bool)
+
     def _is_tested(self, search: Search) -> bool:
+        """Whether this impression is in the live test's share."""
         draw = hmac.digest(self._salt, f"live test:{search.impression_id}".encode(), "sha256")
         return int.from_bytes(draw[:8]) < self.settings.test_share * 2**64
 
@@ -180,13 +203,24 @@ class Reranker:
         )
         teams: list[str | None] = [None] * len(ranked)
         for slot, row in zip(free.tolist(), mixed.rows, strict=False):
-            ranked[slot], teams[slot] = row["doc_id"], row["team"]
+            ranked[slot] = row["doc_id"]
+            teams[slot] = row["team"]
         return teams
+
+
+def _as_records(results: Any) -> list[Mapping[str, Any]]:
+    """From a Polars frame, a pandas frame, or any collection of mappings."""
+    if hasattr(results, "to_dicts"):
+        return list(results.to_dicts())
+    if hasattr(results, "columns"):
+        return list(results.to_dict("records"))
+    return list(results)
 
 
 def search_of(
     impression_id: Any, query_id: Any, user_id: Any, device: Any, session_id: Any = None
 ) -> Search:
+    """A request's ids, checked and spelt as the log's reader spells them."""
     given = impression_id, query_id, user_id, device, session_id
     search = Search(*map(checked_id, given, Search._fields))
     if not search.impression_id:
@@ -196,37 +230,40 @@ def search_of(
 
 def placings(page: Served) -> list[dict[str, Any]]:
     """For each slot: doc_id as it was sent, position, and score or None."""
-    doc_ids, slots = (
-        page.results.others.get("doc_id", ()),
-        zip(page.shown.tolist(), page.scores.tolist(), strict=True),
-    )
+    doc_ids = page.results.others.get("doc_id", ())
+    scores = [None if math.isnan(score) else score for score in page.scores.tolist()]
+    slots = zip(page.shown.tolist(), scores, strict=True)
     return [
-        {"doc_id": doc_ids[place], "position": position, "score": score if score == score else None}
+        {"doc_id": doc_ids[place], "position": position, "score": score}
         for position, (place, score) in enumerate(slots, 1)
     ]
 
 
 def _rows(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    shared = {
-        name: text or None for name, text in page.search._asdict().items()
-    } | page.intervention
-    shared |= {
-        "timestamp": datetime.fromtimestamp(page.time / 1e6, UTC).isoformat(),
-        "model_version": page.version,
-    }
+    """What to log for each slot: the result's features, and the click table's columns apart from the click."""
+    shared: dict[str, Any] = {name: text or None for name, text in page.search._asdict().items()}
+    shared |= page.intervention
+    shared["timestamp"] = datetime.fromtimestamp(page.time / 1e6, UTC).isoformat()
+    shared["model_version"] = page.version
     # A caller's own `click` or `position` would be taken for the log's.
-    dropped = [
-        name for name in (*page.results.numeric, *page.results.others) if normalise(name) in COLUMNS
-    ]
+    sent = (*page.results.numeric, *page.results.others)
+    dropped = [name for name in sent if normalise(name) in COLUMNS]
+    places = page.shown.tolist()
+    ranks = page.original.tolist()
+    pinned = page.pinned.tolist()
+
     rows = []
-    for slot, (result, place, rank) in enumerate(
-        zip(shown, page.shown.tolist(), page.original.tolist(), strict=True)
-    ):
+    for slot, result in enumerate(shown):
         row = dict(result)
         for name in dropped:
             row.pop(name, None)
         row |= shared
-        row |= {"doc_id": result["doc_id"], "position": slot + 1, "original_position": rank + 1}
-        row |= {"first_stage_position": place + 1, "pinned": int(page.pinned[slot])}
-        rows.append(row | {"team": page.teams[slot]} if page.teams else row)
+        row["doc_id"] = result["doc_id"]
+        row["position"] = slot + 1
+        row["original_position"] = ranks[slot] + 1
+        row["first_stage_position"] = places[slot] + 1
+        row["pinned"] = int(pinned[slot])
+        if page.teams:
+            row["team"] = page.teams[slot]
+        rows.append(row)
     return rows

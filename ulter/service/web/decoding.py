@@ -18,6 +18,7 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 def parsed(body: bytes, model: type[Parsed]) -> Parsed:
+    """The body as this model, or an error that names the wrong fields."""
     try:
         return model.model_validate(msgspec.json.decode(body))
     except ValidationError as error:
@@ -37,11 +38,9 @@ class Shape:
     """Decodes a request whose results all have exactly these fields."""
 
     def __init__(self, numeric: tuple[str, ...], others: tuple[str, ...]) -> None:
-        self.numeric, self.others, self.pack = (
-            numeric,
-            others,
-            struct.Struct(f"{len(numeric)}d").pack,
-        )
+        self.numeric = numeric
+        self.others = others
+        self.pack = struct.Struct(f"{len(numeric)}d").pack
         kinds: list[Any] = [float | None] * len(numeric) + [Any] * len(others)
         names = {f"field{index}": name for index, name in enumerate((*numeric, *others))}
         result: Any = msgspec.defstruct(
@@ -67,7 +66,8 @@ class Shape:
             return None
         if not 0 < len(results) <= MOST_RESULTS:
             return None
-        rows, width = list(map(astuple, results)), len(self.numeric)
+        rows = list(map(astuple, results))
+        width = len(self.numeric)
         try:
             numbers = np.frombuffer(b"".join([self.pack(*row[:width]) for row in rows]))
         except struct.error:  # a null
@@ -78,9 +78,8 @@ class Shape:
             name: [row[at] for row in rows] for at, name in enumerate(self.others, width)
         }
         doc_ids = checked_doc_ids(others["doc_id"])
-        return Results(doc_ids, self.numeric, numbers.reshape(len(rows), width), others), search_of(
-            *ids
-        )
+        numbers = numbers.reshape(len(rows), width)
+        return Results(doc_ids, self.numeric, numbers, others), search_of(*ids)
 
 
 @lru_cache(maxsize=64)
@@ -92,11 +91,14 @@ def _shape(numeric: tuple[str, ...], others: tuple[str, ...]) -> Shape | None:
 
 
 class RerankDecoder:
+    """Reads /rerank bodies. It expects the fields of the last request that it read the general way."""
+
     def __init__(self) -> None:
         self._expected: Shape | None = None
 
     def read(self, body: bytes) -> tuple[Results, Search]:
-        if self._expected and (found := self._expected.read(body)):
+        found = self._expected.read(body) if self._expected else None
+        if found:
             return found
         given = parsed(body, RerankRequest)
         search = search_of(

@@ -27,6 +27,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Refused(Exception):
+    """A request that gets this status, and not 400."""
+
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -37,11 +39,15 @@ def answer(content: Any, status: int = HTTPStatus.OK) -> Response:
 
 
 async def body_of(request: Request, path: str) -> bytes:
-    most, parts, size = MOST_BYTES[path], [], 0
+    """The whole body, unless it passes this path's limit. A caller need not declare its length."""
+    most = MOST_BYTES[path]
+    parts = []
+    size = 0
     if int(request.headers.get("content-length", 0)) <= most:
         async for part in request.stream():
             parts.append(part)
-            if (size := size + len(part)) > most:
+            size += len(part)
+            if size > most:
                 break
         else:
             return b"".join(parts)
@@ -51,14 +57,20 @@ async def body_of(request: Request, path: str) -> bytes:
 
 
 class Service:
+    """One worker's endpoints. With a `token`, callers must send it."""
+
     def __init__(self, token: str) -> None:
-        self.reranker, self.generation, self.metrics = Reranker(), -1, Metrics()
+        self.reranker = Reranker()
+        self.generation = -1
+        self.metrics = Metrics()
         self.recorder: Recorder | None = None
         self._decoder = RerankDecoder()
         self._authorization = f"Bearer {token}".encode() if token else None
 
     def swap(self, reranker: Reranker, generation: int) -> None:
-        self.reranker, self.generation = reranker, generation
+        """Serve with this reranker from the next request on."""
+        self.reranker = reranker
+        self.generation = generation
         self.metrics.version.set(reranker.version or 0)
 
     def routes(self) -> list[Route]:
@@ -80,10 +92,9 @@ class Service:
         ]
 
     def _guarded(self, path: str, endpoint: Endpoint) -> Endpoint:
-        seconds, succeeded = (
-            self.metrics.seconds.labels(path),
-            self.metrics.requests.labels(path, "200"),
-        )
+        """The endpoint behind the token, with its metrics, and with its errors as answers."""
+        seconds = self.metrics.seconds.labels(path)
+        succeeded = self.metrics.requests.labels(path, "200")
 
         async def guarded(request: Request) -> Response:
             began = time.perf_counter()
@@ -93,15 +104,12 @@ class Service:
             except (Refused, DataError, ClientDisconnect) as error:
                 status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
                 self.metrics.requests.labels(path, str(status.value)).inc()
-                message = (
-                    str(error).encode(errors="backslashreplace").decode()
-                )  # it may quote half a character
-                as_mlflow = (
-                    {"error_code": status.name, "message": message}
-                    if path == "/invocations"
-                    else {}
-                )
-                return answer({"error": message} | as_mlflow, status)
+                # It may quote half a character.
+                message = str(error).encode(errors="backslashreplace").decode()
+                refusal = {"error": message}
+                if path == "/invocations":
+                    refusal |= {"error_code": status.name, "message": message}  # as MLflow has it
+                return answer(refusal, status)
             except Exception:
                 self.metrics.requests.labels(path, "500").inc()
                 raise
@@ -113,15 +121,13 @@ class Service:
 
     def _admit(self, request: Request) -> None:
         if self._authorization:
-            if not hmac.compare_digest(
-                request.headers.get("authorization", "").encode("latin-1"), self._authorization
-            ):
+            given = request.headers.get("authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, self._authorization):
                 raise Refused(
                     HTTPStatus.UNAUTHORIZED, "Authorization must be Bearer and the service's token."
                 )
-        elif (
-            "origin" in request.headers
-        ):  # or any page open on this machine could write to the record
+        elif "origin" in request.headers:
+            # Otherwise any page that is open on this machine could write to the record.
             raise Refused(
                 HTTPStatus.FORBIDDEN, "Origin: a web page may not call a service that has no token."
             )
@@ -136,7 +142,8 @@ class Service:
     async def feedback(self, request: Request) -> Response:
         given = parsed(await body_of(request, "/feedback"), FeedbackRequest)
         impression_id = search_of(given.impression_id, None, None, None).impression_id
-        if not (doc_id := checked_id(given.doc_id, "doc_id")):
+        doc_id = checked_id(given.doc_id, "doc_id")
+        if not doc_id:
             raise DataError("doc_id is missing or empty.")
         if self.recorder:
             self.recorder.add_event(
@@ -145,10 +152,9 @@ class Service:
         return answer({"recorded": self.recorder is not None})
 
     async def invocations(self, request: Request) -> Response:
-        model, kind = (
-            self.reranker.model,
-            request.headers.get("content-type", "").partition(";")[0].strip().lower(),
-        )
+        model = self.reranker.model
+        content_type = request.headers.get("content-type", "")
+        kind = content_type.partition(";")[0].strip().lower()
         if model is None:
             raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, "There is no champion yet.")
         if kind not in invocations.CONTENT_TYPES:
@@ -165,21 +171,21 @@ class Service:
             except UNSCORABLE as error:
                 raise DataError(str(error)) from error
 
-        return answer(
-            {"predictions": await asyncio.to_thread(score)}
-        )  # it may be large, and pages must not wait
+        # It may be large, and pages must not wait.
+        return answer({"predictions": await asyncio.to_thread(score)})
 
     async def prometheus(self, _: Request) -> Response:
         return Response(self.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self, _: Request) -> Response:
-        recording = "off" if self.recorder is None else "failing" if self.recorder.failure else "on"
+        recording = "off"
+        if self.recorder:
+            recording = "failing" if self.recorder.failure else "on"
         return answer({"status": "ok", "version": self.reranker.version, "recording": recording})
 
     async def ready(self, request: Request) -> Response:
         """The supervisor adds a `generation`, to learn when a new deployment has been taken up."""
-        is_ready = request.query_params.get("generation", str(self.generation)) == str(
-            self.generation
-        )
+        generation = str(self.generation)
+        is_ready = request.query_params.get("generation", generation) == generation
         status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
         return answer({"ready": is_ready, "version": self.reranker.version}, status)

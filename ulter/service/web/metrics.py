@@ -15,6 +15,8 @@ SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2)
 
 
 class Metrics:
+    """What /metrics reports to Prometheus."""
+
     def __init__(self) -> None:
         own = self._registry = CollectorRegistry()
         self.requests = Counter(
@@ -44,7 +46,9 @@ class Metrics:
         self._lost.labels(kind).inc(lost)
 
     def text(self) -> bytes:
+        """The figures of all the workers together, if there are several."""
         if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
             return generate_latest(self._registry)
-        multiprocess.MultiProcessCollector(everyones := CollectorRegistry())
+        everyones = CollectorRegistry()
+        multiprocess.MultiProcessCollector(everyones)
         return generate_latest(everyones)

@@ -19,10 +19,14 @@ LARGEST_VALUE = 1e30
 
 
 class Body(BaseModel):
+    """A JSON body, in which an unknown field is an error."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class RerankRequest(Body):
+    """One search, and the first stage's results for it."""
+
     impression_id: Id = Field(
         description="New for each page, and the same for a retry.", examples=["r1"]
     )
@@ -40,12 +44,16 @@ class RerankRequest(Body):
 
 
 class Placing(Body):
+    """One result on the page."""
+
     doc_id: str | int
     position: int
     score: float | None
 
 
 class RerankAnswer(Body):
+    """The page to show."""
+
     version: int | None = Field(description="The champion's; null if there is none.")
     results: list[Placing] = Field(
         description="The page: doc_id, position from 1, and score, or null if not reranked."
@@ -53,6 +61,8 @@ class RerankAnswer(Body):
 
 
 class FeedbackRequest(Body):
+    """What a person did with one result."""
+
     impression_id: Id = Field(description="As sent to /rerank.", examples=["r1"])
     doc_id: Id = Field(description="The result.", examples=["a"])
     type: Literal["click", "conversion"] = Field(
@@ -70,10 +80,14 @@ class FeedbackRequest(Body):
 
 
 class FeedbackAnswer(Body):
+    """Whether the feedback was kept."""
+
     recorded: bool = Field(description="False if the service was started without --record.")
 
 
 class Refusal(Body):
+    """Why a request was refused."""
+
     error: str = Field(description="What is wrong, by the field's name.")
 
 

@@ -19,12 +19,15 @@ from ulter.service.recorder import LOGGER, Recorder
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.endpoints import Service
 
-PLAN_VARIABLE, TOKEN_VARIABLE = "ULTER_SERVICE", "ULTER_TOKEN"
+PLAN_VARIABLE = "ULTER_SERVICE"
+TOKEN_VARIABLE = "ULTER_TOKEN"
 RECORD_FOLDER = "data/clicks/served"
 LOOK_SECONDS = 0.1
 
 
-class Plan(NamedTuple):
+class WorkerSettings(NamedTuple):
+    """What the supervisor tells each worker, as JSON in the environment."""
+
     workspace: str
     deployment: str  # a file
     record: bool
@@ -32,13 +35,12 @@ class Plan(NamedTuple):
 
 
 def application() -> Starlette:
+    """Uvicorn calls this once in each worker."""
     logging.basicConfig(format="ulter: %(message)s")
-    plan = Plan(*json.loads(os.environ[PLAN_VARIABLE]))
-    workspace, settings, path = (
-        Workspace(Path(plan.workspace)),
-        ServingSettings(**plan.serving),
-        Path(plan.deployment),
-    )
+    plan = WorkerSettings(*json.loads(os.environ[PLAN_VARIABLE]))
+    workspace = Workspace(Path(plan.workspace))
+    settings = ServingSettings(**plan.serving)
+    path = Path(plan.deployment)
     service = Service(os.environ.get(TOKEN_VARIABLE, ""))
 
     def load() -> None:
@@ -50,8 +52,8 @@ def application() -> Starlette:
     async def follow(loaded: int) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
-            if path.exists() and (changed := path.stat().st_mtime_ns) != loaded:
-                loaded = changed
+            if path.exists() and path.stat().st_mtime_ns != loaded:
+                loaded = path.stat().st_mtime_ns
                 try:
                     await asyncio.to_thread(load)
                 except Exception as error:
