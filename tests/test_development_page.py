@@ -26,17 +26,17 @@ def test_a_click_model(monkeypatch):
     tiring = example("Add a click model").Tiring
     log = simulated(users=Users(cascade=0.5), designs={"shuffle": 0.3})
     result = ulter.study(log, click_model="tiring", learner="linear")
-    assert (
-        result.verdict.promote
-        and result.bias.alpha[0, -1] > 1.3 * ulter.calibrate(log, click_model="position").alpha[0, -1]
-    )
+    assert result.verdict.promote
+    assert result.bias.alpha[0, -1] > 1.3 * ulter.calibrate(log, click_model="position").alpha[0, -1]
     assert type(ulter.Bias.from_dict(json.loads(json.dumps(result.bias.to_dict())))) is tiring
 
 
 def test_a_learner(monkeypatch):
     monkeypatch.setitem(LEARNERS, "lasso", example("Add a learner"))
     model = ulter.study(simulated(), learner="lasso").model
-    assert model.learner == "lasso" and len(model.trials) == 3 and true_ndcg(model) > 0.88
+    assert model.learner == "lasso"
+    assert len(model.trials) == 3
+    assert true_ndcg(model) > 0.88
 
 
 def test_a_signal_carries_later_clicks_to_a_new_query(monkeypatch, tmp_path):

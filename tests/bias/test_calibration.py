@@ -74,7 +74,8 @@ def test_awkward_logs_give_no_bias_and_no_false_alarm(options, short_lists, only
 def test_one_logged_slot_of_each_shuffled_page_gives_the_curve(seed):
     table = simulate(corpus(), 8000, designs={"shuffle": 1}, seed=seed).drop(columns="original_position")
     curve = ulter.calibrate(ulter.read_log(table.assign(impression_id=table.index))).to_frame()
-    assert error(curve["propensity"]) < 0.07 and ((curve["low"] <= TRUTH) & (curve["high"] >= TRUTH)).mean() >= 0.8
+    assert error(curve["propensity"]) < 0.07
+    assert ((curve["low"] <= TRUTH) & (curve["high"] >= TRUTH)).mean() >= 0.8
 
 
 def test_swaps_without_the_unclicked_impressions_block():
@@ -107,7 +108,8 @@ def test_harvesting_is_chosen_when_nothing_is_random():
     ]
     assert error([bias.alpha[0] for bias in biases]) < 0.06
     assert all(bias.method == "harvest" and not bias.blocking for bias in biases)
-    assert "no usable randomised traffic" in biases[0].reason and "positions 1 to 10" in biases[0].reason
+    assert "no usable randomised traffic" in biases[0].reason
+    assert "positions 1 to 10" in biases[0].reason
 
 
 def test_harvesting_notices_rankers_that_ran_at_different_times():
@@ -116,7 +118,8 @@ def test_harvesting_notices_rankers_that_ran_at_different_times():
         for (name, scores), start in zip(two_rankers(corpus()).items(), ("2026-01-01", "2026-02-01"), strict=True)
     ]
     found = finding(ulter.calibrate(ulter.read_log(parts)), "traffic")
-    assert found.blocking and "time" in found.message
+    assert found.blocking
+    assert "time" in found.message
 
 
 def test_a_log_with_nothing_to_measure_lists_the_choices():
@@ -130,7 +133,8 @@ def test_joint_estimation_by_result_and_by_features():
     table = simulate(corpus(), 40_000, rankers=two_rankers(corpus()), designs={}).drop(columns="ranker")
     assert error(ulter.calibrate(ulter.read_log(table), method="em").alpha[0]) < 0.08
     once = ulter.calibrate(simulated(20_000, of=corpus(20_000), repeats=False, designs={}), method="em")
-    assert "regressed" in once.reason and error(once.alpha[0]) < 0.12
+    assert "regressed" in once.reason
+    assert error(once.alpha[0]) < 0.12
 
 
 def test_joint_estimation_reports_weak_identification():
@@ -143,10 +147,12 @@ def test_trust_bias_is_found_where_it_is_and_only_there(design):
     trusting, curves = Users(trust=True), []
     for seed in range(3):
         bias = ulter.calibrate(simulated(60_000, users=trusting, designs={design: 0.3}, seed=seed))
-        assert bias.trust == "measured" and bias.to_frame()["offset"][0] > 0.4
+        assert bias.trust == "measured"
+        assert bias.to_frame()["offset"][0] > 0.4
         curves.append(bias.alpha[0])
         plain = ulter.calibrate(simulated(30_000, designs={design: 0.3}, seed=seed))
-        assert plain.trust == "absent" and "offset" not in plain.to_frame()
+        assert plain.trust == "absent"
+        assert "offset" not in plain.to_frame()
     assert error(curves, trusting.propensity(POSITIONS)) < 0.15
 
 
@@ -164,7 +170,8 @@ def test_layouts_get_their_own_curves_and_small_ones_borrow():
     table["surface"] = table.pop("device").astype(str).mask(table.index < 100, "watch")
     bias = ulter.calibrate(ulter.read_log(table), by="surface", trust=False)
     curves = bias.to_frame().pivot(index="position", columns="surface", values="propensity")
-    assert error(curves["desk"], TRUTH**0.5) < 0.06 and error(curves["phone"], TRUTH**1.5) < 0.12
+    assert error(curves["desk"], TRUTH**0.5) < 0.06
+    assert error(curves["phone"], TRUTH**1.5) < 0.12
     assert error(curves["watch"], bias.alpha[0]) < 0.35
     assert not bias.layout_of(ulter.read_log(table[:1000].assign(surface="never seen"))).any()
 
@@ -184,7 +191,8 @@ def test_a_shuffle_that_is_not_one_is_caught(evidence, fault):
     )
     bias = ulter.calibrate(log)
     if (fault, evidence) == ("depth not logged", "original positions"):  # those show how deep it went
-        assert not bias.blocking and bias.measured.tolist() == [True] * 5 + [False] * 5
+        assert not bias.blocking
+        assert bias.measured.tolist() == [True] * 5 + [False] * 5
     else:
         assert finding(bias, "randomness").blocking
 
@@ -233,7 +241,9 @@ def test_corrected_clicks_are_unbiased_where_raw_ones_are_not(trust):
             ]
         )
     ratio, inverse, raw = np.abs(np.mean(errors, axis=0)).max(axis=1)
-    assert ratio < 0.04 and inverse < 0.04 and raw > 0.3
+    assert ratio < 0.04
+    assert inverse < 0.04
+    assert raw > 0.3
 
 
 def test_clicks_at_two_positions_of_one_list_weigh_differently():
@@ -251,7 +261,8 @@ def test_an_explored_result_takes_the_policys_propensity():
     table = pd.DataFrame(rows, columns=["impression_id", "doc_id", "position", "click", "original_position"])
     table = table.assign(candidate_count=5, intervention=np.where(table["impression_id"] == "9", "explore", ""))
     feedback = ulter.Bias.assume(eta=1).feedback(ulter.read_log(table), clips=[0.0])
-    assert len(feedback.unit) == 1 and feedback.weights[0.0].max() == pytest.approx(1 / (0.1 * 0.5))
+    assert len(feedback.unit) == 1
+    assert feedback.weights[0.0].max() == pytest.approx(1 / (0.1 * 0.5))
 
 
 def test_the_planner_predicts_the_error_and_the_cost():

@@ -33,7 +33,8 @@ def test_intervals_cover_and_relevance_is_unbiased(impressions, skew):
         truth = 0.7 * rows["truth"]
         found.append([truth.between(rows["low"], rows["high"]).mean(), rows["relevance"].mean() / truth.mean()])
     coverage, ratio = np.mean(found, axis=0)
-    assert 0.92 < coverage < 0.98 and ratio == pytest.approx(1, abs=0.06)
+    assert 0.92 < coverage < 0.98
+    assert ratio == pytest.approx(1, abs=0.06)
 
 
 @pytest.mark.parametrize(("label", "column"), [("click", "click"), ("value", "conversion_value")])
@@ -46,7 +47,8 @@ def test_relevance_is_the_plain_sum_over_exposure(label, column):
     assert list(rows) == ["query_id", "doc_id", "relevance", "low", "high", "weight"]
     rows = rows.merge(sums.reset_index().astype({"query_id": str, "doc_id": str}))
     np.testing.assert_allclose(rows["relevance"], rows[column] / rows["seen"], rtol=1e-5)
-    assert len(rows) == len(sums) and rows["relevance"].between(rows["low"], rows["high"]).all()
+    assert len(rows) == len(sums)
+    assert rows["relevance"].between(rows["low"], rows["high"]).all()
 
 
 def test_each_file_is_read_by_a_real_reader_and_judgments_come_back(tmp_path):
@@ -62,7 +64,9 @@ def test_each_file_is_read_by_a_real_reader_and_judgments_come_back(tmp_path):
     assert np.corrcoef(graded["grade"], graded.merge(TRUTH.assign(**names))["truth"])[0, 1] > 0.85
 
     X, grades, qid = load_svmlight_file(io.BytesIO(files["letor"][".txt"].encode()), query_id=True)
-    assert X.shape == (len(graded), 7) and np.isfinite(X.data).all() and (np.diff(qid) >= 0).all()
+    assert X.shape == (len(graded), 7)
+    assert np.isfinite(X.data).all()
+    assert (np.diff(qid) >= 0).all()
     np.testing.assert_allclose(X[:, 0].toarray().ravel(), graded["f1"], rtol=1e-6)
     qrels = pytrec_eval.parse_qrel(io.StringIO(files["trec"][".qrels"]))
     assert [grade for own in qrels.values() for grade in own.values()] == grades.tolist()

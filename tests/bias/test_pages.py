@@ -41,12 +41,16 @@ def test_people_who_stop_get_their_curve_their_lift_and_a_better_model(leaving, 
     table = simulate(OF, 50_000, users=Users(cascade=leaving), designs={design: 0.4}, seed=seed)
     log = ulter.read_log(table, OF.frame())
     bias = ulter.Bias.from_dict(json.loads(json.dumps(ulter.calibrate(log).to_dict())))
-    assert bias.click_model == "cascade" and "cascade model" in bias.reason and not bias.blocking
-    assert bias.leaving == pytest.approx(leaving, abs=0.05) and curve_error(bias, range(2, 11)) < 0.1
+    assert bias.click_model == "cascade"
+    assert "cascade model" in bias.reason
+    assert not bias.blocking
+    assert bias.leaving == pytest.approx(leaving, abs=0.05)
+    assert curve_error(bias, range(2, 11)) < 0.1
     truth, better = 0.1 + 0.45 * OF.grades, LOGGER / LOGGER.std() + OF.grades
     verdict = ulter.compare(Lookup(OF, better), None, log, bias)
     lift = (dcg(better, truth, OF.offsets) - dcg(LOGGER, truth, OF.offsets)).mean()
-    assert verdict.promote and verdict.lift == pytest.approx(lift, rel=0.15)
+    assert verdict.promote
+    assert verdict.lift == pytest.approx(lift, rel=0.15)
     if seed == 0:
         assert true_ndcg(ulter.train(log, bias, "svm", C=1)) > true_ndcg(ulter.train(log, None, "naive", C=1))
         assert (ulter.plan(log).table["impressions"] > 0).all()
@@ -79,8 +83,10 @@ def test_a_marked_advert_is_left_out_and_an_unmarked_one_is_noticed(design):
     assert (table.query("pinned == 1")["position"] == 3).all()
     log = ulter.read_log(table)
     bias = ulter.calibrate(log)
-    assert log.accounting.set_aside == {"pinned": log.impressions} and log.accounting.lost_share == 0
-    assert curve_error(bias, [2, *range(4, 12)]) < 0.05 and not bias.blocking
+    assert log.accounting.set_aside == {"pinned": log.impressions}
+    assert log.accounting.lost_share == 0
+    assert curve_error(bias, [2, *range(4, 12)]) < 0.05
+    assert not bias.blocking
     for unmarked in ["pinned"], ["pinned", "original_position"] * (design == "shuffle") or ["pinned"]:
         found = {own.name: own for own in ulter.calibrate(ulter.read_log(table.drop(columns=unmarked))).blocking}
         assert "Position 3 keeps its result" in found["pinned"].message
@@ -92,7 +98,8 @@ def test_a_dummy_id_is_noticed_until_it_is_named():
     table.loc[filler, ["doc_id", "click"]] = "0", 0
     assert "the id '0'" in ulter.calibrate(ulter.read_log(table)).blocking[0].message
     log = ulter.read_log(table, padding=[0])
-    assert log.accounting.set_aside == {"padding": filler.sum()} and not ulter.calibrate(log).blocking
+    assert log.accounting.set_aside == {"padding": filler.sum()}
+    assert not ulter.calibrate(log).blocking
 
 
 def scrolled(design, seed, impressions=60_000, **options):
@@ -109,7 +116,9 @@ def test_scrolling_and_pages_that_never_loaded_leave_the_curve_true(seed):
     table = scrolled("shuffle", seed)
     for rows in (table, table[table["in_view"]].drop(columns="in_view")):
         bias = ulter.calibrate(ulter.read_log(rows))
-        assert curve_error(bias, range(2, 21)) < 0.05 and not bias.blocking and bias.click_model == "position"
+        assert curve_error(bias, range(2, 21)) < 0.05
+        assert not bias.blocking
+        assert bias.click_model == "position"
     assert curve_error(ulter.calibrate(ulter.read_log(table.drop(columns="in_view"))), range(2, 21)) > 0.2
 
 

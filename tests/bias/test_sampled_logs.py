@@ -46,11 +46,14 @@ def test_the_curve_the_lift_and_their_intervals_hold_the_truth():
         past, recent = ulter.read_log(thinned(whole(20_000, seed), seed), OF.frame()).split(0.4)
         bias = ulter.calibrate(past)
         verdict = ulter.compare(Lookup(OF, BETTER), None, recent, bias)
-        assert not bias.blocking and bias.trust != "measured"
+        assert not bias.blocking
+        assert bias.trust != "measured"
         found.append((log_error(bias), covers(bias), verdict.lift, verdict.low <= truth <= verdict.high))
     error, curve_covers, lift, lift_covers = np.mean(found, axis=0)
-    assert abs(error) < 0.04 and 0.9 < curve_covers < 0.995
-    assert lift == pytest.approx(truth, rel=0.08) and lift_covers >= 0.86
+    assert abs(error) < 0.04
+    assert 0.9 < curve_covers < 0.995
+    assert lift == pytest.approx(truth, rel=0.08)
+    assert lift_covers >= 0.86
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,8 @@ def test_other_methods_find_the_curve_of_a_sampled_log(queries, designs, method)
         assert not bias.blocking
         found.append([log_error(bias), covers(bias)])
     error, coverage = np.mean(found, axis=0)
-    assert abs(error) < 0.08 and coverage > 0.88
+    assert abs(error) < 0.08
+    assert coverage > 0.88
 
 
 def test_the_regression_on_features_finds_the_curve_of_a_sampled_log():
@@ -80,7 +84,8 @@ def test_the_regression_on_features_finds_the_curve_of_a_sampled_log():
         assert "regressed" in bias.reason
         found.append([log_error(bias), covers(bias)])
     error, coverage = np.mean(found, axis=0)
-    assert abs(error) < 0.08 and coverage > 0.88
+    assert abs(error) < 0.08
+    assert coverage > 0.88
 
 
 def test_weights_are_not_extra_evidence():
@@ -115,11 +120,13 @@ def test_feedback_the_planner_and_the_leak_guard_see_the_whole_log(seed):
 def test_trust_bias_and_cascades_are_still_found(seed):
     trusting = thinned(whole(200_000, seed, users=Users(trust=True), designs={"shuffle": 0.5}), seed)
     bias = ulter.calibrate(ulter.read_log(trusting, OF.frame()))
-    assert bias.trust == "measured" and not bias.blocking
+    assert bias.trust == "measured"
+    assert not bias.blocking
     assert np.mean(bias.alpha[0] / Users(trust=True).propensity(POSITIONS)) == pytest.approx(1, abs=0.2)
     stopping = whole(30_000, seed, users=Users(eta=0, cascade=0.9))
     full, part = (ulter.calibrate(ulter.read_log(table)) for table in (stopping, thinned(stopping, seed)))
-    assert part.click_model == "cascade" and part.leaving == pytest.approx(full.leaving, abs=0.05)
+    assert part.click_model == "cascade"
+    assert part.leaving == pytest.approx(full.leaving, abs=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -130,6 +137,7 @@ def test_keeping_all_randomised_traffic_and_a_sample_of_the_rest_raises_no_alarm
     log = ulter.read_log(table.assign(sample_weight=np.where(ordinary, 20, 1))[kept], OF.frame())
     bias, full = (ulter.calibrate(one, label="mixed", trust=False) for one in (log, ulter.read_log(table)))
     # A swap really does bring the top some clicks that never convert, so the whole log may note that too.
-    assert not bias.blocking and {found.name for found in bias.findings if found.significant} <= {"conversion"}
+    assert not bias.blocking
+    assert {found.name for found in bias.findings if found.significant} <= {"conversion"}
     assert [found.size for found in bias.findings] == pytest.approx([found.size for found in full.findings], abs=0.1)
     pd.testing.assert_frame_equal(bias.to_frame(), full.to_frame(), rtol=1e-4)

@@ -31,7 +31,8 @@ def test_an_intervention_follows_from_the_id_and_the_salt():
 )
 def test_draws_are_uniform(design, slot, outcomes):
     counts = Counter(intervene(RANKED, n, design, 1, salt="s", cutoff=5).results[slot] for n in range(3000))
-    assert set(counts) == set(outcomes) and stats.chisquare(list(counts.values())).pvalue > 0.001
+    assert set(counts) == set(outcomes)
+    assert stats.chisquare(list(counts.values())).pvalue > 0.001
 
 
 def test_what_serving_logs_calibrates():
@@ -81,7 +82,9 @@ def test_interleaving_finds_the_better_ranker(method):
     table = pd.DataFrame(rows)
     table["click"] = rng.random(len(table)) < np.where(table["doc_id"] < "d", 0.7, 0.3) / table["position"]
     result = ulter.judge_online(table)
-    assert result.outcome == "worse" and result.click_lift_high < 0 and result.split_p_value > 0.001
+    assert result.outcome == "worse"
+    assert result.click_lift_high < 0
+    assert result.split_p_value > 0.001
 
 
 def split_test(seed, lift, share=0.5):
@@ -115,7 +118,8 @@ def test_a_live_test_follows_the_label():
     table = split_test(0, 0)
     converts = np.random.default_rng(0).random(len(table)) < np.where(table["arm"] == "champion", 0.95, 0.13)
     result = ulter.judge_online(table.assign(conversion=table["click"] & converts), label="conversion")
-    assert result.outcome == "worse" and result.click_lift_low < 0.13 / 0.95 - 1 < result.click_lift_high
+    assert result.outcome == "worse"
+    assert result.click_lift_low < 0.13 / 0.95 - 1 < result.click_lift_high
     assert "Lift in conversions" in repr(result)
 
 

@@ -23,12 +23,15 @@ def test_a_model_that_wins_clicks_and_loses_money_is_blocked_unless_the_loss_is_
     log = ulter.read_log(SHOP.table(150_000, 0), FEATURES)
     cheap = lambda frame: frame["score"] - 0.2 * np.log(frame["price"])  # noqa: E731
     verdict = ulter.compare(cheap, None, log, CURVE)
-    assert verdict.low > 0 and verdict.outcome == "worse" and "clearly loses value" in verdict.reasons[0]
+    assert verdict.low > 0
+    assert verdict.outcome == "worse"
+    assert "clearly loses value" in verdict.reasons[0]
     assert ulter.compare(cheap, None, log, CURVE, protect=["conversion"]).promote
     worths = [0.1 + 0.9 * SHOP.relevant, 0.2 * SHOP.relevant, 0.2 * SHOP.relevant * SHOP.prices]
     for change, name, worth in zip(verdict.changes, ("clicks", "conversions", "value"), worths, strict=True):
         truth = [SHOP.earned(scores, worth) for scores in (SHOP.logger, cheap(FEATURES).to_numpy())]
-        assert change.name == name and [change.champion, change.challenger] == pytest.approx(truth, rel=0.05)
+        assert change.name == name
+        assert [change.champion, change.challenger] == pytest.approx(truth, rel=0.05)
 
 
 def test_value_intervals_cover():
@@ -113,4 +116,5 @@ def test_a_sparse_log_gets_a_wider_holdout_unless_the_setting_forbids_it():
     log = ulter.read_log(simulate(corpus(), 3000, days=240, designs={"shuffle": 0.3}), corpus().frame())
     assert ulter.study(log, learner="linear").recent.impressions == 600
     narrow = ulter.study(log, learner="linear", holdout_days=2).verdict
-    assert not narrow.promote and "holdout_days = 2 leaves only 0.8%" in " ".join(narrow.reasons)
+    assert not narrow.promote
+    assert "holdout_days = 2 leaves only 0.8%" in " ".join(narrow.reasons)

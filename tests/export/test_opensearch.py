@@ -125,7 +125,8 @@ def test_painless_ranks_as_ulter_scores(call, kind, size):
     files = exported(ranker, "painless", "m", len(rows))
     found, scores = search(call, index, files["request.json"])
     ours = expected(ranker, rows, files)[found]
-    assert len(found) == len(rows) and (np.diff(ours) <= 2e-7 * ours.max()).all()  # float32 may tie near-equals
+    assert len(found) == len(rows)
+    assert (np.diff(ours) <= 2e-7 * ours.max()).all()  # float32 may tie near-equals
     np.testing.assert_allclose(scores, np.where(ours >= 1, ours, 1 / (2 - ours)), rtol=1e-6)
 
 

@@ -42,7 +42,8 @@ class TestEveryLearner:
     def test_reaches_its_quality_floor(self, learner):
         unseen = corpus(500, seed=99)
         assert ndcg(trained(learner).predict(untidy(unseen)), unseen.grades, unseen.offsets).mean() > FLOORS[learner]
-        assert next(iter(trained(learner).importance)) == "f1" and trained(learner).importance["constant"] == 0
+        assert next(iter(trained(learner).importance)) == "f1"
+        assert trained(learner).importance["constant"] == 0
 
     def test_ignores_row_order_column_order_and_files(self, learner):
         clicks, features = CLICKS.sample(frac=1, random_state=1), untidy(corpus()).iloc[::-1, ::-1]
@@ -81,13 +82,15 @@ class TestEveryLearner:
         np.testing.assert_allclose(  # the two add their trees in different orders
             mlflow.pyfunc.load_model(str(folder)).predict(frame), trained(learner).predict(frame), rtol=0, atol=1e-12
         )
-        assert not list(folder.rglob("*.pkl")) and "import ulter" not in (folder / "ranker_model.py").read_text()
+        assert not list(folder.rglob("*.pkl"))
+        assert "import ulter" not in (folder / "ranker_model.py").read_text()
 
 
 def test_auto_shows_every_learner_and_a_named_one_is_pinned():
     assert set(trained("auto").leaderboard["learner"]) == {"linear", "svm", "trees", "naive"}
     assert trained("auto").leaderboard["chosen"].sum() == 1
-    assert trained("svm").learner == "svm" and set(trained("svm").leaderboard["learner"]) == {"svm", "naive"}
+    assert trained("svm").learner == "svm"
+    assert set(trained("svm").leaderboard["learner"]) == {"svm", "naive"}
 
 
 def test_the_svm_learner_minimises_the_papers_objective():
@@ -122,7 +125,8 @@ def test_the_svm_beats_naive_where_the_textbook_version_fails(options, seed):
     log = simulated(20_000, of=corpus(300, 20), seed=seed, **{"designs": {"shuffle": 0.2}, **options})
     bias = ulter.calibrate(log)
     ours, naive = (true_ndcg(ulter.train(log, bias, learner), 20) for learner in ("svm", "naive"))
-    assert ours > naive + 0.01 and ours > 0.86
+    assert ours > naive + 0.01
+    assert ours > 0.86
 
 
 def test_the_label_can_be_conversions():

@@ -49,7 +49,8 @@ def test_the_objective_matches_liblinear(seed, C):
     for tol in (1e-3, 1e-7):
         model = PropensitySVMRank(C=C, tol=tol).fit(X, clicks, qid=qid, propensity=propensity)
         assert model.objective_ == pytest.approx(objective(model.coef_, differences, weights), rel=1e-10)
-        assert model.duality_gap_ <= tol and model.objective_ == pytest.approx(best, rel=tol + 1e-6)
+        assert model.duality_gap_ <= tol
+        assert model.objective_ == pytest.approx(best, rel=tol + 1e-6)
         assert model.objective_ * (1 - model.duality_gap_) <= best * (1 + 1e-10)  # the bound is a true bound
 
 
