@@ -286,10 +286,11 @@ class Bias:
         return "\n".join([self.reason, table, *notes])
 
     def to_dict(self) -> dict[str, Any]:
-        stored = {
-            name: value.tolist() if isinstance(value, np.ndarray) else value
-            for name, value in vars(self).items()
-        }
+        """The stored form, as JSON."""
+        stored = dict(vars(self))
+        for name, value in stored.items():
+            if isinstance(value, np.ndarray):
+                stored[name] = value.tolist()
         stored["draws"] = {
             "alpha": np.round(self.draws.alpha, 7).tolist(),
             "beta": np.round(self.draws.beta, 7).tolist(),
@@ -304,7 +305,7 @@ class Bias:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Bias":
-
+        """The stored bias, as an instance of its own click model's class."""
         require_format(stored, "ulter bias", FORMAT_VERSION)
         kind = click_model_named(stored.get("click_model", Bias.click_model))
         values = {

@@ -102,7 +102,9 @@ def calibrate(
         click_model: "position", or "cascade" for people who leave after a click. "auto" takes the second only if
             it clearly predicts held-out clicks better.
     """
-    method = {"randomised": "randomized"}.get(normalise(method), normalise(method))
+    method = normalise(method)
+    if method == "randomised":
+        method = "randomized"
     if method not in METHODS:
         raise SettingsError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
     limits = limits or {}

@@ -45,6 +45,7 @@ class Cascade(Bias):
 
     @classmethod
     def measure(cls, log: ClickLog) -> dict[str, Array | float]:
+        """Fit the share of leaving, and the click rate and the presence at each position."""
         clicks = Clicks.of(_sample(log))
         fit = best_fit(clicks)
         rows = clicks.rows

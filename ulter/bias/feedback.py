@@ -132,6 +132,7 @@ class Feedback:
         return ranges(starts[lists], lengths[lists])
 
     def take(self, lists: Array) -> "Feedback":
+        """Only these lists."""
         items = self.items_of(lists)
         return Feedback(
             self.candidate[items],
@@ -148,6 +149,8 @@ class Feedback:
 
     @classmethod
     def join(cls, parts: Sequence["Feedback"]) -> "Feedback":
+        """The lists of several parts, one after another."""
+
         def joined(name: str) -> Array:
             return np.concatenate([getattr(part, name) for part in parts])
 

@@ -55,7 +55,7 @@ class OnlineResult:
             split += " That is not the intended split, so the test cannot be trusted."
         return "\n".join([*lines, split])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, str | float | None]:
         return asdict(self)
 
 

@@ -77,6 +77,7 @@ def _quepid(table: pd.DataFrame) -> Files:
 
 
 def _workbench(table: pd.DataFrame) -> Files:
+    """A judgment list for OpenSearch's Search Relevance Workbench."""
     ratings = [
         {
             "query": query,

@@ -88,6 +88,7 @@ class Cut:
 
 
 def export_plugin(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
+    """The feature set, the model and the search requests."""
     definition: dict[str, float] | list[dict[str, object]]
     defaults: dict[Part, float] = {}
     if is_linear(ranker):

@@ -48,6 +48,7 @@ class Graph:
 
 
 def export_onnx(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
+    """The model, and the order of its input columns."""
     categorical = ranker.categorical
     graph = Graph()
     numeric = [feature for feature in ranker.features if feature not in categorical]

@@ -55,6 +55,7 @@ return score >= 1 ? score : 1 / (2 - score);
 
 
 def export_painless(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> Export:
+    """The search requests, which hold the script and the model."""
     lowest_leaves = sum(min(tree["leaves"]) for tree in ranker.trees)
     shift = 1 + linear_shift(ranker) - lowest_leaves
     readings = [reading(item) for item in inputs]

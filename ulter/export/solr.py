@@ -71,6 +71,7 @@ def export_solr(ranker: Ranker, inputs: list[Input], name: str, depth: int) -> E
 
 
 def _feature(item: Input, default: str) -> dict[str, object]:
+    """Solr's definition of one input. `default` stands in for a missing value."""
     params: dict[str, object]
     if item.level is not None:
         values = SEPARATOR.join(item.spellings)

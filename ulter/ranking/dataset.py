@@ -81,6 +81,7 @@ class Dataset:
         *,
         pooled: bool = False,
     ) -> "Dataset":
+        """Fit a preparation of this `kind` to a sample of the lists."""
         reader = InputReader(inputs, log.candidates)
         sample = preparation_sample(log, feedback)
         rows = np.unique(sample.candidate, return_index=True)[1]

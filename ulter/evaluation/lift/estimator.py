@@ -259,6 +259,7 @@ class LiftEstimator:
 
     @cached_property
     def _segments(self) -> list[tuple[str, Window]]:
+        """The busiest values of each segment column, each with its part of the window."""
         log = self.window.log
         parts = []
         columns = self.segment_columns

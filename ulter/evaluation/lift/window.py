@@ -138,6 +138,7 @@ class Window:
         return self._by_curve[bias]
 
     def _correct(self, response: Response, drawn: Response) -> Corrected:
+        """Each item's relevance for one outcome, by the formula at the top of this file."""
         tally = self.tally
         alpha = tally.at(response.alpha)
         beta = tally.at(response.beta)

@@ -71,6 +71,7 @@ class _Newton:
         return max(1 - self.bound / self.best.primal, 0.0)
 
     def evaluate(self, w: Array, h: float) -> Point:
+        """One pass over the shards, at these weights and this band width."""
         answers = self.ask(Shard.evaluate, w, h, self.stride)
         losses, duals, gradients = zip(*answers, strict=True)
         loss = self.stride * np.sum(losses)
