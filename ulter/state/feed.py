@@ -5,7 +5,7 @@ it is added afresh. So outcomes may be late, repeated, or earlier than their pag
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,10 +14,21 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.bias.layouts import Layouts
 from ulter.logs.log import Rows
-from ulter.state.correction import Showings
+from ulter.state.correction import Correction, Showings
 from ulter.state.state import State
 
 MOST_OPEN_PAGES = 200_000  # that can still get an outcome; about 200 MB with 24 results a page
+
+
+class Forecast(NamedTuple):
+    """For each result: its band of first-stage ranks, its expected relevance, and the prior's share in that."""
+
+    band: Array
+    relevance: Array
+    prior_share: Array
+
+    def of(self, places: Array) -> "Forecast":
+        return Forecast(self.band[places], self.relevance[places], self.prior_share[places])
 
 
 class PageShown(NamedTuple):
@@ -29,6 +40,17 @@ class PageShown(NamedTuple):
     layout: str
     doc: Array
     position: Array
+    weight: float = 1.0
+    forecast: Forecast | None = None
+
+
+class Reordered(NamedTuple):
+    """The caller's own rules changed the page to this. Results that the ranker did not place are passed over."""
+
+    impression_id: str
+    time: int
+    doc: Array
+    type: str = "shown"
 
 
 class Outcome(NamedTuple):
@@ -52,16 +74,26 @@ class _Page:
         default_factory=dict
     )  # by result: when, and how much
 
-    def after(self, event: PageShown | Outcome) -> "_Page":
+    def after(self, event: PageShown | Outcome | Reordered) -> "_Page":
         if isinstance(event, PageShown):
-            is_latest = self.shown is None or event.time >= self.shown.time
-            return replace(self, shown=event) if is_latest else self
+            if self.shown is None:
+                return replace(self, shown=event)
+            # A retry is no second visit, so it keeps the first one's weight.
+            is_latest = event.time >= self.shown.time
+            return replace(self, shown=event._replace(weight=self.shown.weight)) if is_latest else self
+        if isinstance(event, Reordered):
+            return replace(self, shown=self.shown and _reordered(self.shown, event.doc))
         if event.type == "click":
             return replace(self, clicked=self.clicked | {event.doc})
         values = self.values
         if event.value is not None and event.time >= values.get(event.doc, (event.time, 0.0))[0]:
             values = values | {event.doc: (event.time, event.value)}
         return replace(self, converted=self.converted | {event.doc}, values=values)
+
+
+def _reordered(page: PageShown, doc: Array) -> PageShown:
+    slots = np.flatnonzero(np.isin(doc, page.doc))
+    return page._replace(doc=doc[slots], position=slots + 1, forecast=None)
 
 
 class _Outcomes(NamedTuple):
@@ -77,13 +109,31 @@ class _Outcomes(NamedTuple):
 
 
 class Feed:
-    """Only the latest pages stay open. An outcome for an older one is passed over here, and waits for training."""
+    """Only the latest pages stay open. An outcome for an older one is passed over here, and waits for training.
 
-    def __init__(self, state: State) -> None:
+    Args:
+        state: None only keeps the pages, for a state that comes later.
+        also: is given each batch of pages with their showings, in the same order.
+    """
+
+    def __init__(
+        self, state: State | None, also: Callable[[Sequence[PageShown], Showings], None] | None = None
+    ) -> None:
         self.state = state
+        self._also = also
         self._pages: OrderedDict[str, _Page] = OrderedDict()
 
-    def take(self, events: Sequence[PageShown | Outcome]) -> None:
+    def move_to(self, state: State | None, after: int) -> None:
+        """Feed another state, which already holds the pages up to this time. It gets the later ones at once."""
+        self.state = state
+        if state is None:
+            return
+        later = [(name, page) for name, page in self._pages.items() if page.shown and page.shown.time > after]
+        self._pages = OrderedDict(later)
+        if later:
+            state.update(_showings([page for _, page in later], state.correction))
+
+    def take(self, events: Sequence[PageShown | Outcome | Reordered]) -> None:
         """Many events at once cost far less than each alone."""
         before: dict[str, _Page] = {}
         for event in events:
@@ -97,44 +147,49 @@ class Feed:
 
     def _add(self, pages: list[_Page], *, take_back: bool = False) -> None:
         pages = [page for page in pages if page.shown]
-        if pages:
-            showings = self._showings(pages)
-            self.state.update(showings.taken_back() if take_back else showings)
+        if not (pages and self.state):
+            return
+        showings = _showings(pages, self.state.correction)
+        if take_back:
+            showings = showings.taken_back()
+        self.state.update(showings)
+        if self._also:
+            self._also([page.shown for page in pages if page.shown], showings)
 
-    def _showings(self, pages: list[_Page]) -> Showings:
-        shown = [page.shown for page in pages if page.shown]
-        lengths = [len(page.doc) for page in shown]
-        impression = np.repeat(np.arange(len(shown)), lengths)
-        doc = np.concatenate([page.doc for page in shown])
-        position = np.concatenate([page.position for page in shown])
 
-        click, conversion, value = np.zeros((3, len(doc)))
-        start = 0
-        for page, length in zip(pages, lengths, strict=True):
-            if page.clicked or page.converted:
-                for row, result in enumerate(doc[start : start + length].tolist(), start):
-                    click[row] = result in page.clicked
-                    conversion[row] = result in page.converted
-                    value[row] = page.values.get(result, (0, 0.0))[1]
-            start += length
+def _showings(pages: list[_Page], correction: Correction) -> Showings:
+    shown = [page.shown for page in pages if page.shown]
+    lengths = [len(page.doc) for page in shown]
+    impression = np.repeat(np.arange(len(shown)), lengths)
+    doc = np.concatenate([page.doc for page in shown])
+    position = np.concatenate([page.position for page in shown])
 
-        correction = self.state.correction
-        none = np.zeros(len(doc), np.int8)
-        rows = Rows(impression, none, none, position, position, click.astype(np.int8), none, none)
-        layout = Layouts(correction.bias.by, correction.bias.layouts).named(
-            [page.layout for page in shown]
-        )
-        outcomes = _Outcomes(
-            layout=layout[impression],
-            position=position,
-            attention=correction.bias.attention(rows),
-            shown=np.ones(len(doc)),
-            click=click,
-            conversion=conversion,
-            value=correction.tamed(value),
-        )
-        query = np.array([page.query for page in shown], np.uint64)
-        time = np.array([page.time for page in shown], np.int64)
-        return Showings(
-            query[impression], doc, *correction.clicks_and_exposure(outcomes), time[impression]
-        )
+    click, conversion, value = np.zeros((3, len(doc)))
+    start = 0
+    for page, length in zip(pages, lengths, strict=True):
+        if page.clicked or page.converted:
+            for row, result in enumerate(doc[start : start + length].tolist(), start):
+                click[row] = result in page.clicked
+                conversion[row] = result in page.converted
+                value[row] = page.values.get(result, (0, 0.0))[1]
+        start += length
+
+    none = np.zeros(len(doc), np.int8)
+    rows = Rows(impression, none, none, position, position, click.astype(np.int8), none, none)
+    layout = Layouts(correction.bias.by, correction.bias.layouts).named(
+        [page.layout for page in shown]
+    )
+    outcomes = _Outcomes(
+        layout=layout[impression],
+        position=position,
+        attention=correction.bias.attention(rows),
+        shown=np.ones(len(doc)),
+        click=click,
+        conversion=conversion,
+        value=correction.tamed(value),
+    )
+    query = np.array([page.query for page in shown], np.uint64)
+    time = np.array([page.time for page in shown], np.int64)
+    weight = np.array([page.weight for page in shown])[impression]
+    clicks, exposure = correction.clicks_and_exposure(outcomes)
+    return Showings(query[impression], doc, weight * clicks, weight * exposure, time[impression])

@@ -1,0 +1,85 @@
+"""What a trial's lifts call for: a fall-back, or a larger or smaller control group."""
+
+from dataclasses import dataclass
+
+from ulter.live.lift import Lift
+from ulter.live.plan import GROUPS
+from ulter.live.trial import OUTCOMES, Trial
+
+SHOWN_MISS_CHANCE = 0.05
+LIKELY_SIZE = {"clicks": 0.07, "conversions": 0.2, "value": 0.2}
+# Half of each is the most chance that an equal champion is ever taken off for its whole record.
+LOSS_MISS_CHANCE = {"clicks": 0.05, "conversions": 0.01, "value": 0.01}
+# A long good record would hide a fresh collapse, so every span up to now is tested too. There are many, hence the bar.
+RECENT_LOSS_Z = {"clicks": -4.5, "conversions": -4.5, "value": -4.5}
+SUSPECT_Z = -1.8  # a recent span that looks this bad gets a large control group, which soon settles it
+SMALL_LOSS = -0.02
+
+# The control group's share, once the lift in clicks has passed each number of standard errors.
+SHARES = ((2.5, 0.04), (1.5, 0.1), (0.5, 0.25))
+LARGEST_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """`lifts` holds each outcome's, by the page from which it is counted."""
+
+    lifts: dict[str, dict[int, Lift]]
+    pages: int
+
+    @classmethod
+    def of(cls, trial: Trial, orders_complete_until: int | None) -> "Judgement":
+        """Conversions and value count only on pages up to that time, or not at all if it is None."""
+        lifts = {"clicks": trial.lifts("clicks")}
+        if orders_complete_until is not None:
+            for outcome in ("conversions", "value"):
+                lifts[outcome] = trial.lifts(outcome, orders_complete_until)
+        return cls(lifts, trial.pages)
+
+    def overall(self, outcome: str) -> Lift | None:
+        return self.lifts.get(outcome, {}).get(0)
+
+    def since(self, outcome: str, page: int) -> Lift | None:
+        """Over the longest span that begins no earlier than this page."""
+        lifts = self.lifts.get(outcome, {})
+        later = [first_page for first_page in lifts if first_page >= page]
+        return lifts[min(later)] if later else None
+
+    def shown(self) -> dict[str, dict[str, float]]:
+        """Each outcome's relative lift and its 95% range."""
+        figures = {}
+        for outcome in OUTCOMES:
+            lift = self.overall(outcome)
+            if lift:
+                low, high = lift.range(SHOWN_MISS_CHANCE, LIKELY_SIZE[outcome])
+                figures[outcome] = {"relative": lift.relative, "low": low, "high": high}
+        return figures
+
+    def loss(self, outcomes: tuple[str, ...]) -> str | None:
+        """Why the champion is clearly losing in one of these outcomes, if it is."""
+        for outcome in outcomes:
+            overall = self.overall(outcome)
+            if overall and overall.range(LOSS_MISS_CHANCE[outcome], LIKELY_SIZE[outcome])[1] < 0:
+                return _in_words(outcome, overall, f"over all {self.pages:,} pages")
+            for first_page, lift in self.lifts.get(outcome, {}).items():
+                if lift.z < RECENT_LOSS_Z[outcome]:
+                    return _in_words(outcome, lift, f"over the last {self.pages - first_page:,} pages")
+        return None
+
+    def control_groups(self, outcomes: tuple[str, ...]) -> int:
+        return round(self._control_share(outcomes) * GROUPS)
+
+    def _control_share(self, outcomes: tuple[str, ...]) -> float:
+        """Large while a loss in one of these outcomes is likely enough to be worth finding soon."""
+        spans = [lift for outcome in outcomes for lift in self.lifts.get(outcome, {}).values()]
+        main = self.overall(outcomes[0]) or self.overall("clicks")
+        if main is None or any(lift.z < SUSPECT_Z for lift in spans):
+            return LARGEST_SHARE
+        if main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
+            return SHARES[0][1]
+        return next((share for least_z, share in SHARES if main.z > least_z), LARGEST_SHARE)
+
+
+def _in_words(outcome: str, lift: Lift, span: str) -> str:
+    less = "less" if outcome == "value" else "fewer"
+    return f"It earned {-lift.relative:.0%} {less} {outcome} than the control group {span}."

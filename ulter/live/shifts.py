@@ -1,0 +1,78 @@
+"""Notice a feature that has shifted or gone missing, by setting the latest requests against earlier ones."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from ulter.arrays import Array
+
+RECENT_PAGES = 60
+FEWEST_USUAL_PAGES, MOST_USUAL_PAGES = 60, 1000
+LOOK_EVERY = 20  # sampled pages
+USUAL_RANGE = (0.02, 0.98)  # of the pages' means; the recent median must leave it
+MARGIN = 0.1  # of that range's width
+MORE_MISSING = 0.3  # of the results
+ABSENT = (math.nan, 1.0)
+
+Summary = tuple[float, float]  # of one field on one page: its mean, and the share of results that lack it
+
+
+class FeatureWatch:
+    """`alerts` has a sentence for each feature that is amiss. What is usual for it stands still until it is back."""
+
+    def __init__(self) -> None:
+        self.alerts: dict[str, str] = {}
+        self.usual: dict[str, list[Summary]] = {}
+        self._recent: deque[Mapping[str, Summary]] = deque()
+        self._pages = 0
+
+    def take(self, page: Mapping[str, Summary], watched: Collection[str]) -> None:
+        """`watched` are the features that a model reads. A caller's other fields may do as they like."""
+        self._recent.append(page)
+        self._pages += 1
+        if len(self._recent) <= RECENT_PAGES:
+            return
+        oldest = self._recent.popleft()
+        for name in watched:
+            if name not in self.alerts:
+                usual = self.usual.setdefault(name, [])
+                usual.append(oldest.get(name, ABSENT))
+                if len(usual) > MOST_USUAL_PAGES:
+                    del usual[::2]  # so a few old pages stay, and a daily cycle is usual
+        if self._pages % LOOK_EVERY == 0:
+            found = {name: self._alert(name) for name in watched}
+            self.alerts = {name: alert for name, alert in found.items() if alert}
+
+    def accept(self) -> None:
+        """Take the features as they are now to be usual."""
+        for name in self.alerts:
+            del self.usual[name]
+        self.alerts = {}
+
+    def _alert(self, name: str) -> str | None:
+        if len(self.usual.get(name, ())) < FEWEST_USUAL_PAGES:
+            return None
+        usual_means, usual_missing = np.array(self.usual[name], float).T
+        means, missing = np.array([page.get(name, ABSENT) for page in self._recent], float).T
+        # An alert ends on less than it begins on, so that it does not come and go.
+        slack = 0.5 if name in self.alerts else 1.0
+        if missing.mean() > usual_missing.mean() + slack * MORE_MISSING:
+            return (
+                f"The feature {name} is missing from {missing.mean():.0%} of results, and used to be missing from "
+                f"{usual_missing.mean():.0%}."
+            )
+        usual_means, means = _finite(usual_means), _finite(means)
+        if len(usual_means) < FEWEST_USUAL_PAGES / 2 or len(means) < RECENT_PAGES / 2:
+            return None
+        low, high = np.quantile(usual_means, USUAL_RANGE)
+        margin = slack * MARGIN * (high - low) + 1e-6 * abs(high)
+        now = np.median(means)
+        if low - margin <= now <= high + margin:
+            return None
+        return f"The feature {name} has shifted: it is now about {now:,.4g}, and used to be {low:,.4g} to {high:,.4g}."
+
+
+def _finite(values: Array) -> Array:
+    return values[np.isfinite(values)]
