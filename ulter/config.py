@@ -119,7 +119,9 @@ class GateSettings(Section):
 class ServingSettings(Section):
     """[serving]: how the service randomises pages, and which challenger it tests."""
 
-    design: Annotated[Literal["none", "swap", "adjacent", "shuffle", "explore"], Keyword] = "none"
+    design: Annotated[
+        Literal["none", "swap", "adjacent", "shuffle", "explore", "auto"], Keyword
+    ] = "none"
     share: float = Field(0.1, ge=0, le=1)
     depth: int = Field(10, ge=1)
     cutoff: int | None = Field(None, ge=1)
@@ -194,7 +196,9 @@ class Settings(Section):
     feature_columns: list[str] = []
     categorical: list[str] = []
     position_base: int | dict[str, int] | None = None
-    intervention: Annotated[Literal["none", "swap", "shuffle", "explore"], Keyword] | None = None
+    intervention: (
+        Annotated[Literal["none", "swap", "shuffle", "explore", "auto"], Keyword] | None
+    ) = None
     click_actions: list[str] = Field(["click"], min_length=1)
     conversion_actions: list[str] = ["purchase"]
     judgment_features: list[str] = []

@@ -626,11 +626,17 @@ def remembered(sums: Array, scores: Array, list_of: Array, settings: Mapping[str
     Rijke, "Robust Generalization and Safe Query-Specialization in Counterfactual Learning to Rank" (WWW 2021).
     """
     clicks, exposure = sums.T
+    prior = scores + settings["level"] + list_levels(sums, scores, list_of, settings)[list_of]
+    return np.asarray((clicks - exposure * prior) / (exposure + settings["strength"]))
+
+
+def list_levels(sums: Array, scores: Array, list_of: Array, settings: Mapping[str, float]) -> Array:
+    """For each list, how far its results' own click rates lie above their scores and the site's level, shrunk."""
+    clicks, exposure = sums.T
     evidence = exposure + settings["strength"]
     above_site = (clicks - exposure * (scores + settings["level"])) / evidence
-    weight = exposure / evidence
-    list_level = np.bincount(list_of, above_site) / (np.bincount(list_of, weight) + LEVEL_PRIOR)
-    return np.asarray(above_site - weight * list_level[list_of])
+    weight = np.bincount(list_of, exposure / evidence)
+    return np.asarray(np.bincount(list_of, above_site) / (weight + LEVEL_PRIOR))
 
 
 class StoredMemory:

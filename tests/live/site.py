@@ -3,7 +3,7 @@
 import numpy as np
 
 from ulter.live.controller import Champion, Controller
-from ulter.live.plan import GROUPS, PageServed
+from ulter.live.plan import GROUPS, FeatureSample, PageServed
 from ulter.state.feed import Outcome, PageShown
 
 DOCS, POSITIONS = np.arange(1, 7, dtype=np.uint64), np.arange(1, 7)
@@ -48,8 +48,9 @@ class Site:
                 features["price"] = (price * rng.lognormal(0, 0.5), 0.0)
             shown = PageShown(name, time, person % 50 + 1, "", DOCS, POSITIONS)
             is_swapped = rng.random() < plan.swap_share
-            sample = features if index % 4 == 0 else None
-            events.append(PageServed(shown, person + 1, plan.trial, group, plan.control_groups, is_swapped, 90, sample))
+            if index % 4 == 0:
+                events.append(FeatureSample(features))
+            events.append(PageServed(shown, person + 1, plan.trial, group, plan.control_groups, is_swapped, 90))
             for doc in DOCS[clicked[index]].tolist() * tracked:
                 events.append(Outcome(name, time, doc, "click"))
                 if rng.random() < buying:

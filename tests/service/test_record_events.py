@@ -10,7 +10,7 @@ import pytest
 import ulter
 from tests.service.traffic import table
 from ulter.arrays import hash_text
-from ulter.service.recorder import Event
+from ulter.service.request import Feedback, View
 from ulter.service.results import Results, Search
 from ulter.sources.schema import DAY, Arm
 
@@ -24,11 +24,12 @@ def show(recorder, impression, docs="abcdef", offset=0, limit=3, at=0, design=No
     page = reranker.serve(results, Search(impression, "lamp", **(search or {})))
     part = slice(offset, offset + limit)
     slots = {name: getattr(page, name)[part] for name in ("shown", "original", "scores", "pinned")}
-    recorder.add_page(page._replace(**slots), timestamp=START + at, offset=offset, **extras)
+    view = View(START + at, offset, None, extras.get("context", {}))
+    recorder.add_page(page._replace(**slots, view=view, arm=extras.get("arm")))
 
 
 def tell(recorder, impression, doc, at=1, kind="click", value=None):
-    recorder.add_event(Event(impression, START + at, doc, kind, value))
+    recorder.add_event(Feedback(impression, START + at, doc, kind, value))
 
 
 def read(recorder, **options):
@@ -94,10 +95,10 @@ def test_of_two_pages_with_one_timestamp_the_last_served_counts(recorder):
 def test_the_latest_shown_event_corrects_the_page_that_it_is_about(recorder):
     show(recorder, "r1")
     show(recorder, "r1", offset=3, at=1)
-    recorder.add_shown("r1", START + 3, ["c", "advert", "a", "c"])
-    recorder.add_shown("r1", START + 2, ["b", "a", "c"])
-    recorder.add_shown("r1", START + 4, ["f", "e", "d"])
-    recorder.add_shown("r9", START + 4, ["a"])
+    recorder.add_event(Feedback("r1", START + 3, None, "shown", None, ["c", "advert", "a", "c"]))
+    recorder.add_event(Feedback("r1", START + 2, None, "shown", None, ["b", "a", "c"]))
+    recorder.add_event(Feedback("r1", START + 4, None, "shown", None, ["f", "e", "d"]))
+    recorder.add_event(Feedback("r9", START + 4, None, "shown", None, ["a"]))
     tell(recorder, "r1", "a", 5)
     tell(recorder, "r1", "b", 5)
     log = read(recorder)
@@ -114,8 +115,8 @@ def test_a_page_stays_randomised_only_if_it_was_shown_as_served(recorder):
         show(recorder, impression, "abc", design="shuffle")
         tell(recorder, impression, "a")
     served = table(read(recorder))["doc_id"].tolist()
-    recorder.add_shown("kept", START, served[:3])
-    recorder.add_shown("changed", START, served[3:][::-1])
+    recorder.add_event(Feedback("kept", START, None, "shown", None, served[:3]))
+    recorder.add_event(Feedback("changed", START, None, "shown", None, served[3:][::-1]))
     assert read(recorder).randomised.tolist() == [True, False]
 
 

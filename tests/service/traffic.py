@@ -3,7 +3,7 @@
 import time
 
 import ulter
-from ulter.service.recorder import Event
+from ulter.service.request import Feedback
 from ulter.service.results import Results, Search
 
 
@@ -15,7 +15,7 @@ def serve(recorder, impression, results=None, reranker=None, query_id="lamp", **
 
 
 def tell(recorder, impression, doc, kind="click", value=None):
-    recorder.add_event(Event(impression, time.time_ns() // 1000, doc, kind, value))
+    recorder.add_event(Feedback(impression, time.time_ns() // 1000, doc, kind, value))
 
 
 def table(log):

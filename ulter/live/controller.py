@@ -11,7 +11,7 @@ from ulter.errors import require_format
 from ulter.live.counting import TrialCounter
 from ulter.live.depth import DepthSteps
 from ulter.live.judgement import LARGEST_SHARE, Judgement
-from ulter.live.plan import GROUPS, Event, PageServed, Plan
+from ulter.live.plan import GROUPS, Event, FeatureSample, PageServed, Plan
 from ulter.live.shifts import FeatureWatch
 from ulter.live.silence import FeedbackFilter
 from ulter.live.status import Status, status_of
@@ -75,7 +75,9 @@ class Controller:
     def __init__(self) -> None:
         self.plan = Plan()
         self.serving: Champion | None = None
-        self.previous: Champion | None = None  # the last champion that the control group showed to be sound
+        self.previous: Champion | None = (
+            None  # the last champion that the control group showed to be sound
+        )
         self.taken_off: TakenOff | None = None
         self.changes: list[Change] = []
         self.history: list[tuple[int, float, float, float]] = []
@@ -93,10 +95,21 @@ class Controller:
         self._recent: OrderedDict[str, PageServed] = OrderedDict()
         self._replan(0)
 
+    @property
+    def champions(self) -> list[Champion]:
+        """All that it may ask for, whose models must be kept at hand."""
+        taken_off = self.taken_off.champion if self.taken_off else None
+        return [champion for champion in (self.serving, self.previous, taken_off) if champion]
+
     def offer(self, champion: Champion | None, *, by_a_person: bool = False) -> None:
         """Say what the registry's champion is. Only a person can put back one that has been taken off."""
         policy = champion and champion.policy
-        if champion and self.taken_off and policy == self.taken_off.champion.policy and not by_a_person:
+        if (
+            champion
+            and self.taken_off
+            and policy == self.taken_off.champion.policy
+            and not by_a_person
+        ):
             self.taken_off = self.taken_off._replace(champion=champion)
         elif policy == self.plan.policy:
             self.serving = champion
@@ -115,6 +128,9 @@ class Controller:
         events = list(events)
         for event in events:
             if isinstance(event, PageServed):
+                self.pages += 1
+                self.time = max(self.time, event.shown.time)
+            elif isinstance(event, FeatureSample):
                 self._watch(event)
         for event in self.feedback.passed(events):
             if isinstance(event, PageServed):
@@ -147,15 +163,9 @@ class Controller:
             swaps=self.swaps,
         )
 
-    def _watch(self, page: PageServed) -> None:
-        """What needs no feedback."""
-        self.pages += 1
-        self.time = max(self.time, page.shown.time)
-        if page.features is None:
-            return
-        models = (self.serving, self.previous, self.taken_off and self.taken_off.champion)
-        watched = {name for model in models if model for name in model.features}
-        self.features.take(page.features, sorted(watched))
+    def _watch(self, sample: FeatureSample) -> None:
+        watched = {name for champion in self.champions for name in champion.features}
+        self.features.take(sample.features, sorted(watched))
         if not self.features.alerts or self.taken_off:
             self._shifted_since = self.pages
         elif self.pages - self._shifted_since > ACCEPT_SHIFT_AFTER:
@@ -182,7 +192,9 @@ class Controller:
             positions = page.shown.position[page.shown.doc == np.uint64(outcome.doc)]
             if len(positions):
                 is_first_stage = page.in_control or not page.control_groups
-                self.swaps.count_click(int(positions[0]), is_swapped=page.is_swapped, is_first_stage=is_first_stage)
+                self.swaps.count_click(
+                    int(positions[0]), is_swapped=page.is_swapped, is_first_stage=is_first_stage
+                )
 
     def _look(self, champion: Champion) -> None:
         judgement, main = self.judgement(), champion.outcomes[0]
@@ -226,7 +238,9 @@ class Controller:
         was_sound = any(low > 0 for _, _, low, _ in self.history)
         failures = self._failures[champion.policy] = self._failures.get(champion.policy, 0) + 1
         wait = (RETRY_IF_ONCE_SOUND if was_sound else RETRY_OTHERWISE) * 2 ** (failures - 1)
-        if self.taken_off is None:  # or else this one was only standing in, and the first is the one to bring back
+        if (
+            self.taken_off is None
+        ):  # or else this one was only standing in, and the first is the one to bring back
             self.taken_off = TakenOff(champion, reason, shifted, self.pages + wait)
 
         stand_in = self.previous
@@ -249,7 +263,9 @@ class Controller:
         self.taken_off = None
         self._change("restore", taken_off.champion, reason)
 
-    def _change(self, kind: Literal["fallback", "restore"], champion: Champion | None, reason: str) -> None:
+    def _change(
+        self, kind: Literal["fallback", "restore"], champion: Champion | None, reason: str
+    ) -> None:
         after = champion.version if champion else None
         self.changes.append(Change(kind, self.plan.version, after, self.time, reason))
         self._serve(champion)
@@ -257,7 +273,9 @@ class Controller:
     def _serve(self, champion: Champion | None) -> None:
         """A depth that the control group has confirmed for the site holds for the next champion too."""
         earlier = self._steps
-        is_confirmed = earlier and not earlier.is_on_probation and self._is_sound() and not self.taken_off
+        is_confirmed = (
+            earlier and not earlier.is_on_probation and self._is_sound() and not self.taken_off
+        )
         self.serving = champion
         self._steps = DepthSteps(champion.depth) if champion and champion.depth else None
         if self._steps and earlier and is_confirmed:
@@ -273,12 +291,16 @@ class Controller:
 
     def _replan(self, control_groups: int) -> None:
         champion = self.serving
-        swap_share = self.swaps.share(is_curve_measured=bool(champion and champion.is_curve_measured))
+        swap_share = self.swaps.share(
+            is_curve_measured=bool(champion and champion.is_curve_measured)
+        )
         if champion is None:
             self.plan = Plan(trial=self.plan.trial, swap_share=swap_share)
             return
         depth = self._steps.depth if self._steps else None
-        self.plan = Plan(champion.policy, champion.version, depth, self.plan.trial, control_groups, swap_share)
+        self.plan = Plan(
+            champion.policy, champion.version, depth, self.plan.trial, control_groups, swap_share
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON. It names no visitor, query or page, so outcomes for pages from before a restart do not count."""
@@ -311,7 +333,9 @@ class Controller:
             controller.taken_off = TakenOff(_champion(champion), reason, tuple(shifted), retry_at)
         controller.changes = [Change(*change) for change in stored["changes"]]
         controller.history = [tuple(point) for point in stored["history"]]
-        controller.pages, controller.control_pages, controller.time, controller._shifted_since = stored["counts"]
+        controller.pages, controller.control_pages, controller.time, controller._shifted_since = (
+            stored["counts"]
+        )
         controller._failures = stored["failures"]
         controller._steps = stored["steps"] and DepthSteps(**stored["steps"])
         controller.swaps = SwapSchedule(**stored["swaps"])

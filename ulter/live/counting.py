@@ -8,7 +8,17 @@ import numpy as np
 
 from ulter.live.plan import GROUPS, PageServed
 from ulter.live.silence import MOST_PAGES
-from ulter.live.trial import CHAMPION, CLICKS, CONTROL, CONVERSIONS, ORDERS, PAGES, USUAL_CLICKS, VALUE, Trial
+from ulter.live.trial import (
+    CHAMPION,
+    CLICKS,
+    CONTROL,
+    CONVERSIONS,
+    ORDERS,
+    PAGES,
+    USUAL_CLICKS,
+    VALUE,
+    Trial,
+)
 from ulter.state.feed import Outcome
 
 # A visitor with more pages than both of these is taken for a robot, and none of them counts.
@@ -67,7 +77,9 @@ class TrialCounter:
         weight = 1 - share if page.in_control else share
         slot = 2 * (shown.query % QUERY_SLOTS) + page.group % 2
         usual = self._usual_clicks(slot ^ 1)
-        counted = _Counted(self.trial.pages, shown.time, int(page.in_control), page.group, weight, slot, usual)
+        counted = _Counted(
+            self.trial.pages, shown.time, int(page.in_control), page.group, weight, slot, usual
+        )
         self._pages[shown.impression_id] = counted
         if len(self._pages) > MOST_PAGES:
             self._pages.popitem(last=False)

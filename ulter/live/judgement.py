@@ -12,7 +12,9 @@ LIKELY_SIZE = {"clicks": 0.07, "conversions": 0.2, "value": 0.2}
 LOSS_MISS_CHANCE = {"clicks": 0.05, "conversions": 0.01, "value": 0.01}
 # A long good record would hide a fresh collapse, so every span up to now is tested too. There are many, hence the bar.
 RECENT_LOSS_Z = {"clicks": -4.5, "conversions": -4.5, "value": -4.5}
-SUSPECT_Z = -1.8  # a recent span that looks this bad gets a large control group, which soon settles it
+SUSPECT_Z = (
+    -1.8
+)  # a recent span that looks this bad gets a large control group, which soon settles it
 SMALL_LOSS = -0.02
 
 # The control group's share, once the lift in clicks has passed each number of standard errors.
@@ -63,7 +65,9 @@ class Judgement:
                 return _in_words(outcome, overall, f"over all {self.pages:,} pages")
             for first_page, lift in self.lifts.get(outcome, {}).items():
                 if lift.z < RECENT_LOSS_Z[outcome]:
-                    return _in_words(outcome, lift, f"over the last {self.pages - first_page:,} pages")
+                    return _in_words(
+                        outcome, lift, f"over the last {self.pages - first_page:,} pages"
+                    )
         return None
 
     def control_groups(self, outcomes: tuple[str, ...]) -> int:

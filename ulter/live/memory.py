@@ -69,13 +69,14 @@ class LiveState:
         self.mean_relevance = max(float(clicks), 1.0) / max(float(exposure), 1.0)
         self.depth_effects = DepthEffects().by_band(self.mean_relevance)
 
-    def parts(self, lists: Lists, prior: Array, ranks: Array) -> tuple[dict[str, Array], Forecast]:
-        """For one list with its first-stage `ranks`: what is added to the prior, by name, and what is then expected.
+    def parts(self, lists: Lists, prior: Array) -> tuple[dict[str, Array], Forecast]:
+        """For one list: what is added to the prior, by name, and what is then expected.
 
         The bonus for exploration is that of an upper confidence bound, as in EBRank (Yang and others, 2023):
 
             OPTIMISM x sqrt(log(1 + the list's exposure / BUSY_EXPOSURE)) x the relevance's standard deviation
         """
+        ranks = lists.first_stage
         deepness = np.log2(ranks / (self.judged_depth or ranks.max()))
         band = np.ceil(deepness).clip(0, BANDS - 1).astype(np.intp)
         depth_effect = self.depth_effects[band]
@@ -95,6 +96,18 @@ class LiveState:
         prior_share = settings["strength"] / evidence
         forecast = Forecast(band, relevance - prior_share * depth_effect, prior_share)
         return {"depth": depth_effect, **added, "exploration": bonus}, forecast
+
+
+class PageReader:
+    """Reads a live state for one page, and keeps the forecast that goes with it."""
+
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
+        self.forecast: Forecast | None = None
+
+    def added(self, lists: Lists, scores: Array) -> dict[str, Array]:
+        parts, self.forecast = self._live.parts(lists, scores)
+        return parts
 
 
 class LiveMemory:

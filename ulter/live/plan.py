@@ -39,7 +39,6 @@ class PageServed(NamedTuple):
     Attributes:
         person: a hash of the user, or else of the session; 0 if there is neither.
         candidates: how many results the first stage sent.
-        features: on a sample of pages, each field's mean and the share of results that lack it.
     """
 
     shown: PageShown
@@ -49,11 +48,17 @@ class PageServed(NamedTuple):
     control_groups: int
     is_swapped: bool
     candidates: int
-    features: dict[str, tuple[float, float]] | None = None
 
     @property
     def in_control(self) -> bool:
         return self.group < self.control_groups
 
 
-Event = PageServed | Outcome | Reordered
+class FeatureSample(NamedTuple):
+    """For one request, by field: its mean, and the share of results that lack it."""
+
+    features: dict[str, tuple[float, float]]
+
+
+PageEvent = PageServed | Outcome | Reordered
+Event = PageEvent | FeatureSample

@@ -16,7 +16,9 @@ MARGIN = 0.1  # of that range's width
 MORE_MISSING = 0.3  # of the results
 ABSENT = (math.nan, 1.0)
 
-Summary = tuple[float, float]  # of one field on one page: its mean, and the share of results that lack it
+Summary = tuple[
+    float, float
+]  # of one field on one page: its mean, and the share of results that lack it
 
 
 class FeatureWatch:

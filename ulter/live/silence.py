@@ -4,10 +4,12 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ulter.live.plan import Event, PageServed
+from ulter.live.plan import Event, FeatureSample, PageEvent, PageServed
 
 MOST_PAGES = 300_000  # that can still get feedback
-MOST_WAITING = 50_000  # pages that wait for a sign of feedback, and likewise feedback that waits for its page
+MOST_WAITING = (
+    50_000  # pages that wait for a sign of feedback, and likewise feedback that waits for its page
+)
 MOST_CALLERS = 100
 RUN_ANSWERS = 20  # how many pages of a run should get feedback; none of so many is no chance
 SHORTEST_RUN, LONGEST_RUN = 30, 5000
@@ -50,16 +52,16 @@ class FeedbackFilter:
     def __init__(self) -> None:
         self._callers: dict[str, _Caller] = {}
         self._run_of: OrderedDict[str, _Run] = OrderedDict()
-        self._early: OrderedDict[str, list[Event]] = OrderedDict()
+        self._early: OrderedDict[str, list[PageEvent]] = OrderedDict()
         self._unheard: deque[_Run] = deque()
         self._waiting = 0
 
-    def passed(self, events: Iterable[Event]) -> list[Event]:
-        passed: list[Event] = []
+    def passed(self, events: Iterable[Event]) -> list[PageEvent]:
+        passed: list[PageEvent] = []
         for event in events:
             if isinstance(event, PageServed):
                 self._take_page(event, passed)
-            else:
+            elif not isinstance(event, FeatureSample):
                 self._take_feedback(event, passed)
         self._forget_the_oldest()
         return passed
@@ -72,7 +74,7 @@ class FeedbackFilter:
             if caller.since_feedback >= max(SILENT_RUNS * caller.run_length, FEWEST_SILENT_PAGES)
         }
 
-    def _take_page(self, page: PageServed, passed: list[Event]) -> None:
+    def _take_page(self, page: PageServed, passed: list[PageEvent]) -> None:
         impression = page.shown.impression_id
         run = self._run_of.get(impression)
         if run is None:
@@ -98,7 +100,7 @@ class FeedbackFilter:
         caller.pages += caller.run.is_heard
         return caller.run
 
-    def _take_feedback(self, event: Event, passed: list[Event]) -> None:
+    def _take_feedback(self, event: PageEvent, passed: list[PageEvent]) -> None:
         assert not isinstance(event, PageServed)
         run = self._run_of.get(event.impression_id)
         if run is None:
@@ -117,7 +119,7 @@ class FeedbackFilter:
             run.caller.answered += 1
         passed.append(event)
 
-    def _release(self, run: _Run, passed: list[Event]) -> None:
+    def _release(self, run: _Run, passed: list[PageEvent]) -> None:
         run.is_heard = True
         run.caller.pages += len(run.waiting)
         self._waiting -= len(run.waiting)

@@ -59,7 +59,12 @@ def status_of(
         clicks_lost_to_swaps=None if loss is None else loss * swaps.pages[1] / sum(swaps.pages),
     )
     points = [
-        Point(time=datetime.fromtimestamp(time / 1e6, UTC).isoformat(), relative=relative, low=low, high=high)
+        Point(
+            time=datetime.fromtimestamp(time / 1e6, UTC).isoformat(),
+            relative=relative,
+            low=low,
+            high=high,
+        )
         for time, relative, low, high in history
     ]
     return Status(
@@ -71,4 +76,10 @@ def status_of(
         pages=judgement.pages,
         cost=cost,
         history=points,
+    )
+
+
+def status_without_a_trial(plan: Plan) -> Status:
+    return status_of(
+        plan, Judgement({}, 0), alerts=[], history=[], control_pages=0, swaps=SwapSchedule()
     )

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 MOST_SHARE, LEAST_SHARE = 0.1, 0.01
 ENOUGH_CLICKS = 600  # on swapped pages; they put each of ten positions within about 20%
 TOP_POSITIONS = 3
-SPAN_CLICKS = 500  # of the first stage's pages, whose share at the top is set against that of earlier spans
+SPAN_CLICKS = (
+    500  # of the first stage's pages, whose share at the top is set against that of earlier spans
+)
 DRIFT_Z = 4.0
 LEAST_DRIFT = 0.05  # in that share
 FEWEST_PAGES = 200  # swapped, before their cost is given

@@ -17,7 +17,9 @@ from ulter.live.lift import Lift
 from ulter.live.plan import GROUPS
 
 BLOCK_PAGES = 500
-BLOCKS_OF_A_SIZE = 3  # before the oldest two are merged; so their number grows with the logarithm of the pages
+BLOCKS_OF_A_SIZE = (
+    3  # before the oldest two are merged; so their number grows with the logarithm of the pages
+)
 CHAMPION, CONTROL = 0, 1
 # What is summed. All but ORDERS are weighted. USUAL_CLICKS are those of the page's query, and take out its noise.
 PAGES, USUAL_CLICKS, CLICKS, CONVERSIONS, VALUE, ORDERS = range(6)
@@ -99,7 +101,9 @@ class Trial:
         hits = from_each_block_on(column)
         is_enough = (np.count_nonzero(pages, axis=2) >= FEWEST_GROUPS).all(axis=1)
         if column == CLICKS:
-            is_enough &= self.pages - np.array([block.first_page for block in blocks]) >= FEWEST_PAGES
+            is_enough &= (
+                self.pages - np.array([block.first_page for block in blocks]) >= FEWEST_PAGES
+            )
             usual = from_each_block_on(USUAL_CLICKS)
         else:
             orders = from_each_block_on(ORDERS).sum(axis=2)

@@ -10,19 +10,19 @@ import threading
 import time
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet
 from filelock import FileLock, Timeout
 
 from ulter.budget import CELL_BUDGET
-from ulter.service.reranker import Served
+from ulter.service.page import Served
+from ulter.service.request import Feedback
 from ulter.service.tables import RecordedPage, shown_tables, stacked, unshown_tables
-from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, SHOWN, UNSHOWN
+from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, UNSHOWN
 
 FLUSH_SECONDS = 0.5
 # 400 MB of features; beyond that the disk is not keeping up.
@@ -33,17 +33,6 @@ MERGED_AT_ONCE = 60  # so files come to span 30 seconds, then 30 minutes, and th
 LARGEST_MERGE = 32 * 2**20  # bytes, which take well under a second to merge
 PARTIAL = ".partial"
 LOGGER = logging.getLogger("ulter.service")
-
-
-class Event(NamedTuple):
-    """A row of a feedback file. Its timestamp is when it happened, in microseconds since 1970."""
-
-    impression_id: str
-    timestamp: int
-    doc_id: str | None
-    type: str
-    value: float | None
-    doc_ids: Sequence[str] | None = None
 
 
 class Recorder:
@@ -66,7 +55,7 @@ class Recorder:
         self.on_change = on_change
         self.failure: str | None = None
         self._pages: deque[RecordedPage] = deque()
-        self._events: deque[Event] = deque()
+        self._events: deque[Feedback] = deque()
         # Only one thread changes each of these two counts, so they need no lock.
         self._cells_in = 0
         self._cells_out = 0
@@ -81,41 +70,23 @@ class Recorder:
         for thread in self._threads:
             thread.start()
 
-    def add_page(
-        self,
-        page: Served,
-        *,
-        timestamp: int | None = None,
-        offset: int = 0,
-        context: Mapping[str, object] | None = None,
-        arm: Literal["control", "champion"] | None = None,
-    ) -> None:
-        """Record a page. Its slots are the part that was shown, and its other results are kept as unshown.
-
-        Args:
-            timestamp: when the caller says that it was shown, in microseconds since 1970.
-            offset: how many results came on earlier pages of this impression.
-            context: fields of the whole page.
-            arm: whether the page belongs to the control group.
-        """
+    def add_page(self, page: Served) -> None:
+        """Record a page. Its slots are the part that was shown, and its other results are kept as unshown."""
         if self._cells_in - self._cells_out > MOST_WAITING_CELLS:
             self._lose("page", 1, "the disk is not keeping up")
         elif len(page.shown):
-            shown_at = page.time if timestamp is None else timestamp
-            recorded = RecordedPage(page, shown_at, offset, context or {}, arm)
+            recorded = RecordedPage(
+                page, page.shown_at, page.view.offset, page.view.context, page.arm
+            )
             self._cells_in += _cells(recorded)
             self._pages.append(recorded)
 
-    def add_event(self, event: Event) -> None:
-        """Record a click or a conversion."""
+    def add_event(self, event: Feedback) -> None:
+        """Record a click, a conversion, or what a page really showed."""
         if len(self._events) > MOST_WAITING_EVENTS:
             self._lose("feedback", 1, "too much feedback is waiting to be written")
         else:
             self._events.append(event)
-
-    def add_shown(self, impression_id: str, timestamp: int, doc_ids: Sequence[str]) -> None:
-        """Record what a page really showed, from its top, after the caller's own rules changed it."""
-        self.add_event(Event(impression_id, timestamp, None, SHOWN, None, list(doc_ids)))
 
     def close(self) -> None:
         """Stop the threads, and write what is still waiting."""
@@ -219,8 +190,8 @@ def _cells(page: RecordedPage) -> int:
     return len(results.doc_ids) * width
 
 
-def _events_table(events: Sequence[Event]) -> pa.Table:
-    columns = dict(zip(Event._fields, zip(*events, strict=True), strict=True))
+def _events_table(events: Sequence[Feedback]) -> pa.Table:
+    columns = dict(zip(Feedback._fields, zip(*events, strict=True), strict=True))
     return pa.table(columns, schema=pa.schema(OF_FEEDBACK))
 
 

@@ -1,11 +1,8 @@
 """Reranker: from the first stage's results to the page, and the rows to log."""
 
 import hmac
-import math
 import os
-import time
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,42 +11,44 @@ from ulter.arrays import Array
 from ulter.config import parse_settings
 from ulter.errors import DataError, SettingsError
 from ulter.evaluation.outside import as_scorer
+from ulter.live.memory import PageReader
+from ulter.live.plan import Plan
+from ulter.live.status import Status, status_without_a_trial
 from ulter.ranking.model.ranker import Ranker
-from ulter.scoring import category_text
-from ulter.service.results import Results, Search, checked_id
+from ulter.ranking.model.scorer import Scorer
+from ulter.scoring import category_text, text_hashes
+from ulter.service.auto import Auto, AutoInProcess, InService
+from ulter.service.page import Arm, Served, placings, rows_to_log
+from ulter.service.request import View, feedback_of, now, search_of, view_of, with_context
+from ulter.service.results import Results, Search
 from ulter.service.served_model import ServedModel
 from ulter.serving import Page, draw_order, interleave, no_intervention
-from ulter.sources.schema import COLUMNS, normalise
+from ulter.state.feed import Forecast
 
 SALT_VARIABLE = "ULTER_SALT"
 NOT_PINNED = ("", "0", "false", "f", "no")
+WHOLE_PAGE_NOW = View()
 
 
-class Served(NamedTuple):
-    """One page. Arrays and lists have an entry for each slot, from the top."""
+class Ranked(NamedTuple):
+    """All of a request's results. `order` holds their places, best first; the other two are by place."""
 
-    search: Search
-    results: Results
-    time: int  # microseconds since 1970
-    version: int | None
-    shown: Array  # places among `results`
-    original: Array  # ranks before the intervention, from 0
-    scores: Array  # NaN where no model gave one
-    pinned: Array
-    intervention: dict[str, Any]
-    challenger: int | None = None  # its version, if the page is interleaved
-    teams: list[str | None] | None = None
+    order: Array
+    scores: Array
+    forecast: Forecast | None = None
 
 
 class Reranker:
-    """It holds no state between calls, so threads may share one.
+    """Threads may share one. It keeps nothing between calls, unless its design is "auto".
 
     Args:
         model: a Ranker, or any model that `compare` takes. None keeps the first stage's order.
         rerank_depth: how many of the top results it may reorder; by default, as many as the model was judged on.
+            With design="auto" that is where it begins.
         version: logged as `model_version`.
         salt: the secret behind every random choice; by default, the environment's ULTER_SALT.
         challenger: another Reranker, to interleave with on a `test_share` of impressions.
+        auto: for a worker of `ulter serve`, which is given its plan and its model from outside.
         serving: `design`, `share`, `depth`, `cutoff` and `test_share`, as under [serving].
     """
 
@@ -61,25 +60,20 @@ class Reranker:
         version: int | None = None,
         salt: str | bytes | None = None,
         challenger: "Reranker | None" = None,
+        auto: Auto | None = None,
         **serving: Any,
     ) -> None:
         self.settings = parse_settings({"serving": serving}, "Reranker").serving
-        if rerank_depth is not None and rerank_depth < 1:
-            raise SettingsError("rerank_depth must be at least 1.")
-        self.model = None if model is None else as_scorer(model)
-        self.version = version
         self.challenger = challenger
-        self.rerank_depth = rerank_depth
-        self._served: ServedModel | None = None
-        if self.model:
-            self.rerank_depth = rerank_depth or self.model.rerank_depth
-            self._served = ServedModel(self.model, self.rerank_depth, version)
         secret = salt or os.environ.get(SALT_VARIABLE, "")
         self._salt = secret.encode() if isinstance(secret, str) else secret
         if not self._salt and (self.settings.design != "none" or challenger):
             raise SettingsError(f"Randomising needs a secret: pass salt, or set {SALT_VARIABLE}.")
-        if self._served:
-            self._served.warm_up()
+        self.auto = auto
+        self._fixed = InService(Plan())
+        if auto is None:
+            self.auto = AutoInProcess() if self.settings.design == "auto" else None
+            self.promote(model, rerank_depth=rerank_depth, version=version)
 
     def __repr__(self) -> str:
         return f"Reranker(version={self.version}, rerank_depth={self.rerank_depth}, design={self.settings.design!r})"
@@ -93,9 +87,40 @@ class Reranker:
         from ulter.ops.registry.registry import registered
 
         model, version = registered(str(source))
-        options.setdefault("version", version.number)
-        options.setdefault("rerank_depth", version.depth)
-        return cls(model, **options)
+        return cls(model, **{"version": version.number, "rerank_depth": version.depth, **options})
+
+    @property
+    def _in_service(self) -> InService:
+        return self.auto.in_service if self.auto else self._fixed
+
+    @property
+    def model(self) -> Scorer | None:
+        served = self._in_service.model
+        return served.model if served else None
+
+    @property
+    def version(self) -> int | None:
+        return self._in_service.plan.version
+
+    @property
+    def rerank_depth(self) -> int | None:
+        return self._in_service.plan.depth
+
+    def promote(
+        self, model: Any, *, rerank_depth: int | None = None, version: int | None = None
+    ) -> None:
+        """Serve another model from now on. With design="auto", what has been measured and learnt is kept."""
+        if rerank_depth is not None and rerank_depth < 1:
+            raise SettingsError("rerank_depth must be at least 1.")
+        served = None
+        if model is not None:
+            scorer = as_scorer(model)
+            rerank_depth = rerank_depth or scorer.rerank_depth
+            served = ServedModel(scorer, rerank_depth, version)
+            served.warm_up()
+        self._fixed = InService(Plan(served and "fixed", version, rerank_depth), served)
+        if isinstance(self.auto, AutoInProcess):
+            self.auto.offer(served)
 
     def rerank(
         self,
@@ -106,94 +131,154 @@ class Reranker:
         user_id: Any = None,
         device: Any = None,
         session_id: Any = None,
+        timestamp: Any = None,
+        offset: int = 0,
+        limit: int | None = None,
+        context: Mapping[str, Any] | None = None,
     ) -> Page:
         """`results` are in the first stage's order: mappings with a doc_id and features, or a frame of those.
 
         The page's `results` are copies with a `position` and a `score`. Log its `rows`, each with its click.
         """
-        given = _as_records(results)
+        if hasattr(results, "columns"):
+            results = (
+                results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
+            )
+        given = list(results)
         search = search_of(impression_id, query_id, user_id, device, session_id)
-        page = self.serve(Results.of(given), search)
+        page = self.serve(Results.of(given), search, view_of(timestamp, offset, limit, context))
         shown = [given[place] for place in page.shown.tolist()]
         placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
-        return Page(placed, _rows(page, shown))
+        return Page(placed, rows_to_log(page, shown))
 
-    def serve(self, results: Results, search: Search) -> Served:
+    def feedback(
+        self,
+        *,
+        impression_id: Any,
+        type: str,
+        doc_id: Any = None,
+        value: float | None = None,
+        doc_ids: Any = None,
+        timestamp: Any = None,
+        user_id: Any = None,
+        session_id: Any = None,
+        order_id: Any = None,
+    ) -> None:
+        """Report a click, a conversion, or what a page really showed. Only design="auto" makes use of it.
+
+        The page says who saw it, so the last three are not needed.
+        """
+        feedback = feedback_of(impression_id, type, doc_id, value, doc_ids, timestamp)
+        if self.auto:
+            self.auto.note_feedback(feedback)
+
+    def status(self) -> Status:
+        """What is serving. With design="auto", also its lift over the control group, and any alerts."""
+        return self.auto.status() if self.auto else status_without_a_trial(self._fixed.plan)
+
+    def serve(self, results: Results, search: Search, view: View = WHOLE_PAGE_NOW) -> Served:
         """The page, in the form that costs least."""
-        count = len(results.doc_ids)
-        cutoff = self.settings.cutoff
-        pinned = self._pinned(results)
+        served_at = now()
+        scored = with_context(results, view.context)
+        if self.auto:
+            self.auto.before_page(served_at if view.time is None else view.time)
+            self.auto.sample_features(scored)
+        in_service = self._in_service
+        plan = in_service.plan
+        is_tested = self._is_tested(search)
+        group, arm = self._arm(plan, search, is_tested=is_tested)
+        if arm == "control":
+            in_service = InService(Plan())
+
+        pinned = _pinned(results)
         free = np.flatnonzero(~pinned)
+        ranked = _ranked(in_service, scored, search, free)
+        order = (
+            self._after_earlier_pages(ranked.order, results, search, free)
+            if view.offset
+            else ranked.order
+        )
+        end = self.settings.cutoff if view.limit is None else view.offset + view.limit
+        teams = self._interleave(scored, search, free, order) if is_tested else None
+        original, intervention = self._intervene(
+            search, pinned, end, plan, skip=bool(teams or view.offset)
+        )
+        original = original[view.offset :]
+        shown = order[original]
 
-        ranked = np.arange(count)  # the place among `results` of the one at each rank
-        scores = np.full(count, np.nan)
-        if self._served and len(free):
-            ordering = self._served.order(results, search, free)
-            ranked[free] = ordering.order
-            scores[ordering.order[: len(ordering.scores)]] = ordering.scores
-
-        # A page is interleaved or randomised, and never both.
-        teams = None
-        if self.challenger and self._is_tested(search):
-            teams = self._interleave(results, search, free, ranked)
-        if teams or self.settings.design == "none":
-            original = np.arange(count)[:cutoff]
-            intervention = no_intervention(count)
-        else:
-            original, intervention = self._randomised(search, pinned)
-
-        shown = ranked[original]
-        return Served(
+        page = Served(
             search=search,
             results=results,
-            time=time.time_ns() // 1000,
-            version=self.version,
+            time=served_at,
+            version=in_service.plan.version,
             shown=shown,
             original=original,
-            scores=scores[shown],
+            scores=ranked.scores[shown],
             pinned=pinned[shown],
             intervention=intervention,
-            challenger=(self.challenger.version or 0) if self.challenger and teams else None,
-            teams=teams[:cutoff] if teams else None,
+            challenger=(self.challenger.version or 0) if teams and self.challenger else None,
+            teams=teams and teams[view.offset : end],
+            view=view,
+            arm=arm,
         )
+        if self.auto and len(shown) and not is_tested:
+            self.auto.note_page(page, plan, group, ranked.forecast)
+        return page
 
-    def _randomised(self, search: Search, pinned: Array) -> tuple[Array, dict[str, Any]]:
-        """The rank that each slot shows, and what to log about the draw."""
-        order, intervention = draw_order(
-            len(pinned),
-            search.impression_id,
-            self.settings.design,
-            self.settings.share,
-            self._salt,
-            self.settings.cutoff,
-            self.settings.depth,
-            fixed=np.flatnonzero(pinned).tolist(),
+    def _arm(self, plan: Plan, search: Search, *, is_tested: bool) -> tuple[int, Arm | None]:
+        """The visitor's group, and its arm. A page in a live test of a challenger is in neither."""
+        if is_tested or not plan.control_groups:
+            return 0, None
+        group = plan.group_of(
+            search.user_id or search.session_id or search.impression_id, self._salt
         )
-        return np.array(order, np.intp), intervention
+        return group, "control" if group < plan.control_groups else "champion"
 
-    def _pinned(self, results: Results) -> Array:
-        """Which results keep their slots."""
-        if "pinned" not in results.others and "pinned" not in results.numeric:
-            return np.zeros(len(results.doc_ids), bool)
-        words = [category_text(cell).lower() for cell in results.cells("pinned")]
-        return np.array([word not in NOT_PINNED for word in words], bool)
+    def _after_earlier_pages(
+        self, order: Array, results: Results, search: Search, free: Array
+    ) -> Array:
+        """Memory may have moved since the first page, so what has been shown goes first, and is not shown again."""
+        earlier = self.auto.shown_earlier(search.impression_id) if self.auto else None
+        if earlier is None:
+            return order
+        is_new = ~np.isin(text_hashes(results.doc_ids), earlier)
+        order = order.copy()
+        order[free] = order[free][np.argsort(is_new[order[free]], kind="stable")]
+        return order
+
+    def _intervene(
+        self, search: Search, pinned: Array, end: int | None, plan: Plan, *, skip: bool
+    ) -> tuple[Array, dict[str, Any]]:
+        """The rank in each slot up to `end`, and what to log about it."""
+        count, settings = len(pinned), self.settings
+        if skip or settings.design == "none":
+            return np.arange(count)[:end], no_intervention(count)
+        design, share = (
+            ("swap", plan.swap_share) if self.auto else (settings.design, settings.share)
+        )
+        fixed = np.flatnonzero(pinned).tolist()
+        ranks, intervention = draw_order(
+            count, search.impression_id, design, share, self._salt, end, settings.depth, fixed
+        )
+        return np.array(ranks, np.intp), intervention
 
     def _is_tested(self, search: Search) -> bool:
-        """Whether this impression is in the live test's share."""
+        if not self.challenger:
+            return False
         draw = hmac.digest(self._salt, f"live test:{search.impression_id}".encode(), "sha256")
         return int.from_bytes(draw[:8]) < self.settings.test_share * 2**64
 
     def _interleave(
-        self, results: Results, search: Search, free: Array, ranked: Array
+        self, results: Results, search: Search, free: Array, order: Array
     ) -> list[str | None] | None:
-        """Mix the challenger's order into `ranked`, and give each slot's team. None if it cannot score the request."""
-        served = self.challenger and self.challenger._served
+        """Mix the challenger's order into `order`, and give each slot's team. None if it cannot score the request."""
+        assert self.challenger
         try:
-            theirs = served.order(results, search, free).order if served and len(free) else free
+            theirs = _ranked(self.challenger._in_service, results, search, free).order[free]
         except DataError:
             return None  # a test must not fail a request that the champion can answer
         # Below both depths the two orders are the same, and a click there says nothing about either.
-        ours = ranked[free]
+        ours = order[free]
         differs = int(np.flatnonzero(ours != theirs).max(initial=0)) + 1
         mixed = interleave(
             ours[:differs].tolist(),
@@ -201,69 +286,30 @@ class Reranker:
             search.impression_id,
             salt=self._salt,
         )
-        teams: list[str | None] = [None] * len(ranked)
+        teams: list[str | None] = [None] * len(order)
         for slot, row in zip(free.tolist(), mixed.rows, strict=False):
-            ranked[slot] = row["doc_id"]
+            order[slot] = row["doc_id"]
             teams[slot] = row["team"]
         return teams
 
 
-def _as_records(results: Any) -> list[Mapping[str, Any]]:
-    """From a Polars frame, a pandas frame, or any collection of mappings."""
-    if hasattr(results, "to_dicts"):
-        return list(results.to_dicts())
-    if hasattr(results, "columns"):
-        return list(results.to_dict("records"))
-    return list(results)
+def _ranked(in_service: InService, results: Results, search: Search, free: Array) -> Ranked:
+    """`free` are the places of the results that may move."""
+    count = len(results.doc_ids)
+    order = np.arange(count)
+    scores = np.full(count, np.nan)
+    if in_service.model is None or not len(free):
+        return Ranked(order, scores)
+    reader = in_service.live and PageReader(in_service.live)
+    ordering = in_service.model.order(results, search, free, reader, in_service.plan.depth)
+    order[free] = ordering.order
+    scores[ordering.order[: len(ordering.scores)]] = ordering.scores
+    forecast = reader.forecast if reader else None
+    return Ranked(order, scores, forecast and forecast.spread(ordering.top, count))
 
 
-def search_of(
-    impression_id: Any, query_id: Any, user_id: Any, device: Any, session_id: Any = None
-) -> Search:
-    """A request's ids, checked and spelt as the log's reader spells them."""
-    given = impression_id, query_id, user_id, device, session_id
-    search = Search(*map(checked_id, given, Search._fields))
-    if not search.impression_id:
-        raise DataError("impression_id is missing or empty.")
-    return search
-
-
-def placings(page: Served) -> list[dict[str, Any]]:
-    """For each slot: doc_id as it was sent, position, and score or None."""
-    doc_ids = page.results.others.get("doc_id", ())
-    scores = [None if math.isnan(score) else score for score in page.scores.tolist()]
-    slots = zip(page.shown.tolist(), scores, strict=True)
-    return [
-        {"doc_id": doc_ids[place], "position": position, "score": score}
-        for position, (place, score) in enumerate(slots, 1)
-    ]
-
-
-def _rows(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """What to log for each slot: the result's features, and the click table's columns apart from the click."""
-    shared: dict[str, Any] = {name: text or None for name, text in page.search._asdict().items()}
-    shared |= page.intervention
-    shared["timestamp"] = datetime.fromtimestamp(page.time / 1e6, UTC).isoformat()
-    shared["model_version"] = page.version
-    # A caller's own `click` or `position` would be taken for the log's.
-    sent = (*page.results.numeric, *page.results.others)
-    dropped = [name for name in sent if normalise(name) in COLUMNS]
-    places = page.shown.tolist()
-    ranks = page.original.tolist()
-    pinned = page.pinned.tolist()
-
-    rows = []
-    for slot, result in enumerate(shown):
-        row = dict(result)
-        for name in dropped:
-            row.pop(name, None)
-        row |= shared
-        row["doc_id"] = result["doc_id"]
-        row["position"] = slot + 1
-        row["original_position"] = ranks[slot] + 1
-        row["first_stage_position"] = places[slot] + 1
-        row["pinned"] = int(pinned[slot])
-        if page.teams:
-            row["team"] = page.teams[slot]
-        rows.append(row)
-    return rows
+def _pinned(results: Results) -> Array:
+    if "pinned" not in results.others and "pinned" not in results.numeric:
+        return np.zeros(len(results.doc_ids), bool)
+    cells = results.cells("pinned")
+    return np.array([category_text(cell).lower() not in NOT_PINNED for cell in cells], bool)

@@ -1,4 +1,4 @@
-"""A model in service: it orders one list, down to the depth at which it was judged."""
+"""A model in service: it orders one list."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ class Ordering:
 
 
 class ServedModel:
-    """A scorer, and how many of the first stage's results it may reorder."""
+    """A scorer, and how many of the first stage's results the gate judged it on."""
 
     def __init__(self, model: Scorer, depth: int | None, version: int | None) -> None:
         self.model = model
@@ -45,10 +45,15 @@ class ServedModel:
         self._sparse = tuple(model.sparse)
 
     def order(
-        self, results: Results, search: Search, free: Array, state: StateReader | None = None
+        self,
+        results: Results,
+        search: Search,
+        free: Array,
+        state: StateReader | None,
+        depth: int | None,
     ) -> Ordering:
         """`free` are the places of the results that may move; there must be one. `state` stands in for the model's."""
-        top = free[: self.depth]
+        top = free[:depth]
         try:
             lists = lists_of_request(results, search, top, self._schema, self._sparse)
             parts = self.model.score_parts(lists, state)
@@ -73,6 +78,8 @@ class ServedModel:
             return  # only its makers know which values another model takes
         made_up = [{"doc_id": doc, **dict.fromkeys(ranker.features, doc)} for doc in (1, 2)]
         for query in ("", "a query"):
-            ordering = self.order(Results.of(made_up), Search("warm-up", query), np.arange(2))
+            ordering = self.order(
+                Results.of(made_up), Search("warm-up", query), np.arange(2), None, None
+            )
             if not np.isfinite(ordering.scores).all():
                 raise DataError(f"Version {self.version} gives scores that are not finite.")

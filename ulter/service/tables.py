@@ -12,7 +12,7 @@ import pyarrow as pa
 from ulter.arrays import Array, offsets_of
 from ulter.budget import CELL_BUDGET
 from ulter.scoring import category_text
-from ulter.service.reranker import Served
+from ulter.service.page import Served
 from ulter.sources.record_format import (
     CHALLENGER,
     CONTEXT,

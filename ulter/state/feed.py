@@ -30,6 +30,15 @@ class Forecast(NamedTuple):
     def of(self, places: Array) -> "Forecast":
         return Forecast(self.band[places], self.relevance[places], self.prior_share[places])
 
+    def spread(self, places: Array, count: int) -> "Forecast":
+        """For `count` results, of which these are at `places`. The others were not scored, and say nothing."""
+        if len(places) == count:
+            return self
+        whole = Forecast(np.zeros(count, np.intp), np.zeros(count), np.zeros(count))
+        for column, own in zip(whole, self, strict=True):
+            column[places] = own
+        return whole
+
 
 class PageShown(NamedTuple):
     """The results that the ranker placed, from the top. `query` and `doc` are hashes, and `layout` a device's name."""
@@ -80,7 +89,9 @@ class _Page:
                 return replace(self, shown=event)
             # A retry is no second visit, so it keeps the first one's weight.
             is_latest = event.time >= self.shown.time
-            return replace(self, shown=event._replace(weight=self.shown.weight)) if is_latest else self
+            return (
+                replace(self, shown=event._replace(weight=self.shown.weight)) if is_latest else self
+            )
         if isinstance(event, Reordered):
             return replace(self, shown=self.shown and _reordered(self.shown, event.doc))
         if event.type == "click":
@@ -117,7 +128,9 @@ class Feed:
     """
 
     def __init__(
-        self, state: State | None, also: Callable[[Sequence[PageShown], Showings], None] | None = None
+        self,
+        state: State | None,
+        also: Callable[[Sequence[PageShown], Showings], None] | None = None,
     ) -> None:
         self.state = state
         self._also = also
@@ -128,7 +141,11 @@ class Feed:
         self.state = state
         if state is None:
             return
-        later = [(name, page) for name, page in self._pages.items() if page.shown and page.shown.time > after]
+        later = [
+            (name, page)
+            for name, page in self._pages.items()
+            if page.shown and page.shown.time > after
+        ]
         self._pages = OrderedDict(later)
         if later:
             state.update(_showings([page for _, page in later], state.correction))

@@ -10,7 +10,9 @@ from ulter.arrays import Array, combine
 from ulter.compilation import kernel
 from ulter.sources.schema import DAY
 
-SLOTS = 2**20  # of each table. A newcomer takes a slot over, so on a larger site some people are taken for new.
+SLOTS = (
+    2**20
+)  # of each table. A newcomer takes a slot over, so on a larger site some people are taken for new.
 REPEAT_HALF_LIFE = 5 * DAY  # a repeat counts half after so long
 NEW_FOR = DAY
 TIMES_THE_USUAL = 2.0
@@ -22,7 +24,9 @@ class VisitorWeights:
 
     def __init__(self) -> None:
         self._first_seen = np.zeros((SLOTS, 2), np.int64)  # a person's hash, and a time
-        self._last_asked = np.zeros((SLOTS, 2), np.int64)  # the hash of a person and a query, and a time
+        self._last_asked = np.zeros(
+            (SLOTS, 2), np.int64
+        )  # the hash of a person and a query, and a time
         # For each query, and in the last row for the site: a time, and fading counts of known and of new visitors.
         self._traffic = np.zeros((SLOTS // 8 + 1, 3))
 
@@ -30,7 +34,9 @@ class VisitorWeights:
         """From hashes. A page with no person, which is 0, is a new visitor's."""
         visit = combine(person, query).view(np.int64)
         tables = self._first_seen, self._last_asked, self._traffic
-        return np.asarray(_weights(person.view(np.int64), query.view(np.int64), visit, time, *tables))
+        return np.asarray(
+            _weights(person.view(np.int64), query.view(np.int64), visit, time, *tables)
+        )
 
 
 @kernel(inline="always")
@@ -45,7 +51,13 @@ def _count(traffic: Array, row: int, time: int, is_new: bool, weight: float) -> 
 
 @kernel()
 def _weights(
-    person: Array, query: Array, visit: Array, time: Array, first_seen: Array, last_asked: Array, traffic: Array
+    person: Array,
+    query: Array,
+    visit: Array,
+    time: Array,
+    first_seen: Array,
+    last_asked: Array,
+    traffic: Array,
 ) -> Array:
     weights = np.ones(len(person))
     site = len(traffic) - 1

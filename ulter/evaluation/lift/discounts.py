@@ -21,7 +21,9 @@ from ulter.tally import Tally
 WHEN_RAISED = "clicks that lifted results get when a draw raises them"
 ON_EARLIER_DAYS = "earlier days"
 
-RAISED_Z = 1.2  # the test is cautious, so an honest model passes this far less often than chance would
+RAISED_Z = (
+    1.2  # the test is cautious, so an honest model passes this far less often than chance would
+)
 RAISED_Z_UNDER_TRUST = 1.0  # results that are noticed anywhere are easily taken for trust bias
 FEWEST_SHOWINGS = 5  # for a result to be compared with itself
 # A result's appeal is taken half from its own clicks once it should have had this many.

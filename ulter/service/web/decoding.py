@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from pydantic import ValidationError
 
 from ulter.errors import DataError
-from ulter.service.reranker import search_of
+from ulter.service.request import search_of
 from ulter.service.results import MOST_RESULTS, Results, Search, checked_doc_ids, may_be_rounded
 from ulter.service.web.schema import Body, RerankRequest
 

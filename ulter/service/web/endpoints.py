@@ -14,9 +14,10 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
-from ulter.service.recorder import Event, Recorder
-from ulter.service.reranker import Reranker, placings, search_of
-from ulter.service.results import checked_id
+from ulter.service.page import placings
+from ulter.service.recorder import Recorder
+from ulter.service.request import feedback_of
+from ulter.service.reranker import Reranker
 from ulter.service.served_model import UNSCORABLE
 from ulter.service.web import invocations
 from ulter.service.web.decoding import RerankDecoder, parsed
@@ -141,14 +142,9 @@ class Service:
 
     async def feedback(self, request: Request) -> Response:
         given = parsed(await body_of(request, "/feedback"), FeedbackRequest)
-        impression_id = search_of(given.impression_id, None, None, None).impression_id
-        doc_id = checked_id(given.doc_id, "doc_id")
-        if not doc_id:
-            raise DataError("doc_id is missing or empty.")
+        feedback = feedback_of(given.impression_id, given.type, given.doc_id, given.value)
         if self.recorder:
-            self.recorder.add_event(
-                Event(impression_id, time.time_ns() // 1000, doc_id, given.type, given.value)
-            )
+            self.recorder.add_event(feedback)
         return answer({"recorded": self.recorder is not None})
 
     async def invocations(self, request: Request) -> Response:

@@ -1,0 +1,252 @@
+"""What `design = "auto"` adds to a Reranker: a plan to serve by, a live memory, and the events that move both."""
+
+import hashlib
+import json
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.live.controller import Champion, Controller
+from ulter.live.memory import LiveMemory, LiveState
+from ulter.live.plan import Event, FeatureSample, PageServed, Plan
+from ulter.live.status import Status
+from ulter.scoring import text_hashes
+from ulter.service.page import Served
+from ulter.service.request import Feedback
+from ulter.service.results import Results
+from ulter.service.served_model import ServedModel
+from ulter.sources.schema import normalise
+from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
+from ulter.state.state import State
+
+SAMPLED_AT_FIRST, SAMPLE_EVERY = 1000, 8  # pages whose features are summarised
+MOST_EARLIER_PAGES = 50_000  # impressions whose next page can leave out what they have shown
+# Events are taken in together, as that costs far less. They wait until there are so many, or this much later one.
+MOST_WAITING, LONGEST_WAIT = 200, 1_000_000
+
+
+class InService(NamedTuple):
+    """What one request is served with. It is replaced as a whole."""
+
+    plan: Plan
+    model: ServedModel | None = None
+    live: LiveState | None = None
+
+
+def champion_of(model: ServedModel, protect: Sequence[str] = ("conversion", "value")) -> Champion:
+    """`protect` is the gate's setting: what a model that was trained on clicks must not lose either."""
+    scorer, ranker = model.model, model.model.ranker
+    policy = f"version {model.version}" if model.version else f"model {id(scorer)}"
+    is_curve_measured = True
+    if ranker:
+        forms = [ranker, ranker.context] if ranker.context else [ranker]
+        weights = json.dumps(
+            [[form.inputs, form.terms, form.trees] for form in forms], sort_keys=True
+        )
+        policy = hashlib.sha256(weights.encode()).hexdigest()[:16]
+        state = ranker.context and ranker.context.state
+        is_curve_measured = not (state and State.from_dict(state).correction.bias.assumed)
+
+    if scorer.label.value:
+        outcomes = ["value"]
+    elif not scorer.label.click:
+        outcomes = ["conversions", "value"]
+    else:
+        names = {"conversion": "conversions", "value": "value"}
+        outcomes = ["clicks", *(names[name] for name in protect)]
+    features = tuple(map(normalise, scorer.features or ()))
+    return Champion(
+        policy, model.version, model.depth, features, tuple(outcomes), is_curve_measured
+    )
+
+
+class Auto(ABC):
+    """The part that every process has. A subclass says where its events go, and calls `take` and `follow`.
+
+    Those two must not run at the same time. Requests may run beside them, from any thread.
+    """
+
+    def __init__(self) -> None:
+        self.in_service = InService(Plan())
+        self._memory = LiveMemory()
+        self._pages = 0
+        self._earlier: OrderedDict[str, Array] = OrderedDict()
+
+    @abstractmethod
+    def send(self, event: Event) -> None:
+        """Pass on what happened in this process."""
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    def before_page(self, time: int) -> None:  # noqa: B027
+        """A chance to catch up before a page of this time is served."""
+
+    def take(self, events: Sequence[Event]) -> None:
+        """Learn from events, whichever process they happened in."""
+        self._memory.take(events)
+        for event in events:
+            if isinstance(event, PageServed) and event.shown.impression_id not in self._earlier:
+                self._note_shown(event.shown.impression_id, event.shown.doc)
+
+    def follow(self, plan: Plan, model: ServedModel | None) -> None:
+        """Serve by this plan, whose model this is. A new model's memory first catches up with the latest pages."""
+        if model is not self.in_service.model:
+            self._follow_memory_of(model)
+        self.in_service = InService(plan, model, self._memory.live)
+
+    def forget_events(self) -> None:
+        """Go back to the memory that the model was stored with."""
+        self._memory = LiveMemory()
+        self._earlier = OrderedDict()
+        self._follow_memory_of(self.in_service.model)
+        self.in_service = self.in_service._replace(live=self._memory.live)
+
+    def _follow_memory_of(self, model: ServedModel | None) -> None:
+        ranker = model and model.model.ranker
+        if model and ranker and ranker.context and ranker.context.state:
+            seen_until = (ranker.seen and ranker.seen.time) or 0
+            self._memory.follow(State.from_dict(ranker.context.state), seen_until, model.depth)
+        else:
+            self._memory.follow(None, 0, None)
+
+    def shown_earlier(self, impression_id: str) -> Array | None:
+        """The hashes of the results on this impression's pages so far."""
+        return self._earlier.get(impression_id)
+
+    def sample_features(self, results: Results) -> None:
+        """This comes before scoring, so that a feature that is missing is named even if requests are refused."""
+        self._pages += 1
+        if results.doc_ids and (self._pages <= SAMPLED_AT_FIRST or self._pages % SAMPLE_EVERY == 0):
+            self.send(FeatureSample(_summaries(results)))
+
+    def note_page(self, page: Served, plan: Plan, group: int, forecast: Forecast | None) -> None:
+        """`forecast` has a row for each of the page's results. A later page is counted with its first."""
+        search, doc_ids = page.search, page.results.doc_ids
+        shown_ids = [doc_ids[place] for place in page.shown.tolist()]
+        hashes = text_hashes([*shown_ids, search.query_id, search.user_id or search.session_id])
+        doc = hashes[:-2]
+        query, person = hashes[-2:].tolist()
+        earlier = self._earlier.get(search.impression_id)
+        if page.view.offset:
+            if earlier is not None:
+                self._note_shown(search.impression_id, np.union1d(earlier, doc))
+            return
+        self._note_shown(search.impression_id, doc)
+
+        slots = np.flatnonzero(~page.pinned)
+        shown = PageShown(
+            impression_id=search.impression_id,
+            time=page.shown_at,
+            query=query,
+            layout=search.device,
+            doc=doc[slots],
+            position=slots + 1,
+            forecast=forecast and forecast.of(page.shown[slots]),
+        )
+        is_swapped = page.intervention["intervention"] != "none"
+        self.send(
+            PageServed(
+                shown, person, plan.trial, group, plan.control_groups, is_swapped, len(doc_ids)
+            )
+        )
+
+    def note_feedback(self, feedback: Feedback) -> None:
+        impression, time = feedback.impression_id, feedback.timestamp
+        if feedback.doc_id is None:
+            self.send(Reordered(impression, time, text_hashes(feedback.doc_ids or [])))
+        else:
+            doc = int(text_hashes([feedback.doc_id])[0])
+            self.send(Outcome(impression, time, doc, feedback.type, feedback.value))
+
+    def _note_shown(self, impression_id: str, doc: Array) -> None:
+        self._earlier[impression_id] = doc
+        if len(self._earlier) > MOST_EARLIER_PAGES:
+            self._earlier.popitem(last=False)
+
+
+class AutoInProcess(Auto):
+    """For a Reranker that stands alone: it runs the controller itself, and nothing outlives the process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._controller = Controller()
+        self._models: dict[str | None, ServedModel] = {}  # by policy
+        self._waiting: list[Event] = []
+        self._taken_until = 0
+        self._lock = threading.RLock()
+        self.offer(None)
+
+    def offer(self, model: ServedModel | None) -> None:
+        with self._lock:
+            self._catch_up()
+            champion = model and champion_of(model)
+            if model and champion:
+                self._models[champion.policy] = model
+            self._controller.offer(champion)
+            self._follow_controller()
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            self._waiting.append(event)
+            if len(self._waiting) >= MOST_WAITING:
+                self._catch_up()
+
+    def before_page(self, time: int) -> None:
+        if self._waiting and abs(time - self._taken_until) >= LONGEST_WAIT:
+            with self._lock:
+                self._taken_until = time
+                self._catch_up()
+
+    def status(self) -> Status:
+        with self._lock:
+            self._catch_up()
+            return self._controller.status()
+
+    def _catch_up(self) -> None:
+        events, self._waiting = self._waiting, []
+        self._controller.take(events)
+        self.take(events)
+        self._follow_controller()
+
+    def _follow_controller(self) -> None:
+        controller = self._controller
+        controller.changes.clear()  # there is no registry to tell
+        self.follow(controller.plan, self._models.get(controller.plan.policy))
+        wanted = [champion.policy for champion in controller.champions]
+        self._models = {policy: self._models[policy] for policy in wanted}
+
+
+def _summaries(results: Results) -> dict[str, tuple[float, float]]:
+    """By normalised name: each field's mean, and the share of results that lack it."""
+    count = len(results.doc_ids)
+    is_known = np.isfinite(results.numbers)
+    known = is_known.sum(axis=0)
+    sums = np.where(is_known, results.numbers, 0).clip(-1e38, 1e38).sum(axis=0)
+    means = np.where(known > 0, sums / np.maximum(known, 1), np.nan)
+    numeric = zip(means.tolist(), (1 - known / count).tolist(), strict=True)
+    summaries = dict(zip(_normalised(results.numeric), numeric, strict=True))
+    for name, cells in zip(
+        _normalised(tuple(results.others)), results.others.values(), strict=True
+    ):
+        summaries[name] = _summary_of_cells(cells)
+    return summaries
+
+
+def _summary_of_cells(cells: Sequence[object]) -> tuple[float, float]:
+    """A number here comes from the page's context, which is the same for every result."""
+    missing = sum(cell is None or (isinstance(cell, str) and not cell) for cell in cells)
+    first = cells[0]
+    mean = float(first) if isinstance(first, int | float) and abs(first) < 1e38 else np.nan
+    return mean, missing / len(cells)
+
+
+@lru_cache(maxsize=64)
+def _normalised(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(normalise, names))
