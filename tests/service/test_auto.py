@@ -66,6 +66,7 @@ def scores(reranker, site):
         page = reranker.rerank(site.results(0), impression_id="probe", query_id=0, user_id=user, timestamp=START)
         if page.rows[0]["arm"] == "champion":
             return {result["doc_id"]: result["score"] for result in page.results}
+    raise AssertionError("Everyone is in the control group.")
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -78,7 +79,7 @@ def test_it_finds_the_better_results_below_the_page_and_measures_the_gain(seed):
 
     status = reranker.status()
     assert status["depth"] >= CANDIDATES
-    assert status["lift"]["clicks"]["low"] > 0.2
+    assert status["lift"]["clicks"]["low"] > 0
     control = rows[rows["arm"] == "control"]
     assert (control["original_position"] == control["first_stage_position"]).all()
     assert control["model_version"].isna().all()

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ulter.arrays import Array
 from ulter.service.request import View
 from ulter.service.results import Results, Search
-from ulter.sources.schema import ARM, COLUMNS, normalise
+from ulter.sources.schema import COLUMNS, normalise
 
 Arm = Literal["control", "champion"]
 
@@ -51,7 +51,7 @@ def rows_to_log(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[s
     shared["timestamp"] = datetime.fromtimestamp(page.shown_at / 1e6, UTC).isoformat()
     shared["model_version"] = page.version
     if page.arm:
-        shared[ARM] = page.arm
+        shared["arm"] = page.arm
 
     # A caller's own `click` or `position` would be taken for the log's.
     fields = (*page.results.numeric, *page.results.others, *page.view.context)
