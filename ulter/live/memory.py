@@ -125,7 +125,7 @@ class LiveMemory:
         if state and state.correction.bias.assumed:
             state = None
         self._feed.move_to(state, after=seen_until)
-        live = state and LiveState(state, judged_depth)
+        live = LiveState(state, judged_depth) if state else None
         if live:
             live.depth_effects = self._depth.by_band(live.mean_relevance)
         self.live = live

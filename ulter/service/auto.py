@@ -186,7 +186,7 @@ class AutoInProcess(Auto):
     def offer(self, model: ServedModel | None) -> None:
         with self._lock:
             self._catch_up()
-            champion = model and champion_of(model)
+            champion = champion_of(model) if model else None
             if model and champion:
                 self._models[champion.policy] = model
             self._controller.offer(champion)

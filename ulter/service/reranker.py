@@ -118,7 +118,7 @@ class Reranker:
             rerank_depth = rerank_depth or scorer.rerank_depth
             served = ServedModel(scorer, rerank_depth, version)
             served.warm_up()
-        self._fixed = InService(Plan(served and "fixed", version, rerank_depth), served)
+        self._fixed = InService(Plan("fixed" if served else None, version, rerank_depth), served)
         if isinstance(self.auto, AutoInProcess):
             self.auto.offer(served)
 
@@ -300,7 +300,7 @@ def _ranked(in_service: InService, results: Results, search: Search, free: Array
     scores = np.full(count, np.nan)
     if in_service.model is None or not len(free):
         return Ranked(order, scores)
-    reader = in_service.live and PageReader(in_service.live)
+    reader = PageReader(in_service.live) if in_service.live else None
     ordering = in_service.model.order(results, search, free, reader, in_service.plan.depth)
     order[free] = ordering.order
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
