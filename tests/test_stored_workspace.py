@@ -54,6 +54,16 @@ def test_it_opens_scores_the_same_exports_and_trains_on(tmp_path, prefect_url):
     assert answer(folder, "rollback")["champion"] == (2 if result["status"] == "promoted" else 1)
 
 
+@pytest.mark.tools
+def test_a_version_with_an_earlier_kind_of_memory_is_reproduced_by_its_features_only_form(tmp_path):
+    with tarfile.open(ROOT / "tests/stored/workspace-0.2.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    found = answer(tmp_path / "shop", "reproduce", 1)
+    assert found["reproduced"]
+    assert found["forms"] == ["features-only"]
+    assert "trained by an earlier release" in found["note"]
+
+
 def test_a_workspace_with_a_served_record_and_erased_users_opens_and_trains_on(tmp_path, prefect_url):
     """Release 0.2.0 served its 1,500 pages, erased user 7, and promoted version 1."""
     with tarfile.open(ROOT / "tests/stored/workspace-0.2.0.tar.xz") as archive:

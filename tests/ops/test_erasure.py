@@ -15,6 +15,7 @@ import ulter
 from tests.helpers import add_days, answer, cli, contents, corpus
 from tests.logs import shapes
 from tests.ops.test_life_cycle import registry
+from tests.ranking.test_no_features import CLICKS, PAGES
 from ulter.ops import forgetting
 from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive
@@ -106,6 +107,28 @@ def test_forget_reaches_every_version_and_survives_being_stopped(workspace, monk
         "users were erased" in cli(workspace, "reproduce", 2).stderr and answer(workspace, "reproduce", 1)["reproduced"]
     )
     assert answer(workspace, "run")["version"] == 4 and traces(workspace.parent) == []
+
+
+def test_no_stored_model_remembers_a_query_that_one_person_made(workspace):
+    """Models outlive `forget` and retention. They hold queries as hashes, which `traces` cannot find."""
+    table = CLICKS.astype(dict.fromkeys(["query_id", "user_id"], str))
+    hers = table["query_id"] == "0"
+    table.loc[hers, ["query_id", "user_id"]] = [QUERY, USER]
+    table.to_csv(workspace / "data/clicks/01.csv", index=False)
+    (workspace / "data/features/features.csv").unlink()
+    answer(workspace, "run")
+    answer(workspace, "forget", USER, "--yes")
+
+    versions = registry(workspace)
+    model = versions.ranker(versions.version(1))
+    her_times = pd.to_datetime(table["timestamp"][hers], utc=True)
+    assert her_times.min() < model.fitted_on.until < her_times.max()  # she searched in the holdout too
+
+    def scores(page, query):
+        return model.predict(PAGES[PAGES["query_id"] == page].assign(query_id=query)).tolist()
+
+    assert scores(1, "1") != scores(1, "never made")
+    assert scores(0, QUERY) == scores(0, "never made")
 
 
 def joined(table, folder):

@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import ulter
 from tests.helpers import add_days, answer, cli, contents, corpus, public
+from tests.ranking.test_no_features import CLICKS
 from ulter.arrays import Scratch
 from ulter.logs.assemble import assemble
 from ulter.ops.data.ingest import Job
@@ -249,13 +251,26 @@ def test_a_change_of_features_leaves_a_version_to_promote_and_to_reproduce(works
     assert answer(workspace, "reproduce", 3)["largest_difference"] == 0
 
 
-def test_a_version_that_was_judged_on_a_short_holdout_is_reproduced(workspace):
+def test_a_version_is_reproduced_with_its_own_holdout_and_not_todays(workspace):
+    usual = (workspace / "ulter.toml").read_text()
+    configure(workspace, "\n[gate]\nholdout_days = 1\n")
     answer(workspace, "run")
-    add_days(workspace, 2, 1000, start="2026-01-11", days=2)
-    configure(workspace, "\n[gate]\nmin_effective_clicks = 30\n")
-    answer(workspace, "run")
+    (workspace / "ulter.toml").write_text(usual)
+    assert answer(workspace, "reproduce", 1)["largest_difference"] == 0
+
+
+def test_versions_that_remember_their_holdouts_can_be_compared(workspace):
+    (workspace / "data/features/features.csv").unlink()
+    times = pd.to_datetime(CLICKS["timestamp"])
+    for share in (0.6, 1):
+        CLICKS[times <= times.quantile(share)].to_csv(workspace / "data/clicks/01.csv", index=False)
+        answer(workspace, "run")
     versions = registry(workspace)
-    assert versions.stored(versions.version(2), "recipe")["holdout_days"] == 1
+    older, newer = (versions.ranker(versions.version(number)) for number in (1, 2))
+    assert newer.fitted_on.until < newer.trained_until
+    log = ulter.read_log(CLICKS)
+    verdict = ulter.compare(newer, older, log, ulter.calibrate(log))
+    assert verdict.low < verdict.lift < verdict.high
     assert answer(workspace, "reproduce", 2)["largest_difference"] == 0
 
 
