@@ -26,7 +26,7 @@ PLACES = {
     ".ulter/, which holds only ulter's own files, and is never reached through a link": (
         "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
         "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
-        "workspace.fresh_scratch"
+        "workspace.fresh_scratch live_status.write_status"
     ),
     "a path that the user names, or by default a file of ulter's own naming in exports/": (
         "letor.write_proprank models.labels ranker.save registry.export"

@@ -37,6 +37,18 @@ class Status(TypedDict):
     history: list[Point]
 
 
+class ServiceStatus(Status):
+    """What `/status` gives. `recording` is "on", "off" or "failing"."""
+
+    recording: str
+
+
+class WrittenStatus(ServiceStatus):
+    """As the service leaves it in the workspace. `written` is the machine's time, in ISO form."""
+
+    written: str
+
+
 def status_of(
     plan: Plan,
     judgement: Judgement,
