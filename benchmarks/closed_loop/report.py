@@ -1,0 +1,115 @@
+"""The table and the README's plot, from whichever runs there are."""
+
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.lib.stride_tricks import sliding_window_view
+
+from benchmarks.closed_loop.runs import CACHE, DAYS, TUNING_SEED, Run
+from benchmarks.closed_loop.variants import TREND_DAYS
+from benchmarks.common import IMAGES, show
+
+PIPELINES = {"ulter": "ulter", "lightgbm": "LightGBM with position", "lightgbm-rates": "LightGBM with click rates"}
+SITE_NAMES = {"mq2007": "MQ2007", "shop": "Shop"}
+
+# Swaps and the control group move a product on some pages, so its place is judged over this many in a row.
+TREND_PAGES = 10
+RISEN_PAGES = 4
+SUNK_PAGES = 1
+
+# Runs that differ only in their seed, by site, pages a day, variant and pipeline.
+Groups = dict[tuple[str, int, str, str], list[Run]]
+
+
+def published_runs() -> list[Run]:
+    """The cached runs of full length, at the default settings, on seeds that were not used for tuning."""
+    runs = [Run.load(path) for path in sorted(CACHE.glob("*.json"))]
+    return [run for run in runs if run.case.days == DAYS and run.case.seed < TUNING_SEED and not run.case.settings]
+
+
+def _grouped(runs: list[Run]) -> Groups:
+    groups: Groups = defaultdict(list)
+    for run in runs:
+        groups[run.case.site, run.case.pages, run.case.variant, run.case.pipeline].append(run)
+    return dict(sorted(groups.items()))
+
+
+def _with_error(values: list[float], form: str) -> str:
+    """The mean over seeds, and its standard error if there are several."""
+    mean = f"{np.mean(values):+{form}}"
+    if len(values) == 1:
+        return mean
+    return f"{mean} ± {np.std(values, ddof=1) / np.sqrt(len(values)):{form}}"
+
+
+def _trend_hours(run: Run) -> tuple[float, float]:
+    """Hours from the trend's start until the product is in the top 3, and from its end until it is out again."""
+    pages_on_top = sliding_window_view(run.trend_on_top, TREND_PAGES).sum(axis=1)
+    hours = np.array(run.trend_hours[TREND_PAGES - 1 :])
+    end = 24 * len(TREND_DAYS)
+    risen = hours[(hours < end) & (pages_on_top >= RISEN_PAGES)]
+    sunk = hours[(hours >= end) & (pages_on_top <= SUNK_PAGES)] - end
+    return risen.min(initial=np.inf), sunk.min(initial=np.inf)
+
+
+def _trend_cells(runs: list[Run]) -> dict[str, str]:
+    rises = []
+    falls = []
+    for run in runs:
+        rise, fall = _trend_hours(run)
+        rises.append("never" if np.isinf(rise) else f"{rise:.0f}")
+        falls.append("-" if np.isinf(rise) else f"{fall:.0f}".replace("inf", "never"))
+    return {"Hours to the top 3": ", ".join(rises), "Hours to sink": ", ".join(falls)}
+
+
+def _fraud_cells(runs: list[Run], plain_runs: list[Run]) -> dict[str, str]:
+    plain_clicks = {run.case.seed: sum(run.clicks) for run in plain_runs}
+    changes = [sum(run.clicks) / plain_clicks[run.case.seed] - 1 for run in runs if run.case.seed in plain_clicks]
+    return {"Clicks against no fraud": ", ".join(f"{change:+.1%}" for change in changes)}
+
+
+def show_table(runs: list[Run]) -> None:
+    groups = _grouped(runs)
+    rows = []
+    for (site, pages, variant, pipeline), seeds in groups.items():
+        gains = np.array([np.subtract(run.ndcg, run.first_stage_ndcg) for run in seeds])
+        more_clicks = [sum(run.clicks) / sum(run.first_stage_clicks) - 1 for run in seeds]
+        row = {
+            "Site": SITE_NAMES[site],
+            "Pages a day": f"{pages:,}",
+            "Variant": variant,
+            "Pipeline": PIPELINES[pipeline],
+            "Seeds": len(seeds),
+            "NDCG@10": f"{np.mean([run.ndcg for run in seeds]):.3f}",
+            "Gain": _with_error(gains.mean(axis=1).tolist(), ".3f"),
+            "Worst day of any seed": f"{gains.min():+.3f}",
+            "Clicks": _with_error(more_clicks, ".1%"),
+        }
+        if variant == "trend" and seeds[0].trend_hours:
+            row |= _trend_cells(seeds)
+        if variant == "fraud":
+            row |= _fraud_cells(seeds, groups.get((site, pages, "plain", pipeline), []))
+        rows.append(row)
+    show("The pages served, as the mean of the days, against the first stage on the same searches", rows)
+
+
+def save_plot(runs: list[Run]) -> None:
+    """One panel for each plain site and level of traffic."""
+    groups = _grouped([run for run in runs if run.case.variant == "plain"])
+    panels = sorted({(site, pages) for site, pages, _, _ in groups})
+    figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    days = np.arange(1, DAYS + 1)
+    for axes, (site, pages) in zip(all_axes, panels, strict=True):
+        axes.axhline(0, color="grey", linewidth=1, label="The first stage")
+        for colour, (pipeline, name) in enumerate(PIPELINES.items()):
+            seeds = groups.get((site, pages, "plain", pipeline), [])
+            if seeds:
+                gains = [np.subtract(run.ndcg, run.first_stage_ndcg) for run in seeds]
+                axes.plot(days, np.mean(gains, axis=0), color=f"C{colour}", label=f"{name} (seeds: {len(seeds)})")
+        axes.set_xlabel("Day")
+        axes.set_title(f"{SITE_NAMES[site]}, {pages:,} simulated pages a day", size=10)
+        axes.legend(frameon=False, fontsize=8)
+    all_axes[0].set_ylabel("Gain in true NDCG@10 of the pages served")
+    figure.savefig(IMAGES / "closed-loop.png", dpi=110)
