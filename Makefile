@@ -51,6 +51,7 @@ benchmarks: $(READY)
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
 	for name in events dated_join tomorrow ranklens first_day no_repeats solver calibration learners paper gate sites labels revenue stopping closed_loop serving overhead scale; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
+	$(BIN)/python -m benchmarks.closed_loop --report
 
 $(READY): pyproject.toml uv.lock | $(UV)
 	$(UV) sync --compile-bytecode --frozen --inexact --python $(PYTHON)
