@@ -114,6 +114,7 @@ class GateSettings(Section):
     serving_features: list[str] | None = None
     protect: list[Annotated[Literal["conversion", "value"], Keyword]] = ["conversion", "value"]
     manual: bool = False
+    renew: bool | None = None
 
 
 class ServingSettings(Section):

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ulter.bias.bias import GUESS, Bias
 from ulter.bias.calibration import calibrate
@@ -12,6 +15,8 @@ from ulter.evaluation.attempts import attempt_number
 from ulter.evaluation.forms import if_any_passes
 from ulter.evaluation.gate import Comparison
 from ulter.evaluation.holdout import usual_days
+from ulter.evaluation.holds import holds_for_callers, listed, missing_features
+from ulter.evaluation.lift.discounts import ON_EARLIER_DAYS, WHEN_RAISED
 from ulter.evaluation.outages import find_outages
 from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.verdict import Verdict
@@ -30,6 +35,7 @@ from ulter.sources.schema import normalise
 from ulter.sources.tables.feature_columns import matches
 
 ALREADY_GUARDED = ("*",)  # as `not_leaks`: the guard step has looked at every feature
+TIMES_THE_DATA = 2  # that the champion was fitted on, for a challenger to be tried without proof
 
 # Runs one named step. The flow passes one that makes it a Prefect task.
 StepRunner = Callable[[str, Callable[[], None]], None]
@@ -37,21 +43,33 @@ StepRunner = Callable[[str, Callable[[], None]], None]
 
 @dataclass(frozen=True)
 class EarlierRuns:
-    """What earlier runs have left for this one."""
+    """What earlier runs have left for this one.
+
+    Attributes:
+        bias: the champion's curve.
+        former: loads the earlier champions, which may have ordered part of the log.
+        windows: those on which earlier challengers were judged.
+        rejected: by version, the champions that were rolled back or taken off.
+    """
 
     champion: Scorer | None = None
-    bias: Bias | None = None  # the champion's curve
-    former: Callable[[], Sequence[Ranker]] = (
-        list  # earlier champions, which may have ordered part of the log
-    )
-    windows: Sequence[str] = ()  # those on which earlier challengers were judged
-    rejected: Mapping[int, Scorer] = field(
-        default_factory=dict
-    )  # by version: what a person rolled back
+    bias: Bias | None = None
+    former: Callable[[], Sequence[Ranker]] = list
+    windows: Sequence[str] = ()
+    rejected: Mapping[int, Scorer] = field(default_factory=dict)
 
 
 class Study:
-    """One pass over a log. Each step fills in its attribute: `bias`, then `model`, then `verdict`."""
+    """One pass over a log. Each step fills in its attribute: `bias`, then `model`, then `verdict`.
+
+    Args:
+        outside: a model that is the challenger, so that nothing is trained.
+        has_control_group: whether a promoted model is served with design="auto"; by default, as the settings say.
+
+    Attributes:
+        carried: the forms of `model` that are the champion's.
+        renewed: if the champion stays, and its memory is to be renewed, the champion with all of the log in it.
+    """
 
     model: Scorer  # a Ranker, unless the learner is a team's own
     verdict: Verdict
@@ -60,19 +78,22 @@ class Study:
         self,
         log: ClickLog,
         settings: Settings,
-        precedent: EarlierRuns | None = None,
+        earlier_runs: EarlierRuns | None = None,
         placement: Placement = on_threads,
         regressor: Regressor | None = None,
         outside: Outside | None = None,
+        has_control_group: bool | None = None,
     ) -> None:
-        """With an `outside` model, that is the challenger, and nothing is trained."""
-        self.log, self.settings, self.precedent, self.placement = (
-            log,
-            settings,
-            precedent or EarlierRuns(),
-            placement,
-        )
-        self.regressor, self.outside = regressor, outside
+        self.log = log
+        self.settings = settings
+        self.earlier_runs = earlier_runs or EarlierRuns()
+        self.placement = placement
+        self.regressor = regressor
+        self.outside = outside
+        if has_control_group is None:
+            has_control_group = settings.serving.design == "auto"
+        self.has_control_group = has_control_group
+
         log = with_first_stage(log, self._rankers_once_live)
         gate = settings.gate
         self.holdout_days = gate.holdout_days or usual_days(log, gate.holdout)
@@ -82,16 +103,17 @@ class Study:
         self.outages = find_outages(log)
         self.unsent = unsent_features(log) if gate.serving_features is None else []
         self.bias: Bias | None = None
+        self.carried: list[str] = []
+        self.renewed: Ranker | None = None
         self._as_fitted: Ranker | None = None  # `model`, before it remembered the holdout
-        self.carried: list[str] = []  # the forms of `model` that are the champion's
 
     def __repr__(self) -> str:
         done = [getattr(self, name, None) for name in ("verdict", "model", "bias")]
         return "\n\n".join(repr(part) for part in done if part is not None)
 
     def _rankers_once_live(self) -> list[Ranker]:
-        champion = _ranker_of(self.precedent.champion)
-        former = list(self.precedent.former())
+        champion = _ranker_of(self.earlier_runs.champion)
+        former = list(self.earlier_runs.former())
         return [*former, champion] if champion else former
 
     def run(self, step: StepRunner = lambda name, work: work()) -> "Study":
@@ -107,12 +129,12 @@ class Study:
 
     def calibrate(self) -> None:
         try:
-            self.bias = measure_bias(self.past, self.settings, self.precedent.bias)
+            self.bias = measure_bias(self.past, self.settings, self.earlier_runs.bias)
         except CalibrationError:
             if self.settings.train.learner == "position":
                 return  # it takes position as a feature, and needs no curve
             # A site that has measured a curve before has lost its randomisation, and must hear of that.
-            was_measured = self.precedent.bias is not None and not self.precedent.bias.assumed
+            was_measured = self.earlier_runs.bias is not None and not self.earlier_runs.bias.assumed
             if self.settings.bias.method != "auto" or was_measured or len(self.past.positions) < 2:
                 raise
             self.bias = calibrate(
@@ -120,20 +142,14 @@ class Study:
             )
 
     def guard(self) -> None:
-        used = (
-            self.features if not self.outside else self.outside.features or self.log.feature_names
-        )
-        unused = [
-            name for name in self.log.feature_names if normalise(name) not in map(normalise, used)
-        ]
-        refuse(
-            find_leaks(
-                self._earlier,
-                self.recent,
-                self.bias,
-                allowed=[*self.settings.train.not_leaks, *unused],
-            )
-        )
+        """Refuse a feature that gives the click away, if the challenger could use it."""
+        used = self.features
+        if self.outside:
+            used = self.outside.features or self.log.feature_names
+        used = list(map(normalise, used))
+        unused = [name for name in self.log.feature_names if normalise(name) not in used]
+        allowed = [*self.settings.train.not_leaks, *unused]
+        refuse(find_leaks(self._earlier, self.recent, self.bias, allowed=allowed))
 
     @property
     def features(self) -> list[str]:
@@ -152,14 +168,14 @@ class Study:
 
     @property
     def warm_start(self) -> Ranker | None:
-        champion = _ranker_of(self.precedent.champion)
+        champion = _ranker_of(self.earlier_runs.champion)
         solved = champion is not None and champion.learner in SOLVED
         return champion if solved and self.settings.train.warm_start else None
 
     @property
     def judged_champion(self) -> Scorer | None:
         """The champion, unless the log can no longer score it."""
-        return None if self._missing_for(self.precedent.champion) else self.precedent.champion
+        return None if self._missing_for(self.earlier_runs.champion) else self.earlier_runs.champion
 
     def train(self) -> None:
         settings = self.settings.train.model_dump(
@@ -181,122 +197,158 @@ class Study:
 
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
-        champion, trained = self.judged_champion, self.model
-        verdicts = self._comparison(trained, champion).verdicts(if_any_passes)
-        verdict, missing = if_any_passes(verdicts), self._missing_for(self.precedent.champion)
-        failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
-        ranker = trained.ranker
-        stand_in = _ranker_of(champion)
-        if trained.refused and stand_in and not stand_in.refused:
-            failed[FEATURES_ONLY] = trained.refused  # its callers must not lose the champion's
+        trained = self.model
+        comparison = self._comparison(trained, self._rival)
+        comparison = replace(comparison, may_be_tried=self._may_be_tried())
+        verdicts = comparison.verdicts(if_any_passes)
+        verdict = if_any_passes(verdicts)
+        failed = self._failed_forms(verdicts)
+
         notes = []
-        if ranker and verdict.depth:
-            ranker = replace(ranker, rerank_depth=verdict.depth)
-            self.model = ranker
-        changes_a_form = verdict.promote and bool(failed)
-        if ranker and changes_a_form:
-            # A version has one `seen`, so a memory that it takes over is brought up to date.
-            if stand_in:
-                stand_in = stand_in.remember(self.past.joined(self.recent))
-            self.model = ranker.with_forms_of(stand_in, failed)
-            self.carried = [name for name in self.model.forms if name in failed]
-            fate = "keeps the champion's" if self.carried else "has no"
-            notes += [f"So this version {fate} {name} form." for name in failed]
-        days, share = (
-            self.settings.gate.holdout_days,
-            self.recent.impressions / self.log.impressions,
-        )
+        if trained.ranker and verdict.depth:
+            self.model = replace(trained.ranker, rerank_depth=verdict.depth)
+        if verdict.promote and failed:
+            notes += self._replace_forms(failed)
+        notes += self._notes(verdict)
+
+        holds = [str(outage) for outage in self.outages]
+        holds += self._holds(verdict)
+        passed = [name for name in verdicts if name not in failed]
+        holds += self._rematches(trained, passed, verdict.depth)
+        holds += self._harmed_by(verdict.depth)
+        if verdict.promote and FEATURES_ONLY in failed and trained.ranker and not trained.refused:
+            holds += self._fails_without_queries(verdict)
+
+        promote = verdict.promote and not holds
+        self.verdict = replace(verdict, promote=promote, reasons=holds + verdict.reasons + notes)
+        if not promote and self._is_safe_to_renew(verdicts, comparison):
+            self.renewed = self._renewed_champion
+
+    @cached_property
+    def _renewed_champion(self) -> Ranker | None:
+        """The champion, remembering the whole log. It is the champion itself if that adds nothing."""
+        champion = _ranker_of(self.judged_champion)
+        return champion.remember(self.past.joined(self.recent)) if champion else None
+
+    @property
+    def _renews(self) -> bool:
+        """Whether the champion's memory keeps up with the clicks, in the service or from run to run."""
+        chosen = self.settings.gate.renew
+        return self.has_control_group if chosen is None else chosen
+
+    @property
+    def _rival(self) -> Scorer | None:
+        """The champion as it really serves, so that a challenger does not win by a fresher memory alone."""
+        keeps_up = self._renews or self.has_control_group
+        return (self._renewed_champion if keeps_up else None) or self.judged_champion
+
+    def _is_safe_to_renew(self, verdicts: Mapping[str, Verdict], comparison: Comparison) -> bool:
+        """Memory takes the clicks on trust, so anything that casts doubt on them stops it."""
+        if not self._renews or self.settings.gate.manual or self.outages:
+            return False
+        if self._renewed_champion is _ranker_of(self.judged_champion):
+            return False
+        if self.bias is None or self.bias.assumed or comparison.failed_checks:
+            return False
+        verdict = verdicts.get(CONTEXT) or if_any_passes(verdicts)
+        is_discounted = any(test.name in (WHEN_RAISED, ON_EARLIER_DAYS) for test in verdict.curves)
+        return not verdict.champion_is_losing and (self.has_control_group or not is_discounted)
+
+    def _may_be_tried(self) -> bool:
+        """Whether the control group may settle what the holdout cannot: for a first model, or far more data."""
+        if not self.has_control_group or self.outside:
+            return False
+        if self.earlier_runs.champion is None:
+            return True
+        champion = _ranker_of(self.judged_champion)
+        if champion is None or champion.fitted_on is None:
+            return False
+        fitted_on = np.count_nonzero(~champion.fitted_on.beyond(self.past))
+        return bool(self.past.impressions >= TIMES_THE_DATA * fitted_on)
+
+    def _failed_forms(self, verdicts: Mapping[str, Verdict]) -> dict[str, str]:
+        """Each form that may not be served, with the reason."""
+        failed = {name: own.reasons[0] for name, own in verdicts.items() if not own.promote}
+        champion = _ranker_of(self.judged_champion)
+        if self.model.refused and champion and not champion.refused:
+            failed[FEATURES_ONLY] = self.model.refused  # its callers must not lose the champion's
+        return failed
+
+    def _replace_forms(self, failed: Mapping[str, str]) -> list[str]:
+        """Put the champion's forms in place of those that failed, and say so."""
+        ranker = self.model.ranker
+        if ranker is None:
+            return []
+        # A version has one `seen`, so a memory that it takes over is brought up to date.
+        self.model = ranker.with_forms_of(self._renewed_champion, failed)
+        self.carried = [name for name in self.model.forms if name in failed]
+        fate = "keeps the champion's" if self.carried else "has no"
+        return [f"So this version {fate} {name} form." for name in failed]
+
+    def _notes(self, verdict: Verdict) -> list[str]:
+        """What the settings or the log have cost the challenger."""
+        notes = []
+        gate = self.settings.gate
+        share = self.recent.impressions / self.log.impressions
         if (
             verdict.outcome == "not enough evidence"
-            and days
-            and share < self.settings.gate.holdout / 2
+            and gate.holdout_days
+            and share < gate.holdout / 2
         ):
             notes.append(
-                f"holdout_days = {days:g} leaves only {share:.1%} of the log to judge by. Raise it, or remove it."
+                f"holdout_days = {gate.holdout_days:g} leaves only {share:.1%} of the log to judge by. Raise it, or "
+                "remove it."
             )
         if self.lost and not self.outside:
             notes.append(
-                f"The newest impressions lack {_listed(self.lost)}, so the challenger does without."
+                f"The newest impressions lack {listed(self.lost)}, so the challenger does without."
             )
         if self.unsent and not self.outside:
             notes.append(
-                f"The service is not sent {_listed(self.unsent)}, and reads no feature table, so a model that it "
+                f"The service is not sent {listed(self.unsent)}, and reads no feature table, so a model that it "
                 "serves must do without. Send each feature with its result, or set serving_features in [gate]."
             )
-        holds = [str(outage) for outage in self.outages]
-        holds += self._holds(missing) if verdict.promote or missing else []
-        holds += self._rematches(
-            trained, [name for name in verdicts if name not in failed], verdict.depth
-        )
-        holds += self._harmed_by(verdict.depth)
-        if changes_a_form and FEATURES_ONLY in failed and ranker and not ranker.refused:
-            holds += self._fails_without_queries(verdict.depth)
-        self.verdict = replace(
-            verdict, promote=verdict.promote and not holds, reasons=holds + verdict.reasons + notes
-        )
+        return notes
 
     def _comparison(
         self, challenger: Scorer, rival: Scorer | None, depth: int | None = None
     ) -> Comparison:
-        options = self.settings.gate.model_dump(
-            include={"k", "margin", "min_effective_clicks", "segments", "protect"}
-        )
-        attempt = attempt_number(self.recent, self.precedent.windows)
+        gate = self.settings.gate
         return Comparison(
             challenger,
             rival,
             self.recent,
             self.bias,
-            **options,
-            attempt=attempt,
+            k=gate.k,
+            margin=gate.margin,
+            min_effective_clicks=gate.min_effective_clicks,
+            segments=gate.segments,
+            protect=gate.protect,
+            attempt=attempt_number(self.recent, self.earlier_runs.windows),
             not_leaks=ALREADY_GUARDED,
             earlier=self.past,
             depth=depth,
-            as_fitted=self._as_fitted if challenger is not self.precedent.champion else None,
+            as_fitted=self._as_fitted if challenger is not self.earlier_runs.champion else None,
+            logged_order_is_a_rival=not self.has_control_group,
         )
 
     def _missing_for(self, model: Scorer | None) -> list[str]:
-        """The features of `model` that the log no longer gives, or gives as another kind."""
-        levels = self.log.candidates.levels
-        given: set[tuple[str, bool | None]] = {
-            (normalise(name), name in levels)
-            for name in self.log.feature_names
-            if name not in self.lost
-        }
-        given |= {(name, None) for name, _ in given}
-        return [
-            name
-            for name, is_category in _needs(model)
-            if (normalise(name), is_category) not in given
-        ]
+        return missing_features(model, self.log, self.lost)
 
-    def _holds(self, missing: list[str]) -> list[str]:
+    def _holds(self, verdict: Verdict) -> list[str]:
         """The reasons why only a person may promote this challenger."""
-        champion, gate, holds = self.precedent.champion, self.settings.gate, []
+        champion = self.earlier_runs.champion
+        gate = self.settings.gate
+        missing = self._missing_for(champion)
+        if not (verdict.promote or missing):
+            return []
+        holds = []
         if missing:
             holds.append(
-                f"The champion needs {_listed(missing)}, which the log has lost or changed, so the challenger was "
+                f"The champion needs {listed(missing)}, which the log has lost or changed, so the challenger was "
                 "judged against the logged order alone. If that is on purpose, promote it by hand."
             )
-        known = {normalise(name) for name, _ in _needs(champion)}
-        new = [name for name, _ in _needs(self.model) if normalise(name) not in known]
-        if champion and CONTEXT in champion.forms and CONTEXT in self.model.forms:
-            new += [name for name in self.model.schema.needs if name not in champion.schema.needs]
-        new = [name for name in new if not matches(name, gate.serving_features or ())]
-        if known and new:
-            holds.append(
-                f"The challenger needs {_listed(new)}, and the champion does not, so callers may not send it. "
-                "Promote by hand once they do, or list what they send under serving_features in [gate]."
-            )
-        if champion and not champion.ranker and self.model.refused:
-            holds.append(
-                "It passed only where it knows the query and the page, and an outside champion cannot stand in, so "
-                "callers that send features alone would be refused. If all send context, promote it by hand."
-            )
-        if unsent := [name for name, _ in _needs(self.model) if name in self.unsent]:
-            holds.append(
-                f"The challenger needs {_listed(unsent)}, so the service would refuse its callers' requests."
-            )
+        holds += holds_for_callers(self.model, champion, gate.serving_features or (), self.unsent)
         if gate.manual:
             holds.append("The settings leave promotion to a person.")
         return holds
@@ -314,13 +366,12 @@ class Study:
             if at_new_depth.verdict(form).high < 0
         ]
 
-    def _fails_without_queries(self, depth: int | None) -> list[str]:
+    def _fails_without_queries(self, verdict: Verdict) -> list[str]:
         """A page with no query was judged with the features-only form, so another in its place is judged again."""
         if "query_id" not in self.model.schema.needs or self.recent.queries.all():
             return []
-        as_served = replace(
-            self._comparison(self.model, self.judged_champion, depth), as_fitted=None
-        )
+        as_served = self._comparison(self.model, self._rival, verdict.depth)
+        as_served = replace(as_served, as_fitted=None, may_be_tried=self._may_be_tried())
         if as_served.verdict(CONTEXT).promote:
             return []
         return ["It passes only if pages with no query get its features-only form, which failed."]
@@ -329,7 +380,7 @@ class Study:
         """Each form that passed must also beat what a person rolled back."""
         return [
             f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
-            for number, refused in self.precedent.rejected.items()
+            for number, refused in self.earlier_runs.rejected.items()
             if not self._missing_for(refused)
             and not all(
                 self._comparison(challenger, refused, depth).verdict(form).promote
@@ -372,15 +423,3 @@ def measure_bias(log: ClickLog, settings: Settings, previous: Bias | None = None
 
 def _ranker_of(model: Scorer | None) -> Ranker | None:
     return model.ranker if model else None
-
-
-def _needs(model: Scorer | None) -> list[tuple[str, bool | None]]:
-    """Each feature that a model is known to read, and whether as a category; None if it does not say."""
-    if model is None or model.features is None:
-        return []
-    categorical = model.categorical
-    return [(name, None if categorical is None else name in categorical) for name in model.features]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ("the feature " if len(names) == 1 else "the features ") + ", ".join(names[:10])

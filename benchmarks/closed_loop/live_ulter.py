@@ -31,9 +31,10 @@ class LiveUlter:
         self.settings = Settings(**{**settings, "serving": serving})
         self.reranker = ulter.Reranker(None, salt=f"closed loop {seed}", **serving)
         self.folder = folder
+        self.version = 0
         self.feature_names: list[str] = []
         self.champions: list[Ranker] = []
-        self.precedent = EarlierRuns(former=lambda: self.champions[:-1])
+        self.earlier_runs = EarlierRuns(former=lambda: self.champions[:-1])
         self.held_because: list[str] = []
 
     def serve(self, traffic: Traffic) -> Array:
@@ -84,13 +85,20 @@ class LiveUlter:
 
     def night(self) -> None:
         log = ulter.read_log(self.folder, feature_columns=self.feature_names, segments=[])
-        study = Study(log, self.settings, self.precedent).run()
-        self.precedent = replace(self.precedent, windows=[*self.precedent.windows, window_of(study.recent)])
+        study = Study(log, self.settings, self.earlier_runs).run()
+        self.earlier_runs = replace(self.earlier_runs, windows=[*self.earlier_runs.windows, window_of(study.recent)])
         self.held_because = [] if study.verdict.promote else list(study.verdict.reasons)
+        champion = study.model if study.verdict.promote else study.renewed
         if study.verdict.promote:
             self.champions.append(study.model)
-            self.precedent = replace(self.precedent, champion=study.model, bias=study.bias)
-            self.reranker.promote(study.model, version=len(self.champions))
+            self.earlier_runs = replace(self.earlier_runs, bias=study.bias)
+        if champion:
+            self.version += 1
+            self.earlier_runs = replace(self.earlier_runs, champion=champion)
+            self.reranker.promote(champion, version=self.version)
 
     def status(self) -> Row:
-        return {"promotions": len(self.champions), **self.reranker.status(), "held_because": self.held_because}
+        status = self.reranker.status()
+        shares = {name: status["cost"][name] for name in ("control_share", "swap_share")}
+        shown = {name: status[name] for name in ("serving", "depth", "alerts")}
+        return {"promotions": len(self.champions), **shown, **shares, "held_because": self.held_because[:1]}

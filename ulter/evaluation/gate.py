@@ -26,7 +26,7 @@ from ulter.evaluation.lift.queries import moved_most
 from ulter.evaluation.orders import FIRST_STAGE, LOGGED, FirstStage, Order, PolicyOrder
 from ulter.evaluation.outside import as_scorer
 from ulter.evaluation.policy import Policy, step_starts
-from ulter.evaluation.rules import Decision, decide, interval, lift_in_words, weakest
+from ulter.evaluation.rules import Decision, decide, interval, lift_in_words, shows_no_harm, weakest
 from ulter.evaluation.verdict import Verdict
 from ulter.features import CONTEXT
 from ulter.logs.log import ClickLog
@@ -34,6 +34,10 @@ from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scorer import Scorer
 
 PROTECTED = ("conversion", "value")
+TRIED = (
+    "The log is too short to prove a gain, and shows no sign of harm. So the challenger is tried against the control "
+    "group, which takes it off if it loses."
+)
 
 
 def compare(
@@ -73,7 +77,8 @@ def compare(
         form: "context" or "features-only", to judge only the form that you will serve. By default both must pass.
         protect: for a challenger that is judged on clicks, the outcomes that it may not be expected to lose.
     """
-    if set(protect := [protect] if isinstance(protect, str) else protect) - set(PROTECTED):
+    protect = [protect] if isinstance(protect, str) else protect
+    if set(protect) - set(PROTECTED):
         raise SettingsError("protect takes conversion, value, both or neither.")
     challenger = None if challenger is None else as_scorer(challenger)
     champion = None if champion is None else as_scorer(champion)
@@ -112,7 +117,17 @@ class Rival:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One challenger against its rivals. Its forms share the holdout, its sums and its checks. See `compare`."""
+    """One challenger against its rivals. Its forms share the holdout, its sums and its checks. See `compare`.
+
+    Attributes:
+        earlier: what the checks may look back on; by default, all that was read with `log`.
+        depth: how many results the challenger reranks; by default, as many as people see.
+        tail_share: of the usual chance to pass by luck.
+        as_fitted: the challenger before it remembered the holdout, if that is at hand.
+        logged_order_is_a_rival: False if the logged order is the champion's own, with its live memory. No replay of a
+            log can match that, and the champion is a rival already.
+        may_be_tried: whether a context form that shows no sign of harm passes, for a control group to judge.
+    """
 
     challenger: Scorer | None
     champion: Scorer | None
@@ -127,16 +142,12 @@ class Comparison:
     protect: Sequence[str]
     label: Label | None = None
     trained_until: Any = None
-    earlier: ClickLog | None = (
-        None  # what the checks may look back on; by default, all that was read with `log`
-    )
-    depth: int | None = (
-        None  # how many results the challenger reranks; by default, as many as people see
-    )
-    tail_share: float = 1.0  # of the usual chance to pass by luck
-    as_fitted: Ranker | None = (
-        None  # the challenger before it remembered the holdout, if that is at hand
-    )
+    earlier: ClickLog | None = None
+    depth: int | None = None
+    tail_share: float = 1.0
+    as_fitted: Ranker | None = None
+    logged_order_is_a_rival: bool = True
+    may_be_tried: bool = False
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
     _logged: Order = field(default_factory=lambda: Order(LOGGED))
@@ -200,7 +211,7 @@ class Comparison:
         return feature_doubts(self._unseen[0], self._models, self.bias, self.not_leaks)
 
     @cached_property
-    def _failed_checks(self) -> list[str]:
+    def failed_checks(self) -> list[str]:
         return _failed_checks(self._unseen[0], self.bias, self._counted)
 
     @cached_property
@@ -228,33 +239,30 @@ class Comparison:
     def _rivals(self, challenger: Order, champion: Order | None) -> dict[str, Rival]:
         """By name, the main one first. The first stage is left out while it is the logged order."""
         unseen, ordered = self._unseen[0], self._ordered[0]
+        is_logged_order = challenger.model is None
         pairs = []
         if champion:
-            pairs.append(
-                (champion, self._estimator(ordered if challenger.model is None else unseen))
-            )
-        if ordered.impressions >= FEWEST_IMPRESSIONS and not (
-            champion and challenger.model is None
-        ):
+            pairs.append((champion, self._estimator(ordered if is_logged_order else unseen)))
+        if ordered.impressions >= FEWEST_IMPRESSIONS and not (champion and is_logged_order):
             estimator = self._estimator(ordered)
             pairs.append((self._logged, estimator))
             if not estimator.is_first_stage(self._logged):
                 pairs.append((self._first_stage, estimator))
         return {order.name: Rival(order, own, own.lifts(challenger, order)) for order, own in pairs}
 
+    def _champions_order(self, form: str) -> Order | None:
+        model = rival_of(form, self.champion)
+        if self.champion is None or model is None:
+            return None
+        return self._order(
+            "champion", form, model, self.champion.rerank_depth or self._depth_in_sight
+        )
+
     def verdict(self, form: str) -> Verdict:
         """This form of the challenger, against what its callers get from the champion, and the other rivals."""
-        challenger = self._order(
-            "challenger", form, forms_of(self.challenger)[form], self.depth or self._depth_in_sight
-        )
-        own_depth = self.champion.rerank_depth if self.champion else None
-        champions_depth = own_depth or self._depth_in_sight
-        champions_form = rival_of(form, self.champion)
-        champion = (
-            None
-            if champions_form is None
-            else self._order("champion", form, champions_form, champions_depth)
-        )
+        depth = self.depth or self._depth_in_sight
+        challenger = self._order("challenger", form, forms_of(self.challenger)[form], depth)
+        champion = self._champions_order(form)
         unseen, kind, notes = self._unseen
         ordered, order_notes = self._ordered
         both_are_models = champion is not None and challenger.model is not None
@@ -265,12 +273,17 @@ class Comparison:
             return Verdict(
                 "not enough evidence", False, reasons, form=form, k=self.k, impressions=count
             )
-        doubts = self._feature_doubts + self._failed_checks
+        doubts = self._feature_doubts + self.failed_checks
 
         rivals = self._rivals(challenger, champion)
+        lacks_logged_order = both_are_models and LOGGED not in rivals
         decision = self._decision(
-            rivals, doubts, lacks_logged_order=both_are_models and LOGGED not in rivals
+            self._to_beat(rivals), doubts, lacks_logged_order=lacks_logged_order
         )
+        promote = decision.outcome == "better"
+        if form == CONTEXT and not promote and not doubts and self._is_safe_to_try(rivals):
+            promote = True
+            decision = decision._replace(why=TRIED, more_traffic=None)
         verdict = self._figures(challenger, rivals)
         if champion and LOGGED in rivals:
             verdict = self._with_champions_lifts(verdict, champion, rivals[LOGGED].estimator)
@@ -280,20 +293,34 @@ class Comparison:
             lift_in_words(rival.lifts.headline, rival.estimator, name, kind)
             for name, rival in rivals.items()
         ]
-        reasons += _about_the_champion(verdict, is_live=FIRST_STAGE in rivals)
+        if verdict.champion_is_losing or self.logged_order_is_a_rival:
+            reasons += _about_the_champion(verdict, is_live=FIRST_STAGE in rivals)
         reasons += doubts
         if self.bias and self.bias.assumed:
             reasons.append(self.bias.reason)
         verdict = replace(
             verdict,
             outcome=decision.outcome,
-            promote=decision.outcome == "better",
+            promote=promote,
             reasons=[*reasons, *notes, *order_notes],
             form=form,
             more_traffic=decision.more_traffic,
         )
         why_no_size = self._why_no_size(rivals)
         return verdict.without_sizes(why_no_size) if why_no_size else verdict
+
+    def _to_beat(self, rivals: dict[str, Rival]) -> dict[str, Rival]:
+        if self.logged_order_is_a_rival or FIRST_STAGE not in rivals:
+            return rivals
+        return {name: rival for name, rival in rivals.items() if name != LOGGED}
+
+    def _is_safe_to_try(self, rivals: dict[str, Rival]) -> bool:
+        if not self.may_be_tried or self.margin or self.bias is None or self.bias.assumed:
+            return False
+        return all(
+            shows_no_harm(rival.estimator, rival.lifts, self.min_effective_clicks)
+            for rival in self._to_beat(rivals).values()
+        )
 
     def _decision(
         self, rivals: dict[str, Rival], doubts: list[str], *, lacks_logged_order: bool
@@ -387,13 +414,12 @@ class Comparison:
         """Why no range for the change in clicks would be honest, if that is so."""
         if self.bias is None:
             return "There is no position curve to measure a change with."
-        if self._failed_checks:
+        if self.failed_checks:
             return "A check on the log has failed, so its clicks cannot be trusted to measure a change."
-        if any(
-            discount.name == ON_EARLIER_DAYS
-            for rival in rivals.values()
-            for discount in rival.lifts.discounts
-        ):
+        discounts = [
+            discount.name for rival in rivals.values() for discount in rival.lifts.discounts
+        ]
+        if ON_EARLIER_DAYS in discounts:
             return "What people click has changed in the last few days, and nobody can tell whether that will last."
         return None
 
@@ -414,9 +440,8 @@ def _about_the_champion(verdict: Verdict, *, is_live: bool) -> list[str]:
 
 def _failed_checks(log: ClickLog, bias: Bias | None, label: Label) -> list[str]:
     findings: list[Finding | None] = list(bias.findings) if bias else []
-    if label != CLICKS and not any(
-        finding and finding.name == "conversion" for finding in findings
-    ):
+    has_checked_conversions = any(finding and finding.name == "conversion" for finding in findings)
+    if label != CLICKS and not has_checked_conversions:
         findings.append(checks.conversions_alike(log))  # the curve was measured with clicks in mind
     return [
         f"A check on the log blocks promotion: {finding}"

@@ -13,6 +13,8 @@ from ulter.evaluation.verdict import Estimate, Outcome
 POWER = 0.8  # the chance of a clear answer that "more traffic" aims at
 HOPELESS = 30  # a lift this many times smaller than its doubt would take 900 times the traffic
 LEAST_GROWTH = 1.1  # in precision: an open question always takes some more traffic
+# For a try beside a control group: the share of the usual least clicks, and how far the lift may lie below 0.
+TRIAL_SHARE_OF_CLICKS, TRIAL_ERRORS = 0.3, 1.0
 # Why a lift may be false, and how to find out, by the name of the test that it failed.
 WORRIES = {
     WHEN_RAISED: (
@@ -110,6 +112,20 @@ def decide(
     if lifts.revenue_objection:
         return undecided(lifts.revenue_objection)
     return Decision("better", "")
+
+
+def shows_no_harm(estimator: LiftEstimator, lifts: Lifts, least_clicks: float) -> bool:
+    """Whether a lift that is not proven is worth a try where a control group is watching."""
+    if estimator.effective_clicks < TRIAL_SHARE_OF_CLICKS * least_clicks or lifts.revenue_objection:
+        return False
+    protected = [change for change in lifts.changes if change.binding]
+    if any(estimate.high < 0 for estimate in lifts.segments + protected):
+        return False
+    discounted = [
+        test for test in lifts.stress_tests if test.name in (WHEN_RAISED, ON_EARLIER_DAYS)
+    ]
+    least = -TRIAL_ERRORS * lifts.weighed.lift.error
+    return all(estimate.lift > least for estimate in [lifts.headline, *discounted])
 
 
 def weakest(decisions: list[Decision]) -> Decision:

@@ -45,10 +45,8 @@ def champion_of(model: ServedModel, protect: Sequence[str] = ("conversion", "val
     policy = f"version {model.version}" if model.version else f"model {id(scorer)}"
     is_curve_measured = True
     if ranker:
-        forms = [ranker, ranker.context] if ranker.context else [ranker]
-        weights = json.dumps(
-            [[form.inputs, form.terms, form.trees] for form in forms], sort_keys=True
-        )
+        form = ranker.context or ranker  # the one that a page with a query gets
+        weights = json.dumps([form.inputs, form.terms, form.trees], sort_keys=True)
         policy = hashlib.sha256(weights.encode()).hexdigest()[:16]
         state = ranker.context and ranker.context.state
         is_curve_measured = not (state and State.from_dict(state).correction.bias.assumed)
