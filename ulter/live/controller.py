@@ -161,6 +161,7 @@ class Controller:
             history=self.history,
             control_pages=self.control_pages,
             swaps=self.swaps,
+            history_of=self.serving.outcomes[0] if self.serving else "clicks",
         )
 
     def _watch(self, sample: FeatureSample) -> None:

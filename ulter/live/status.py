@@ -35,6 +35,7 @@ class Status(TypedDict):
     pages: int
     cost: Cost
     history: list[Point]
+    history_of: str  # the outcome that the champion was trained for
 
 
 class ServiceStatus(Status):
@@ -57,6 +58,7 @@ def status_of(
     history: list[tuple[int, float, float, float]],
     control_pages: int,
     swaps: SwapSchedule,
+    history_of: str = "clicks",
 ) -> Status:
     lift = judgement.shown()
     lost_to_control = None
@@ -88,6 +90,7 @@ def status_of(
         pages=judgement.pages,
         cost=cost,
         history=points,
+        history_of=history_of,
     )
 
 

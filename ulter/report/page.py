@@ -1,29 +1,17 @@
 """A run's result as one HTML file with no outside resources."""
 
 from functools import partial
-from importlib import resources
 
-import jinja2
-
-from ulter.report import charts, plain
+from ulter.report import charts
 from ulter.report.result import RunResult
+from ulter.report.templates import template
 from ulter.report.top import top_of
 
 
 def render(result: RunResult) -> str:
     """The whole page. All text from the log is escaped."""
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {
-        "percent": plain.percent,
-        "figure": plain.figure,
-        "with_commands": plain.with_commands,
-    }
-    source = resources.files("ulter.report") / "report.html"
-    template = environment.from_string(source.read_text(encoding="utf-8"))
     bias = result.bias
-    return template.render(
+    return template("ulter.report", "report.html").render(
         run=result,
         top=top_of(result),
         leading=None if result.outages else result.leading,

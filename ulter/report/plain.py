@@ -37,16 +37,18 @@ def figure(value: float | None) -> str:
 
 
 def in_percent(change: Estimate, rival: str = "today") -> str:
-    """One sentence on a change in clicks, conversions or value, with its range."""
     share, low, high = change.relative
+    return change_in_words(change.name, share, low, high, rival)
+
+
+def change_in_words(name: str, share: float, low: float, high: float, rival: str) -> str:
+    """One sentence on a change in clicks, conversions or value, with its range."""
     if low <= 0 <= high:
-        return (
-            f"No clear change in {change.name} against {rival} ({percent(low)} to {percent(high)})."
-        )
-    direction = "more" if low > 0 else GRAMMAR[change.name]
+        return f"No clear change in {name} against {rival} ({percent(low)} to {percent(high)})."
+    direction = "more" if low > 0 else GRAMMAR[name]
     least = percent(min(abs(low), abs(high)), signed=False)
     most = percent(max(abs(low), abs(high)), signed=False)
-    return f"About {percent(abs(share), signed=False)} {direction} {change.name} than {rival} ({least} to {most})."
+    return f"About {percent(abs(share), signed=False)} {direction} {name} than {rival} ({least} to {most})."
 
 
 def with_commands(sentence: str) -> Markup:
