@@ -377,9 +377,10 @@ class Study:
         return ["It passes only if pages with no query get its features-only form, which failed."]
 
     def _rematches(self, challenger: Scorer, passed: list[str], depth: int | None) -> list[str]:
-        """Each form that passed must also beat what a person rolled back."""
+        """Each form that passed must also beat what a person rolled back, or the service took off."""
         return [
-            f"It is not clearly better than version {number}, which a person rolled back, so a person must promote it."
+            f"It is not clearly better than version {number}, which was rolled back or taken off, "
+            "so a person must promote it."
             for number, refused in self.earlier_runs.rejected.items()
             if not self._missing_for(refused)
             and not all(

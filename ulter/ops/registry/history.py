@@ -8,7 +8,8 @@ from typing import Literal
 from ulter.errors import require_format
 
 # How a move came about. `outside` is one that ulter found already made, as in the MLflow UI.
-Action = Literal["gate", "promote", "rollback", "outside"]
+# `ulter serve` takes a losing champion off with a `fallback`, and brings it back with a `restore`.
+Action = Literal["gate", "promote", "rollback", "outside", "fallback", "restore"]
 
 FORMAT_VERSION = 1
 
@@ -44,18 +45,26 @@ def succession(moves: Sequence[Move]) -> list[int]:
         if move.action == "rollback":
             while line and line[-1] != move.after:
                 line.pop()
+        elif move.action == "fallback":
+            line = [number for number in line if number not in (move.before, move.after)]
+            if move.after is not None:
+                line.append(move.after)
         elif move.after is not None:
             line.append(move.after)
     return line
 
 
 def rejected(moves: Sequence[Move]) -> set[int]:
-    """Versions that a person went back from, since a person last chose to go forward."""
+    """Versions that a person or the service went back from, since a person last chose to go forward."""
     versions: set[int] = set()
     for move in moves:
         if move.action == "gate":
             continue
-        went_back = move.action == "rollback" or (move.after or 0) < (move.before or 0)
+        if move.action == "restore":
+            versions -= {move.after}
+            continue
+        is_older = (move.after or 0) < (move.before or 0)
+        went_back = move.action in ("rollback", "fallback") or is_older
         if went_back and move.before is not None:
             versions.add(move.before)
             versions -= {move.after}

@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -303,6 +303,30 @@ class Registry(RegistryReader):
             if len(moves) == moves_seen:
                 self._move("gate", number, why, moves)
             return self.champion() == number
+
+    def follow_the_service(
+        self, action: Action, before: int | None, after: int | None, why: str
+    ) -> bool:
+        """Record a fall-back or a restore. Returns whether `after` is now the champion.
+
+        A champion that has been chosen meanwhile stays. A fall-back is then still recorded, for the nightly run.
+        """
+        with self.workspace.lock("champion"):
+            moves = self.history()
+            champion = self.champion()
+            existing = {version.number for version in self.versions()}
+            move = Move(action, before, after, "ulter serve", _moment(time.time()), why[:600])
+            if moves and replace(move, after=champion, when=moves[-1].when) == moves[-1]:
+                return champion == after  # an earlier try got this far
+            if champion == before and after in existing:
+                self.client.set_registered_model_alias(self.name, "champion", str(after))
+                champion = after
+            elif champion == before and champion is not None and action == "fallback":
+                self.client.delete_registered_model_alias(self.name, "champion")
+                champion = None
+            if action == "fallback" or champion == after:
+                self._record(replace(move, after=champion), len(moves))
+            return champion == after
 
     def promote(self, number: int, why: str) -> Move | None:
         """A person's promotion; None if it is the champion already.
