@@ -391,6 +391,8 @@ class FrameReader:
         if name not in self.context:
             return Category(np.zeros(len(frame), np.intp), [""])
         ids = coded(_cells(frame, self.context[name]), id_text)
+        if len(set(ids.words)) == len(ids.words):
+            return ids
         merged = coded(ids.words, str)
         return Category(merged.codes[ids.codes], merged.words)
 

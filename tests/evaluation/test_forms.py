@@ -10,6 +10,7 @@ import pytest
 import ulter
 from tests.ranking.test_context import HIDDEN, OF, PAGES, quality, traffic
 from ulter.config import Settings
+from ulter.evaluation.gate import Comparison
 from ulter.ranks import value_of_rank
 from ulter.simulation import Users, simulate, weak_ranker
 from ulter.studies import EarlierRuns, Study
@@ -51,6 +52,18 @@ def test_a_form_that_failed_is_the_champions():
     assert quality(result.model.predict(PAGES)) > quality(champion.predict(PAGES))
 
 
+def test_pages_with_no_query_are_judged_again_when_their_form_is_replaced(monkeypatch):
+    table = good_traffic()
+    has_query = pd.factorize(table["impression_id"])[0] % 20 > 0
+    table = table.merge(OF.frame()).assign(query_id=lambda rows: rows["query_id"].where(has_query))
+    champion = behind_a_weak_ranker().model
+    judged, verdict = [], Comparison.verdict
+    monkeypatch.setattr(Comparison, "verdict", lambda self, form: judged.append(self.challenger) or verdict(self, form))
+    result = ulter.study(ulter.read_log(table, feature_columns=OF.names), champion, learner="linear")
+    assert result.carried == ["features-only"]
+    assert any(model is result.model for model in judged)
+
+
 def test_compare_passes_a_model_as_it_is_only_if_both_forms_pass():
     past, recent = ulter.read_log(good_traffic(), OF.frame()).split()
     bias = ulter.calibrate(past)
@@ -77,7 +90,8 @@ def test_a_first_day_guesses_a_curve_says_so_and_ranks_better(eta):
     assert quality(result.model.predict(OF.frame().assign(first_stage_position=rank_of(WEAK)))) > quality(WEAK) + 0.02
     binding = [curve for curve in result.verdict.curves if curve.binding]
     assert {"flatter curve (to the power 0)", "steeper curve (to the power 1.5)"} <= {curve.name for curve in binding}
-    assert not result.verdict.promote or all(curve.low > 0 for curve in binding)
+    assert result.verdict.promote
+    assert min(curve.low for curve in binding) > 0
 
 
 def rank_of(scores):

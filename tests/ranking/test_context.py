@@ -53,7 +53,9 @@ def test_context_beats_the_incumbent_on_known_queries_and_keeps_up_on_new_ones(l
     with_context, plain = model.predict(PAGES), model.predict(OF.frame())
     assert quality(with_context) > max(quality(HIDDEN), quality(plain)) + 0.01
     assert quality(with_context, slice(300, None)) > quality(HIDDEN, slice(300, None)) - 0.01
-    assert model.context.learner == learner or learner == "trees"
+    # Tuning may find that the context form needs no trees.
+    assert model.learner == learner
+    assert model.context.learner == ("trees" if model.context.trees else "svm" if learner == "svm" else "linear")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -199,7 +199,11 @@ def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _as_text(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    return frame.assign(**{name: frame[name].map(_text) for name in names})
+    return frame.assign(**{name: _texts(frame[name]) for name in names})
+
+
+def _texts(column: pd.Series) -> list[str]:
+    return list(map(_text, column.tolist()))
 
 
 def _text(cell: Any) -> str:
@@ -229,7 +233,7 @@ def _xgboost_categories(booster: Any) -> dict[str, list[Any]]:
 def _as_categories(frame: pd.DataFrame, values: dict[str, list[Any]]) -> pd.DataFrame:
     """A log holds categories as text, and a model may have known them as numbers."""
     for name, known in values.items():
-        codes = pd.Index(map(_text, known)).get_indexer(frame[name].map(_text))
+        codes = pd.Index(map(_text, known)).get_indexer(_texts(frame[name]))
         frame = frame.assign(**{name: pd.Categorical.from_codes(codes, known)})
     return frame
 

@@ -21,17 +21,16 @@ def lost_features(log: ClickLog) -> list[str]:
         return _absent_from_the_last_file(log)
     most_rows = SAMPLE_CELLS // len(log.feature_names)
     usual = _has_value(log.sample(most_rows)).mean(axis=0)
-    count = min(
-        WINDOWS[-1], log.impressions, max(most_rows * log.impressions // len(log), WINDOWS[0])
-    )
+    affordable = max(most_rows * log.impressions // len(log), WINDOWS[0])
+    count = min(WINDOWS[-1], log.impressions, affordable)
     latest = np.argpartition(-log["time"], count - 1)[:count]
-    newest_first = _has_value(log.select(latest[np.argsort(-log["time"][latest], kind="stable")]))
+    latest = latest[np.argsort(-log["time"][latest], kind="stable")]
+    newest_first = _has_value(log.select(latest))
     lost = np.zeros(len(usual), bool)
     for window in WINDOWS:
         expected = usual * len(newest_first[:window])
-        lost |= (expected >= FEWEST_EXPECTED) & (
-            newest_first[:window].sum(axis=0) <= LEFT_OVER * expected
-        )
+        found = newest_first[:window].sum(axis=0)
+        lost |= (expected >= FEWEST_EXPECTED) & (found <= LEFT_OVER * expected)
     return [name for name, is_lost in zip(log.feature_names, lost, strict=True) if is_lost]
 
 
@@ -39,9 +38,8 @@ def _has_value(log: ClickLog) -> Array:
     """(impressions, features): whether any result of the impression has that feature."""
     rows = log.rows()
     known = ~np.isnan(log.features_of(rows.candidate))
-    return np.logical_or.reduceat(
-        known, np.flatnonzero(np.diff(rows.impression, prepend=-1)), axis=0
-    )
+    starts = np.flatnonzero(np.diff(rows.impression, prepend=-1))
+    return np.logical_or.reduceat(known, starts, axis=0)
 
 
 def _absent_from_the_last_file(log: ClickLog) -> list[str]:

@@ -23,17 +23,14 @@ from ulter.tally import Tally
 
 OPPOSITE = -0.3  # the correlation of the errors that counts as a leak
 STANDARD_ERRORS = 4.5  # about one false alarm in 300,000 tries
-FEWEST_RESULTS, MOST_RESULTS = (
-    50,
-    20_000,
-)  # the fit has up to 36 terms, and more results add only time
+FEWEST_RESULTS = 50  # the fit has up to 36 terms
+MOST_RESULTS = 20_000  # more add only time
 # Results x features; but never so few results that a leak is missed
 MOST_CELLS = CELL_BUDGET // 20
 ENOUGH_RESULTS = 2000
 LARGEST_LOG = 20  # a feature with larger values is no log or logit of a rate
-MOST_OVERFITTING = (
-    0.5  # the allowance for it stops here, so that a plain leak is still found on few results
-)
+# The allowance for overfitting stops here, so that a plain leak is still found on few results.
+MOST_OVERFITTING = 0.5
 NO_TRIALS = 1e-9  # a divisor in place of 0
 COLLINEAR = 1e-12  # many of the fit's terms repeat others; directions this much weaker than the first are dropped
 
@@ -64,25 +61,25 @@ def rates_from_the_holdout(
         # A table that is made again each day may hold that day's own clicks.
         days = recent["time"] // DAY
         if days.min() < days.max():
-            busiest = days == np.bincount(days - days.min()).argmax() + days.min()
-            earlier = past.joined(recent.select(days < days[busiest][0]))
-            yield from _knowing_features(earlier, recent.select(busiest), bias, columns)
+            busiest = days.min() + np.bincount(days - days.min()).argmax()
+            earlier = past.joined(recent.select(days < busiest))
+            yield from _knowing_features(earlier, recent.select(days == busiest), bias, columns)
 
 
 def _knowing_features(
     past: ClickLog, recent: ClickLog, bias: Bias, columns: dict[str, int]
 ) -> Iterator[tuple[str, str]]:
+    """Each feature that knows the outcomes of `recent`, and what to say about it."""
     in_first_half = combine(recent["key"], Salt.HOLDOUT_HALVES) % np.uint64(2) == 0
     parts = [past, recent.select(in_first_half), recent.select(~in_first_half)]
     if not all(part.impressions for part in parts):
         return
-    by_item, known = [_item_sums(part, bias) for part in parts], past.candidates
+    by_item = [_item_sums(part, bias) for part in parts]
+    known = past.candidates
     earliest_first = _candidates_by_time(recent)
     most = min(MOST_RESULTS, max(MOST_CELLS // len(columns), ENOUGH_RESULTS))
-    for keys_of in (
-        known.result_keys,
-        known.doc.take,
-    ):  # a rate by query and result, or by result alone
+    # A rate may be by query and result, or by result alone.
+    for keys_of in (known.result_keys, known.doc.take):
         keys = [keys_of(part.items.candidate) for part in parts]
         results = pd.Index(np.intersect1d(keys[1], keys[2])[:most])
         if len(results) < FEWEST_RESULTS:
@@ -92,14 +89,15 @@ def _knowing_features(
             for table, own in zip(by_item, keys, strict=True)
         ]
         # The value at a result's first showing in the holdout: an honest running count knows no more.
-        first = first_of(results.get_indexer(keys_of(earliest_first)) + 1, len(results) + 1)[1:]
+        result_of = results.get_indexer(keys_of(earliest_first))
+        first = first_of(result_of + 1, len(results) + 1)[1:]
         features = known.features[earliest_first[first]]
         for label, counts in _labels(sums, recent.has_conversions).items():
             for name, column in columns.items():
-                if (
-                    name not in known.levels
-                    and (agreement := _error_agreement(features[:, column], *counts)) < OPPOSITE
-                ):
+                if name in known.levels:
+                    continue
+                agreement = _error_agreement(features[:, column], *counts)
+                if agreement < OPPOSITE:
                     yield (
                         name,
                         f"knows the holdout's {label} (errors in its two halves correlate at {agreement:.2f}). "
@@ -130,10 +128,12 @@ def _candidates_by_time(log: ClickLog) -> Array:
         return log.items.candidate
     tally = log.tally(np.zeros(log.impressions, np.int32), np.ones(log.impressions))
     total_time = tally.by_item(tally.reweighted(log["time"] - log["time"].min()).shown)
-    return log.items.candidate[np.argsort(total_time / tally.by_item(tally.shown), kind="stable")]
+    mean_time = total_time / tally.by_item(tally.shown)
+    return log.items.candidate[np.argsort(mean_time, kind="stable")]
 
 
 def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]:
+    """For clicks, and for conversions if there are any, the counts of each part."""
     labels = {
         "clicks": [
             Counts(part.clicks, part.exposure, [part.shown, part.exposure]) for part in parts
@@ -154,10 +154,10 @@ def _labels(parts: list[Sums], has_conversions: bool) -> dict[str, list[Counts]]
 
 def _error_agreement(feature: Array, before: Counts, first: Counts, second: Counts) -> float:
     """The correlation of the halves' errors; 0 unless it is far beyond chance. Arrays are (results,)."""
-    hits, trials = first.hits + second.hits, first.trials + second.trials
-    weight = (trials > 0) / np.sqrt(
-        np.maximum(trials, NO_TRIALS)
-    )  # counts vary with the root of their size
+    hits = first.hits + second.hits
+    trials = first.trials + second.trials
+    # Counts vary with the root of their size.
+    weight = (trials > 0) / np.sqrt(np.maximum(trials, NO_TRIALS))
     design = _ways_to_know_the_hits(feature, before, first, second) * weight[:, None]
     fitted = _projection(design, hits * weight)
     errors = [
@@ -183,11 +183,13 @@ def _ways_to_know_the_hits(feature: Array, before: Counts, first: Counts, second
     in_all = [earlier + later for earlier, later in zip(before.divisors, in_holdout, strict=True)]
     feature = np.nan_to_num(feature.astype(float))
     whole_rate = np.sort((before.hits + first.hits + second.hits) / in_all[0])
-    forms = [np.ones(len(feature)), feature, whole_rate[rankdata(feature).astype(int) - 1]]
-    forms += [np.exp(feature), expit(feature)] if np.abs(feature).max() < LARGEST_LOG else []
-    return np.column_stack(
-        [before.hits, *(form * divisor for form in forms for divisor in (1, *in_all, *in_holdout))]
-    )
+    from_rank = whole_rate[rankdata(feature).astype(int) - 1]
+    rates = [np.ones(len(feature)), feature, from_rank]
+    if np.abs(feature).max() < LARGEST_LOG:
+        rates += [np.exp(feature), expit(feature)]
+    divisors = [np.ones(len(feature)), *in_all, *in_holdout]
+    products = [rate * divisor for rate in rates for divisor in divisors]
+    return np.column_stack([before.hits, *products])
 
 
 def _projection(design: Array, target: Array) -> Array:

@@ -23,16 +23,13 @@ from ulter.tally import Tally
 SAMPLE_CELLS = CELL_BUDGET // 5  # candidates x features
 MOST_SAMPLED = 100_000  # candidates that were not always clicked, unless more were
 POSITION_AGREEMENT = 0.8  # a rank correlation; where position is random, an honest feature's is 0
-MOST_POSITION_ROWS, FEWEST_POSITION_ROWS = (
-    20_000,
-    100,
-)  # chance alone cannot reach that with the fewest
+MOST_POSITION_ROWS = 20_000
+FEWEST_POSITION_ROWS = 100  # chance alone cannot reach that agreement with so many
 CAUTIOUS_ETA = 0.5  # with no curve, examination is taken to fall this slowly
 MOST_NAMED = 5  # leaks in one message
 ALMOST_ONE = 1 - 1e-12  # keeps a log finite
-HIGHEST_CHANCE = (
-    0.9  # of a click below the top, whatever the curve says: nothing honest is always clicked there
-)
+# Of a click below the top, whatever the curve says: nothing honest is always clicked there.
+HIGHEST_CHANCE = 0.9
 # The share of a region's rows that must be clicked. An unmeasured curve may be far too steep, so it needs more.
 MOSTLY = {"measured": 0.7, "unmeasured": 0.9}
 # Evidence is minus the log of the chance that an honest feature would do as well.
@@ -72,6 +69,7 @@ def find_leaks(
 
 
 def refuse(leaks: dict[str, str]) -> None:
+    """Raise an error that names the leaks, if there are any."""
     if leaks:
         lines = [
             f"The feature {name} {problem}." for name, problem in list(leaks.items())[:MOST_NAMED]
@@ -96,16 +94,15 @@ def _follows_the_click(
     sample, sampled = _case_control_sample(
         outcomes, min(SAMPLE_CELLS // len(columns), MOST_SAMPLED)
     )
-    features, chosen = log.candidates.features, candidates[sample]
+    features = log.candidates.features
+    chosen = candidates[sample]
     for name, column in columns.items():
         categorical = name in log.candidates.levels
-        if (
-            _impossible_region(features[chosen, column], sampled, categorical, mostly, needed)
-            is None
-        ):
+        if not _impossible_region(features[chosen, column], sampled, categorical, mostly, needed):
             continue
         values = features[candidates, column]  # the sample only says where to look
-        if region := _impossible_region(values, outcomes, categorical, mostly, needed):
+        region = _impossible_region(values, outcomes, categorical, mostly, needed)
+        if region:
             hits, shown = region
             yield (
                 name,
@@ -117,14 +114,16 @@ def _follows_the_click(
 def _outcomes_by_candidate(log: ClickLog, bias: Bias | None) -> tuple[Array, Outcomes]:
     """Rows count as they were logged, whatever their weight: a bound on chance needs real tosses."""
     bias = bias or Bias.assume(eta=CAUTIOUS_ETA)
-    ceiling, excess = _click_ceiling(log, bias), click_excess(log)
+    ceiling = _click_ceiling(log, bias)
+    excess = click_excess(log)
 
     def among_kept(chance: Array) -> Array:
         """A log that keeps clicked impressions more readily multiplies the odds of a click by at most that."""
         return chance * excess / (1 + chance * (excess - 1))
 
     # Trust bias, or a wrong curve, can make examination flatter than the curve. The square root allows for it.
-    possible, surprise = among_kept(np.sqrt(ceiling)), -np.log(among_kept(ceiling))
+    possible = among_kept(np.sqrt(ceiling))
+    surprise = -np.log(among_kept(ceiling))
 
     def summarise(_: ClickLog, tally: Tally) -> list[Array]:
         bounds = (
@@ -146,9 +145,8 @@ def _click_ceiling(log: ClickLog, bias: Bias) -> Array:
     """(layouts, deepest position + 1): the click rate of a result that is always clicked at the top."""
     alpha, beta = bias.at(np.arange(log.positions[-1] + 1))
     ceiling = np.minimum(alpha * (1 - beta[:, :1]) + beta, HIGHEST_CHANCE)
-    ceiling[:, : log.positions[0] + 1] = (
-        1  # the best result, at the top, may well be clicked every time
-    )
+    # The best result, at the top, may well be clicked every time.
+    ceiling[:, : log.positions[0] + 1] = 1
     return ceiling
 
 
@@ -173,28 +171,24 @@ def _impossible_region(
 ) -> tuple[float, float] | None:
     """The hits and showings of the largest region whose hits no honest feature could have."""
     regions = _regions(values, outcomes, categorical)
-    regions = Outcomes(
-        *(
-            column[(regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)]
-            for column in regions
-        )
-    )
+    is_mostly_hit = (regions.hits >= mostly * regions.shown) & (regions.hits > 0.5)
+    regions = Outcomes(*(column[is_mostly_hit] for column in regions))
     chernoff = _evidence_of_excess(regions)
     always = regions.shown - regions.hits < 0.5
     impossible = (always & (regions.surprise > needed)) | (chernoff > MOSTLY_EVIDENCE)
     if not impossible.any():
         return None
-    clearest = np.argmax(np.where(impossible, np.maximum(chernoff, always * regions.surprise), 0))
+    evidence = np.maximum(chernoff, np.where(always, regions.surprise, 0))
+    clearest = np.argmax(np.where(impossible, evidence, 0))
     return float(regions.hits[clearest]), float(regions.shown[clearest])
 
 
 def _evidence_of_excess(regions: Outcomes) -> Array:
     """Chernoff's bound: n tosses at the chance p reach a rate r > p with a chance below exp(-n x KL(r, p))."""
-    rate, most = (
-        np.minimum(regions.hits / regions.shown, 1),
-        np.minimum(regions.possible / regions.shown, ALMOST_ONE),
-    )
-    return regions.shown * (rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)) * (rate > most)
+    rate = np.minimum(regions.hits / regions.shown, 1)
+    most = np.minimum(regions.possible / regions.shown, ALMOST_ONE)
+    divergence = rel_entr(rate, most) + rel_entr(1 - rate, 1 - most)
+    return np.where(rate > most, regions.shown * divergence, 0.0)
 
 
 def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
@@ -214,21 +208,21 @@ def _regions(values: Array, outcomes: Outcomes, categorical: bool) -> Outcomes:
 
 
 def _copies_position(log: ClickLog, columns: dict[str, int]) -> Iterator[tuple[str, str]]:
+    """Features that follow the shown position on randomised pages, where no honest one can."""
     sample = log.select(log.randomised).sample(
         min(SAMPLE_CELLS // len(columns), MOST_POSITION_ROWS)
     )
     for rows, strata in stratified_rows(sample, Layouts()):
         if len(strata) < FEWEST_POSITION_ROWS:
             continue
-        stratum, features = pd.factorize(strata)[0], log.features_of(rows.candidate)
+        stratum = pd.factorize(strata)[0]
+        features = log.features_of(rows.candidate)
         position = centred(pd.Series(rows.position).rank().to_numpy(), stratum)
         for name, column in columns.items():
-            ranks = centred(
-                pd.Series(features[:, column]).rank(na_option="bottom").to_numpy(), stratum
-            )
-            agreement = abs(ranks @ position) / (
-                np.linalg.norm(ranks) * np.linalg.norm(position) + 1e-9
-            )
+            ranks = pd.Series(features[:, column]).rank(na_option="bottom").to_numpy()
+            ranks = centred(ranks, stratum)
+            lengths = np.linalg.norm(ranks) * np.linalg.norm(position)
+            agreement = abs(ranks @ position) / (lengths + 1e-9)
             if agreement >= POSITION_AGREEMENT:
                 yield (
                     name,

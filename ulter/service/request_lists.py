@@ -19,7 +19,7 @@ from ulter.scoring import (
     numbers_in,
     text_hashes,
 )
-from ulter.service.results import Results, Search, as_floats
+from ulter.service.results import LARGEST_EXACT, Results, Search, as_floats
 from ulter.sources.schema import COLUMNS, composed, normalise
 from ulter.sources.tables.values import level_name, list_category
 
@@ -106,7 +106,7 @@ def _frame(results: Results, search: Search, top: Array, with_device: bool) -> p
     """The columns that the gate gives a model: the features, and four of context."""
     columns: dict[str, Any] = dict(zip(results.numeric, results.numbers.T, strict=True))
     for name, cells in results.others.items():
-        columns[name] = list(map(_as_logged, cells))
+        columns[name] = exact_column(list(map(_as_logged, cells)))
     features = {name: cells for name, cells in columns.items() if normalise(name) not in COLUMNS}
     frame = pd.DataFrame(features | {"doc_id": results.doc_ids}).iloc[top].reset_index(drop=True)
     frame["query_id"] = search.query_id
@@ -115,6 +115,16 @@ def _frame(results: Results, search: Search, top: Array, with_device: bool) -> p
     if with_device:
         frame["device"] = search.device or None
     return frame
+
+
+def exact_column(cells: list[Any]) -> pd.Series:
+    """With the type that pandas finds, except that a gap does not turn long integers into floats."""
+    given = [cell for cell in cells if cell is not None]
+    are_integers = set(map(type, given)) == {int}
+    largest = max(map(abs, given)) if are_integers else 0
+    if largest < LARGEST_EXACT:
+        return pd.Series(cells)
+    return pd.Series(cells, dtype="Int64" if largest < 2**63 else object)
 
 
 def _as_logged(cell: Any) -> Any:

@@ -44,15 +44,14 @@ class About(TypedDict):
 
 
 def digest_of(folder: Path) -> str:
+    """One hash of the names and contents of a model's files."""
     total = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
-        if path.is_file() and not set(NOT_THE_MODEL) & set(
-            (name := path.relative_to(folder)).parts
-        ):
+        name = path.relative_to(folder)
+        if path.is_file() and set(NOT_THE_MODEL).isdisjoint(name.parts):
             with path.open("rb") as file:
-                total.update(
-                    name.as_posix().encode() + b"\0" + hashlib.file_digest(file, "sha256").digest()
-                )
+                contents = hashlib.file_digest(file, "sha256").digest()
+            total.update(name.as_posix().encode() + b"\0" + contents)
     return total.hexdigest()
 
 
@@ -64,6 +63,7 @@ def kept(workspace: Workspace, folder: Path) -> Path:
 
 
 def name_it(workspace: Workspace, folder: Path) -> None:
+    """Record that a person trusts this model to run its code."""
     with workspace.lock("models"):
         add_lines(
             workspace.root / NAMED_FILE,
@@ -83,7 +83,8 @@ def require_named(workspace: Workspace, folder: Path, version: int) -> None:
 @contextmanager
 def download_folder(workspace: Workspace) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=workspace.private("models"), prefix=".") as parent:
-        (folder := Path(parent, "model")).mkdir()
+        folder = Path(parent, "model")
+        folder.mkdir()
         yield folder
 
 
@@ -101,12 +102,14 @@ def entry(workspace: Workspace, address: str, trained_until: str | None) -> tupl
             raise DataError(
                 f"{address} is not an MLflow model: it has no MLmodel. Save it with mlflow's save_model."
             )
-        name_it(workspace, home := kept(workspace, found))
+        home = kept(workspace, found)
+        name_it(workspace, home)
     label = Label.named(workspace.settings.train.label, workspace.settings.train.conversion_weight)
     return home, About(trained_until=trained_until, seen=None, columns=None, label=asdict(label))
 
 
 def flavour_of(folder: Path) -> str:
+    """What to show as its learner, such as "outside lightgbm"."""
     flavours = [
         name for name in mlflow.models.Model.load(str(folder)).flavors if name != "python_function"
     ]
@@ -125,6 +128,7 @@ def _using(tracking_uri: str) -> Iterator[None]:
 
 
 def load(folder: Path, about: About) -> Outside:
+    """Load a named model. It runs the copy of the team's code that was saved with it."""
     try:
         flavours = mlflow.models.Model.load(str(folder)).flavors.values()
         code = BundledCode([folder / own["code"] for own in flavours if own.get("code")])
@@ -156,16 +160,14 @@ def load(folder: Path, about: About) -> Outside:
 def teams_learner(workspace: Workspace) -> Regressor:
     """The settings name a regressor, or what makes one, as module:attribute. The module may be in the workspace."""
     name = workspace.settings.train.learner
-    unimport(
-        {path.stem for path in _own_code(workspace)}
-    )  # it may have been edited since this process's last run
+    # It may have been edited since this process's last run.
+    unimport({path.stem for path in _own_code(workspace)})
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
         raise SettingsError(f"train.learner: {name} cannot be imported ({error}).") from None
-    return cast(
-        Regressor, found() if inspect.isclass(found) or inspect.isfunction(found) else found
-    )
+    makes_one = inspect.isclass(found) or inspect.isfunction(found)
+    return cast(Regressor, found() if makes_one else found)
 
 
 def _own_code(workspace: Workspace) -> list[Path]:

@@ -27,17 +27,20 @@ class BundledCode:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
+        """Within this block, imports of those names find this model's own modules."""
         if not self._names:
             yield
             return
         with _ONE_AT_A_TIME:
-            others, search_path = unimport(self._names), sys.path
+            others = unimport(self._names)
+            search_path = sys.path
             sys.modules.update(self._modules)
             sys.path = [*self._folders, *search_path]
             try:
                 yield
             finally:
-                self._modules, sys.path = unimport(self._names), search_path
+                self._modules = unimport(self._names)
+                sys.path = search_path
                 sys.modules.update(others)
 
 
@@ -58,14 +61,17 @@ def needed_by(module: str, root: Path) -> list[Path]:
         # A clone of ulter is a workspace too, and ulter is not the team's code.
         if not path or path.parent != root or path in found or path.name == "ulter":
             continue
-        if sources := list(path.rglob("*.py")) if path.is_dir() else [path]:
+        sources = list(path.rglob("*.py")) if path.is_dir() else [path]
+        if sources:
             found.add(path)
             waiting.update(*map(_imports_in, sources))
     return sorted(found)
 
 
 def _place_of(name: str) -> Path | None:
-    if not (spec := PathFinder.find_spec(name)):
+    """The file or folder that importing this name would load."""
+    spec = PathFinder.find_spec(name)
+    if not spec:
         return None
     return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""])))
 

@@ -6,7 +6,6 @@ import json
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 import mlflow.pyfunc
 import pandas as pd
@@ -54,13 +53,11 @@ def _levels(form: Form) -> list[tuple[str, str]]:
 def _is_lost_in_csv(name: str, level: str) -> bool:
     """Whether a level such as 007, 1.50 or 1e3 stops matching once MLflow has guessed its column's type."""
     rows = pd.DataFrame({name: [level, None]}).to_csv()
-    return (
-        scoring.coded(pd.read_csv(io.StringIO(rows), index_col=0).iloc[:, 0].tolist())[1][0]
-        != level
-    )
+    as_guessed = pd.read_csv(io.StringIO(rows), index_col=0).iloc[0, 0]
+    return scoring.category_text(as_guessed) != level
 
 
-def package(ranker: Ranker, companions: dict[str, Any], folder: Path) -> Path:
+def package(ranker: Ranker, companions: dict[str, object], folder: Path) -> Path:
     """Write the model under `folder`. Each companion travels with it as a JSON file."""
     artifacts = {}
     for name, content in {"ranker": ranker.to_dict(), **companions}.items():
@@ -70,10 +67,11 @@ def package(ranker: Ranker, companions: dict[str, Any], folder: Path) -> Path:
     (folder / "ranker_model.py").write_text(inspect.getsource(scoring) + WRAPPER, encoding="utf-8")
     # A `double` column would refuse integers, which is how most services send a count, and a `string`
     # one would refuse a category sent as a number. So a type is given only where a guess would be wrong.
-    forms = [ranker, *filter(None, [ranker.context])]
+    forms: list[Form] = [ranker, ranker.context] if ranker.context else [ranker]
     text = {name for form in forms for name, level in _levels(form) if _is_lost_in_csv(name, level)}
     # MLflow drops a column that the signature lacks, and refuses a frame without one that it requires.
-    required = set.intersection(*({item["feature"] for item in form.inputs} for form in forms))
+    read_by_form = [{item["feature"] for item in form.inputs} for form in forms]
+    required = set.intersection(*read_by_form)
     context = [*ranker.context.needs, *scoring.LIST_IDS] if ranker.context else []
     columns = [
         ColSpec("string" if name in text else AnyType(), name, required=name in required)

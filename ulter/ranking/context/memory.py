@@ -15,10 +15,11 @@ from ulter.scoring import ResultEffects
 from ulter.state.signal import encoded
 
 HALF_LIFE_DAYS = 30.0
-USUAL_STRENGTH, MOST_STRENGTH = 2.0, 100.0  # k, in expected clicks
-POSITION_PRIOR = (
-    10.0  # well-measured results that a position needs before half of its error is believed
-)
+# Memory's k, in expected clicks.
+USUAL_STRENGTH = 2.0
+MOST_STRENGTH = 100.0
+# How many well-measured results a position needs before half of its error is believed.
+POSITION_PRIOR = 10.0
 MOST_RESULT_EFFECTS = 200_000  # 3 MB when stored
 
 
@@ -28,7 +29,8 @@ def result_effects(pairs: Pairs, candidates: Candidates) -> ResultEffects:
     effects = group_effects(one_hot(result_of_pair, len(docs)), pairs)
     # What is dropped past the cap is what moves scores least, on the results that are shown least.
     worth = effects**2 * np.bincount(result_of_pair, pairs.weight)
-    kept = np.argsort(-worth, kind="stable")[: min(MOST_RESULT_EFFECTS, np.count_nonzero(worth))]
+    count = min(MOST_RESULT_EFFECTS, np.count_nonzero(worth))
+    kept = np.argsort(-worth, kind="stable")[:count]
     kept = kept[np.argsort(docs[kept])]
     return ResultEffects(keys=encoded(docs[kept], "<u8"), offsets=encoded(effects[kept], "<f4"))
 
@@ -48,6 +50,7 @@ def position_errors(data: Dataset, scores: Array, slope: float, deepest: int) ->
 
 
 def usual_position(data: Dataset) -> Array:
+    """Where each item was shown, on average."""
     return np.rint(np.exp(data.feedback.depth)).astype(np.intp)
 
 

@@ -20,20 +20,21 @@ from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
 from ulter.ranking.effects import one_hot
 
-FALL, FALL_DOUBT = (
-    0.5,
-    0.15,
-)  # of mean relevance, for each unit of log rank; a good first stage falls about so
+# A good first stage falls by about this share of mean relevance for each unit of log rank.
+FALL = 0.5
+FALL_DOUBT = 0.15
 CURVE_DOUBT_SHARE = 0.5  # the same clicks measured the curve, so its whole doubt would count twice
 USUAL_RIDGE = 25.0  # for each column
 RIDGE_DOUBT = 1.5  # the standard deviation of the ridge's logarithm, before any clicks
 RIDGE_STEPS = 2.0 ** np.arange(-8, 8)
-CAUTION = (
-    1.5  # on the likeliest ridge: new queries differ from old ones by more than the model says
-)
+# A factor on the likeliest ridge: new queries differ from old ones by more than the model says.
+CAUTION = 1.5
+TINY = 1e-300  # stands in for a divisor of 0
 
 
 class Prior(NamedTuple):
+    """The fitted linear model, and the ridge that was chosen for it."""
+
     coef: Array  # for the columns of Dataset.X
     curve_error: float  # relevance that only seems to come with each unit of log position
     ridge: float
@@ -41,38 +42,58 @@ class Prior(NamedTuple):
 
 def fit_prior(data: Dataset, curve_doubt: float, trust: float = 1.0) -> Prior:
     """`curve_doubt` is the standard deviation of the curve's slope in log-log. The slope starts at `trust` x FALL."""
-    products, width, mean = _products(data), data.preparation.width, max(data.mean_relevance, 1e-12)
-    gram, with_target, total = products[:-1, :-1], products[:-1, -1], products[-1, -1]
-    variance = max(total / max(len(data.feedback) - len(data.feedback.unit), 1), 1e-300)
+    products = _products(data)
+    gram = products[:-1, :-1]
+    with_target = products[:-1, -1]
+    freedom = max(len(data.feedback) - len(data.feedback.unit), 1)
+    variance = max(products[-1, -1] / freedom, TINY)
 
-    # The last column is the shown position. Columns with a prior of their own are not under the ridge.
-    start, doubt = np.zeros(width + 1), np.full(width + 1, np.nan)
-    doubt[-1] = max(CURVE_DOUBT_SHARE * curve_doubt, 1e-6) * mean
-    for column, index in enumerate(data.preparation.varying):
-        if data.preparation.inputs[index].get("view") == "log":
-            per_log_rank = mean / data.preparation.shapes[index]["slope"]
-            start[column], doubt[column] = -trust * FALL * per_log_rank, FALL_DOUBT * per_log_rank
-    own, free = ~np.isnan(doubt), np.isnan(doubt)
+    # Columns with a prior of their own are not under the ridge.
+    start, doubt = _own_priors(data, curve_doubt, trust)
+    free = np.isnan(doubt)
+    own = ~free
     surprise = with_target - gram @ start
 
     # Eliminating those columns leaves a plain ridge problem, which one eigendecomposition solves for every ridge.
-    own_inverse = np.linalg.inv(gram[np.ix_(own, own)] + np.diag(variance / doubt[own] ** 2))
+    own_penalty = np.diag(variance / doubt[own] ** 2)
+    own_inverse = np.linalg.inv(gram[np.ix_(own, own)] + own_penalty)
     shared = gram[np.ix_(free, own)]
-    spectrum, basis = np.linalg.eigh(gram[np.ix_(free, free)] - shared @ own_inverse @ shared.T)
-    spectrum, pull = (
-        np.maximum(spectrum, 0),
-        basis.T @ (surprise[free] - shared @ own_inverse @ surprise[own]),
-    )
-    ridges = USUAL_RIDGE * width * RIDGE_STEPS[:, None]
-    evidence = (pull**2 / (spectrum + ridges) / variance - np.log1p(spectrum / ridges)).sum(axis=1)
-    ridge = CAUTION * float(
-        ridges[np.argmax(evidence - (np.log(RIDGE_STEPS) / RIDGE_DOUBT) ** 2), 0]
-    )
+    through_own = shared @ own_inverse
+    spectrum, basis = np.linalg.eigh(gram[np.ix_(free, free)] - through_own @ shared.T)
+    spectrum = np.maximum(spectrum, 0)
+    pull = basis.T @ (surprise[free] - through_own @ surprise[own])
+    ridge = CAUTION * _likeliest_ridge(spectrum, pull, variance, data.preparation.width)
 
     coef = start.copy()
     coef[free] = basis @ (pull / (spectrum + ridge))
-    coef[own] += own_inverse @ (surprise[own] - shared.T @ coef[free])
+    left_over = surprise[own] - shared.T @ coef[free]
+    coef[own] += own_inverse @ left_over
     return Prior(coef[:-1], float(coef[-1]), ridge)
+
+
+def _own_priors(data: Dataset, curve_doubt: float, trust: float) -> tuple[Array, Array]:
+    """Each column's starting weight, and its standard deviation or NaN. The last column is the shown position."""
+    preparation = data.preparation
+    mean = max(data.mean_relevance, 1e-12)
+    start = np.zeros(preparation.width + 1)
+    doubt = np.full(preparation.width + 1, np.nan)
+    doubt[-1] = max(CURVE_DOUBT_SHARE * curve_doubt, 1e-6) * mean
+    for column, index in enumerate(preparation.varying):
+        if preparation.inputs[index].get("view") == "log":
+            per_log_rank = mean / preparation.shapes[index]["slope"]
+            start[column] = -trust * FALL * per_log_rank
+            doubt[column] = FALL_DOUBT * per_log_rank
+    return start, doubt
+
+
+def _likeliest_ridge(spectrum: Array, pull: Array, variance: float, width: int) -> float:
+    """The one under which the clicks are most likely, allowing for its distance from the usual one."""
+    ridges = USUAL_RIDGE * width * RIDGE_STEPS[:, None]
+    explained = pull**2 / (spectrum + ridges) / variance
+    complexity = np.log1p(spectrum / ridges)
+    evidence = (explained - complexity).sum(axis=1)
+    unusualness = (np.log(RIDGE_STEPS) / RIDGE_DOUBT) ** 2
+    return float(ridges[np.argmax(evidence - unusualness), 0])
 
 
 def _products(data: Dataset) -> Array:
@@ -80,24 +101,23 @@ def _products(data: Dataset) -> Array:
 
     With exposure e, and E in all for a pair: sum_items (e / k) z z' - sum_pairs (sum e z)(sum e z)' / (k (E + k)).
     """
-    feedback, k = data.feedback, data.half_exposure
-    Z = np.column_stack([data.X, feedback.depth, feedback.relevance]).astype(np.float32, copy=False)
-    share = (
-        data.confidence
-        / np.maximum(np.bincount(feedback.list_of, data.confidence), 1e-300)[feedback.list_of]
-    )
-    by_list = sp.csr_array((share.astype(np.float32), np.arange(len(Z)), feedback.offsets))
+    feedback = data.feedback
+    k = data.half_exposure
+    Z = np.column_stack([data.X, feedback.depth, feedback.relevance])
+    Z = Z.astype(np.float32, copy=False)
+    list_confidence = np.maximum(np.bincount(feedback.list_of, data.confidence), TINY)
+    share = (data.confidence / list_confidence[feedback.list_of]).astype(np.float32)
+    by_list = sp.csr_array((share, np.arange(len(Z)), feedback.offsets))
     Z -= (by_list @ Z)[feedback.list_of]
 
     # That difference is taken as two sums of squares, between pairs and within them, so that float32 is enough.
     exposure = np.bincount(data.pair, feedback.exposure)
-    by_pair = one_hot(data.pair, len(exposure)).T * (
-        feedback.exposure / np.maximum(exposure, 1e-300)[data.pair]
-    )
+    share_of_pair = feedback.exposure / np.maximum(exposure, TINY)[data.pair]
+    by_pair = one_hot(data.pair, len(exposure)).T * share_of_pair
     means = by_pair.astype(np.float32) @ Z
+
     split = np.flatnonzero(np.bincount(data.pair)[data.pair] > 1)
-    within = (Z[split] - means[data.pair[split]]) * np.sqrt(feedback.exposure[split] / k)[
-        :, None
-    ].astype(np.float32)
+    scale = np.sqrt(feedback.exposure[split] / k).astype(np.float32)
+    within = (Z[split] - means[data.pair[split]]) * scale[:, None]
     means *= np.sqrt(exposure / (exposure + k))[:, None]
     return (means.T @ means).astype(float) + within.T @ within

@@ -90,22 +90,24 @@ def _score(
 ) -> Array:
     """Every inner loop runs across a block of rows with no branch, and so is vectorised. See `scoring.Forest`."""
     rows, width = matrix.shape
-    scores, filled = np.zeros(rows), np.zeros((2 * width, BLOCK_ROWS), np.float32)
-    passed, standing, everything = (
-        np.empty(BLOCK_ROWS, np.uint32),
-        np.empty(BLOCK_ROWS, keep.dtype),
-        ~np.zeros(1, keep.dtype),
-    )
+    scores = np.zeros(rows)
+    filled = np.zeros((2 * width, BLOCK_ROWS), np.float32)
+    passed = np.empty(BLOCK_ROWS, np.uint32)
+    standing = np.empty(BLOCK_ROWS, keep.dtype)
+    all_leaves = (~np.zeros(1, keep.dtype))[0]
     for start in range(0, rows, BLOCK_ROWS):
-        block, total = matrix[start : start + BLOCK_ROWS], scores[start : start + BLOCK_ROWS]
-        padded, all_leaves = -(-len(block) // LANES) * LANES, everything[0]
+        block = matrix[start : start + BLOCK_ROWS]
+        total = scores[start : start + BLOCK_ROWS]
+        padded = (len(block) + LANES - 1) // LANES * LANES
         for index in range(width):
-            low, high = filled[index], filled[width + index]
+            # A missing value is below every threshold in one copy, and above every one in the other.
+            low = filled[index]
+            high = filled[width + index]
             for row in range(len(block)):
                 x = block[row, index]
-                low[row], high[row] = (
-                    (x, x) if x == x else (np.float32(-np.inf), np.float32(np.inf))
-                )
+                is_known = x == x
+                low[row] = x if is_known else np.float32(-np.inf)
+                high[row] = x if is_known else np.float32(np.inf)
             passed[:] = 0
             for edge in edges[index, : count[index]]:
                 for row in range(padded):
@@ -119,11 +121,9 @@ def _score(
         for tree in range(len(column)):
             standing[:] = all_leaves
             for split in range(column.shape[1]):
-                source, cut, kept = (
-                    np.uintp(column[tree, split]),
-                    threshold[tree, split],
-                    keep[tree, split],
-                )
+                source = np.uintp(column[tree, split])
+                cut = threshold[tree, split]
+                kept = keep[tree, split]
                 for row in range(padded):
                     standing[row] &= kept if filled[source, row] >= cut else all_leaves
             for row in range(len(block)):
@@ -136,10 +136,8 @@ def list_ranks(values: Array, offsets: Array) -> Array:
     """For (items, features): the share of the list's known values below each one, with ties counted as half."""
     ranks = np.empty_like(values)
     for code in range(len(offsets) - 1):
-        mine, halves = (
-            values[offsets[code] : offsets[code + 1]],
-            ranks[offsets[code] : offsets[code + 1]],
-        )
+        mine = values[offsets[code] : offsets[code + 1]]
+        halves = ranks[offsets[code] : offsets[code + 1]]
         if len(mine) <= SHORT_LIST:
             _count_pairs(mine, halves)
         else:
@@ -162,7 +160,8 @@ def _count_pairs(values: Array, halves: Array) -> None:
         for column in range(width):
             own = values[:, column].copy()
             for row in range(rows):
-                x, total = own[row], np.int32(0)
+                x = own[row]
+                total = np.int32(0)
                 for other in range(rows):
                     total = np.int32(total + np.int32(own[other] < x) + np.int32(own[other] <= x))
                 halves[row, column] = total
@@ -171,15 +170,17 @@ def _count_pairs(values: Array, halves: Array) -> None:
     for row in range(rows):
         for other in range(rows):
             for column in range(width):
-                x, y = values[row, column], values[other, column]
+                x = values[row, column]
+                y = values[other, column]
                 halves[row, column] += np.float32(y < x) + np.float32(y <= x)
 
 
 @kernel()
 def _count_sorted(values: Array, halves: Array) -> None:
+    """The same as `_count_pairs`, for a long list."""
     for column in range(values.shape[1]):
         own = values[:, column].copy()
         ordered = np.sort(own[~np.isnan(own)])
-        halves[:, column] = np.searchsorted(ordered, own, "left") + np.searchsorted(
-            ordered, own, "right"
-        )
+        lower = np.searchsorted(ordered, own, "left")
+        lower_or_equal = np.searchsorted(ordered, own, "right")
+        halves[:, column] = lower + lower_or_equal

@@ -166,8 +166,9 @@ class Scorer(ABC):
     ) -> Array:
         reader = LogReader(candidates, self.schema)
         scores = np.empty(len(logged.candidate))
+        width = 2 * len(candidates.names)  # a feature may also be ranked within its list
         with self._reading_a_log():
-            for items, run in logged.runs(len(candidates.names)):
+            for items, run in logged.runs(width):
                 scores[items] = self.score(reader.of_lists(run), state)
         return scores
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.errors import DataError
+from ulter.service.request_lists import exact_column
 from ulter.service.served_model import UNSCORABLE
 from ulter.sources.schema import normalise
 
@@ -34,8 +35,7 @@ def frame_of(body: bytes, content_type: str, categorical: Sequence[str]) -> pd.D
 
 
 def _typed(cells: pd.Series) -> pd.Series:
-    """With the type that pandas finds for these values."""
-    return pd.Series(cells.tolist(), cells.index)
+    return exact_column(cells.tolist()).set_axis(cells.index)
 
 
 def _from_json(body: Any) -> pd.DataFrame:
