@@ -120,6 +120,8 @@ def _frame(results: Results, search: Search, top: Array, with_device: bool) -> p
 def exact_column(cells: list[Any]) -> pd.Series:
     """With the type that pandas finds, except that a gap does not turn long integers into floats."""
     given = [cell for cell in cells if cell is not None]
+    if not given:
+        return pd.Series(cells, dtype=float)
     are_integers = set(map(type, given)) == {int}
     largest = max(map(abs, given)) if are_integers else 0
     if largest < LARGEST_EXACT:
