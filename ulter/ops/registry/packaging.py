@@ -5,6 +5,7 @@ import io
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -57,7 +58,7 @@ def _is_lost_in_csv(name: str, level: str) -> bool:
     return scoring.category_text(as_guessed) != level
 
 
-def package(ranker: Ranker, companions: dict[str, object], folder: Path) -> Path:
+def package(ranker: Ranker, companions: Mapping[str, object], folder: Path) -> Path:
     """Write the model under `folder`. Each companion travels with it as a JSON file."""
     artifacts = {}
     for name, content in {"ranker": ranker.to_dict(), **companions}.items():

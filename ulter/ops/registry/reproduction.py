@@ -16,7 +16,6 @@ from ulter.ops.data.ingest import ingest
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scorer import Scorer
 from ulter.ranking.training import SOLVED
 from ulter.studies import EarlierRuns, Study
 
@@ -77,7 +76,8 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
         study.train()
         compared = study.recent.sample(MOST_COMPARED).by_logged_order()
         recorded = _scores(original, forms, compared)
-        rebuilt = _scores(study.model, forms, compared)
+        assert study.model.ranker  # its recipe is that of one of ulter's own learners
+        rebuilt = _scores(study.model.ranker, forms, compared)
 
     difference = float(np.abs(recorded - rebuilt).max())
     start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
@@ -105,7 +105,7 @@ def _comparable_forms(original: Ranker, carried: Collection[str]) -> tuple[list[
     return forms, None
 
 
-def _scores(ranker: Scorer, forms: list[str], log: ClickLog) -> Array:
+def _scores(ranker: Ranker, forms: list[str], log: ClickLog) -> Array:
     """The scores that each of these forms gives the log's items, end to end."""
     by_name = ranker.with_every_form_allowed().forms
     return np.concatenate([by_name[name].score_items(log) for name in forms])
