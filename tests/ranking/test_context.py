@@ -247,3 +247,20 @@ def test_strong_features_and_a_weak_first_stage_leave_the_context_form_level():
         gains = {name: shop.true_gain(shop.order_of(form)) for name, form in forms.items()}
         behind.append(gains["features-only"] - gains["context"])
     assert np.mean(behind) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_memory_fades_faster_on_a_site_whose_appeal_keeps_changing(seed):
+    of, rng = corpus(30), np.random.default_rng(seed)
+
+    def half_life(changes):
+        days, grades = [], of.grades
+        for day in range(0, 30, 3):
+            grades = np.where(rng.random(len(grades)) < changes, rng.permutation(grades), grades)
+            start = str(np.datetime64("2026-01-01") + day)
+            days.append(simulate(replace(of, grades=grades), 2000, start=start, days=3, prefix=f"{day}-", seed=day))
+        model = ulter.train(ulter.read_log(pd.concat(days), of.frame()), CURVE, "linear")
+        return model.context.state["signals"]["memory"]["settings"]["half_life_days"]
+
+    assert half_life(changes=0) == 30
+    assert half_life(changes=0.25) < 30

@@ -173,3 +173,14 @@ def test_a_timestamp_is_read_as_in_a_log(timestamp):
 def test_a_bad_field_is_refused_by_name(fields):
     with pytest.raises(ulter.DataError, match=next(iter(fields))):
         ulter.Reranker().rerank([{"doc_id": "a"}], impression_id=1, **fields)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_favourite_whose_appeal_collapses_sinks_long_before_memory_would_let_it(seed):
+    site, reranker = live(seed)
+    site.appeal[:, 0] = 0.9
+    site.browse(reranker, 6000)
+    site.appeal[:, 0] = 0.02
+    site.pages += 3 * 4320  # three quiet days
+    rows = champions(site.browse(reranker, 700)).tail(1000)
+    assert (rows.loc[rows["position"] <= 2, "first_stage_position"] == 1).mean() < 0.1

@@ -10,7 +10,7 @@ import numpy as np
 from ulter.errors import require_format
 from ulter.live.counting import TrialCounter
 from ulter.live.depth import DepthSteps
-from ulter.live.judgement import LARGEST_SHARE, Judgement
+from ulter.live.judgement import HEAD_START, LARGEST_SHARE, Judgement
 from ulter.live.plan import GROUPS, Event, FeatureSample, PageServed, Plan
 from ulter.live.shifts import FeatureWatch
 from ulter.live.silence import FeedbackFilter
@@ -216,7 +216,13 @@ class Controller:
         # A shifted feature is a good reason to find out soon whether the champion still gains.
         is_newly_shifted = shifted and self.pages - self._shifted_since < RECENT_PAGES
         largest = round(LARGEST_SHARE * GROUPS)
-        self._replan(largest if is_newly_shifted else judgement.control_groups(champion.outcomes))
+        self._replan(largest if is_newly_shifted else self._control_groups(champion, judgement))
+
+    def _control_groups(self, champion: Champion, judgement: Judgement) -> int:
+        follows_a_sound_one = self.previous is not None and champion.policy not in self._failures
+        return judgement.control_groups(
+            champion.outcomes, HEAD_START if follows_a_sound_one else 0.0
+        )
 
     def _note(self, lift: dict[str, float] | None) -> None:
         """Older points are thinned out, so the history stays short."""
@@ -288,7 +294,7 @@ class Controller:
         self.history = []
         self.control_pages = self._candidates = 0
         self.plan = self.plan._replace(trial=self.plan.trial + 1)
-        self._replan(round(LARGEST_SHARE * GROUPS))
+        self._replan(self._control_groups(self.serving, self.judgement()) if self.serving else 0)
 
     def _replan(self, control_groups: int) -> None:
         champion = self.serving

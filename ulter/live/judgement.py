@@ -20,6 +20,7 @@ SMALL_LOSS = -0.02
 # The control group's share, once the lift in clicks has passed each number of standard errors.
 SHARES = ((2.5, 0.04), (1.5, 0.1), (0.5, 0.25))
 LARGEST_SHARE = 0.5
+HEAD_START = 1.0  # of a champion that has passed the gate against a sound one
 
 
 @dataclass(frozen=True)
@@ -70,18 +71,22 @@ class Judgement:
                     )
         return None
 
-    def control_groups(self, outcomes: tuple[str, ...]) -> int:
-        return round(self._control_share(outcomes) * GROUPS)
+    def control_groups(self, outcomes: tuple[str, ...], head_start: float = 0.0) -> int:
+        """`head_start` is in standard errors. It only makes the control group smaller, and decides nothing else."""
+        return round(self._control_share(outcomes, head_start) * GROUPS)
 
-    def _control_share(self, outcomes: tuple[str, ...]) -> float:
+    def _control_share(self, outcomes: tuple[str, ...], head_start: float) -> float:
         """Large while a loss in one of these outcomes is likely enough to be worth finding soon."""
         spans = [lift for outcome in outcomes for lift in self.lifts.get(outcome, {}).values()]
         main = self.overall(outcomes[0]) or self.overall("clicks")
-        if main is None or any(lift.z < SUSPECT_Z for lift in spans):
+        if any(lift.z < SUSPECT_Z for lift in spans):
             return LARGEST_SHARE
-        if main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
+        if main and main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
             return SHARES[0][1]
-        return next((share for least_z, share in SHARES if main.z > least_z), LARGEST_SHARE)
+        z = main.z if main else 0.0
+        if z >= 0:
+            z += head_start
+        return next((share for least_z, share in SHARES if z > least_z), LARGEST_SHARE)
 
 
 def _in_words(outcome: str, lift: Lift, span: str) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.live.plan import Event, PageServed
 from ulter.live.silence import FeedbackFilter
+from ulter.live.trend import Trend
 from ulter.scoring import Lists, list_levels
 from ulter.state.correction import Showings
 from ulter.state.fading import FadingSums
@@ -61,8 +62,10 @@ class DepthEffects:
 class LiveState:
     """One version's state as it follows the events. Threads may score with it while one feeds it."""
 
-    def __init__(self, state: State, judged_depth: int | None) -> None:
+    def __init__(self, state: State, judged_depth: int | None, trend: Trend) -> None:
         self.state = state
+        # Sums of money are far noisier than counts, and would show changes that are not there.
+        self._trend = None if state.correction.label.value else trend
         self.judged_depth = judged_depth
         self._memory = state.signals[0]
         clicks, exposure = self._memory.sums.items()[1].sum(axis=0)
@@ -84,7 +87,8 @@ class LiveState:
         added = self.state.added(lists, prior)
 
         settings = self._memory.settings
-        sums = self._memory.sums.read(self._memory.keys(lists.query, lists.doc))
+        keys = self._memory.keys(lists.query, lists.doc)
+        sums = self._memory.sums.read(keys)
         level = settings["level"] + list_levels(sums, prior, lists.list_of, settings)[0]
         relevance = sum(added.values(), prior + level)
         exposure = np.maximum(sums[:, 1], 0)
@@ -92,6 +96,8 @@ class LiveState:
         chance = relevance.clip(LEAST_RELEVANCE * min(self.mean_relevance, 1), MOST_RELEVANCE)
         deviation = np.sqrt(chance * (1 - chance) / (evidence + 1))
         bonus = OPTIMISM * np.sqrt(np.log1p(exposure.sum() / BUSY_EXPOSURE)) * deviation
+        if self._trend:
+            added["trend"] = self._trend.read(keys, chance, self.mean_relevance)
 
         prior_share = settings["strength"] / evidence
         forecast = Forecast(band, relevance - prior_share * depth_effect, prior_share)
@@ -118,14 +124,20 @@ class LiveMemory:
         self._feedback = FeedbackFilter()
         self._visitors = VisitorWeights()
         self._depth = DepthEffects()
-        self._feed = Feed(None, also=self._depth.update)
+        self._trend = Trend()
+        self._feed = Feed(None, also=self._take_showings)
+
+    def _take_showings(self, pages: Sequence[PageShown], showings: Showings) -> None:
+        self._depth.update(pages, showings)
+        by_query = self.live is None or self.live.state.by_query
+        self._trend.update(showings if by_query else showings._replace(query=0 * showings.query))
 
     def follow(self, state: State | None, seen_until: int, judged_depth: int | None) -> None:
         """Feed this state from now on. Under a curve that was not measured, clicks mislead, and it is left alone."""
         if state and state.correction.bias.assumed:
             state = None
         self._feed.move_to(state, after=seen_until)
-        live = LiveState(state, judged_depth) if state else None
+        live = LiveState(state, judged_depth, self._trend) if state else None
         if live:
             live.depth_effects = self._depth.by_band(live.mean_relevance)
         self.live = live

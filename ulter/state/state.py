@@ -46,6 +46,12 @@ class State:
             self.by_query,
         )
 
+    def fading_in(self, half_life_days: float | None) -> "State":
+        """With no events, and with another half-life for memory."""
+        memory = self.signals[0].settings | {"half_life_days": half_life_days or 0.0}
+        signals = [type(signal)(signal.settings_beside(memory)) for signal in self.signals]
+        return State(signals, self._correction, self.by_query)
+
     def update(self, showings: Showings) -> None:
         for signal in self.signals:
             self.update_signal(signal, showings)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,7 +48,7 @@ from ulter.ranking.tuning import (
     with_trees_if_better,
 )
 from ulter.scoring import FIRST_STAGE, Input, Scores
-from ulter.sources.schema import normalise
+from ulter.sources.schema import DAY, normalise
 from ulter.state.correction import Correction, Showings
 from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
@@ -61,7 +62,18 @@ LATER_SHARE = 0.2
 # Memory's k in expected clicks, of which validation must show a lead to leave the likeliest.
 STRENGTHS = (0.25, 0.7, USUAL_STRENGTH, 6.0, 18.0, MOST_STRENGTH)
 MOST_EFFECTS = 50_000  # for each category
+# In days. Validation must show a lead for memory to fade faster than usual.
+SHORTER_HALF_LIVES = (8.0, 2.0)
 ASSUMED_CURVE_DOUBT = 0.3  # in its slope, in log-log
+
+
+class Tuned(NamedTuple):
+    """What tuning chose. `half_life_days` is memory's; None for a log with no times."""
+
+    strength: float
+    rounds: int
+    half_life_days: float | None
+    trials: list[TrialRow]
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,7 @@ class ContextTraining:
         data = Dataset.of(
             self.log, everything, self._inputs(everything), self.preparation, pooled=True
         )
-        strength, rounds, trials = self._tuned(data)
+        strength, rounds, half_life_days, trials = self._tuned(data)
 
         most = max(PRIOR_CELLS // data.reader.width, FEWEST_PRIOR_ITEMS)
         # The first stage can only add what the features miss, and a high k says that they miss little.
@@ -93,11 +105,14 @@ class ContextTraining:
         stored = stored_trees(fit.booster) if fit.booster else []
         prior = Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), stored)
 
-        faded = data.with_feedback(self._feedback(self.log, self._fading))
+        faded = data.with_feedback(self._feedback(self.log, half_life_days))
         scores = prior.score_lists(data.candidates, lists_of(faded.feedback))
         form, state = self._with_effects(prior, faded, scores, curve_error, strength)
+        state = state.fading_in(half_life_days)
         replay(state, self.whole, self._queries)
         parameters = setting | {"memory": strength}
+        if half_life_days != self._fading:
+            parameters["half_life_days"] = half_life_days or 0.0
         return with_importance(
             replace(form, parameters=parameters, trials=trials, state=state.to_dict()), data
         )
@@ -237,14 +252,14 @@ class ContextTraining:
         scores = Scores(prior, form.scorer.added(ids, prior, state))
         return scores.total, errors[usual_position(later)]
 
-    def _tuned(self, data: Dataset) -> tuple[float, int, list[TrialRow]]:
-        """Memory's strength and the number of trees, from later impressions: tomorrow's mix of old and new queries."""
-        most_rounds = (
-            int(self.plain.parameters.get("rounds", 0)) if self.plain.learner == "trees" else 0
-        )
+    def _tuned(self, data: Dataset) -> Tuned:
+        """Memory's settings and the number of trees, from later impressions: tomorrow's mix of old and new queries."""
+        most_rounds = 0
+        if self.plain.learner == "trees":
+            most_rounds = int(self.plain.parameters.get("rounds", 0))
         parts = self._earlier_and_later(data)
         if parts is None:
-            return USUAL_STRENGTH, most_rounds, []
+            return Tuned(USUAL_STRENGTH, most_rounds, self._fading, [])
         earlier, later = parts
         unit = np.unique(later.feedback.unit, return_inverse=True)[1]
 
@@ -261,9 +276,15 @@ class ContextTraining:
         ]
         likely = likely_strength(earlier, expected[0], later, expected[1])
 
-        def trial(fit: FittedModel, curve_error: float, setting: Setting, strength: float) -> Trial:
+        def trial(
+            fit: FittedModel,
+            curve_error: float,
+            setting: Setting,
+            strength: float,
+            remembered: Dataset = earlier,
+        ) -> Trial:
             scores, from_position = self._scores_on_later(
-                earlier, later, fit, curve_error, strength
+                remembered, later, fit, curve_error, strength
             )
             learner = "trees" if "rounds" in setting else "memory"
             scored = [(later, scores + from_position)]
@@ -276,7 +297,29 @@ class ContextTraining:
         chosen = with_trees_if_better(without_trees, by_rounds)
         finalists = [without_trees, best_of(by_rounds)] if by_rounds else [without_trees]
         rows = trial_rows(by_strength + by_rounds, finalists, chosen)
-        return chosen.setting["memory"], int(chosen.setting.get("rounds", 0)), rows
+
+        strength = chosen.setting["memory"]
+        by_half_life = {self._fading: without_trees}
+        for days in self._shorter_half_lives():
+            faded = data.with_feedback(self._sampled(self.log.split(LATER_SHARE)[0], data, days))
+            by_half_life[days] = trial(*linear, strength, faded)
+        best = first_close_to_best(list(by_half_life.values()), errors=1.0)
+        half_life_days = next(days for days, own in by_half_life.items() if own is best)
+        return Tuned(strength, int(chosen.setting.get("rounds", 0)), half_life_days, rows)
+
+    def _shorter_half_lives(self) -> list[float]:
+        """Those that this log is long enough to tell from the usual one, unless the user has set it."""
+        if self.log.times is None or self.half_life_days or len(self._queries) < 2:
+            return []
+        span_days = np.ptp(self.log.times) / DAY
+        return [days for days in SHORTER_HALF_LIVES if days < span_days]
+
+    def _sampled(self, part: ClickLog, data: Dataset, half_life_days: float | None) -> Feedback:
+        """Few enough queries to tune on, and the same ones in every part of the log."""
+        most = TUNING_CELLS // max(data.reader.width, 20)
+        share = most / len(data.feedback)
+        feedback = self._feedback(of_sampled_queries(part, share), half_life_days)
+        return sample_queries(feedback, share, 2 * most)
 
     def _earlier_and_later(self, data: Dataset) -> tuple[Dataset, Dataset] | None:
         """The same sample of queries in both. None if there is nothing to tune, or too little to tune on."""
@@ -287,14 +330,7 @@ class ContextTraining:
             parts = self.log.split(LATER_SHARE)
         except DataError:
             return None
-        most = TUNING_CELLS // max(data.reader.width, 20)
-        share = most / len(data.feedback)
-        sampled = [
-            sample_queries(
-                self._feedback(of_sampled_queries(part, share), self._fading), share, 2 * most
-            )
-            for part in parts
-        ]
+        sampled = [self._sampled(part, data, self._fading) for part in parts]
         if not all(feedback.labels.any() for feedback in sampled):
             return None
         return data.with_feedback(sampled[0]), data.with_feedback(sampled[1])
