@@ -49,11 +49,13 @@ def test_first_stage_positions_tell_candidates_apart_on_one_base(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sample_weight", "model_version", "first_stage_position"])
-def test_a_feature_may_have_such_a_name(name):
-    inline = ulter.read_log(LOG.assign(**{name: [-0.5, 2] * 4}), feature_columns=[name])
-    joined = ulter.read_log(LOG, pd.DataFrame({"doc_id": list("xy"), name: [-0.5, 2]}))
-    for log in (inline, joined):
-        assert candidates(log)[name].tolist() == [-0.5, 2] and name not in log
+def test_no_feature_may_have_such_a_name(name):
+    table = LOG.assign(**{name: [1, 1] * 4}, price=[1, 2] * 4)
+    assert ulter.read_log(table, feature_columns=["*"]).feature_names == ["price"]
+    with pytest.raises(ulter.SettingsError, match="own columns cannot"):
+        ulter.read_log(table, feature_columns=[name])
+    with pytest.raises(ulter.DataError, match=f"a feature cannot be called {name}"):
+        ulter.read_log(LOG, pd.DataFrame({"doc_id": list("xy"), name: [-0.5, 2]}))
 
 
 @pytest.mark.parametrize("form", ["pandas", "polars", "parquet", "jsonl"])

@@ -53,7 +53,7 @@ class Candidates:
         frame = self.decode(self.features[which])
         for name in ("query_id", "doc_id") if self.has_queries else ("doc_id",):
             frame[name] = self.ids(which, name)
-        if self.has_first_stage and "first_stage_position" not in map(normalise, self.names):
+        if self.has_first_stage:
             frame["first_stage_position"] = self.first_stage[which]
         return frame
 

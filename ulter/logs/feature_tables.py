@@ -10,9 +10,19 @@ from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
 from ulter.logs.categories import coded_features
 from ulter.logs.pieces import Facts, Piece
-from ulter.sources.schema import COUNTS, NO_TIME, RESERVED, SEGMENTS, ReadOptions, normalise
+from ulter.sources.batch import Batch
+from ulter.sources.schema import (
+    COUNTS,
+    DETAILS,
+    IDS,
+    NO_TIME,
+    RESERVED,
+    SEGMENTS,
+    ReadOptions,
+    normalise,
+)
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, Source
+from ulter.sources.tables.batches import Source
 from ulter.sources.tables.click_table import require_columns
 from ulter.sources.tables.feature_columns import (
     FeatureBlock,
@@ -41,29 +51,22 @@ PART_OF_A_TIME = re.compile(r"(.*_)?(dt|ds|date|year|month|week|day|hour)")
 
 
 def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
+    """A piece for each batch of a feature table: its keys as hashes, and its features."""
     reserved = {*RESERVED, *map(options.their_name, RESERVED)}
     for batch in mapped_batches(source, options, reserved):
         for ours, names in options.id_parts.items():
             if batch.spelling(options.their_name(ours)):
                 reserved |= set(map(normalise, names))
-        spelling = {
-            name: own
-            for name in RESERVED
-            if (own := batch.spelling(options.their_name(name)) or batch.spelling(name))
-        }
+        # A feature table may have our name for a column that the log calls otherwise.
+        spelling = batch.spellings({name: name for name in RESERVED})
+        spelling |= batch.spellings({name: options.their_name(name) for name in RESERVED})
         columns = [name for name in batch.table.column_names if normalise(name) not in reserved]
-        # An impression has one query, user, device and ranker, so beside its id those add nothing.
-        scope = (
-            ["impression_id"]
-            if "impression_id" in spelling
-            else [name for name in SCOPES if name in spelling]
-        )
-        other_ids = [
-            name
-            for name in columns
-            if LOOKS_LIKE_AN_ID.fullmatch(normalise(name))
-            and not matches(name, options.categorical)
-        ]
+        scope = [name for name in SCOPES if name in spelling]
+        if "impression_id" in scope:
+            # An impression has one query, user, device and ranker, so beside its id those add nothing.
+            scope = ["impression_id"]
+        id_like = [name for name in columns if LOOKS_LIKE_AN_ID.fullmatch(normalise(name))]
+        other_ids = [name for name in id_like if not matches(name, options.categorical)]
         if "doc_id" not in spelling and (not scope or other_ids):
             require_columns(batch, ["doc_id"], options)
         if not len(batch.table):
@@ -84,6 +87,7 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
                 f"{source.name}: no column holds numbers, so it has no features. List text "
                 "columns under `categorical`, or remove the file."
             )
+        _refuse_our_names(source, block.names)
         parts["features"] = np.ascontiguousarray(block.matrix)
         parts["content"] = content_hashes(block)
         if "time" in parts and scope != ["impression_id"]:
@@ -98,7 +102,18 @@ def feature_pieces(source: Source, options: ReadOptions) -> Iterator[Piece]:
         yield Piece(facts, parts)
 
 
+def _refuse_our_names(source: Source, features: Sequence[str]) -> None:
+    """The service and `predict` give these names their own meaning, so a model could not be sent them."""
+    for name in features:
+        if normalise(name) in DETAILS and normalise(name) not in IDS:
+            raise DataError(
+                f"{source.name}: a feature cannot be called {name}, which is a column of the click table. "
+                "Rename it, or remove it."
+            )
+
+
 def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
+    """One hash for each row, of all its keys but doc_id."""
     if len(hashes) > 1:
         return combine(*hashes)
     return hashes[0].astype(np.uint64, copy=False) if hashes else np.zeros(size, np.uint64)

@@ -14,7 +14,7 @@ from ulter.logs.log import ClickLog
 from ulter.logs.pieces import click_pieces
 from ulter.sources.events.two_tables import join_tables
 from ulter.sources.formats import as_tables
-from ulter.sources.log_format import LogFormat, Shelf, Tables
+from ulter.sources.log_format import LogFormat, Tables, WorkFolder
 from ulter.sources.remote import fetch, is_address, is_object_store
 from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.tables.batches import Source, name_of, sources_of
@@ -25,7 +25,7 @@ def read_files(
 ) -> ClickLog:
     """Unless these are the `whole` of what the settings describe, a setting may name something in other files."""
     with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
-        tables = log_format(files, Shelf(Path(folder)))
+        tables = log_format(files, WorkFolder(Path(folder)))
         clicks = [
             piece for source in tables.clicks for piece in click_pieces(source, tables.options)
         ]

@@ -9,7 +9,7 @@ from ulter.sources.events.metarank import METARANK
 from ulter.sources.events.two_tables import read_two_tables
 from ulter.sources.events.ubi import UBI
 from ulter.sources.lists import read_lists
-from ulter.sources.log_format import LogFormat, Shelf, Tables
+from ulter.sources.log_format import LogFormat, Tables, WorkFolder
 from ulter.sources.record import read_record
 from ulter.sources.record_format import is_recorded
 from ulter.sources.schema import normalise
@@ -25,15 +25,15 @@ FORMATS: dict[str, LogFormat] = {
 }
 
 
-def as_tables(files: Tables, shelf: Shelf) -> Tables:
+def as_tables(files: Tables, work: WorkFolder) -> Tables:
     if (log_format := FORMATS.get(normalise(files.options.format))) is None:
         raise SettingsError(
             f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}."
         )
     recorded = [source for source in files.clicks if is_recorded(source.name)]
     if not recorded:
-        return log_format(files, shelf)
+        return log_format(files, work)
     own = replace(files, clicks=[source for source in files.clicks if not is_recorded(source.name)])
-    tables = log_format(own, shelf) if own.clicks else own
+    tables = log_format(own, work) if own.clicks else own
     pages, accounting = read_record(recorded, files.options, is_whole_log=not own.clicks)
     return replace(tables, clicks=[*tables.clicks, *pages], record=accounting)

@@ -12,11 +12,12 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.errors import DataError, SettingsError
+from ulter.sources.batch import Batch
 from ulter.sources.letor import read_letor
 from ulter.sources.schema import MAX_LINE_BYTES, ReadOptions, composed, normalise
 from ulter.sources.source import KINDS, Source, reading
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, name_of, read_batches
+from ulter.sources.tables.batches import name_of, read_batches
 from ulter.sources.tables.mapped import mapped_batches
 
 # Our names, and those of Quepid and other judging tools. The first that a table has is used.

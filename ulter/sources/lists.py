@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 
 from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.events.reasons import NOT_SHOWN
-from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.log_format import Tables, WorkFolder
 from ulter.sources.schema import LIST_COLUMNS, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.click_table import require_columns
 from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.mapped import filtered, mapped_batches
@@ -43,7 +43,7 @@ LISTS_AT_A_TIME = 50_000
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
-def read_lists(files: Tables, _: Shelf) -> Tables:
+def read_lists(files: Tables, _: WorkFolder) -> Tables:
     options = files.options
     clicks = [file.made_by(partial(_click_rows, file, options)) for file in files.clicks]
     columns = {ours: name for ours, name in options.columns.items() if ours not in LIST_COLUMNS}

@@ -22,7 +22,7 @@ class Tables:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class WorkFolder:
     """Room on disk for a format's work. `folder` lasts until the log has been read."""
 
     folder: Path
@@ -37,4 +37,4 @@ class Shelf:
         return folder
 
 
-LogFormat = Callable[[Tables, Shelf], Tables]
+LogFormat = Callable[[Tables, WorkFolder], Tables]

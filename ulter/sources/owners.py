@@ -14,17 +14,18 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.arrays import Array
+from ulter.sources.batch import Batch
 from ulter.sources.events.json_events import MISSHAPEN, Record, as_text
 from ulter.sources.events.staging import Action, Request, Update
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.events.two_tables import holds_impressions
 from ulter.sources.formats import FORMATS, as_tables
-from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.log_format import Tables, WorkFolder
 from ulter.sources.record_format import FEEDBACK, is_recorded
 from ulter.sources.schema import NO_TIME, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, with_partitions
+from ulter.sources.tables.batches import with_partitions
 from ulter.sources.tables.click_table import parse_clicks
 from ulter.sources.tables.mapped import mapped_batches, with_ids
 from ulter.sources.tables.times import times
@@ -246,7 +247,7 @@ def users_in_log(sources: list[Source], options: ReadOptions) -> Iterator[tuple[
     if not sources:
         return
     with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
-        tables = as_tables(Tables(sources, [], options), Shelf(Path(folder)))
+        tables = as_tables(Tables(sources, [], options), WorkFolder(Path(folder)))
         for table in tables.clicks:
             for batch in mapped_batches(table, tables.options):
                 users = parse_clicks(batch, tables.options).texts.get("user_id")

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from ulter.arrays import Array
 from ulter.errors import SettingsError, count_of
 from ulter.sources.accounting import Accounting
+from ulter.sources.batch import Batch
 from ulter.sources.record_feedback import HIDDEN, join_feedback, read_feedback
 from ulter.sources.record_fields import Fields, Kind, PageFile, settle_fields
 from ulter.sources.record_format import (
@@ -36,7 +37,6 @@ from ulter.sources.record_strays import rare_labels, stray_labels, stray_pages
 from ulter.sources.schema import FILTERED, MOST_LAYOUTS, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.mapped import holds
 
 # How many fields a remark names, and how many characters of each name.

@@ -15,11 +15,12 @@ import pyarrow.parquet
 
 from ulter.arrays import Array
 from ulter.scoring import read_numbers
+from ulter.sources.batch import Batch
+from ulter.sources.column_types import Counts
 from ulter.sources.record_format import OF_A_SHOWN_ROW, completed
 from ulter.sources.schema import normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 
 STRAY_SHARE = 0.02  # what fewer pages than this have is no part of the site's own traffic
 ENOUGH_PAGES = 30  # so many pages show that a value is no accident, however large the record is
@@ -86,8 +87,8 @@ class Evidence:
         """In a record of so many `pages`. With 0, no field is rare."""
         if self.sent < STRAY_SHARE * pages or self.numbers + self.words < fewest_pages(pages):
             return Kind.RARE
-        has_few_words = self.words <= 1 + STRAY_WORDS * self.sent
-        return Kind.NUMBER if self.numbers and has_few_words else Kind.TEXT
+        is_numeric = Counts(self.numbers, self.words).is_numeric(1 + STRAY_WORDS * self.sent)
+        return Kind.NUMBER if is_numeric else Kind.TEXT
 
 
 @dataclass

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from ulter.arrays import Array
+from ulter.sources.batch import Batch
 from ulter.sources.record_feedback import HIDDEN
 from ulter.sources.record_fields import Kind, PageFile, numbers_of
 from ulter.sources.record_format import OF_A_SHOWN_ROW, OFFSET, SERVED_AT, completed
@@ -22,7 +23,7 @@ from ulter.sources.schema import (
     ReadOptions,
     normalise,
 )
-from ulter.sources.tables.batches import BATCH_CELLS, BATCH_ROWS, Batch
+from ulter.sources.tables.batches import BATCH_CELLS, BATCH_ROWS
 from ulter.sources.tables.feature_columns import matches
 from ulter.sources.tables.mapped import filtered
 

@@ -17,7 +17,7 @@ SEGMENTS = ("device", "ranker")
 COUNTS = ("position", "original_position", "shuffle_depth", "candidate_count")
 LABELS = ("click", "conversion")
 FLAGS = (*LABELS, "pinned", "in_view")
-# These are outcomes, ids or the bias itself, so no feature may have their names.
+# The ids, the outcomes and the bias itself. A feature table that repeats them is read without them.
 RESERVED = (
     *REQUIRED,
     "timestamp",
@@ -30,8 +30,8 @@ RESERVED = (
     "candidate_count",
     "conversion",
 )
-# A feature may have one of these names. It is then only a feature, unless `columns` maps the name too.
-UNRESERVED = (
+# What else a click table may say of a page or a result. Some of these may be segments.
+DETAILS = (
     "sample_weight",
     "model_version",
     "first_stage_position",
@@ -40,7 +40,7 @@ UNRESERVED = (
     "in_view",
     "session_id",
 )
-COLUMNS = (*RESERVED, *UNRESERVED)
+COLUMNS = (*RESERVED, *DETAILS)  # no feature may have one of these names
 LIST_COLUMNS = ("shown", "clicked", "converted")  # of a table with one row for each list
 IDS = ("impression_id", "doc_id", "query_id", "user_id", "session_id")
 
@@ -60,6 +60,15 @@ SHARED_NAMES = (
     *("-", "-1", "00000000-0000-0000-0000-000000000000"),
 )
 
+# These settings take a list, or one value that stands for a list of one.
+LIST_SETTINGS = (
+    "feature_columns",
+    "categorical",
+    "segments",
+    "click_actions",
+    "conversion_actions",
+    "padding",
+)
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
 
@@ -67,9 +76,8 @@ MOST_LAYOUTS = 32  # a column with more values is too fine to have a curve for e
 MAX_POSITION = 10_000  # as deep as Elasticsearch and OpenSearch page by default
 MAX_COUNT = 2**31 - 1  # counts are stored in 32 bits
 MAX_FEATURES = 5_000  # several times the widest public ranking data, so more is a mistake
-MAX_LINE_BYTES = (
-    16 * 2**20
-)  # a line is held whole, and a quote that is never closed makes one of the whole file
+# A line is held whole, and a quote that is never closed makes one line of the whole file.
+MAX_LINE_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64  # far beyond any event's, and well within Python's stack
 
 SOME_VERSION = -1  # a model_version that is text, and no registered number
@@ -78,6 +86,8 @@ DAY = 86_400_000_000  # times are microseconds since 1970, UTC
 
 
 class Intervention(IntEnum):
+    """How a page was randomised, if it was."""
+
     NONE = 0
     SWAP = 1
     SHUFFLE = 2
@@ -125,30 +135,31 @@ class ReadOptions:
     id_parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # taken from `columns`
 
     def __post_init__(self) -> None:
-        for name in (
-            "feature_columns",
-            "categorical",
-            "segments",
-            "click_actions",
-            "conversion_actions",
-            "padding",
-        ):
+        """Put each setting into one form, and refuse those that cannot be meant."""
+        for name in LIST_SETTINGS:
             if isinstance(getattr(self, name), str | int):
-                object.__setattr__(self, name, [getattr(self, name)])
+                self._set(name, [getattr(self, name)])
         for section in ("columns", "values"):
             mapping = {normalise(ours): value for ours, value in getattr(self, section).items()}
-            object.__setattr__(self, section, mapping)
-            if unknown := sorted(set(mapping) - {*COLUMNS, *LIST_COLUMNS}):
+            self._set(section, mapping)
+            unknown = sorted(set(mapping) - {*COLUMNS, *LIST_COLUMNS})
+            if unknown:
                 raise SettingsError(
                     f"{section}: {unknown[0]!r} is not a click table column. Our name goes on "
                     f"the left, and is one of: {', '.join(COLUMNS)}."
                 )
         self._name_composite_ids()
-        listed = {
-            name: list(own) if isinstance(own, list | tuple | set) else [own]
-            for name, own in self.where.items()
-        }
-        object.__setattr__(self, "where", listed)
+        where = {}
+        for name, wanted in self.where.items():
+            where[name] = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+        self._set("where", where)
+        self._check()
+
+    def _set(self, name: str, value: object) -> None:
+        """The class is frozen, so only `__post_init__` may use this."""
+        object.__setattr__(self, name, value)
+
+    def _check(self) -> None:
         bases = self.position_base
         if not set(bases.values() if isinstance(bases, Mapping) else [bases]) <= {None, 0, 1}:
             raise SettingsError(
@@ -170,18 +181,17 @@ class ReadOptions:
         several = {
             ours: list(names) for ours, names in self.columns.items() if not isinstance(names, str)
         }
-        if wrong := [ours for ours, names in several.items() if ours not in IDS or not names]:
-            raise SettingsError(
-                f"columns: {wrong[0]} takes one name. Only {', '.join(IDS)} may have several."
-            )
-        object.__setattr__(self, "id_parts", {**self.id_parts, **several})
-        object.__setattr__(
-            self,
-            "columns",
-            {**self.columns, **{ours: "+".join(own) for ours, own in several.items()}},
-        )
+        for ours, names in several.items():
+            if ours not in IDS or not names:
+                raise SettingsError(
+                    f"columns: {ours} takes one name. Only {', '.join(IDS)} may have several."
+                )
+        joined_names = {ours: "+".join(names) for ours, names in several.items()}
+        self._set("id_parts", {**self.id_parts, **several})
+        self._set("columns", {**self.columns, **joined_names})
 
     def their_name(self, ours: str) -> str:
+        """The normalised name that the team's files have for one of our columns."""
         return normalise(self.columns.get(ours, ours))
 
     def after_join(self, **changes: Any) -> "ReadOptions":

@@ -11,16 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import duckdb
 import pyarrow as pa
 
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.schema import MAX_LINE_BYTES
-
-if TYPE_CHECKING:
-    from ulter.sources.tables.batches import Batch
 
 JOIN_MEMORY = "400MB"  # beyond this, DuckDB's tables and joins spill to disk
 JOIN_THREADS = 2  # each needs a share of that memory
@@ -41,11 +38,11 @@ class Source:
     name: str
     path: Path | None = None
     table: pa.Table | None = None
-    batches: Callable[[], Iterable["Batch"]] | None = None  # where a format makes the rows
+    batches: Callable[[], Iterable[Batch]] | None = None  # where a format makes the rows
     digest: str | None = None  # changes when the content does; `ulter run` caches by it
 
     def made_by(
-        self, batches: Callable[[], Iterable["Batch"]], depends_on: object = None
+        self, batches: Callable[[], Iterable[Batch]], depends_on: object = None
     ) -> "Source":
         """The table that a format makes of this file. `depends_on` is whatever else decides its rows, as JSON."""
         return Source(self.name, batches=batches, digest=json.dumps([self.digest, depends_on]))
@@ -62,6 +59,7 @@ class Source:
         return "gzip" if self.name.lower().endswith(".gz") else None
 
     def kind(self, encoding: str) -> str:
+        """One of "frame", "parquet", "json" or "text". If the name does not say, the first bytes do."""
         if self.table is not None:
             return "frame"
         if self.ending in KINDS:
@@ -76,13 +74,11 @@ class Source:
                 if file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC:
                     return "parquet"
             with self.open_text(encoding) as text:
-                return (
-                    "json"
-                    if re.match(r"\s*\[?\s*\{", text.read(io.DEFAULT_BUFFER_SIZE))
-                    else "text"
-                )
+                beginning = text.read(io.DEFAULT_BUFFER_SIZE)
+        return "json" if re.match(r"\s*\[?\s*\{", beginning) else "text"
 
-    def open(self) -> Any:
+    def open(self) -> pa.NativeFile:
+        """The file's bytes, unzipped if need be."""
         return pa.input_stream(str(self.path), compression=self.compression)
 
     def open_text(self, encoding: str) -> io.TextIOWrapper:
@@ -92,6 +88,7 @@ class Source:
 
 
 def connect(spill_folder: Path | None = None) -> duckdb.DuckDBPyConnection:
+    """A DuckDB in memory. With a `spill_folder` its memory is bounded, and rows may come in any order."""
     config: dict[str, str | bool | int | float | list[str]] = {
         "autoinstall_known_extensions": False,
         "temp_directory": "",

@@ -30,7 +30,7 @@ from ulter.ops.data.versioning import Snapshot
 from ulter.ops.workspace import Workspace, default_suites
 from ulter.report.result import Check
 from ulter.sources.formats import as_tables
-from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.log_format import Tables, WorkFolder
 from ulter.sources.schema import ReadOptions
 from ulter.sources.tables.batches import Source, name_of
 
@@ -72,7 +72,7 @@ Runner = Callable[[Sequence[Job]], Iterable[object]]
 
 
 @dataclass(frozen=True)
-class CachedShelf(Shelf):
+class CachedWorkFolder(WorkFolder):
     """Keeps what a format made of each file of events, so that a night parses only its new files."""
 
     cache: Path
@@ -154,7 +154,7 @@ def ingest(
     cache_folder = workspace.private("cache")
     with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as scratch:
         files = Tables(sources, feature_tables, options)
-        tables = as_tables(files, CachedShelf(Path(scratch), cache_folder, options))
+        tables = as_tables(files, CachedWorkFolder(Path(scratch), cache_folder, options))
 
         def job_for(source: Source, suite: Suite | None) -> Job:
             key = _cache_key(source, options, [suite, asdict(tables.options)])

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.schema import COLUMNS, DEFAULT_CLICK_ACTIONS, ReadOptions, normalise
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.values import Text
 
 NAMING_COLUMN = re.compile(

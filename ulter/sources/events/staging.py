@@ -11,8 +11,8 @@ A file is staged in parts of bounded size. Part 7 is the folder 000007, which ho
 """
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine, hash_text
+from ulter.sources.batch import Batch
+from ulter.sources.column_types import Counts, counts_in
 from ulter.sources.events.json_events import (
     MISSHAPEN,
     Record,
@@ -35,12 +37,10 @@ from ulter.sources.events.json_events import (
 from ulter.sources.schema import SEGMENTS, ReadOptions, normalise
 from ulter.sources.source import Source, reading
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.feature_columns import FLOAT32_MAX
 from ulter.sources.tables.times import times
 
 PART_ROWS = 400_000  # events and results held as Python objects at once: about 100 MB
-NUMBER = r"^([-+]?[\d.]+([eE][-+]?\d+)?|true|false|nan|-?inf)$"
 # An event's line or number in its file, and its time, which is text until a whole part is at hand.
 WHEN = {"place": pa.int64(), "time": pa.string()}
 ORIGIN = {
@@ -144,13 +144,20 @@ class Staged:
     filtered: int = 0
     filtered_requests: int = 0
     fields: list[str] = field(default_factory=list)
-    number_lead: dict[str, int] = field(
-        default_factory=dict
-    )  # by feature, its numbers minus its words
+    # For each feature, how many of its values are numbers and how many are words.
+    feature_counts: dict[str, Counts] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Path) -> "Staged":
-        return cls(**json.loads((folder / "staged.json").read_text()))
+        stored = json.loads((folder / "staged.json").read_text())
+        counts = {name: Counts(*pair) for name, pair in stored.pop("feature_counts").items()}
+        return cls(**stored, feature_counts=counts)
+
+
+def add_counts(total: dict[str, Counts], more: Mapping[str, Counts]) -> None:
+    """Add to each feature's counts in `total`."""
+    for name, counts in more.items():
+        total[name] = total.get(name, Counts()).plus(counts)
 
 
 def stage(
@@ -175,15 +182,6 @@ def stage(
             raise misshapen(source, place, kind, error) from None
     part.write(folder, staged)
     (folder / "staged.json").write_text(json.dumps(asdict(staged)))
-
-
-def number_lead(column: pa.Array) -> int:
-    """How many more of its values are numbers than words."""
-    if column.type != pa.string():
-        return len(column) - column.null_count
-    distinct, counts = pc.value_counts(column.drop_null()).flatten()
-    is_number = pc.match_substring_regex(distinct, NUMBER).to_numpy(zero_copy_only=False)
-    return int(np.where(is_number, 1, -1) @ counts.to_numpy())
 
 
 class _Part:
@@ -314,9 +312,8 @@ class _Part:
             name: pa.array(_pad(cells, count), pa.string())
             for name, cells in sorted(self.columns.items())
         }
-        lead = Counter(staged.number_lead)
-        lead.update({name: number_lead(column) for name, column in features.items()})
-        staged.number_lead = dict(lead)
+        counts = {name: counts_in(column) for name, column in features.items()}
+        add_counts(staged.feature_counts, counts)
 
         # Equal for a request and its repeat, in whichever file and field order each is written.
         content = _row_hashes(columns, count, numeric=())

@@ -12,16 +12,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ulter.errors import DataError, SettingsError
+from ulter.sources.batch import Batch
+from ulter.sources.column_types import Counts, counts_in
 from ulter.sources.events.join import Join
 from ulter.sources.events.json_events import Record
 from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, names_seen, require_actions
-from ulter.sources.events.staging import Parser, Staged, Unpacker, number_lead, stage
+from ulter.sources.events.staging import Parser, Staged, Unpacker, add_counts, stage
 from ulter.sources.events.views import Client
-from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.log_format import Tables, WorkFolder
 from ulter.sources.positions import require_files
-from ulter.sources.schema import FILTERED, NO_TIME, OUTCOME_TIMES, RESERVED, ReadOptions, normalise
+from ulter.sources.schema import COLUMNS, FILTERED, NO_TIME, OUTCOME_TIMES, ReadOptions, normalise
 from ulter.sources.source import Source
-from ulter.sources.tables.batches import Batch, name_of
+from ulter.sources.tables.batches import name_of
 from ulter.sources.tables.feature_columns import matches
 
 
@@ -41,13 +43,13 @@ class EventFormat:
     sighting: str | None = None  # the action from which a list is rebuilt, if its request has none
     skips_words: bool = False  # a feature that holds mostly words is passed over, not refused
 
-    def __call__(self, files: Tables, shelf: Shelf) -> Tables:
+    def __call__(self, files: Tables, work: WorkFolder) -> Tables:
         sources, options, name = files.clicks, files.options, name_of(files.clicks)
         if not sources:
             return files
         require_files([source.name for source in sources], options.position_base)
         folders = [
-            shelf.keep(source, partial(stage, source, self.parse, self.unpack, self.kind, options))
+            work.keep(source, partial(stage, source, self.parse, self.unpack, self.kind, options))
             for source in sources
         ]
         staged = [Staged.load(folder) for folder in folders]
@@ -56,11 +58,11 @@ class EventFormat:
             for source, at in zip(sources, folders, strict=True)
             for part in sorted(at.glob("*/"))
         ]
-        lead: Counter[str] = Counter()
+        counts: dict[str, Counts] = {}
         for file in staged:
-            lead.update(file.number_lead)
+            add_counts(counts, file.feature_counts)
 
-        rows = shelf.scratch() / "rows"
+        rows = work.scratch() / "rows"
         join = Join([(source.name, part) for source, part in parts], options, rows.parent)
         with join.database:
             self._require_requests(staged, join.action_names(), options, name)
@@ -68,7 +70,7 @@ class EventFormat:
             join.label_actions(self.sighting)
             join.settle_requests(self.client)
             if self.sighting:
-                join.drop_lucene_numbers(bool(lead), name)
+                join.drop_lucene_numbers(bool(counts), name)
                 join.rebuild_lists()
             join.match()
             join.place_actions()
@@ -103,7 +105,9 @@ class EventFormat:
             name,
         )
         own = (
-            _feature_names(lead, options) if self.skips_words else sorted(set(lead) - set(RESERVED))
+            _feature_names(counts, options)
+            if self.skips_words
+            else sorted(set(counts) - set(COLUMNS))
         )
         joined = options.after_join(
             position_base=1, feature_columns=[*options.feature_columns, *own]
@@ -180,7 +184,7 @@ def _click_rows(
             table[field] = found[0] if found else pa.nulls(len(rows), pa.string())
         are_moved = pc.max(rows["shift"]).as_py() or pc.max(rows["page_start"]).as_py()
         for rank in ("original_position", "first_stage_position"):
-            if rank in table and are_moved and not matches(rank, options.feature_columns):
+            if rank in table and are_moved:
                 table[rank] = _shifted(
                     table[rank].cast(pa.string()), rows["shift"], rows["page_start"]
                 )
@@ -219,10 +223,12 @@ def _shifted(
     return pc.coalesce(across_pages.cast(pa.string()), ranks)
 
 
-def _feature_names(lead: dict[str, int], options: ReadOptions) -> list[str]:
+def _feature_names(counts: dict[str, Counts], options: ReadOptions) -> list[str]:
     """The fields that are mostly numbers, or are named as categorical; not titles and the like."""
-    eligible = [name for name in sorted(lead) if normalise(name) not in RESERVED]
-    return [name for name in eligible if lead[name] > 0 or matches(name, options.categorical)]
+    eligible = [name for name in sorted(counts) if normalise(name) not in COLUMNS]
+    return [
+        name for name in eligible if counts[name].is_numeric() or matches(name, options.categorical)
+    ]
 
 
 def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]:
@@ -239,8 +245,8 @@ def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]
     columns = {
         name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names
     }
-    lead = {
-        name: number_lead(column)
+    counts = {
+        name: counts_in(column)
         for name, column in columns.items()
         if column.null_count < len(column)
     }
@@ -248,4 +254,6 @@ def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]
         "doc_id": pa.array([item for item, _ in rows], pa.string()),
         "timestamp": pa.array([time for _, time in rows], pa.timestamp("us")),
     }
-    return pa.table(keys | {name: columns[name] for name in _feature_names(lead, options)}), repeats
+    return pa.table(
+        keys | {name: columns[name] for name in _feature_names(counts, options)}
+    ), repeats

@@ -15,13 +15,14 @@ import pyarrow.parquet as pq
 
 from ulter.arrays import Array, combine
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.events import reasons
 from ulter.sources.events.event_names import event_names
-from ulter.sources.log_format import Shelf, Tables
+from ulter.sources.log_format import Tables, WorkFolder
 from ulter.sources.schema import LABELS, NO_TIME, OUTCOME_TIMES, ReadOptions, normalise
 from ulter.sources.source import connect, literal_path
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch, Source, name_of
+from ulter.sources.tables.batches import Source, name_of
 from ulter.sources.tables.click_table import require_columns
 from ulter.sources.tables.mapped import filtered, mapped_batches
 from ulter.sources.tables.times import times
@@ -116,7 +117,7 @@ def holds_impressions(source: Source) -> bool:
     return bool(parts) and "impression" in parts[-1]
 
 
-def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
+def read_two_tables(files: Tables, work: WorkFolder) -> Tables:
     shown, clicked = (
         [file for file in files.clicks if holds_impressions(file) == wanted]
         for wanted in (True, False)
@@ -126,7 +127,7 @@ def read_two_tables(files: Tables, shelf: Shelf) -> Tables:
             f'{name_of(files.clicks)}: format "joined" needs files with "impression" in their name or '
             "folder, and others with the clicks."
         )
-    return join_tables(clicked, replace(files, clicks=shown), shelf)
+    return join_tables(clicked, replace(files, clicks=shown), work)
 
 
 def _batches(source: Source, options: ReadOptions) -> Iterator[Batch]:
@@ -149,7 +150,7 @@ def _stage(
         start += len(rows)
 
 
-def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
+def join_tables(clicked: list[Source], files: Tables, work: WorkFolder) -> Tables:
     """`files` list what was shown, and `clicked` the events."""
     shown, options = files.clicks, files.options
     for source in shown[:1] if options.where else ():
@@ -158,11 +159,11 @@ def join_tables(clicked: list[Source], files: Tables, shelf: Shelf) -> Tables:
         raise DataError(
             f"There are 0 files of {'click events' if shown else 'results shown'} to read."
         )
-    marks = shelf.scratch() / "marks"
+    marks = work.scratch() / "marks"
     with connect(marks.parent) as database:
         for view, sources, reduce in (("events", clicked, _events), ("shown", shown, _places)):
             folders = [
-                shelf.keep(source, partial(_stage, source, reduce, options)) for source in sources
+                work.keep(source, partial(_stage, source, reduce, options)) for source in sources
             ]
             parts = [
                 (file, literal_path(part))

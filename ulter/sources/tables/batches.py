@@ -4,10 +4,9 @@ import csv
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ import pyarrow.parquet
 from ulter.arrays import Array
 from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError, count_of
+from ulter.sources.batch import Batch
 from ulter.sources.schema import MAX_LINE_BYTES, normalise
 from ulter.sources.source import (
     Source,
@@ -40,7 +40,6 @@ RECORD_ROWS = 100_000  # asked of a reader at a time
 BATCH_ROWS = 2_000_000  # enough that validating a batch costs little beside reading it
 BATCH_CELLS = CELL_BUDGET // 2  # fewer rows of a wide table, so that one reader stays within 2 GB
 HEADER_SEARCH_LINES = 30  # room for the title and notes that reporting tools put above a table
-SAMPLE_ROWS = 1000  # enough to see how a file writes its numbers
 LIST_TYPES = (list, tuple, set, frozenset, np.ndarray)
 # What Windows, Hadoop, Redshift, Athena and other writers put beside their data.
 SIDE_FILE = re.compile(
@@ -48,76 +47,6 @@ SIDE_FILE = re.compile(
     r"|.*manifest|manifest(-summary|-files)?\.json|[0-9a-f-]{36}-manifest\.csv"
 )
 UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
-
-
-def decimal_pattern(mark: str) -> str:
-    return rf"^\s*[-+]?\d*[{mark}]\d+([eE][-+]?\d+)?\s*$"
-
-
-def thousands_pattern(mark: str) -> str:
-    """The numbers with decimals that could as well be whole, with their thousands marked."""
-    return rf"^\s*[-+]?[1-9]\d{{0,2}}[{mark}]\d{{3}}\s*$"
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Consecutive rows of a source, under the source's own column names."""
-
-    source: str
-    table: pa.Table
-    places: Array
-    unit: str = "row"
-    delimiter: str | None = None
-    recorded_features: Sequence[str] | None = (
-        None  # set if `ulter serve` wrote the rows, under our own names
-    )
-    recorded_texts: Sequence[str] = ()  # the fields that it left out, as they hold words
-    set_aside: Mapping[str, int] = field(
-        default_factory=dict
-    )  # by reason, the rows that it no longer holds
-
-    @cached_property
-    def decimal_marks(self) -> set[str]:
-        """The marks that a text file plainly uses for decimals. Where commas part the values, that is the point."""
-        if self.delimiter in (None, ","):
-            return {"."}
-        cells = [
-            cell for column in self.table.slice(0, SAMPLE_ROWS).columns for cell in column.chunks
-        ]
-        texts = pa.chunked_array([cell for cell in cells if cell.type == pa.string()], pa.string())
-        numbers = {
-            mark: texts.filter(pc.match_substring_regex(texts, decimal_pattern(mark)))
-            for mark in ".,"
-        }
-        return {
-            mark
-            for mark, found in numbers.items()
-            if len(found)
-            and not pc.all(pc.match_substring_regex(found, thousands_pattern(mark))).as_py()
-        }
-
-    def spelling(self, name: str) -> str | None:
-        return next((own for own in self.table.column_names if normalise(own) == name), None)
-
-    def is_totals_row(self, row: int) -> bool:
-        cells = (
-            str(cell).strip().lower() for cell in self.table.slice(row, 1).to_pylist()[0].values()
-        )
-        return any(re.fullmatch(r"(grand |sub)?(totals?|sum):?", cell) for cell in cells)
-
-    def refuse(self, bad: Array, column: str, problem: str, advice: str) -> None:
-        """Raise if any row is `bad`, with the count and the first offender."""
-        if not bad.any():
-            return
-        first = int(np.argmax(bad))
-        value = self.table[column][first].as_py()
-        shown = "empty" if value in (None, "") else repr(value)[:60]
-        if self.is_totals_row(first):
-            advice = "That looks like a totals row: remove it."
-        raise DataError(
-            f"{self.source}: {column} {problem} in {count_of(int(bad.sum()), 'row')} "
-            f"(first: {self.unit} {self.places[first]}, {shown}). {advice}"
-        )
 
 
 def name_of(sources: list[Source]) -> str:

@@ -13,10 +13,12 @@ import pyarrow.compute as pc
 
 from ulter.arrays import Array, first_of
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.schema import (
     ARM,
     COLUMNS,
     COUNTS,
+    DETAILS,
     FLAGS,
     INTERNAL_PREFIX,
     MAX_COUNT,
@@ -29,24 +31,25 @@ from ulter.sources.schema import (
     SEGMENT_PREFIX,
     SEGMENTS,
     SOME_VERSION,
-    UNRESERVED,
     Arm,
     Intervention,
     ReadOptions,
     normalise,
 )
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.feature_columns import FeatureBlock, matches, read_features
 from ulter.sources.tables.times import times
 from ulter.sources.tables.values import Text
 
 FLOAT32 = np.finfo(np.float32)
+NUMBER_COLUMNS = (*COUNTS, *FLAGS, "sample_weight", "first_stage_position", "conversion_value")
 SAMPLE_IMPRESSIONS = 200  # enough to see whether a column changes from result to result
 
 
 @dataclass(frozen=True)
 class ClickRows:
+    """A batch of a click table, parsed. `texts` and `numbers` hold its columns under our names."""
+
     batch: Batch
     spelling: dict[str, str]  # our name -> the source's
     texts: dict[str, Text]
@@ -68,6 +71,7 @@ class ClickRows:
         return self.batch.table[own].to_pandas() if unreadable.any() else pd.Series(parsed)
 
     def distinct(self, name: str) -> pd.Series:
+        """A column's distinct values, with None for a blank."""
         if name not in self.texts:
             return pd.Series(self.column(name).unique())
         words = self.texts[name].distinct
@@ -76,52 +80,15 @@ class ClickRows:
     def check(self) -> None:
         """Refuse values that no estimator could use, whatever the suites allow."""
         for name in ("impression_id", "doc_id"):
-            self._refuse(
-                self.texts[name].is_blank()[self.texts[name].codes],
-                name,
-                "is empty",
-                "Every row needs one.",
-            )
+            ids = self.texts[name]
+            self._refuse(ids.is_blank()[ids.codes], name, "is empty", "Every row needs one.")
         for name, column in self.numbers.items():
-            absent = np.isnan(column)
+            is_absent = np.isnan(column)
             if name in REQUIRED:
-                self._refuse(
-                    absent,
-                    name,
-                    "is empty",
-                    "Every row needs one; a result with no click has a click of 0.",
-                )
-            if name in FLAGS:
-                bad = (column != 0) & (column != 1) & ~absent
-                self._refuse(
-                    bad, name, "is not 0 or 1", f"Correct it, or map it under [values.{name}]."
-                )
-            elif name == "conversion_value":
-                bad = ~((column >= 0) & (column <= FLOAT32.max)) & ~absent
-                self._refuse(
-                    bad, name, "is not a finite number of 0 or more", "Log a refunded order as 0."
-                )
-            elif name == "sample_weight":
-                bad = ~((column >= FLOAT32.tiny) & (column <= FLOAT32.max)) & ~absent
-                self._refuse(
-                    bad,
-                    name,
-                    "is not a finite number above 0",
-                    "It counts the impressions that one stands for.",
-                )
-            else:
-                most = (
-                    MAX_COUNT
-                    if name in ("candidate_count", "first_stage_position")
-                    else MAX_POSITION
-                )
-                bad = ((column != np.floor(column)) | (column < 0) | (column > most)) & ~absent
-                self._refuse(
-                    bad,
-                    name,
-                    f"is not a whole number from 0 to the limit of {most:,}",
-                    "Correct those rows.",
-                )
+                advice = "Every row needs one; a result with no click has a click of 0."
+                self._refuse(is_absent, name, "is empty", advice)
+            is_allowed, problem, advice = _allowed_numbers(name, column)
+            self._refuse(~is_allowed & ~is_absent, name, problem, advice)
         if self.times is not None and (self.times != NO_TIME).any():
             self._refuse(
                 self.times == NO_TIME, "timestamp", "is empty", "Give every row a time, or none."
@@ -135,6 +102,7 @@ class ClickRows:
             )
 
     def interventions(self) -> Array:
+        """Each row's `Intervention`, or -1 for a word that names none."""
         codes, distinct = self.texts["intervention"]
         known = [
             Intervention.__members__.get(word.upper() or "NONE", -1)
@@ -166,17 +134,17 @@ class ClickRows:
         """The log's own columns that describe a whole impression, and so could key a feature table."""
         impression = self.texts["impression_id"].codes
         rows = np.flatnonzero(impression < SAMPLE_IMPRESSIONS)
-        first = rows[first_of(impression[rows], SAMPLE_IMPRESSIONS)[impression[rows]]]
+        first_row = first_of(impression[rows], SAMPLE_IMPRESSIONS)
+        first = rows[first_row[impression[rows]]]
         if (first == rows).all():
             return []
-        ours = _own_columns(self.batch, self.spelling)
+        taken = [*_own_columns(self.batch, self.spelling), *self.features.names]
         found = []
         for name in self.batch.table.column_names:
             column = self.batch.table[name]
-            if name not in [*ours, *self.features.names] and not values.is_compound(column.type):
-                with suppress(
-                    pa.ArrowNotImplementedError
-                ):  # a type that Arrow cannot pick from is no key
+            if name not in taken and not values.is_compound(column.type):
+                # A type that Arrow cannot pick from is no key.
+                with suppress(pa.ArrowNotImplementedError):
                     if column.take(rows).equals(column.take(first)):
                         found.append(normalise(name))
         return found
@@ -185,67 +153,89 @@ class ClickRows:
         self.batch.refuse(bad, self.spelling[name], problem, advice)
 
 
+def _allowed_numbers(name: str, column: Array) -> tuple[Array, str, str]:
+    """Which values of one of our columns can be used; what is wrong with the others; and what to do."""
+    if name in FLAGS:
+        is_flag = (column == 0) | (column == 1)
+        return is_flag, "is not 0 or 1", f"Correct it, or map it under [values.{name}]."
+    if name == "conversion_value":
+        is_amount = (column >= 0) & (column <= FLOAT32.max)
+        return is_amount, "is not a finite number of 0 or more", "Log a refunded order as 0."
+    if name == "sample_weight":
+        is_weight = (column >= FLOAT32.tiny) & (column <= FLOAT32.max)
+        advice = "It counts the impressions that one stands for."
+        return is_weight, "is not a finite number above 0", advice
+    most = MAX_COUNT if name in ("candidate_count", "first_stage_position") else MAX_POSITION
+    is_count = (column == np.floor(column)) & (column >= 0) & (column <= most)
+    return is_count, f"is not a whole number from 0 to the limit of {most:,}", "Correct those rows."
+
+
 def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
-    if batch.recorded_features is not None:  # the team's mappings are for the team's own files
+    """Find our columns, the segments and the features among a batch's columns, and give each its type."""
+    if batch.recorded_features is not None:
+        # The team's mappings are for the team's own files.
         named = options.feature_columns or list(map(glob.escape, batch.recorded_features))
         options = ReadOptions(
             feature_columns=named, categorical=options.categorical, segments=options.segments or ()
         )
-    spelling = {name: own for name in COLUMNS if (own := batch.spelling(options.their_name(name)))}
+    spelling = batch.spellings({name: options.their_name(name) for name in COLUMNS})
     require_columns(batch, [name for name in REQUIRED if name not in spelling], options)
-    for name in UNRESERVED:
-        if (
-            name in spelling
-            and name not in options.columns
-            and matches(name, options.feature_columns)
-        ):
-            del spelling[name]
+    others = _other_columns(batch, spelling, options)
+    named_layouts = _named_layouts(batch, options)
+    spelling = named_layouts | spelling
+
+    texts, numbers = _typed_columns(batch, spelling, options)
+    segments = [name for name in texts if name in SEGMENTS or name in named_layouts]
+    feature_names = [name for name in others if normalise(name) not in DETAILS]
+    chosen = [name for name in feature_names if matches(name, options.feature_columns)]
+    if options.segments is None:
+        unused = [name for name in others if name not in chosen]
+        found = _layout_columns(batch, unused, texts["impression_id"])
+        layouts = {name: words for name, words in found.items() if name not in numbers}
+        texts = layouts | texts
+        segments = sorted({*segments, *layouts})
+    stamps = None
+    if "timestamp" in spelling:
+        stamps = times(batch, spelling["timestamp"], options.time_format)
+    features = read_features(batch, chosen, options.categorical, skip_text=False)
+    return ClickRows(batch, spelling, texts, numbers, stamps, segments, features)
+
+
+def _other_columns(batch: Batch, spelling: dict[str, str], options: ReadOptions) -> list[str]:
+    """The columns that may be features or layouts. Device and ranker are among them if `categorical` names them."""
     taken = _own_columns(batch, spelling)
-    others = [name for name in batch.table.column_names if name not in taken]
-    named_layouts = set(map(normalise, options.segments or ()))
-    for name in sorted(named_layouts):
-        if own := batch.spelling(name):
-            spelling.setdefault(name, own)
+    free = [name for name in batch.table.column_names if name not in taken]
+    segments = [spelling[name] for name in SEGMENTS if name in spelling]
+    others = [name for name in free if normalise(name) not in RESERVED]
+    return others + [name for name in segments if matches(name, options.categorical)]
+
+
+def _named_layouts(batch: Batch, options: ReadOptions) -> dict[str, str]:
+    """The batch's column for each segment that the settings or the service's record name."""
+    named = sorted(set(map(normalise, options.segments or ())) - set(RESERVED))
+    layouts = batch.spellings({name: name for name in named})
     for own in batch.table.column_names:
         if own.startswith(SEGMENT_PREFIX):
-            name = own.removeprefix(SEGMENT_PREFIX)
-            named_layouts.add(name)
-            spelling[name] = own
+            layouts[own.removeprefix(SEGMENT_PREFIX)] = own
+    return layouts
 
-    texts, numbers = {}, {}
+
+def _typed_columns(
+    batch: Batch, spelling: dict[str, str], options: ReadOptions
+) -> tuple[dict[str, Text], dict[str, Array]]:
+    """The columns of text and those of numbers, with the team's `values` mapped to ours."""
+    texts = {}
+    numbers = {}
     for name, own in spelling.items():
         mapping: Any = options.values.get(name)
         if name == "intervention":
             mapping = {0: "none", **(mapping or {})}  # so that a flag needs only its 1 mapped
-        if name in (*COUNTS, *FLAGS, "sample_weight", "first_stage_position", "conversion_value"):
+        if name in NUMBER_COLUMNS:
             numbers[name] = values.numbers(batch, own, mapping)
         elif name != "timestamp":
             is_id = name in ("impression_id", "doc_id", "query_id")
             texts[name] = values.text(batch, own, mapping, is_id=is_id)
-    segments = [name for name in texts if name in SEGMENTS or name in named_layouts - set(RESERVED)]
-
-    # Our own columns are outcomes, ids or the bias itself; only a segment can double as a feature.
-    eligible = [name for name in others if normalise(name) not in RESERVED]
-    eligible += [
-        spelling[name]
-        for name in SEGMENTS
-        if name in spelling and matches(spelling[name], options.categorical)
-    ]
-    chosen = [name for name in eligible if matches(name, options.feature_columns)]
-    if options.segments is None:
-        layouts = _layout_columns(
-            batch, [name for name in eligible if name not in chosen], texts["impression_id"]
-        )
-        layouts = {name: words for name, words in layouts.items() if name not in numbers}
-        texts = layouts | texts
-        segments = sorted({*segments, *layouts})
-    stamps = (
-        times(batch, spelling["timestamp"], options.time_format)
-        if "timestamp" in spelling
-        else None
-    )
-    features = read_features(batch, chosen, options.categorical, skip_text=False)
-    return ClickRows(batch, spelling, texts, numbers, stamps, segments, features)
+    return texts, numbers
 
 
 def _own_columns(batch: Batch, spelling: dict[str, str]) -> list[str]:
@@ -256,6 +246,7 @@ def _own_columns(batch: Batch, spelling: dict[str, str]) -> list[str]:
 
 
 def require_columns(batch: Batch, absent: list[str], options: ReadOptions) -> None:
+    """Refuse a batch from which these of our columns are `absent`, and say how to map one."""
     if absent:
         wanted = [
             f"{name} (mapped to {options.columns[name]!r})" if name in options.columns else name

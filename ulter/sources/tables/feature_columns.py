@@ -8,12 +8,12 @@ import numpy as np
 
 from ulter.arrays import Array, combine, hash_text
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
+from ulter.sources.column_types import holds_words
 from ulter.sources.schema import MAX_FEATURES, normalise
 from ulter.sources.tables import values
-from ulter.sources.tables.batches import SAMPLE_ROWS, Batch
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-MOST_FILLERS = 2  # distinct words among numbers, such as "-" and "?", that mean a missing value
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class FeatureBlock:
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a name is one of these names or globs, however either is spelt."""
     return any(
         normalise(name) == normalise(pattern) or fnmatchcase(normalise(name), normalise(pattern))
         for pattern in patterns
@@ -65,14 +66,12 @@ def read_features(
             words = values.categories(batch, column)
             seen = [values.level_name(word) for word in words.distinct.to_pylist()]
             levels[column.strip()] = [level for level in seen if level]
-            parsed = np.where(words.is_blank(), np.nan, np.cumsum(~words.is_blank()) - 1)[
-                words.codes
-            ]
+            is_blank = words.is_blank()
+            place_in_levels = np.where(is_blank, np.nan, np.cumsum(~is_blank) - 1)
+            parsed = place_in_levels[words.codes]
         else:
             parsed, unreadable = values.parse_numbers(batch, column)
-            if skip_text and _holds_words(
-                batch, column, unreadable, int((~np.isnan(parsed)).sum())
-            ):
+            if skip_text and holds_words(batch, column, parsed, unreadable):
                 text_columns.append(column.strip())
                 continue
             batch.refuse(
@@ -84,16 +83,3 @@ def read_features(
         matrix[:, len(names)] = np.clip(parsed, -FLOAT32_MAX, FLOAT32_MAX)
         names.append(column.strip())
     return FeatureBlock(names, matrix[:, : len(names)], levels, text_columns)
-
-
-def _holds_words(batch: Batch, column: str, unreadable: Array, numbers: int) -> bool:
-    """Amounts such as $1,200.50, and numbers among a filler such as "-", are a feature to correct instead."""
-    if values.is_compound(batch.table[column].type):
-        return True
-    if unreadable.sum() <= numbers or (
-        numbers and len(batch.table[column].filter(unreadable).unique()) <= MOST_FILLERS
-    ):
-        return False
-    sample = batch.table[column].slice(0, SAMPLE_ROWS).to_pandas().dropna().astype(str)
-    dressed = r"[(+\-−]?[$€£¥]?\s?[+\-−]?\d[\d.,'’\s\xa0\u202f]*\s?[%$€£¥]?[)\-]?"
-    return not sample[sample != ""].str.fullmatch(dressed).mean() > 0.5

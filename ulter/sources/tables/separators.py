@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array
-from ulter.sources.tables.batches import SAMPLE_ROWS, Batch, decimal_pattern, thousands_pattern
+from ulter.sources.batch import SAMPLE_ROWS, Batch, decimal_pattern, thousands_pattern
 
 NAMES = {".": "point", ",": "comma"}
 

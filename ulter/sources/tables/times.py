@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array
+from ulter.sources.batch import Batch
 from ulter.sources.schema import NO_TIME
 from ulter.sources.source import connect
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.values import Text, text
 
 SECOND = 1_000_000

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from ulter.arrays import Array, hash_text
 from ulter.scoring import COMMA_NUMBER, MISSING, TRUTH, read_numbers
+from ulter.sources.batch import Batch
 from ulter.sources.schema import composed
-from ulter.sources.tables.batches import Batch
 from ulter.sources.tables.separators import refuse_doubtful_marks
 
 
