@@ -4,6 +4,7 @@ import os
 import tempfile
 from dataclasses import dataclass
 from enum import IntEnum, unique
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -74,6 +75,7 @@ def first_of(codes: Array, size: int) -> Array:
 
 
 def offsets_of(lengths: Array) -> Array:
+    """Where each of some consecutive groups begins, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     offsets[1:] = lengths
     return np.cumsum(offsets, out=offsets)
@@ -87,21 +89,23 @@ def ranges(starts: Array, lengths: Array) -> Array:
 
 def centred(values: Array, group: Array, weight: Array | None = None) -> Array:
     """Values minus the weighted mean of their group."""
-    mean = np.bincount(group, values if weight is None else values * weight) / np.maximum(
-        np.bincount(group, weight), TINY
-    )
+    weighted = values if weight is None else values * weight
+    total_weight = np.bincount(group, weight)
+    mean = np.bincount(group, weighted) / np.maximum(total_weight, TINY)
     return values - mean[group]
 
 
 def blocks(size: int, step: int = BLOCK_ROWS) -> list[slice]:
+    """Slices that cover `size` members, `step` at a time."""
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def runs_of(lengths: Array, total: int = BLOCK_ROWS) -> list[slice]:
     """Consecutive groups, cut so that each run holds about `total` members."""
     offsets = offsets_of(lengths)
-    cuts = np.unique([*np.searchsorted(offsets, np.arange(0, offsets[-1], total)), len(lengths)])
-    return [slice(int(start), int(stop)) for start, stop in zip(cuts, cuts[1:], strict=False)]
+    starts = np.searchsorted(offsets, np.arange(0, offsets[-1], total))
+    cuts = np.unique(np.append(starts, len(lengths))).tolist()
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ class Scratch:
     folder: Path | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """Like `np.empty`, but a large array is backed by a temporary file."""
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         if size <= self.memory_gb * 2**30 / 64:
             return np.empty(shape, dtype)

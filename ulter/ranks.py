@@ -10,6 +10,7 @@ SHORT_LIST = 32  # up to here, sorting by insertion beats a call to argsort
 
 @kernel(inline="always")
 def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None:
+    """Write into `order` the rows of the list that begins at `start`, highest score first."""
     if size > SHORT_LIST:
         order[:size] = start + np.argsort(-scores[start : start + size])
         return
@@ -24,9 +25,12 @@ def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None
 @kernel()
 def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
     """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
-    values, order = np.empty(len(scores)), np.empty(len(scores), np.int64)
+    values = np.empty(len(scores))
+    order = np.empty(len(scores), np.int64)
     for code in range(len(offsets) - 1):
-        size, first = offsets[code + 1] - offsets[code], 0
+        size = offsets[code + 1] - offsets[code]
+        # A tie runs from the rank `first` to the rank `last`.
+        first = 0
         _sort_best_first(scores, offsets[code], size, order)
         for last in range(size):
             if last + 1 == size or scores[order[last + 1]] != scores[order[last]]:
@@ -38,15 +42,15 @@ def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
 
 
 def discounts(size: int, k: int) -> Array:
+    """DCG's weight for each of `size` ranks: 1 / log2(1 + rank), and 0 below the top k."""
     ranks = np.arange(1, size + 1)
-    return (ranks <= k) / np.log2(1 + ranks)
+    return np.where(ranks <= k, 1 / np.log2(1 + ranks), 0.0)
 
 
 def dcg(scores: Array, gains: Array, offsets: Array, k: int = 10) -> Array:
     """The sum of gain / log2(1 + rank) over each list's top k."""
-    discount = value_of_rank(
-        np.asarray(scores, float), offsets, discounts(np.diff(offsets).max(), k)
-    )
+    longest = np.diff(offsets).max()
+    discount = value_of_rank(np.asarray(scores, float), offsets, discounts(longest, k))
     return np.add.reduceat(discount * gains, offsets[:-1])
 
 

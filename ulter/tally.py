@@ -64,7 +64,8 @@ class Tally:
     def by_position(self, values: Array, shape: tuple[int, ...]) -> Array:
         """The reverse: (cells,) to a table of this shape, which sums values x attention."""
         place = self.layout * shape[1] + self.position
-        return np.bincount(place, values * self.attention, shape[0] * shape[1]).reshape(shape)
+        sums = np.bincount(place, values * self.attention, shape[0] * shape[1])
+        return sums.reshape(shape)
 
     def by_item(self, values: Array) -> Array:
         """(cells,) to (items,): the sum over each item's cells."""
@@ -78,8 +79,7 @@ class Tally:
 
     def by_impression(self, values: Array, outcome: str | None = None) -> Array:
         """(cells,) to (impressions,): the sum over each impression's rows, or over those with an outcome."""
-        return (
-            self._outcomes[outcome] @ values
-            if outcome
-            else (self._shows @ values).take(self._group)
-        )
+        if outcome:
+            return self._outcomes[outcome] @ values
+        by_group = self._shows @ values
+        return by_group.take(self._group)

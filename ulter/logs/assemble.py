@@ -75,6 +75,7 @@ class Assembly:
     faults: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def checked(self) -> ClickLog:
+        """The log, or an error that lists its faults."""
         if self.faults:
             raise DataError("\n".join(message for _, message in self.faults.values()))
         return self.log
@@ -110,34 +111,32 @@ def assemble(
     if whole:
         require_other_names(pieces, feature_pieces, options)
     teams_own = [piece.facts for piece in pieces if not piece.facts["recorded"]]
-    bases = position_bases(
-        [(facts["source"], facts["lowest_position"]) for facts in teams_own], options.position_base
-    )
+    lowest = [(facts["source"], facts["lowest_position"]) for facts in teams_own]
+    bases = position_bases(lowest, options.position_base)
     pieces, feature_pieces = with_level_codes(pieces, feature_pieces)
     impressions = Impressions(pieces)
     columns = _impression_columns(impressions, options)
     labels = _encode_segments(pieces, columns)
 
-    read, irregular = int(columns["length"].sum()), impressions.irregular()
+    read = int(columns["length"].sum())
+    irregular = impressions.irregular()
     tables = stack(feature_pieces)
     for table in tables:
         table.refuse_unjoined_keys(gathered(pieces, "impression_wide"))
+    # What each piece's positions need added, to count from 1.
     shifts = [1 - bases.get(piece.facts["source"], 1) for piece in pieces]
-    page, sample = impressions.pages(
-        (
-            page_keys(piece, tables) + np.uint64(shift)
-            for piece, shift in zip(pieces, shifts, strict=True)
-        ),
-        irregular,
-    )
+    shifted_pieces = zip(pieces, shifts, strict=True)
+    keys_by_piece = (page_keys(piece, tables) + np.uint64(shift) for piece, shift in shifted_pieces)
+    page, sample = impressions.pages(keys_by_piece, irregular)
     columns["page"] = page
     pages, sampled_outcomes, candidates = _gather(
         impressions, columns, sample, shifts, tables, scratch
     )
     kinds = columns["intervention"][sample]
-    sizes = (columns[name][sample] for name in ("candidate_count", "shuffle_depth"))
+    counts = columns["candidate_count"][sample]
+    depths = columns["shuffle_depth"][sample]
     fault, shared = kernels.tidy(
-        pages.rows, sampled_outcomes, pages.start, pages.length, kinds, *sizes
+        pages.rows, sampled_outcomes, pages.start, pages.length, kinds, counts, depths
     )
     cut_short = _settle_short_pages(fault, kinds)
     sales = _sales(pieces, shifts)
@@ -177,7 +176,8 @@ def _settle_short_pages(fault: Array, kinds: Array) -> bool:
     """Whether some randomised pages were logged only as far as they loaded. That is no fault, and is cleared."""
     shifted = fault == kernels.SHIFTED
     # A short page may come from one place lower by chance. If most do, the two columns count from different bases.
-    if shifted.sum() > np.isin(kinds, (Intervention.SWAP, Intervention.SHUFFLE)).sum() / 2:
+    is_randomised = np.isin(kinds, (Intervention.SWAP, Intervention.SHUFFLE))
+    if shifted.sum() > is_randomised.sum() / 2:
         fault[shifted] = kernels.NOT_A_PERMUTATION
     is_short = fault >= kernels.CUT_SHORT
     fault[is_short] = 0
@@ -185,6 +185,7 @@ def _settle_short_pages(fault: Array, kinds: Array) -> bool:
 
 
 def _records(piece: Piece, outcome: str) -> bool:
+    """Whether the piece's file has a column for this outcome."""
     return not OUTCOME_COLUMNS[outcome].isdisjoint(piece.facts["columns"])
 
 
@@ -199,11 +200,13 @@ def _lacking(pieces: Sequence[Piece]) -> dict[str, str]:
 
 
 def _sales(pieces: Sequence[Piece], shifts: Sequence[int]) -> Sales | None:
+    """The conversions that have a value; None if there are none."""
     keys = [
         combine(piece["key"][piece["sale_fragment"]], piece["sale_position"] + shift)
         for piece, shift in zip(pieces, shifts, strict=True)
     ]
-    key, value = np.concatenate(keys), np.concatenate([piece["sale_value"] for piece in pieces])
+    key = np.concatenate(keys)
+    value = np.concatenate([piece["sale_value"] for piece in pieces])
     order = np.lexsort((value, key))
     unvalued = sum(int(piece["unvalued"][0]) for piece in pieces)
     return Sales(key[order], value[order], unvalued) if len(key) else None
@@ -213,20 +216,22 @@ def _mark_two_values(
     sales: Sales, key: Array, page: Array, pages: Pages, fault: Array, shared: Array
 ) -> None:
     """Rows that differ only in their value are no repeats. `key` and `page` are those of the irregular impressions."""
-    disputed = sales.key[1:][
-        (sales.key[1:] == sales.key[:-1]) & (sales.value[1:] != sales.value[:-1])
-    ]
+    same_row = sales.key[1:] == sales.key[:-1]
+    other_value = sales.value[1:] != sales.value[:-1]
+    disputed = sales.key[1:][same_row & other_value]
     if len(disputed):
         length = pages.length[page]
-        position = pages.rows["position"][ranges(pages.start[page], length)]
+        position = pages.rows_of(page)["position"]
         is_disputed = np.isin(combine(np.repeat(key, length), position), disputed)
         at_fault = np.repeat(page, length)[is_disputed]
-        fault[at_fault], shared[at_fault] = kernels.SHARED_POSITION, position[is_disputed]
+        fault[at_fault] = kernels.SHARED_POSITION
+        shared[at_fault] = position[is_disputed]
 
 
 def _accounted(
     pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None
 ) -> Accounting:
+    """What was read, and what was set aside on the way to the pieces."""
     teams_own = [piece for piece in pieces if not piece.facts["recorded"]]
     total = events or Accounting(
         sum(len(own["outcomes"]) + sum(own.facts["set_aside"].values()) for own in teams_own)
@@ -235,9 +240,8 @@ def _accounted(
     reasons = sum((Counter(piece.facts["set_aside"]) for piece in pieces), Counter())
     if events:  # it has counted events, which are other things than the rows that were made of them
         reasons.pop(FILTERED, None)
-        total = (
-            total + Accounting(reasons.total(), unit=total.unit) if total.unit != "rows" else total
-        )
+        if total.unit != "rows":
+            total += Accounting(reasons.total(), unit=total.unit)
     for reason, count in reasons.items():
         total = total.setting_aside(reason, count, harmless=reason in (PINNED, PADDING, FILTERED))
     return total
@@ -285,15 +289,15 @@ def _place_outcomes(
     is its page's sample, and takes the `sampled` outcomes, which are put after the pieces'.
     """
     read = int(columns["length"].sum())
-    outcomes = scratch.empty((read + len(sampled) * bool(len(irregular)),), np.uint8)
+    size = read + len(sampled) if len(irregular) else read
+    outcomes = scratch.empty((size,), np.uint8)
     np.concatenate([piece["outcomes"] for piece in impressions.pieces], out=outcomes[:read])
     columns["start"] = impressions.of_firsts(offsets_of(impressions.stacked("length"))[:-1])
     if len(irregular):
-        outcomes[read:], page = sampled, columns["page"][irregular]
-        columns["start"][irregular], columns["length"][irregular] = (
-            read + pages.start[page],
-            pages.length[page],
-        )
+        outcomes[read:] = sampled
+        page = columns["page"][irregular]
+        columns["start"][irregular] = read + pages.start[page]
+        columns["length"][irregular] = pages.length[page]
     columns["clicks"] = count_clicks(outcomes, columns["start"], columns["length"])
     return outcomes
 
@@ -307,27 +311,25 @@ def _gather(
     scratch: Scratch,
 ) -> tuple[Pages, Array, Candidates]:
     """Each page's rows and outcomes, from its `sample` impression. No other row of any piece is read."""
-    length, is_sample = columns["length"][sample], np.zeros(len(impressions.keys), bool)
+    length = columns["length"][sample]
+    is_sample = np.zeros(len(impressions.keys), bool)
     is_sample[sample] = True
-    offsets, index = offsets_of(length), CandidateIndex(tables, scratch)
-    rows, outcomes = (scratch.empty((offsets[-1],), dtype) for dtype in (ROW, np.uint8))
+    offsets = offsets_of(length)
+    index = CandidateIndex(tables, scratch)
+    rows = scratch.empty((offsets[-1],), ROW)
+    outcomes = scratch.empty((offsets[-1],), np.uint8)
+    # Where each page's next row goes. A page may get rows from several pieces.
     cursor = offsets[:-1].copy()
     for piece, owner, shift in zip(impressions.pieces, impressions.by_piece(), shifts, strict=True):
         fragments = np.flatnonzero(is_sample.take(owner))
-        page, sizes = columns["page"][owner[fragments]], piece["length"][fragments]
-        source, target = (
-            ranges(offsets_of(piece["length"])[fragments], sizes),
-            ranges(cursor[page], sizes),
-        )
+        page = columns["page"][owner[fragments]]
+        sizes = piece["length"][fragments]
+        source = ranges(offsets_of(piece["length"])[fragments], sizes)
+        target = ranges(cursor[page], sizes)
         cursor[page] += sizes
         given = piece["rows"].take(source)
-        kernels.place_rows(
-            given,
-            index.add(piece, given["item"], np.repeat(fragments, sizes), shift),
-            shift,
-            target,
-            rows,
-        )
+        provisional = index.add(piece, given["item"], np.repeat(fragments, sizes), shift)
+        kernels.place_rows(given, provisional, shift, target, rows)
         outcomes[target] = piece["outcomes"][source]
     candidates, codes = index.resolve()
     for part in blocks(len(rows)):
@@ -344,32 +346,33 @@ def _refuse_partly_dated(pieces: Sequence[Piece]) -> None:
 
 
 def _encode_segments(pieces: Sequence[Piece], columns: dict[str, Array]) -> dict[str, list[str]]:
+    """Turn each segment column's hashes into codes, and return the sorted names behind those."""
     labels = {}
     for column in [name for name in columns if name.startswith("segment:")]:
         name = column.removeprefix("segment:")
-        spelt = {"0": ""} | {
-            key: word
-            for piece in pieces
-            for key, word in piece.facts["labels"].get(name, {}).items()
-        }
+        spelt = {"0": ""}
+        for piece in pieces:
+            spelt |= piece.facts["labels"].get(name, {})
         codes, hashes = pd.factorize(columns[column])
         words, order = np.unique([spelt[str(key)] for key in hashes], return_inverse=True)
-        labels[name], columns[column] = words.tolist(), order.astype(np.int32)[codes]
+        labels[name] = words.tolist()
+        columns[column] = order.astype(np.int32)[codes]
     return labels
 
 
 def _describe_faults(
     fault: Array, shared: Array, page: Array, impressions: Impressions
 ) -> dict[str, tuple[int, str]]:
+    """For each kind of fault that some page has: how many impressions have it, and a message."""
     faults = {}
     for code, (name, problem, advice) in FAULTS.items():
         if (fault == code).any():
             offenders = np.flatnonzero(fault[page] == code)
             files, example = impressions.locate(offenders[0])
             first = page[offenders[0]]
-            where = f"impression {example}" + (
-                f", position {shared[first]}" if shared[first] else ""
-            )
+            where = f"impression {example}"
+            if shared[first]:
+                where += f", position {shared[first]}"
             faults[name] = (
                 len(offenders),
                 f"{files}: {count_of(len(offenders), 'impression')} with {problem} (first: {where}). {advice}",
@@ -378,6 +381,7 @@ def _describe_faults(
 
 
 def _click_faults(log: ClickLog) -> dict[str, tuple[int, str]]:
+    """A log teaches nothing if no row is a click, or every row is."""
     if log.clicks == 0:
         message = (
             f"{log.name}: 0 clicks in {count_of(len(log), 'row')}; click is 0 on every one. Check that "

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ FILLED_AT_ONCE = CELL_BUDGET * 8 // 5  # feature values, or 256 MB
 
 @dataclass(frozen=True)
 class Candidates:
+    """Every candidate of a log. Each array has an entry, or a row, for each."""
+
     names: list[str]
     levels: dict[str, list[str]]  # the values seen in each categorical feature
     features: Array  # float32; NaN is a missing value
@@ -61,15 +63,17 @@ class Candidates:
         """Their query_id or doc_id as text; "" where the log has none."""
         part = f"candidate_{name.removesuffix('_id')}_text"
         # Piece by piece, since Arrow would first copy every piece's text into one array.
-        origin, starts = self.origin[which], self._piece_starts
-        by_origin = np.argsort(origin)
-        wanted = np.split(origin[by_origin], origin[by_origin].searchsorted(starts[1:-1]))
+        starts = self._piece_starts
+        by_origin = np.argsort(self.origin[which])
+        origins = self.origin[which][by_origin]
+        wanted = np.split(origins, origins.searchsorted(starts[1:-1]))
         texts = [
             piece[part].take(own - start) if part in piece else pa.repeat("", len(own))
             for piece, own, start in zip(self.pieces, wanted, starts, strict=False)
             if len(own)
         ]
-        return pa.chunked_array(texts or [pa.repeat("", 0)]).take(np.argsort(by_origin)).to_pandas()
+        in_origin_order = pa.chunked_array(texts or [pa.repeat("", 0)])
+        return in_origin_order.take(np.argsort(by_origin)).to_pandas()
 
     @cached_property
     def _piece_starts(self) -> Array:
@@ -86,13 +90,11 @@ class Candidates:
             if not table.varies_by_impression:
                 table.fill(matrix, table.find(query, doc), _columns(self.names))
         by_origin = np.argsort(self.origin, kind="stable")
-        latest = pd.Series(by_origin, self.result_keys(by_origin))
-        shown = (
-            latest[~latest.index.duplicated("last")]
-            .reindex(combine(query, doc), fill_value=-1)
-            .to_numpy()
-        )
-        return np.where(np.isnan(matrix) & (shown >= 0)[:, None], self.features[shown], matrix)
+        by_result = pd.Series(by_origin, self.result_keys(by_origin))
+        latest = by_result[~by_result.index.duplicated("last")]
+        shown = latest.reindex(combine(query, doc), fill_value=-1).to_numpy()
+        was_shown = (shown >= 0)[:, None]
+        return np.where(np.isnan(matrix) & was_shown, self.features[shown], matrix)
 
     @property
     def has_first_stage(self) -> bool:
@@ -104,9 +106,11 @@ class Candidates:
         return {name: pd.Series(level_codes(words), words) for name, words in self.levels.items()}
 
     def decode(self, matrix: Array) -> pd.DataFrame:
+        """A matrix of features as a frame, with the categories as text."""
         frame = pd.DataFrame(matrix.astype(np.float64), columns=self.names)
         for name, codes in self.codes.items():
-            frame[name] = frame[name].map(dict(zip(codes.tolist(), codes.index, strict=True)))
+            word_of_code = dict(zip(codes.tolist(), codes.index, strict=True))
+            frame[name] = frame[name].map(word_of_code)
         return frame
 
     def pool(self, queries: Array) -> tuple[Array, Array, Array] | None:
@@ -116,8 +120,10 @@ class Candidates:
         if not by_query or per_impression or any(piece.facts["features"] for piece in self.pieces):
             return None
         pairs = pd.DataFrame({name: by_query[0].column(name) for name in ("scope", "doc")})
-        pairs = pairs[pairs["scope"].isin(queries)].drop_duplicates().sort_values(["scope", "doc"])
-        query, doc = pairs["scope"].to_numpy(), pairs["doc"].to_numpy()
+        pairs = pairs[pairs["scope"].isin(queries)]
+        pairs = pairs.drop_duplicates().sort_values(["scope", "doc"])
+        query = pairs["scope"].to_numpy()
+        doc = pairs["doc"].to_numpy()
         matrix = np.full((len(pairs), len(self.names)), np.nan, np.float32)
         for table in self.tables:
             table.fill(matrix, table.find(query, doc), _columns(self.names))
@@ -125,6 +131,7 @@ class Candidates:
 
 
 def _columns(names: Sequence[str]) -> dict[str, int]:
+    """Each feature's column in the matrix, by its normalised name."""
     return {normalise(name): column for column, name in enumerate(names)}
 
 
@@ -153,50 +160,59 @@ def _first_stage(piece: Piece, shift: int) -> Array:
     return np.where(given < 0, 0, given + shift)
 
 
+class _Places(NamedTuple):
+    """Where to find the values behind each of one piece's provisional numbers."""
+
+    local: Array  # the piece's own candidate
+    first_stage: Array
+    table_rows: list[Array]  # for each table that varies, the row that applies
+
+
 class CandidateIndex:
     """Collects the candidates of each piece in turn, joining the feature tables on the way."""
 
     def __init__(self, tables: Sequence[FeatureTable], scratch: Scratch) -> None:
-        self.tables, self.scratch = tables, scratch
+        self.tables = tables
+        self.scratch = scratch
         self.fixed = [
             table for table in tables if not table.dated and not table.varies_by_impression
         ]
         self.varying = [table for table in tables if table not in self.fixed]
         self.pieces: list[Piece] = []
         self.keys: list[Array] = []
-        # For each of those keys: the piece's own candidate, its first-stage rank, and its row in each varying table.
-        self.places: list[tuple[Array, Array, list[Array]]] = []
+        self.places: list[_Places] = []
 
     def add(self, piece: Piece, local: Array, fragment: Array, shift: int) -> Array:
         """Provisional numbers for some rows, given the piece's own candidate and fragment of each.
 
         A candidate is split where a table gives it different values at different times.
         """
-        keys, found = piece["candidate_key"][local], []
+        keys = piece["candidate_key"][local]
+        found = []
         first_stage = _first_stage(piece, shift)[local]
         if first_stage.any():
             keys = keys + np.where(first_stage > 0, combine(first_stage), np.uint64(0))
         for table in self.varying:
             scope = table.scope_in(piece)[fragment]
-            rows = table.find(
-                scope,
-                piece["candidate_doc"][local],
-                piece["time"][fragment] if table.dated else None,
-            )
+            time = piece["time"][fragment] if table.dated else None
+            rows = table.find(scope, piece["candidate_doc"][local], time)
             keys = keys + np.where(rows >= 0, table.content[rows], np.uint64(0))
             found.append(rows)
         of_row, keys = pd.factorize(keys)
-        first, earlier = first_of(of_row, len(keys)), sum(map(len, self.keys))
+        first = first_of(of_row, len(keys))
+        earlier = sum(map(len, self.keys))
         self.pieces.append(piece)
         self.keys.append(keys)
-        self.places.append((local[first], first_stage[first], [rows[first] for rows in found]))
+        table_rows = [rows[first] for rows in found]
+        self.places.append(_Places(local[first], first_stage[first], table_rows))
         return of_row + earlier
 
     def resolve(self) -> tuple[Candidates, Array]:
         """The candidates, and which of them each provisional number is."""
         codes, distinct = encode_hashes(np.concatenate(self.keys))
-        (names, levels), size = self._vocabulary(), len(distinct)
-        empty: Any = self.scratch.empty
+        names, levels = self._vocabulary()
+        size = len(distinct)
+        empty = self.scratch.empty
         candidates = Candidates(
             names,
             levels,
@@ -214,67 +230,66 @@ class CandidateIndex:
         return candidates, codes
 
     def _fill(self, candidates: Candidates, codes: Array) -> None:
-        done, start, origin, supplied = np.zeros(len(candidates), bool), 0, 0, []
-        for piece, keys, (local, first_stage, _) in zip(
-            self.pieces, self.keys, self.places, strict=True
-        ):
-            own = codes[start : start + len(keys)]
-            fresh = np.flatnonzero(~done[own]).astype(np.int32)
+        """Fill in each candidate from the first piece that has it."""
+        is_done = np.zeros(len(candidates), bool)
+        # For each piece: the candidates that it supplies, sorted, and their places among its keys.
+        supplied = []
+        first_code = 0
+        first_origin = 0
+        for piece, keys, places in zip(self.pieces, self.keys, self.places, strict=True):
+            own = codes[first_code : first_code + len(keys)]
+            fresh = np.flatnonzero(~is_done[own]).astype(np.int32)
             fresh = fresh[np.argsort(own[fresh])]
-            new, local = own[fresh], local[fresh]
-            done[new], candidates.key[new] = True, combine(keys[fresh])
-            candidates.query[new], candidates.doc[new] = (
-                piece["candidate_query"][local],
-                piece["candidate_doc"][local],
-            )
-            candidates.first_stage[new] = first_stage[fresh]
-            candidates.origin[new] = local + np.int64(origin)
+            new = own[fresh]
+            local = places.local[fresh]
+            is_done[new] = True
+            candidates.key[new] = combine(keys[fresh])
+            candidates.query[new] = piece["candidate_query"][local]
+            candidates.doc[new] = piece["candidate_doc"][local]
+            candidates.first_stage[new] = places.first_stage[fresh]
+            candidates.origin[new] = local + np.int64(first_origin)
             supplied.append((new, fresh))
-            start, origin = start + len(keys), origin + len(piece["candidate_key"])
+            first_code += len(keys)
+            first_origin += len(piece["candidate_key"])
 
         # A piece's candidates lie all over the matrix. Filled piece by piece, a mapped one would go to disk many times.
         width = len(candidates.names)
         for block in blocks(len(candidates), FILLED_AT_ONCE // max(width, 1)):
             matrix = np.empty((block.stop - block.start, width), np.float32)
             for number, (new, fresh) in enumerate(supplied):
-                if len(new[within := slice(*new.searchsorted([block.start, block.stop]))]):
-                    matrix[new[within] - block.start] = self._features(
-                        number, fresh[within], candidates.names
-                    )
-            candidates.features[block], candidates.covered[block] = (
-                matrix,
-                ~np.isnan(matrix).all(axis=1),
-            )
+                first, end = new.searchsorted([block.start, block.stop])
+                if first < end:
+                    features = self._features(number, fresh[first:end], candidates.names)
+                    matrix[new[first:end] - block.start] = features
+            candidates.features[block] = matrix
+            candidates.covered[block] = ~np.isnan(matrix).all(axis=1)
 
     def _features(self, number: int, chosen: Array, names: list[str]) -> Array:
         """(chosen, names), for some of the keys of the piece with this number."""
-        piece, (local, _, found), columns = (
-            self.pieces[number],
-            self.places[number],
-            _columns(names),
-        )
-        local, matrix = local[chosen], np.full((len(chosen), len(names)), np.nan, np.float32)
+        piece = self.pieces[number]
+        places = self.places[number]
+        local = places.local[chosen]
+        columns = _columns(names)
+        matrix = np.full((len(chosen), len(names)), np.nan, np.float32)
         for table in self.fixed:
-            table.fill(
-                matrix,
-                table.find(piece["candidate_query"][local], piece["candidate_doc"][local]),
-                columns,
-            )
-        for table, rows in zip(self.varying, found, strict=True):
+            rows = table.find(piece["candidate_query"][local], piece["candidate_doc"][local])
+            table.fill(matrix, rows, columns)
+        for table, rows in zip(self.varying, places.table_rows, strict=True):
             table.fill(matrix, rows[chosen], columns)
-        # Last, since what the service was sent is truer than a table.
-        matrix[:, [columns[normalise(name)] for name in piece.facts["features"]]] = coded_features(
-            piece, local
-        )
+        # The piece's own features come last, since what the service was sent is truer than a table.
+        own_columns = [columns[normalise(name)] for name in piece.facts["features"]]
+        matrix[:, own_columns] = coded_features(piece, local)
         return matrix
 
     def _vocabulary(self) -> tuple[list[str], dict[str, list[str]]]:
+        """The features' names, sorted, and the values of each categorical one."""
         teams_own = [piece for piece in self.pieces if not piece.facts["recorded"]]
         inline = {normalise(name) for piece in teams_own for name in piece.facts["features"]}
         spelling: dict[str, str] = {}
         from_tables = [piece for table in self.tables for piece in table.pieces]
         for piece in from_tables:
-            if both := inline & set(map(normalise, piece.facts["features"])):
+            both = inline & set(map(normalise, piece.facts["features"]))
+            if both:
                 raise DataError(
                     f"{piece.facts['source']}: the feature {min(both)} is in the click log too. Keep one."
                 )

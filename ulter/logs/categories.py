@@ -10,10 +10,9 @@ from ulter.arrays import Array, hash_text
 from ulter.logs.pieces import Piece
 from ulter.sources.schema import normalise
 
-LEVEL_BITS, LOWEST_LEVEL = (
-    30,
-    1 << 28,
-)  # every such pattern of bits is an ordinary float32: no NaN, none tiny
+# A code has 30 bits of a hash, added to this. Every such pattern is an ordinary float32: no NaN, none tiny.
+LEVEL_BITS = 30
+LOWEST_LEVEL = 1 << 28
 
 
 def level_codes(levels: Sequence[str]) -> Array:
@@ -47,11 +46,10 @@ def with_level_codes(*groups: Sequence[Piece]) -> list[list[Piece]]:
     codes = {name: pd.Series(level_codes(words), words) for name, words in levels.items()}
 
     def coded(piece: Piece) -> Piece:
-        own = {
-            f"codes:{name}": codes[normalise(name)].loc[seen].to_numpy()
-            for name, seen in piece.facts["levels"].items()
-        }
-        return replace(piece, parts={**piece.parts, **own})
+        parts = dict(piece.parts)
+        for name, seen in piece.facts["levels"].items():
+            parts[f"codes:{name}"] = codes[normalise(name)].loc[seen].to_numpy()
+        return replace(piece, parts=parts)
 
     return [[coded(piece) for piece in group] for group in groups]
 

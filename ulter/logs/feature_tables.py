@@ -123,14 +123,12 @@ def _key_parts(
     batch: Batch, keys: dict[str, str], options: ReadOptions
 ) -> dict[str, Array | pa.Array]:
     """Each key column is read as the click table reads it, so that equal values get equal hashes."""
-    hashes, parts = {}, {}
+    hashes = {}
+    parts = {}
     for name, own in keys.items():
-        words = values.text(
-            batch, own, options.values.get(name), is_id=name not in ("user_id", *SEGMENTS)
-        )
-        hashes[name] = words.hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)[
-            words.codes
-        ]
+        is_id = name not in ("user_id", *SEGMENTS)
+        words = values.text(batch, own, options.values.get(name), is_id=is_id)
+        hashes[name] = words.row_hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)
         if name == "doc_id":
             batch.refuse(words.is_blank()[words.codes], own, "is empty", "Every row needs one.")
             parts["doc_text"] = words.distinct.take(words.codes)
@@ -148,7 +146,7 @@ def _possible_keys(batch: Batch, spelling: dict[str, str], block: FeatureBlock) 
         if not PART_OF_A_TIME.fullmatch(name) and not values.is_compound(batch.table[own].type):
             columns[name] = own
     texts = {name: values.text(batch, own) for name, own in columns.items()}
-    return {f"unjoined:{name}": words.hashes()[words.codes] for name, words in texts.items()}
+    return {f"unjoined:{name}": words.row_hashes() for name, words in texts.items()}
 
 
 class FeatureTable:
@@ -173,17 +171,21 @@ class FeatureTable:
         keys = combine(self.column("scope"), self.column("doc"))
         times = self.column("time") if self.dated else np.zeros(len(keys), np.int64)
         self.order = np.lexsort((times, keys)) if self.dated else np.argsort(keys)
-        self.keys, self.changes = keys[self.order], np.unique(times)
+        self.keys = keys[self.order]
+        self.changes = np.unique(times)
         self.moments = self._moments(np.searchsorted(self.keys, self.keys), times[self.order])
         self.content = self.column("content")
         self._refuse_contradictions()
 
     def column(self, name: str) -> Array:
+        """One part of all the pieces, end to end."""
         return np.concatenate([piece[name] for piece in self.pieces])
 
     def _refuse_contradictions(self) -> None:
+        """Two rows with one key and one time must have the same features."""
         content = self.content[self.order]
-        clash = (self.moments[1:] == self.moments[:-1]) & (content[1:] != content[:-1])
+        same_key_and_time = self.moments[1:] == self.moments[:-1]
+        clash = same_key_and_time & (content[1:] != content[:-1])
         if clash.any():
             row = self.order[np.argmax(clash)]
             number = int(np.searchsorted(self.offsets, row, "right")) - 1
@@ -225,9 +227,10 @@ class FeatureTable:
         return _scope_hash([piece[SCOPES[name]] for name in self.scope_columns], len(piece["key"]))
 
     def require_keys_in(self, piece: Piece) -> None:
-        needed = {name: SCOPES[name] for name in self.scope_columns} | (
-            {"timestamp": "time"} if self.dated else {}
-        )
+        """Refuse a click piece that lacks a column by which this table is joined."""
+        needed = {name: SCOPES[name] for name in self.scope_columns}
+        if self.dated:
+            needed["timestamp"] = "time"
         for column, part in needed.items():
             if part not in piece:
                 raise DataError(
@@ -246,22 +249,21 @@ class FeatureTable:
         """
         keys = combine(scope if self.scope else 0, doc if self.by_result else np.zeros_like(doc))
         by_key = np.argsort(keys)  # searching in order stays in the processor's cache
-        keys, time = keys[by_key], self.changes[-1:] if time is None else time[by_key]
-        at = (
-            np.searchsorted(
-                self.moments, self._moments(np.searchsorted(self.keys, keys), time), "right"
-            )
-            - 1
-        )
+        keys = keys[by_key]
+        time = self.changes[-1:] if time is None else time[by_key]
+        wanted = self._moments(np.searchsorted(self.keys, keys), time)
+        newest = np.searchsorted(self.moments, wanted, "right") - 1
+        is_found = (newest >= 0) & (self.keys[newest] == keys)
         rows = np.empty(len(keys), np.int64)
-        rows[by_key] = np.where((at >= 0) & (self.keys[at] == keys), self.order[at], -1)
+        rows[by_key] = np.where(is_found, self.order[newest], -1)
         return rows
 
     def fill(self, target: Array, rows: Array, columns: dict[str, int]) -> None:
         """Copy these rows' features into `target`, whose columns are given by normalised name."""
         owner = np.searchsorted(self.offsets, rows, "right") - 1
         for number in np.unique(owner[rows >= 0]):
-            piece, mine = self.pieces[number], np.flatnonzero(owner == number)
+            piece = self.pieces[number]
+            mine = np.flatnonzero(owner == number)
             where = np.array([columns[normalise(name)] for name in piece.facts["features"]])
             target[np.ix_(mine, where)] = coded_features(piece, rows[mine] - self.offsets[number])
 
@@ -270,10 +272,13 @@ def stack(pieces: Sequence[Piece]) -> list[FeatureTable]:
     """Files that share a feature are parts of one table; the others are joined side by side."""
     groups: list[tuple[set[str], list[Piece]]] = []
     for piece in pieces:
-        names, members = set(map(normalise, piece.facts["features"])), [piece]
-        for group in [group for group in groups if group[0] & names]:
-            groups.remove(group)
-            names, members = names | group[0], group[1] + members
+        names = set(map(normalise, piece.facts["features"]))
+        members = [piece]
+        overlapping = [(shared, earlier) for shared, earlier in groups if shared & names]
+        for shared, earlier in overlapping:
+            groups.remove((shared, earlier))
+            names |= shared
+            members = earlier + members
         groups.append((names, members))
     numeric = {name for names, _ in groups for name in names}
     for piece in pieces:

@@ -21,12 +21,11 @@ class Impressions:
         ranked = np.sort(keys)
         repeated = ranked[1:][ranked[1:] == ranked[:-1]]
         # Few impressions span pieces, so only their fragments need matching and comparing.
-        self.spanning = (
-            np.flatnonzero(pd.Series(keys).isin(repeated))
-            if len(repeated)
-            else np.zeros(0, np.int64)
-        )
+        self.spanning = np.zeros(0, np.int64)
+        if len(repeated):
+            self.spanning = np.flatnonzero(pd.Series(keys).isin(repeated))
         code, distinct = pd.factorize(keys[self.spanning])
+        # For each of those, the first fragment of its impression.
         head = self.spanning[first_of(code, len(distinct))][code]
         self.is_first = np.ones(len(keys), bool)
         self.is_first[self.spanning] = head == self.spanning
@@ -36,6 +35,7 @@ class Impressions:
         self.keys = self.of_firsts(keys)
 
     def stacked(self, name: str) -> Array:
+        """A value for each fragment of every piece; 0 in a piece that lacks this part."""
         dtype = next(piece[name].dtype for piece in self.pieces if name in piece)
         return np.concatenate(
             [
@@ -45,10 +45,12 @@ class Impressions:
         )
 
     def column(self, name: str) -> Array:
+        """A value for each impression, settled from those of its fragments."""
         values = self.stacked(name)
         if not len(self.spanning):
             return values
-        column, owner = values[self.is_first], self.of_fragment[self.spanning]
+        column = values[self.is_first]
+        owner = self.of_fragment[self.spanning]
         if name == "length":
             column[owner] = 0
             np.add.at(column, owner, values[self.spanning])
@@ -78,11 +80,9 @@ class Impressions:
 
     def irregular(self) -> Array:
         """The impressions whose page is not known until their rows are joined and repeats are dropped."""
-        return np.unique(
-            self.of_fragment[
-                np.concatenate([self.spanning, np.flatnonzero(self.stacked("repeats"))])
-            ]
-        )
+        with_repeats = np.flatnonzero(self.stacked("repeats"))
+        fragments = np.concatenate([self.spanning, with_repeats])
+        return np.unique(self.of_fragment[fragments])
 
     def pages(self, keys: Iterable[Array], apart: Array) -> tuple[Array, Array]:
         """Each impression's page, and one impression for each page.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -40,12 +40,10 @@ from ulter.tally import Tally
 
 PAGES_AT_A_TIME = 50_000
 DEPTH_SAMPLE_ROWS = 2_000_000
-STRAY_CLICKS = (
-    0.0002  # of all clicks; so few at one place are a robot's, and do not show that people see it
-)
-USUAL_LISTS = (
-    0.99  # the share of lists that `usual_depth` covers; a few longer ones do not describe the page
-)
+# As a share of all clicks. So few at one place are a robot's, and do not show that people see it.
+STRAY_CLICKS = 0.0002
+# The share of lists that `usual_depth` covers. A few longer ones do not describe the page.
+USUAL_LISTS = 0.99
 
 
 class Rows(NamedTuple):
@@ -72,9 +70,19 @@ class Items(NamedTuple):
     list_key: Array  # a hash of each list
 
 
+class NumberedLists(TypedDict):
+    """The fields of a ClickLog that say which lists it has."""
+
+    pages: Pages
+    columns: dict[str, Array]
+    list_offsets: Array
+    list_keys: Array
+    item_candidate: Array
+
+
 def number_lists(
     pages: Pages, columns: dict[str, Array], keys: Array, candidates: int, explores: bool
-) -> dict[str, Any]:
+) -> NumberedLists:
     """Give each page the list of its key, and turn the rows' candidates into items."""
     rows, start, length = pages
     list_of, distinct = kernels.encode_hashes(keys)
@@ -85,13 +93,13 @@ def number_lists(
         rows, start[samples], length[samples], list_of[samples], candidates, item_candidate
     )
     kernels.number_items(rows, start, length, list_of, offsets, item_candidate)
-    return {
-        "pages": pages,
-        "columns": columns | {"list": list_of[columns["page"]]},
-        "list_offsets": offsets,
-        "list_keys": distinct,
-        "item_candidate": item_candidate[: offsets[-1]],
-    }
+    return NumberedLists(
+        pages=pages,
+        columns=columns | {"list": list_of[columns["page"]]},
+        list_offsets=offsets,
+        list_keys=distinct,
+        item_candidate=item_candidate[: offsets[-1]],
+    )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -111,9 +119,8 @@ class ClickLog:
     labels: dict[str, list[str]]  # the names behind each segment column's codes
     has_conversions: bool  # whether any file records them
     sales: Sales | None  # None unless some conversion has a value
-    lacking: dict[
-        str, str
-    ]  # for "conversion" and "value": a file that does not record it, if there is one
+    # For "conversion" and "value": a file that does not record it, if there is one.
+    lacking: dict[str, str]
     has_unseen: bool  # whether in_view is 0 anywhere
     cut_short: bool  # whether some pages end before their shuffle does, as the rest never loaded
     feature_coverage: float
@@ -137,9 +144,11 @@ class ClickLog:
 
     @cached_property
     def _selector(self) -> Array | slice:
-        """Neighbours, such as the latest days, need no copy."""
-        adjacent = len(self.chosen) and (np.diff(self.chosen) == 1).all()
-        return slice(self.chosen[0], self.chosen[-1] + 1) if adjacent else self.chosen
+        """`chosen`, as a slice if they are neighbours, such as the latest days. A slice needs no copy."""
+        chosen = self.chosen
+        if len(chosen) and (np.diff(chosen) == 1).all():
+            return slice(chosen[0], chosen[-1] + 1)
+        return chosen
 
     def __contains__(self, name: str) -> bool:
         return name in self.columns
@@ -160,12 +169,12 @@ class ClickLog:
     @property
     def users(self) -> Array:
         """A hash of each impression's user; 0 where that is unknown."""
-        return self["user_id"] if "user_id" in self else np.zeros(self.impressions, np.uint32)
+        return self._column_or_zeros("user_id", np.uint32)
 
     @property
     def queries(self) -> Array:
         """A hash of each impression's query; 0 where that is unknown."""
-        return self["query_id"] if "query_id" in self else np.zeros(self.impressions, np.uint64)
+        return self._column_or_zeros("query_id", np.uint64)
 
     @property
     def sessions(self) -> Array:
@@ -193,7 +202,8 @@ class ClickLog:
         """
         sample = self.sample(DEPTH_SAMPLE_ROWS)
         rows = sample.rows()
-        place = np.arange(len(rows.click)) - offsets_of(sample["length"])[rows.impression]
+        first_row = offsets_of(sample["length"])[rows.impression]
+        place = np.arange(len(rows.click)) - first_row
         clicks = np.bincount(place, rows.click)
         clicked = np.flatnonzero(clicks > STRAY_CLICKS * clicks.sum())
         if not len(clicked) or clicked[-1] + 1 >= self.usual_depth:
@@ -202,6 +212,7 @@ class ClickLog:
 
     @property
     def is_sampled(self) -> bool:
+        """Whether the log has a `sample_weight`."""
         return "sample_weight" in self
 
     @property
@@ -212,13 +223,10 @@ class ClickLog:
     @property
     def versions(self) -> Array:
         """Which registered version ordered each impression: 0 for none, and -1 for one whose number is unknown."""
-        return (
-            self["model_version"]
-            if "model_version" in self
-            else np.zeros(self.impressions, np.int32)
-        )
+        return self._column_or_zeros("model_version", np.int32)
 
     def with_versions(self, versions: Array) -> "ClickLog":
+        """The same log, with these as its `versions`."""
         column = np.zeros(len(self.columns["key"]), np.int32)
         column[self.chosen] = versions
         return replace(self, columns=self.columns | {"model_version": column})
@@ -226,9 +234,9 @@ class ClickLog:
     @property
     def lists(self) -> Array:
         """Each impression's list, as a place in `items.offsets` and in a Feedback's arrays by list."""
-        return (np.cumsum(self._used("list", len(self.list_keys)), dtype=np.int32) - 1).take(
-            self["list"]
-        )
+        is_shown = self._used("list", len(self.list_keys))
+        place = np.cumsum(is_shown, dtype=np.int32) - 1
+        return place.take(self["list"])
 
     def features_of(self, candidates: Array) -> Array:
         """(candidates, feature_names) in float32. NaN is a missing value, and a category is a code."""
@@ -286,11 +294,11 @@ class ClickLog:
 
     @property
     def period(self) -> str:
+        """The log's first and last time, in words."""
         if "time" not in self or not self.impressions:
             return "undated"
-        first, last = (
-            datetime.fromtimestamp(at / 1e6, UTC) for at in (self["time"].min(), self["time"].max())
-        )
+        first = datetime.fromtimestamp(self["time"].min() / 1e6, UTC)
+        last = datetime.fromtimestamp(self["time"].max() / 1e6, UTC)
         return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
 
     def segment(self, name: str | None) -> tuple[Array, list[str]]:
@@ -305,12 +313,14 @@ class ClickLog:
         return self[f"segment:{normalise(name)}"], self.labels[normalise(name)]
 
     def select(self, keep: Array) -> "ClickLog":
+        """The impressions that a mask or an array of places picks."""
         return replace(self, chosen=self.chosen[keep])
 
     def joined(self, other: "ClickLog") -> "ClickLog":
         """The impressions of two selections from one log."""
         member = np.zeros(len(self.columns["key"]), bool)
-        member[self.chosen] = member[other.chosen] = True
+        member[self.chosen] = True
+        member[other.chosen] = True
         return replace(self, chosen=np.flatnonzero(member).astype(np.int32))
 
     @property
@@ -327,7 +337,9 @@ class ClickLog:
     @property
     def sound(self) -> Array:
         """For every impression that was read, whether screening kept it."""
-        return self.columns.get("sound", np.ones(len(self.columns["key"]), bool))
+        if "sound" in self.columns:
+            return self.columns["sound"]
+        return np.ones(len(self.columns["key"]), bool)
 
     def before(self, moment: float) -> "ClickLog":
         """What was known just before this one of the `moments`: the earlier pages, without their later outcomes."""
@@ -352,7 +364,7 @@ class ClickLog:
         """
         columns = {name: self[name] for name in self.columns}
         if step_starts is None:
-            used = np.flatnonzero(self._used("page", len(self.pages.start)))
+            used = self._shown_pages()
             number = np.zeros(len(self.pages.start), np.int32)
             number[used] = np.arange(len(used))
             columns["page"] = number[columns["page"]]
@@ -363,11 +375,8 @@ class ClickLog:
             used = distinct // len(step_starts)
             columns["page"] = page.astype(np.int32)
         length = self.pages.length[used]
-        pages = Pages(
-            self.scratch.empty((int(length.sum()),), self.pages.rows.dtype),
-            offsets_of(length)[:-1],
-            length,
-        )
+        rows = self.scratch.empty((int(length.sum()),), self.pages.rows.dtype)
+        pages = Pages(rows, offsets_of(length)[:-1], length)
         order = kernels.copy_by_order(
             self.pages.rows,
             self.pages.start[used],
@@ -388,10 +397,12 @@ class ClickLog:
 
     def sample(self, rows: int, *, by: str = "key") -> "ClickLog":
         """About `rows` rows: the same whole impressions, lists or queries, however the log was stored."""
-        if (size := len(self)) <= rows:
+        size = len(self)
+        if size <= rows:
             return self
         keys = self["key"] if by == "key" else self.list_keys[self["list"]]
-        keys = np.where(self.queries > 0, self.queries, keys) if by == "query" else keys
+        if by == "query":
+            keys = np.where(self.queries > 0, self.queries, keys)
         return self.select(lowest_share(combine(keys, Salt.SAMPLE), rows / size))
 
     def split(
@@ -402,7 +413,8 @@ class ClickLog:
             raise SettingsError(f"holdout must be between 0 and 1, not {holdout}.")
         moments = self.moments
         if "time" in self:
-            edge = min(round(len(moments) * (1 - holdout)), len(moments) - 1)
+            earlier_count = round(len(moments) * (1 - holdout))
+            edge = min(earlier_count, len(moments) - 1)
             cut = np.partition(moments, edge)[edge]
             if max_days is not None:
                 cut = max(cut, moments.max() - int(max_days * DAY) + 1)
@@ -417,6 +429,7 @@ class ClickLog:
         return self.select(~recent), self.select(recent)
 
     def latest(self, days: float | None) -> "ClickLog":
+        """The impressions of the last so many days; all of them for None."""
         if days is None:
             return self
         return self.select(self._ages() <= days)
@@ -425,9 +438,12 @@ class ClickLog:
         """A weight for each impression: 1 for the newest, halving with each half-life of age."""
         if half_life_days is None:
             return np.ones(self.impressions, np.float32)
-        return (0.5 ** np.minimum(self._ages() / half_life_days, 30)).astype(np.float32)
+        # The limit keeps the oldest weights above 0.
+        half_lives = np.minimum(self._ages() / half_life_days, 30)
+        return (0.5**half_lives).astype(np.float32)
 
     def _ages(self) -> Array:
+        """How many days older each impression is than the newest."""
         if "time" not in self:
             raise SettingsError(
                 "window_days and half_life_days need a timestamp column in the log."
@@ -436,17 +452,25 @@ class ClickLog:
 
     def rows(self, impressions: slice = slice(None)) -> Rows:
         """The rows of these impressions; of all by default, so take a `sample` of a large log first."""
-        length, page, start = (
-            self.columns[name][self.chosen[impressions]] for name in ("length", "page", "start")
-        )
-        rows = self.pages.rows.take(ranges(self.pages.start[page], length))
-        outcomes = self.outcomes[ranges(start, length)]
+        chosen = self.chosen[impressions]
+        length = self.columns["length"][chosen]
+        page_start = self.pages.start[self.columns["page"][chosen]]
+        rows = self.pages.rows.take(ranges(page_start, length))
+        outcomes = self.outcomes[ranges(self.columns["start"][chosen], length)]
+        first, end, step = impressions.indices(self.impressions)
+
+        def flags(bit: int) -> Array:
+            return (outcomes & bit > 0).view(np.int8)
+
         return Rows(
-            np.repeat(np.arange(*impressions.indices(self.impressions)), length),
-            self.item_places[rows["item"]],
-            self.item_candidate[rows["item"]],
-            *(np.ascontiguousarray(rows[name]) for name in ("position", "logged_rank")),
-            *((outcomes & bit > 0).view(np.int8) for bit in (CLICKED, CONVERTED, UNSEEN)),
+            impression=np.repeat(np.arange(first, end, step), length),
+            item=self.item_places[rows["item"]],
+            candidate=self.item_candidate[rows["item"]],
+            position=np.ascontiguousarray(rows["position"]),
+            logged_rank=np.ascontiguousarray(rows["logged_rank"]),
+            click=flags(CLICKED),
+            conversion=flags(CONVERTED),
+            unseen=flags(UNSEEN),
         )
 
     def row_blocks(self) -> Iterator[Rows]:
@@ -460,12 +484,11 @@ class ClickLog:
     @cached_property
     def deepest_moved(self) -> int:
         """The last position, in all that was read, whose result a swap or a shuffle ever changed."""
-        whole, deepest = self.whole, 1
+        whole = self.whole
+        deepest = 1
         pages = np.unique(whole["page"][whole.randomised])
         for part in blocks(len(pages), PAGES_AT_A_TIME):
-            rows = self.pages.rows.take(
-                ranges(self.pages.start[pages[part]], self.pages.length[pages[part]])
-            )
+            rows = self.pages.rows_of(pages[part])
             moved = rows["position"][rows["position"] != rows["logged_rank"]]
             deepest = max(deepest, int(moved.max(initial=1)))
         return deepest
@@ -473,19 +496,23 @@ class ClickLog:
     @property
     def order_is_logged(self) -> Array:
         """Which impressions record the ranker's own order."""
-        return (self.pages.rows["logged_rank"][self.pages.start] > 0)[self["page"]]
+        top_rank = self.pages.rows["logged_rank"][self.pages.start]
+        return (top_rank > 0)[self["page"]]
 
     def _used(self, column: str, size: int) -> Array:
+        """For each of `size` pages or lists, whether one of these impressions shows it."""
         used = np.zeros(size, bool)
         used[self[column]] = True
         return used
 
+    def _shown_pages(self) -> Array:
+        return np.flatnonzero(self._used("page", len(self.pages.start)))
+
     @cached_property
     def _shown_items(self) -> Array:
+        """For each stored item, whether one of these impressions shows it."""
         shown = np.zeros(len(self.item_candidate), bool)
-        sums.mark_items(
-            self.pages, np.flatnonzero(self._used("page", len(self.pages.start))), shown
-        )
+        sums.mark_items(self.pages, self._shown_pages(), shown)
         return shown
 
     @cached_property

@@ -28,6 +28,9 @@ from ulter.sources.tables.mapped import mapped_batches, organic
 ROW = np.dtype([("item", "i4"), ("position", "i2"), ("logged_rank", "i2")])
 
 
+Parts = dict[str, Array | pa.Array]
+
+
 class Facts(TypedDict):
     """What a piece says of itself, kept as JSON."""
 
@@ -58,19 +61,21 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
+    """One batch of a file as named arrays, its `parts`, which may be in memory or on disk."""
+
     facts: Facts
     parts: Mapping[str, Array | pa.Array | Stored]
 
     def __getitem__(self, name: str) -> Any:
         """An array, or a text column. A stored one is mapped only for as long as it is in use."""
-        if not isinstance(part := self.parts[name], Stored):
+        part = self.parts[name]
+        if not isinstance(part, Stored):
             return part
         mapped = pa.memory_map(part.path)
         if part.dtype is None:
             return pa.ipc.open_file(mapped).get_batch(0)[0]
-        return np.frombuffer(mapped.read_buffer(), ROW if name == "rows" else part.dtype).reshape(
-            part.shape
-        )
+        dtype = ROW if name == "rows" else part.dtype
+        return np.frombuffer(mapped.read_buffer(), dtype).reshape(part.shape)
 
     def __contains__(self, name: str) -> bool:
         return name in self.parts
@@ -81,7 +86,8 @@ class Piece:
         stored = {}
         for number, name in enumerate(self.parts):
             with (folder / str(number)).open("wb") as file:
-                if isinstance(part := self[name], pa.Array):
+                part = self[name]
+                if isinstance(part, pa.Array):
                     stored[name] = Stored(str(number), None, ())
                     column = pa.record_batch({name: part})
                     with pa.ipc.new_file(file, column.schema) as writer:
@@ -94,18 +100,19 @@ class Piece:
     @classmethod
     def load(cls, folder: Path) -> "Piece":
         facts, stored = json.loads((folder / "facts.json").read_text())
-        return cls(
-            facts,
-            {name: Stored(f"{folder}/{file}", *layout) for name, (file, *layout) in stored.items()},
-        )
+        parts = {}
+        for name, (file, dtype, shape) in stored.items():
+            parts[name] = Stored(f"{folder}/{file}", dtype, shape)
+        return cls(facts, parts)
 
 
 def click_pieces(
-    source: Source, options: ReadOptions, inspect: Callable[[ClickRows], Any] | None = None
+    source: Source, options: ReadOptions, inspect: Callable[[ClickRows], object] | None = None
 ) -> Iterator[Piece]:
     """`inspect` sees every batch before our own checks do; what it returns stays with the piece."""
     for whole in mapped_batches(source, options):
-        rows = parse_clicks(batch := organic(whole, options), options)
+        batch = organic(whole, options)
+        rows = parse_clicks(batch, options)
         if len(batch.table):
             inspection = inspect(rows) if inspect else None
             rows.check()
@@ -121,6 +128,7 @@ def agreed(values: Array, group: Array, size: int) -> tuple[Array, Array]:
 
 
 def disagreement(place: str, name: str, count: int, example: str) -> DataError:
+    """The error for impressions whose rows differ in a column that describes the whole impression."""
     return DataError(
         f"{place}: {name.removeprefix('segment:')} differs between the rows of "
         f"{count_of(count, 'impression')} (first: impression {example}). It describes the whole "
@@ -128,94 +136,14 @@ def disagreement(place: str, name: str, count: int, example: str) -> DataError:
     )
 
 
-def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
-    impression, doc = rows.texts["impression_id"], rows.texts["doc_id"]
-    fragment, size = impression.codes, len(impression.distinct)
-    parts: dict[str, Array | pa.Array] = {
-        "key": impression.hashes(),
-        "impression_text": impression.distinct,
-    }
-
-    def per_impression(name: str, column: Array) -> Array:
-        value, differs = agreed(column, fragment, size)
-        if differs.any():
-            example = impression.distinct[fragment[np.argmax(differs)]].as_py()
-            raise disagreement(rows.batch.source, name, len(np.unique(fragment[differs])), example)
-        return value
-
-    labels = {}
-    for name in ("query_id", "user_id", *rows.segments):
-        if name in rows.texts:
-            words = rows.texts[name]
-            hashes = words.hashes() if name == "query_id" else words.hashes().astype(np.uint32)
-            if name in rows.segments:
-                labels[name] = dict(zip(map(str, hashes), words.distinct.to_pylist(), strict=True))
-                name = f"segment:{name}"
-            parts[name] = per_impression(name, hashes[words.codes])
-    if "user_id" in rows.texts:
-        # Among many users some share the short hash above, and a join must not give one another's features.
-        parts["user_key"] = per_impression(
-            "user_id", rows.texts["user_id"].hashes()[rows.texts["user_id"].codes]
-        )
-    for name in ("shuffle_depth", "candidate_count"):
-        if name in rows.numbers:
-            parts[name] = per_impression(name, np.nan_to_num(rows.numbers[name]).astype(np.int32))
-    if "sample_weight" in rows.numbers:
-        weights = np.nan_to_num(rows.numbers["sample_weight"]).astype(np.float32)
-        parts["sample_weight"] = per_impression("sample_weight", weights)
-    if "model_version" in rows.spelling:
-        parts["model_version"] = per_impression("model_version", rows.model_versions())
-    if "intervention" in rows.texts:
-        parts["intervention"] = per_impression("intervention", rows.interventions())
-    elif options.intervention:
-        if (declared := Intervention.__members__.get(options.intervention.upper())) is None:
-            raise SettingsError("intervention must be none, swap, shuffle or explore.")
-        parts["intervention"] = np.full(size, declared, np.int8)
-    if rows.batch.recorded_features is not None:
-        parts["recorded"] = np.ones(size, np.int8)
-        parts["arm"] = per_impression("arm", rows.arms())
-        callers_clock = rows.batch.table[CALLERS_CLOCK].fill_null(False).to_numpy()
-        parts["callers_clock"] = per_impression("timestamp", callers_clock)
-    if "session_id" in rows.texts:
-        # A session may end while a page is open, so an impression's rows need not agree on it.
-        sessions = rows.texts["session_id"]
-        parts["session_id"] = np.zeros(size, np.uint64)
-        np.maximum.at(parts["session_id"], fragment, sessions.hashes()[sessions.codes])
-    if rows.times is not None and rows.times[0] != NO_TIME:
-        parts["time"] = np.full(size, np.iinfo(np.int64).max)
-        np.minimum.at(parts["time"], fragment, rows.times)
-
-    query = (
-        parts["query_id"][fragment] if "query_id" in parts else np.zeros(len(fragment), np.uint64)
-    )
-    doc_hash = doc.hashes()[doc.codes]
-    content = content_hashes(rows.features)
-    key = identity = combine(query, doc_hash) + content
-    if "first_stage_position" in rows.numbers:
-        first_stage = np.nan_to_num(rows.numbers["first_stage_position"], nan=-1).astype(np.int32)
-        identity = key + combine(first_stage)
-    candidate, distinct = pd.factorize(identity)
-    first = first_of(candidate, len(distinct))
-    parts |= {
-        "candidate_query": query[first],
-        "candidate_doc": doc_hash[first],
-        "candidate_key": key[first],
-        "candidate_doc_text": doc.distinct.take(doc.codes[first]),
-        "features": np.ascontiguousarray(rows.features.matrix[first]),
-    }
-    if "first_stage_position" in rows.numbers:
-        parts["candidate_first_stage"] = first_stage[
-            first
-        ]  # on the file's own base; -1 where unknown
-    if "query_id" in rows.texts:
-        parts["candidate_query_text"] = rows.texts["query_id"].distinct.take(
-            rows.texts["query_id"].codes[first]
-        )
-
-    parts |= _encode_rows(rows, candidate, distinct)
-    parts["page"] = combine(
-        parts["page"], parts.get("intervention", 0), parts.get("candidate_count", 0)
-    )
+def _encode(rows: ClickRows, options: ReadOptions, inspection: object) -> Piece:
+    """A piece has parts for each fragment, for each distinct candidate, and for each row."""
+    parts, labels = _encode_fragments(rows, options)
+    candidate, identities, candidate_parts = _encode_candidates(rows, parts.get("query_id"))
+    parts |= candidate_parts
+    parts |= _encode_rows(rows, candidate, identities)
+    design = parts.get("intervention", 0)
+    parts["page"] = combine(parts["page"], design, parts.get("candidate_count", 0))
     facts: Facts = {
         "source": rows.batch.source,
         "recorded": rows.batch.recorded_features is not None,
@@ -231,6 +159,102 @@ def _encode(rows: ClickRows, options: ReadOptions, inspection: Any) -> Piece:
         "inspection": inspection,
     }
     return Piece(facts, parts)
+
+
+def _per_fragment(rows: ClickRows, name: str, column: Array) -> Array:
+    """Each fragment's one value of a column. Rows of one impression that disagree are refused."""
+    impression = rows.texts["impression_id"]
+    fragment = impression.codes
+    value, differs = agreed(column, fragment, len(impression.distinct))
+    if differs.any():
+        example = impression.distinct[fragment[np.argmax(differs)]].as_py()
+        raise disagreement(rows.batch.source, name, len(np.unique(fragment[differs])), example)
+    return value
+
+
+def _encode_fragments(
+    rows: ClickRows, options: ReadOptions
+) -> tuple[Parts, dict[str, dict[str, str]]]:
+    """What describes a whole impression; and for each segment, the text behind each of its hashes."""
+    impression = rows.texts["impression_id"]
+    fragments = len(impression.distinct)
+    parts: Parts = {"key": impression.hashes(), "impression_text": impression.distinct}
+
+    def add(name: str, column: Array) -> None:
+        parts[name] = _per_fragment(rows, name, column)
+
+    if "query_id" in rows.texts:
+        add("query_id", rows.texts["query_id"].row_hashes())
+    if "user_id" in rows.texts:
+        users = rows.texts["user_id"].row_hashes()
+        add("user_id", users.astype(np.uint32))
+        # Among many users some share the short hash, and a join must not give one another's features.
+        parts["user_key"] = _per_fragment(rows, "user_id", users)
+    if "session_id" in rows.texts:
+        # A session may end while a page is open, so an impression's rows need not agree on it.
+        parts["session_id"] = np.zeros(fragments, np.uint64)
+        np.maximum.at(parts["session_id"], impression.codes, rows.texts["session_id"].row_hashes())
+    labels = {}
+    for name in rows.segments:
+        words = rows.texts[name]
+        hashes = words.hashes().astype(np.uint32)
+        labels[name] = dict(zip(map(str, hashes), words.distinct.to_pylist(), strict=True))
+        add(f"segment:{name}", hashes[words.codes])
+
+    for name in ("shuffle_depth", "candidate_count"):
+        if name in rows.numbers:
+            add(name, np.nan_to_num(rows.numbers[name]).astype(np.int32))
+    if "sample_weight" in rows.numbers:
+        add("sample_weight", np.nan_to_num(rows.numbers["sample_weight"]).astype(np.float32))
+    if "model_version" in rows.spelling:
+        add("model_version", rows.model_versions())
+    if "intervention" in rows.texts:
+        add("intervention", rows.interventions())
+    elif options.intervention:
+        declared = Intervention.__members__.get(options.intervention.upper())
+        if declared is None:
+            raise SettingsError("intervention must be none, swap, shuffle or explore.")
+        parts["intervention"] = np.full(fragments, declared, np.int8)
+    if rows.batch.recorded_features is not None:
+        parts["recorded"] = np.ones(fragments, np.int8)
+        add("arm", rows.arms())
+        add("callers_clock", rows.batch.table[CALLERS_CLOCK].fill_null(False).to_numpy())
+    if rows.times is not None and rows.times[0] != NO_TIME:
+        parts["time"] = np.full(fragments, np.iinfo(np.int64).max)
+        np.minimum.at(parts["time"], impression.codes, rows.times)
+    return parts, labels
+
+
+def _encode_candidates(rows: ClickRows, queries: Array | None) -> tuple[Array, Array, Parts]:
+    """Each row's candidate; a hash that tells the candidates apart; and their parts.
+
+    `queries` has a hash for each fragment, if the log has queries.
+    """
+    fragment = rows.texts["impression_id"].codes
+    doc = rows.texts["doc_id"]
+    doc_hash = doc.row_hashes()
+    query = np.zeros(len(fragment), np.uint64) if queries is None else queries[fragment]
+    key = combine(query, doc_hash) + content_hashes(rows.features)
+    identity = key
+    if "first_stage_position" in rows.numbers:
+        # On the file's own base, and -1 where it is unknown.
+        first_stage = np.nan_to_num(rows.numbers["first_stage_position"], nan=-1).astype(np.int32)
+        identity = key + combine(first_stage)
+    candidate, identities = pd.factorize(identity)
+    first = first_of(candidate, len(identities))
+    parts: Parts = {
+        "candidate_query": query[first],
+        "candidate_doc": doc_hash[first],
+        "candidate_key": key[first],
+        "candidate_doc_text": doc.distinct.take(doc.codes[first]),
+        "features": np.ascontiguousarray(rows.features.matrix[first]),
+    }
+    if "first_stage_position" in rows.numbers:
+        parts["candidate_first_stage"] = first_stage[first]
+    if "query_id" in rows.texts:
+        query_text = rows.texts["query_id"]
+        parts["candidate_query_text"] = query_text.distinct.take(query_text.codes[first])
+    return candidate, identities, parts
 
 
 def _timed_outcomes(rows: ClickRows, outcomes: Array) -> dict[str, Array]:
@@ -254,33 +278,34 @@ def _timed_outcomes(rows: ClickRows, outcomes: Array) -> dict[str, Array]:
 
 def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dict[str, Array]:
     """The rows and their outcomes, fragment by fragment from the top down, and a hash of each one's page."""
-    fragment, numbers = rows.texts["impression_id"].codes, rows.numbers
+    fragment = rows.texts["impression_id"].codes
+    numbers = rows.numbers
     encoded = np.empty(len(fragment), ROW)
-    encoded["item"], encoded["position"] = candidate, numbers["position"]
+    encoded["item"] = candidate
+    encoded["position"] = numbers["position"]
     encoded["logged_rank"] = np.fmax(numbers.get("original_position", -1), -1)
-    clicked, worth = (
-        numbers["click"] == 1,
-        np.nan_to_num(numbers.get("conversion_value", np.zeros(1))),
-    )
+
+    clicked = numbers["click"] == 1
+    given_worth = numbers.get("conversion_value", np.zeros(1))
+    worth = np.nan_to_num(given_worth)
     converted = numbers["conversion"] == 1 if "conversion" in numbers else worth > 0
     # Whatever the flag says, a result that was clicked came onto the screen.
     unseen = (numbers.get("in_view", 1) == 0) & ~clicked & ~converted
-    outcomes = (
-        clicked * np.uint8(CLICKED) | converted * np.uint8(CONVERTED) | unseen * np.uint8(UNSEEN)
-    )
+    outcomes = np.zeros(len(fragment), np.uint8)
+    for has_outcome, bit in ((clicked, CLICKED), (converted, CONVERTED), (unseen, UNSEEN)):
+        outcomes |= np.where(has_outcome, np.uint8(bit), np.uint8(0))
+
     sold = np.flatnonzero(converted & (worth > 0))
-    sales = {
+    sparse = _timed_outcomes(rows, outcomes) | {
         "sale_fragment": fragment[sold],
         "sale_position": encoded["position"][sold],
         "sale_value": worth[sold],
+        "unvalued": np.array([np.count_nonzero(converted & np.isnan(given_worth))]),
     }
-    sales["unvalued"] = np.array(
-        [np.count_nonzero(converted & np.isnan(numbers.get("conversion_value", 0.0)))]
-    )
-    sales |= _timed_outcomes(rows, outcomes)
     if (fragment[1:] < fragment[:-1]).any():
         order = np.argsort(fragment, kind="stable")
-        encoded, outcomes = encoded[order], outcomes[order]
+        encoded = encoded[order]
+        outcomes = outcomes[order]
     length = np.bincount(fragment).astype(np.int32)
     page, repeats = kernels.hash_pages(encoded, outcomes, length, candidate_key)
     return {
@@ -289,4 +314,4 @@ def _encode_rows(rows: ClickRows, candidate: Array, candidate_key: Array) -> dic
         "length": length,
         "page": page,
         "repeats": repeats,
-    } | sales
+    } | sparse

@@ -116,11 +116,9 @@ def read_log(
     with tempfile.TemporaryDirectory(prefix="ulter-") as folder:
 
         def sources(given: Any, label: str, sql: str | None = None) -> list[Source]:
-            return (
-                fetch(given, sql, Path(tempfile.mkdtemp(dir=folder)))
-                if is_address(given)
-                else sources_of(given, label)
-            )
+            if is_address(given):
+                return fetch(given, sql, Path(tempfile.mkdtemp(dir=folder)))
+            return sources_of(given, label)
 
         files = Tables(sources(clicks, "clicks", query), sources(features, "features"), options)
         joined = partial(join_tables, sources(click_events, "click events"))

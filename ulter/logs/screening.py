@@ -30,9 +30,11 @@ COMPARED_CELLS = CELL_BUDGET // 10
 
 
 def screened(log: ClickLog) -> ClickLog:
+    """The log less its bots and wrong clocks. A rule that would leave no click is not applied."""
     if "user_id" in log:
-        shared = np.isin(log["user_id"], hash_text(shared_spellings()).astype(np.uint32))
-        log = replace(log, columns=log.columns | {"user_id": np.where(shared, 0, log["user_id"])})
+        shared_ids = hash_text(shared_spellings()).astype(np.uint32)
+        users = np.where(np.isin(log["user_id"], shared_ids), 0, log["user_id"])
+        log = replace(log, columns=log.columns | {"user_id": users})
     rules = (
         (WRONG_CLOCK, _misdated),
         (CLICKS_EVERYTHING, _greedy),
@@ -42,11 +44,8 @@ def screened(log: ClickLog) -> ClickLog:
         aside = rule(log)
         if aside.any() and log["clicks"][~aside].any():
             dropped = log.select(aside)
-            count = (
-                len(dropped)
-                if log.accounting.unit == "rows"
-                else dropped.impressions + dropped.clicks
-            )
+            events = dropped.impressions + dropped.clicks
+            count = len(dropped) if log.accounting.unit == "rows" else events
             # Every site has bots. Many wrong clocks mean a broken logger, or a pause that the rule mistook.
             accounting = log.accounting.setting_aside(reason, count, harmless=reason != WRONG_CLOCK)
             sound = log.sound.copy()
@@ -58,6 +57,7 @@ def screened(log: ClickLog) -> ClickLog:
 
 
 def shared_spellings() -> list[str]:
+    """The ids that sites write for an unknown user, in each usual case of letters."""
     return [spelling for name in SHARED_NAMES for spelling in (name, name.upper(), name.title())]
 
 
@@ -67,10 +67,10 @@ def _misdated(log: ClickLog) -> Array:
         return np.zeros(log.impressions, bool)
     day = log["time"] // DAY
     traffic = pd.Series(log.weights, dtype=float).groupby(day).sum()
-    days, counts = traffic.index.to_numpy(), traffic.to_numpy()
-    usual = float(
-        np.quantile(counts, 0.5, weights=counts, method="inverted_cdf")
-    )  # the median impression's day
+    days = traffic.index.to_numpy()
+    counts = traffic.to_numpy()
+    # The traffic of the day that the median impression is on.
+    usual = float(np.quantile(counts, 0.5, weights=counts, method="inverted_cdf"))
     last = _last_sound_day(days, counts, usual)
     first = -_last_sound_day(-days[::-1], counts[::-1], usual)
     far = (day > last + DAYS_OF_GRACE_AFTER) | (day < first - DAYS_OF_GRACE_BEFORE)
@@ -93,12 +93,13 @@ def _last_sound_day(days: Array, counts: Array, usual: float) -> int:
 
 def _greedy(log: ClickLog) -> Array:
     """The impressions of users who click too much. An impression with no user id is a user of its own."""
-    clicks, shown = log["clicks"], log["length"]
+    clicks = log["clicks"]
+    shown = log["length"]
     if "user_id" in log:
-        user, known = pd.factorize(log["user_id"])[0], log["user_id"] > 0
-        clicks, shown = (
-            np.where(known, np.bincount(user, count)[user], count) for count in (clicks, shown)
-        )
+        user, _ = pd.factorize(log["user_id"])
+        is_known = log["user_id"] > 0
+        clicks = np.where(is_known, np.bincount(user, clicks)[user], clicks)
+        shown = np.where(is_known, np.bincount(user, shown)[user], shown)
     greedy = np.zeros(log.impressions, bool)
     for fewest_clicks, share, times in GREEDY_USERS:
         suspect = greedy | ((clicks >= fewest_clicks) & (clicks >= share * shown))
@@ -113,7 +114,8 @@ def busy_users(log: ClickLog) -> Array:
     if "user_id" not in log:
         return np.zeros(0, np.uint32)
     user, ids = pd.factorize(log["user_id"])
-    impressions, clicks = np.bincount(user), np.bincount(user, log["clicks"])
+    impressions = np.bincount(user)
+    clicks = np.bincount(user, log["clicks"])
     unknown_users = np.ones(impressions[ids == 0].sum())
     median = np.median(np.concatenate([impressions[ids > 0], unknown_users]))
     large = (impressions > BUSY_SHARE * log.impressions) | (clicks > BUSY_SHARE * log.clicks)
@@ -121,15 +123,21 @@ def busy_users(log: ClickLog) -> Array:
 
 
 def is_busy(impressions: Array, median: float) -> Array:
+    """Which users have far more impressions than the median one."""
     return impressions >= max(BUSY_TIMES_MEDIAN * median, FEWEST_BUSY_IMPRESSIONS)
 
 
 def _busy_and_unlike(log: ClickLog) -> Array:
     """A busy id is a crowd behind one name, or a keen person, only if it clicks as the others do."""
-    if not len(busy := busy_users(log)):
+    busy = busy_users(log)
+    if not len(busy):
         return np.zeros(log.impressions, bool)
     others = _habits(log.select(~np.isin(log["user_id"], busy)))
-    unlike = [user for user in busy if _differ(_habits(log.select(log["user_id"] == user)), others)]
+    unlike = []
+    for user in busy:
+        habits = _habits(log.select(log["user_id"] == user))
+        if _differ(habits, others):
+            unlike.append(user)
     return np.isin(log["user_id"], unlike)
 
 
@@ -147,8 +155,10 @@ def _differ(habits: Array, others: Array) -> bool:
     """Is any habit's mean beyond chance from the others'? A two-sample z-test, with Bonferroni's correction."""
     if len(others) < FEWEST_BUSY_IMPRESSIONS:
         return False
-    variance = np.maximum(habits.var(axis=0), others.var(axis=0)) / len(habits) + others.var(
-        axis=0
-    ) / len(others)
-    distance = np.abs(habits.mean(axis=0) - others.mean(axis=0)) / np.sqrt(variance + 1e-12)
-    return bool(distance.max() > stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1]))
+    others_variance = others.var(axis=0)
+    # A robot may never vary, so its variance is taken to be at least the others'.
+    own_variance = np.maximum(habits.var(axis=0), others_variance)
+    standard_error = np.sqrt(own_variance / len(habits) + others_variance / len(others) + 1e-12)
+    gap = np.abs(habits.mean(axis=0) - others.mean(axis=0))
+    limit = stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1])
+    return bool((gap / standard_error).max() > limit)

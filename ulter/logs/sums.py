@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array, combine
+from ulter.arrays import Array, combine, ranges
 from ulter.compilation import kernel
 
-CLICKED, CONVERTED, UNSEEN = 1, 2, 4  # the bits of an outcome
+# The bits of a row's outcome.
+CLICKED = 1
+CONVERTED = 2
+UNSEEN = 4
 
 
 class Sales(NamedTuple):
@@ -18,6 +21,7 @@ class Sales(NamedTuple):
     unvalued: int  # how many rows have a conversion and a blank for its value
 
     def at(self, impression_key: Array, position: Array) -> Array:
+        """The value of the conversion at each impression and position; 0 where there is none."""
         key = combine(impression_key, position)
         place = np.minimum(self.key.searchsorted(key), len(self.key) - 1)
         return self.value[place] * (self.key[place] == key)
@@ -29,6 +33,10 @@ class Pages(NamedTuple):
     rows: Array
     start: Array
     length: Array
+
+    def rows_of(self, pages: Array) -> Array:
+        """The rows of these pages, end to end."""
+        return self.rows.take(ranges(self.start[pages], self.length[pages]))
 
 
 @kernel()
@@ -46,18 +54,19 @@ def find_rows(
     outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, count: int
 ) -> Array:
     """The `count` rows that have this bit, where each impression's rows are numbered from its `first_row`."""
-    rows, found = np.empty(count + 1, np.int32), 0
+    rows = np.empty(count + 1, np.int32)
+    found = 0
     for impression in range(len(start)):
         for place in range(length[impression]):
-            rows[found] = (
-                first_row[impression] + place
-            )  # kept only if `found` moves on: no branch to mispredict
+            # Every row is written, and is kept only if `found` moves on. That is faster than an `if`.
+            rows[found] = first_row[impression] + place
             found += outcomes[start[impression] + place] & bit > 0
     return rows[:count]
 
 
 @kernel()
 def mark_items(pages: Pages, used: Array, shown: Array) -> None:
+    """Set `shown` for every item of the `used` pages."""
     rows, first, size = pages
     for page in used:
         for index in range(first[page], first[page] + size[page]):

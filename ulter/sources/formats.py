@@ -26,7 +26,9 @@ FORMATS: dict[str, LogFormat] = {
 
 
 def as_tables(files: Tables, work: WorkFolder) -> Tables:
-    if (log_format := FORMATS.get(normalise(files.options.format))) is None:
+    """Read the team's files in the format that the settings name, and the service's record in its own."""
+    log_format = FORMATS.get(normalise(files.options.format))
+    if log_format is None:
         raise SettingsError(
             f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}."
         )

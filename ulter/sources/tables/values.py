@@ -28,6 +28,10 @@ class Text(NamedTuple):
         hashed = hash_text(self.distinct.to_numpy(zero_copy_only=False))
         return np.where(self.is_blank(), np.uint64(0), hashed)
 
+    def row_hashes(self) -> Array:
+        """A hash of each row's text; 0 for a blank."""
+        return self.hashes()[self.codes]
+
     def is_blank(self) -> Array:
         return pc.equal(self.distinct, "").to_numpy(zero_copy_only=False)
 
