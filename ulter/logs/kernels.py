@@ -25,7 +25,8 @@ def _sort_by_position(rows: Array, outcomes: Array, first: int, end: int) -> Non
     for index in range(first + 1, end):
         if rows[index]["position"] < rows[index - 1]["position"]:
             order = first + np.argsort(rows[first:end]["position"])
-            rows[first:end], outcomes[first:end] = rows[order], outcomes[order]
+            rows[first:end] = rows[order]
+            outcomes[first:end] = outcomes[order]
             break
 
 
@@ -34,7 +35,9 @@ def hash_pages(
     rows: Array, outcomes: Array, length: Array, candidate_key: Array
 ) -> tuple[Array, Array]:
     """Sort each fragment by position. Returns a hash of what it shows where, and whether a position repeats."""
-    key, repeats, first = np.zeros(len(length), np.uint64), np.zeros(len(length), np.bool_), 0
+    key = np.zeros(len(length), np.uint64)
+    repeats = np.zeros(len(length), np.bool_)
+    first = 0
     for fragment in range(len(length)):
         end = first + length[fragment]
         _sort_by_position(rows, outcomes, first, end)
@@ -51,12 +54,18 @@ def hash_pages(
 def place_rows(source: Array, candidate: Array, shift: int, target: Array, rows: Array) -> None:
     """Copy rows to their `target` places, with positions counted from 1."""
     for index in range(len(source)):
-        row, given = rows[target[index]], source[index]
+        row = rows[target[index]]
+        given = source[index]
         row["item"] = candidate[index]
         row["position"] = given["position"] + shift
         rank = given["logged_rank"]
-        # 0 stands for an unknown rank, so a real 0 in a file that counts from 1 must stay wrong.
-        row["logged_rank"] = 0 if rank < 0 else rank + shift if rank + shift > 0 else -1
+        if rank < 0:
+            row["logged_rank"] = 0
+        elif rank + shift == 0:
+            # 0 stands for an unknown rank, so a real 0 in a file that counts from 1 must stay wrong.
+            row["logged_rank"] = -1
+        else:
+            row["logged_rank"] = rank + shift
 
 
 @kernel()

@@ -41,9 +41,8 @@ class Judgments:
     query_ids: Array  # one for each query
     doc_ids: Array
     costs: Array  # svm_proprank's 1 / propensity; 1 where a line gives none
-    query_texts: dict[str, str] = field(
-        default_factory=dict
-    )  # by qid, where the comments give them
+    # By qid, where the comments give them.
+    query_texts: dict[str, str] = field(default_factory=dict)
 
     @property
     def query(self) -> Array:
@@ -56,6 +55,7 @@ class Judgments:
         return pd.concat([ids, pd.DataFrame(self.features, columns=self.names)], axis=1)
 
     def subset(self, queries: Array) -> "Judgments":
+        """The judgments of the queries with these indices."""
         queries = np.sort(queries)
         keep = np.isin(self.query, queries)
         offsets = offsets_of(np.diff(self.offsets)[queries])
@@ -108,9 +108,11 @@ def read_letor(paths: Any, *, encoding: str = "utf-8") -> Judgments:
 
 def _lines(source: Source, encoding: str) -> tuple[list[Line], dict[str, str]]:
     """The graded lines, and the text of each qid that a heading or a comment gives."""
-    parsed, query_texts = [], {}
+    parsed = []
+    query_texts = {}
     with reading(source, encoding), source.open_text(encoding) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES), ""), 1):
+        lines = iter(lambda: text.readline(MAX_LINE_BYTES), "")
+        for number, line in enumerate(lines, 1):
             body, _, comment = composed(line).partition("#")
             words = body.split()
             if not words:
@@ -165,10 +167,16 @@ def _comment_parts(comment: str) -> tuple[str | None, str]:
 
 
 def _parse(words: Sequence[str], doc: str | None) -> Line:
-    fields = dict(word.partition(":")[::2] for word in words[1:])
+    """A graded line, from its words before the comment."""
+    fields = {}
+    for word in words[1:]:
+        name, _, value = word.partition(":")
+        fields[name] = value
     if len(fields) < len(words) - 1:
         raise ValueError("an index is repeated")
-    query, cost, grade = fields.pop("qid"), float(fields.pop("cost", 1)), float(words[0])
+    query = fields.pop("qid")
+    cost = float(fields.pop("cost", 1))
+    grade = float(words[0])
     if not np.isfinite(grade):
         raise ValueError("the grade is not a number")
     values = {
@@ -188,25 +196,30 @@ def read_proprank(paths: Any, *, encoding: str = "utf-8") -> tuple[Array, Array,
     return data.features, data.grades, data.query, 1 / data.costs
 
 
+def _features_text(features: Array) -> str:
+    numbered = enumerate(features.tolist(), 1)
+    return " ".join(f"{index}:{value!r}" for index, value in numbered)
+
+
 def write_proprank(
     path: str | os.PathLike[str], X: Any, clicks: Any, qid: Any, propensity: Any
 ) -> None:
     """One qid for each click: that result has label 1 and a cost, and the rest of its list label 0."""
-    X, clicks, propensity = np.asarray(X, float), np.asarray(clicks), np.asarray(propensity, float)
-    if not np.isfinite(X).all() or (clicks % 1).any() or not (propensity[clicks > 0] > 0).all():
+    X = np.asarray(X, float)
+    clicks = np.asarray(clicks)
+    propensity = np.asarray(propensity, float)
+    has_fractions = (clicks % 1).any()
+    if not np.isfinite(X).all() or has_fractions or not (propensity[clicks > 0] > 0).all():
         raise DataError(
             "svm_proprank needs finite features, whole click counts and positive propensities."
         )
+    rows_by_query = pd.Series(np.arange(len(X))).groupby(np.asarray(qid)).indices
     number = 0
     with open(path, "w", encoding="utf-8", newline="\n") as file:  # noqa: PTH123
-        for rows in pd.Series(np.arange(len(X))).groupby(np.asarray(qid)).indices.values():
-            text = {
-                row: " ".join(f"{k}:{value!r}" for k, value in enumerate(X[row].tolist(), 1))
-                for row in rows
-            }
+        for rows in rows_by_query.values():
+            text = {row: _features_text(X[row]) for row in rows}
             for clicked in np.repeat(rows, clicks[rows].astype(int)):
                 number += 1
-                file.write(
-                    f"1 qid:{number} cost:{float(1 / propensity[clicked])!r} {text[clicked]}\n"
-                )
+                cost = float(1 / propensity[clicked])
+                file.write(f"1 qid:{number} cost:{cost!r} {text[clicked]}\n")
                 file.writelines(f"0 qid:{number} {text[row]}\n" for row in rows if row != clicked)

@@ -44,6 +44,7 @@ QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def read_lists(files: Tables, _: WorkFolder) -> Tables:
+    """The format "lists"."""
     options = files.options
     clicks = [file.made_by(partial(_click_rows, file, options)) for file in files.clicks]
     columns = {ours: name for ours, name in options.columns.items() if ours not in LIST_COLUMNS}
@@ -62,6 +63,7 @@ def _click_rows(file: Source, options: ReadOptions) -> Iterator[Batch]:
 
 
 def _first_named(batch: Batch, options: ReadOptions, names: tuple[str, ...]) -> str | None:
+    """The batch's column for the first of these names that it has. A name that the settings map comes first."""
     mapped_first = sorted(names, key=lambda name: name not in options.columns)
     return next(
         filter(None, (batch.spelling(options.their_name(name)) for name in mapped_first)), None
@@ -69,15 +71,12 @@ def _first_named(batch: Batch, options: ReadOptions, names: tuple[str, ...]) -> 
 
 
 def _exploded(batch: Batch, options: ReadOptions) -> Batch:
+    """A row for each result of each list."""
     shown = _first_named(batch, options, ("shown", "doc_id")) or ""
-    outcomes = {
-        label: own
-        for label, names in OUTCOMES.items()
-        if (own := _first_named(batch, options, names))
-    }
-    require_columns(
-        batch, ["shown"] * (not shown) + ["clicked"] * ("click" not in outcomes), options
-    )
+    named = {label: _first_named(batch, options, names) for label, names in OUTCOMES.items()}
+    outcomes = {label: own for label, own in named.items() if own}
+    needed = {"shown": shown, "clicked": named["click"]}
+    require_columns(batch, [name for name, own in needed.items() if not own], options)
     separator = options.list_separator or _separator(batch, shown)
     lengths, docs = _split(batch, shown, separator)
     owner = np.repeat(np.arange(len(lengths)), lengths)
@@ -85,12 +84,10 @@ def _exploded(batch: Batch, options: ReadOptions) -> Batch:
 
     columns = {options.their_name("doc_id"): docs}
     for label, own in outcomes.items():
-        columns[options.their_name(label)], strays = _outcome(
-            batch, own, separator, rows, owner, lengths
-        )
-        rows = replace(
-            rows, set_aside={**rows.set_aside, NOT_SHOWN: rows.set_aside.get(NOT_SHOWN, 0) + strays}
-        )
+        flags, strays = _outcome(batch, own, separator, rows, owner, lengths)
+        columns[options.their_name(label)] = flags
+        strays += rows.set_aside.get(NOT_SHOWN, 0)
+        rows = replace(rows, set_aside={**rows.set_aside, NOT_SHOWN: strays})
     for name in batch.table.column_names:
         if name not in (shown, *outcomes.values()):
             columns[name] = _beside(batch, name, options, lengths, owner)
@@ -109,10 +106,12 @@ def _exploded(batch: Batch, options: ReadOptions) -> Batch:
 
 
 def _is_array(batch: Batch, column: str) -> bool:
-    return values.is_compound(kind := batch.table[column].type) and hasattr(kind, "value_type")
+    kind = batch.table[column].type
+    return values.is_compound(kind) and hasattr(kind, "value_type")
 
 
 def _separator(batch: Batch, column: str) -> str:
+    """What parts the values of a column of lists, going by the marks that it holds."""
     if _is_array(batch, column):
         return ""
     cells = values.text(batch, column, is_id=True).distinct
@@ -132,19 +131,20 @@ def _split(batch: Batch, column: str, separator: str) -> tuple[Array, pa.Array]:
     if _is_array(batch, column):
         lists = batch.table[column].combine_chunks()
         return pc.list_value_length(lists).fill_null(0).to_numpy(), pc.list_flatten(lists)
-    words, separator = values.text(batch, column), separator or _separator(batch, column)
+    words = values.text(batch, column)
+    separator = separator or _separator(batch, column)
     distinct = [_members(cell, separator) for cell in words.distinct.to_pylist()]
     lists = [distinct[code] for code in words.codes]
-    return np.array(list(map(len, lists)), np.int64), pa.array(
-        chain.from_iterable(lists), pa.string()
-    )
+    lengths = np.array(list(map(len, lists)), np.int64)
+    return lengths, pa.array(chain.from_iterable(lists), pa.string())
 
 
 def _members(cell: str, separator: str) -> list[str]:
     """Lists come bare, or as JSON, Python, NumPy and PostgreSQL print them."""
     if re.fullmatch(r"\[.*\]|\{.*\}", cell, re.DOTALL):
         with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(cell, parse_float=str), list):
+            parsed = json.loads(cell, parse_float=str)
+            if isinstance(parsed, list):
                 return ["" if member is None else str(member) for member in parsed]
         return _printed_members(cell[1:-1].strip(), separator.strip())
     return cell.split(separator.strip(" ") or None) if cell else []
@@ -168,11 +168,11 @@ def _outcome(
     counts, cells = _split(batch, column, separator)
     words = values.text(replace(batch, table=pa.table({column: cells})), column, is_id=True)
     shown = values.text(rows, "doc_id", is_id=True)
-    are_flags = words.series().map(values.level_name).isin(FLAG_WORDS).all()
+    spelt = words.series().map(values.level_name)
+    are_flags = spelt.isin(FLAG_WORDS).all()
     if are_flags and np.array_equal(counts, lengths):
-        return words.series().map(values.level_name).isin(["1", "true"]).to_numpy(np.int8)[
-            words.codes
-        ], 0
+        is_set = spelt.isin(["1", "true"]).to_numpy(np.int8)
+        return is_set[words.codes], 0
     if are_flags and not np.isin(words.hashes(), shown.hashes()).all():
         batch.refuse(
             counts != lengths,
@@ -180,12 +180,11 @@ def _outcome(
             "has another length than its list",
             "Give one flag for each result.",
         )
-    wanted = combine(np.repeat(np.arange(len(counts)), counts), words.hashes()[words.codes])
-    keys = combine(owner, shown.hashes()[shown.codes])
+    wanted = combine(np.repeat(np.arange(len(counts)), counts), words.row_hashes())
+    keys = combine(owner, shown.row_hashes())
     flags = np.zeros(len(keys), np.int8)
-    distinct, first = np.unique(
-        keys, return_index=True
-    )  # a result that is shown twice is clicked once
+    # A result that is shown twice is clicked once.
+    distinct, first = np.unique(keys, return_index=True)
     flags[first[np.isin(distinct, wanted)]] = 1
     return flags, int((~np.isin(wanted, distinct)).sum())
 
@@ -195,24 +194,22 @@ def _beside(
 ) -> pa.Array:
     """A column that runs parallel to the list gives each result its own value, and any other is repeated."""
     is_ours = normalise(column) in map(options.their_name, BY_RESULT)
-    is_feature, kind = matches(column, options.feature_columns), batch.table[column].type
+    is_feature = matches(column, options.feature_columns)
+    kind = batch.table[column].type
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
     if is_ours or _is_array(batch, column) or (is_feature and is_text):
         counts, cells = _split(batch, column, options.list_separator or "")
-        if (fits := (counts == lengths) | (counts == 0)).all():
-            places = np.where(
-                counts[owner] > 0,
-                np.arange(len(owner)) + (offsets_of(counts) - offsets_of(lengths))[owner],
-                -1,
-            )
-            return cells.take(pa.array(places, mask=places < 0))
+        fits = (counts == lengths) | (counts == 0)
+        if fits.all():
+            # Lists that lack the column have no cells, so the later lists' cells come sooner.
+            shift = offsets_of(counts) - offsets_of(lengths)
+            places = np.arange(len(owner)) + shift[owner]
+            return cells.take(pa.array(places, mask=counts[owner] == 0))
         # A category may be a list of its own, such as a page's filters. That is seldom as long as the page.
-        runs_beside = (counts == lengths)[counts > 1].sum() * 2 > (counts > 1).sum()
-        if is_ours or (
-            is_feature
-            and counts.max() > 1
-            and (runs_beside or not matches(column, options.categorical))
-        ):
+        has_several = counts > 1
+        runs_beside = (counts == lengths)[has_several].sum() * 2 > has_several.sum()
+        is_own_list = matches(column, options.categorical) and not runs_beside
+        if is_ours or (is_feature and has_several.any() and not is_own_list):
             batch.refuse(
                 ~fits, column, "has another length than its list", "Give one value for each result."
             )

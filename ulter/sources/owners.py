@@ -46,9 +46,8 @@ RESULT_FIELDS = {"object", "items", "objectdata", "features"}
 class Keys(NamedTuple):
     """A value for each of some records. An id is "" where the record has none."""
 
-    users: list[
-        Array
-    ]  # a record may name its user in several ways, such as by cookie and by account
+    # A record may name its user in several ways, such as by cookie and by account.
+    users: list[Array]
     impression: Array
     query: Array
     time: Array  # NO_TIME if it has none, or was not asked for
@@ -63,6 +62,8 @@ class Keys(NamedTuple):
 
 
 class _EventKeys(NamedTuple):
+    """The keys of one event, apart from its users."""
+
     impression: str = ""
     query: str = ""
     time: str | None = None
@@ -71,6 +72,7 @@ class _EventKeys(NamedTuple):
 
 
 def among(ids: Array, wanted: set[str]) -> Array:
+    """Which of the ids are wanted."""
     return pd.Series(ids, dtype=object).isin(wanted).to_numpy()
 
 
@@ -99,6 +101,7 @@ class KeyReader:
         return log_format if self.is_log and isinstance(log_format, EventFormat) else None
 
     def of_table(self, table: pa.Table) -> Keys:
+        """The keys of each row."""
         options = self.options
         batch = self._batch(with_partitions(table, self.source))
         return Keys(
@@ -115,6 +118,7 @@ class KeyReader:
         )
 
     def of_records(self, records: Sequence[Record]) -> Keys:
+        """The keys of each JSON object."""
         if self.events is None:
             return self.of_table(_text_table(records))
         keys = [self._of_event(self.events, record) for record in records]
@@ -137,6 +141,7 @@ class KeyReader:
         )
 
     def _lists_pages(self) -> bool:
+        """Whether this file says what was shown, and not only what was clicked."""
         if not self.is_log or is_recorded(self.source.name, FEEDBACK):
             return False
         return self.options.format != "joined" or holds_impressions(self.source)

@@ -51,6 +51,8 @@ class Stored(NamedTuple):
 
 
 class Bucket:
+    """The files under one address in an object store, such as s3://shop/clicks."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         with self._reaching():
@@ -140,11 +142,14 @@ def fetch(address: str, query: str | None, folder: Path) -> list[Source]:
             raise SettingsError(
                 redact(f"{address} is a database, so give a `query`, such as SELECT * FROM clicks.")
             )
-        if not write_query(address, query, {}, path := folder / "rows.parquet"):
+        path = folder / "rows.parquet"
+        if not write_query(address, query, {}, path):
             raise DataError(redact(f"{address}: the query gives 0 rows."))
         return [Source("query.parquet", path)]
-    bucket, sources = Bucket(address), []
+    bucket = Bucket(address)
+    sources = []
     for number, stored in enumerate(bucket.objects()):
-        bucket.download(stored, path := folder / str(number))
+        path = folder / str(number)
+        bucket.download(stored, path)
         sources.append(Source(stored.name, path))
     return sources

@@ -102,6 +102,16 @@ class Arm(IntEnum):
     CHAMPION = 2
 
 
+def outcome_columns(has_conversions: bool, has_values: bool) -> list[str]:
+    """The click table's columns for events that have these outcomes."""
+    columns = ["click"]
+    if has_conversions:
+        columns.append("conversion")
+    if has_values:
+        columns.append("conversion_value")
+    return columns
+
+
 def composed(text: str) -> str:
     """Unicode can write é as one character, or as e and an accent. This is the first form, NFC."""
     return unicodedata.normalize("NFC", text)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from ulter.errors import DataError
+from ulter.sources.batch import Batch
 from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Source
@@ -25,40 +26,52 @@ def rows_to_score(
     An outside model may not say which `features` it reads, or which are `categorical`. It then gets every column,
     and the settings name the categories.
     """
-    wanted, id_columns = features, [options.their_name(name) for name in IDS]
-    for batch in mapped_batches(
-        source, options, [*map(normalise, wanted or ())], keep_empty_rows=True
-    ):
-        others = [name for name in batch.table.column_names if normalise(name) not in id_columns]
-        features = others if wanted is None else wanted
-        texts = (
-            [name for name in features if matches(name, options.categorical)]
-            if categorical is None
-            else categorical
+    expected = [normalise(name) for name in features or ()]
+    for batch in mapped_batches(source, options, expected, keep_empty_rows=True):
+        yield _ids(batch, options), _features(batch, features, categorical, options)
+
+
+def _ids(batch: Batch, options: ReadOptions) -> pd.DataFrame:
+    """Text keeps its own Unicode form, because the caller joins on the ids."""
+    spelling = batch.spellings({name: options.their_name(name) for name in IDS})
+    ids = {
+        name: values.text(batch, own, is_id=True, compose=False).column()
+        for name, own in spelling.items()
+    }
+    return pd.DataFrame(ids, index=range(len(batch.table)))
+
+
+def _features(
+    batch: Batch,
+    features: Sequence[str] | None,
+    categorical: Sequence[str] | None,
+    options: ReadOptions,
+) -> pd.DataFrame:
+    texts = set(categorical or ())
+    if features is None:
+        id_columns = [options.their_name(name) for name in IDS]
+        features = [name for name in batch.table.column_names if normalise(name) not in id_columns]
+        for name in features:
+            _, is_word = values.parse_numbers(batch, name)
+            if is_word.any():
+                texts.add(name)
+    if categorical is None:
+        texts.update(name for name in features if matches(name, options.categorical))
+    spelling = batch.spellings({name: normalise(name) for name in features})
+    absent = [name for name in features if name not in spelling]
+    if absent:
+        raise DataError(
+            f"{batch.source}: no column {', '.join(absent[:10])} in its {len(batch.table):,} rows. The model "
+            "needs every feature's column, though a value may be missing."
         )
-        if wanted is None:
-            texts = [
-                *texts,
-                *(name for name in others if values.parse_numbers(batch, name)[1].any()),
-            ]
-        own = {name: spelling for name in features if (spelling := batch.spelling(normalise(name)))}
-        if absent := [name for name in features if name not in own]:
-            raise DataError(
-                f"{source.name}: no column {', '.join(absent[:10])} in its {len(batch.table):,} rows. The model "
-                "needs every feature's column, though a value may be missing."
-            )
-        # Text keeps its own Unicode form: the caller joins on the ids, and the model matches categories itself.
-        ids = {
-            name: values.text(batch, spelling, is_id=True, compose=False).column()
-            for name in IDS
-            if (spelling := batch.spelling(options.their_name(name)))
-        }
-        columns = {
-            name: values.categories(batch, own[name], compose=False).column()
-            if name in texts
-            else values.numbers(batch, own[name])
-            for name in features
-        }
-        if first_stage := batch.spelling(options.their_name("first_stage_position")):
-            columns.setdefault("first_stage_position", values.numbers(batch, first_stage))
-        yield pd.DataFrame(ids, index=range(len(batch.table))), pd.DataFrame(columns)
+    columns = {}
+    for name, own in spelling.items():
+        if name in texts:
+            # The model matches the Unicode forms of a category itself.
+            columns[name] = values.categories(batch, own, compose=False).column()
+        else:
+            columns[name] = values.numbers(batch, own)
+    first_stage = batch.spelling(options.their_name("first_stage_position"))
+    if first_stage:
+        columns.setdefault("first_stage_position", values.numbers(batch, first_stage))
+    return pd.DataFrame(columns)

@@ -66,11 +66,8 @@ def sift(
         return kept
 
     with reading(source, options.encoding):
-        kind = (
-            "letor"
-            if role == "judgments" and is_in_lines(source)
-            else source.kind(options.encoding)
-        )
+        is_letor = role == "judgments" and is_in_lines(source)
+        kind = "letor" if is_letor else source.kind(options.encoding)
         if kind == "parquet":
             _sift_parquet(reader, chosen, target)
         else:
@@ -79,6 +76,7 @@ def sift(
 
 
 def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> None:
+    """Copy the records that stay to `target`, if there is one, in the file's own schema."""
     file = pyarrow.parquet.ParquetFile(reader.source.path)
     with ExitStack() as files:
         writer = None
@@ -104,9 +102,9 @@ def _sift_parquet(reader: KeyReader, chosen: Choice, target: Path | None) -> Non
 
 
 def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, kind: str) -> None:
-    encoding = (
-        reader.options.encoding
-    )  # the setting's own codec, so that a byte-order mark is kept as well
+    """Copy the records that stay to `target`, if there is one, in the file's own encoding and compression."""
+    # The setting's own codec, so that a byte-order mark is kept as well.
+    encoding = reader.options.encoding
     with ExitStack() as files:
         text = files.enter_context(io.TextIOWrapper(reader.source.open(), encoding, newline=""))
         raw: IO[bytes] | gzip.GzipFile = target.open("wb") if target else io.BytesIO()
@@ -126,8 +124,7 @@ def _sift_text(reader: KeyReader, chosen: Choice, target: Path | None, kind: str
 
 
 def _chunks(records: Iterator[T]) -> Iterator[list[T]]:
-    while chunk := list(itertools.islice(records, CHUNK_RECORDS)):
-        yield chunk
+    return iter(lambda: list(itertools.islice(records, CHUNK_RECORDS)), [])
 
 
 def _sift_delimited(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -> Iterator[str]:
@@ -141,7 +138,8 @@ def _sift_delimited(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -
     for batch in read_batches(source, expected, encoding):
         if not len(batch.table):
             continue
-        dropped = set(batch.places[~chosen(reader.of_table(batch.table))].tolist())
+        stays = chosen(reader.of_table(batch.table))
+        dropped = set(batch.places[~stays].tolist())
         for _, row_text in itertools.islice(rows, batch.places[-1] - place):
             place += 1
             if place not in dropped:
@@ -218,6 +216,7 @@ def _kept_records(
 
 
 def _sift_json(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -> Iterator[str]:
+    """The text of the records that stay, from JSON lines or from one JSON value."""
     first = next((line for line in text if line.strip()), "")
     start = first.strip("\ufeff \t\r\n")
     if start.startswith("[") or not start.endswith("}"):  # one value, which may take several lines
@@ -227,9 +226,8 @@ def _sift_json(reader: KeyReader, text: io.TextIOWrapper, chosen: Choice) -> Ite
         yield "\n"
         return
     for lines in _chunks(_json_lines(reader.source, itertools.chain([first], text))):
-        for line, record in zip(
-            lines, _kept_records(reader, [line.record for line in lines], chosen), strict=True
-        ):
+        kept_records = _kept_records(reader, [line.record for line in lines], chosen)
+        for line, record in zip(lines, kept_records, strict=True):
             if record is line.record:
                 yield line.text
             elif record is not None:

@@ -124,9 +124,9 @@ def _refuse_if_all_could_be_clicks(
     if tuple(options.click_actions) != DEFAULT_CLICK_ACTIONS:
         return  # the user has said which of its values count
     listed = set(map(normalise, [*options.click_actions, *options.conversion_actions]))
-    if doubtful := [
-        name for name in names if normalise(name) not in listed and not _words(name) & OTHER_WORDS
-    ]:
+    unlisted = [name for name in names if normalise(name) not in listed]
+    doubtful = [name for name in unlisted if not _words(name) & OTHER_WORDS]
+    if doubtful:
         raise DataError(
             f"{batch.source}: {column} holds click, and also {', '.join(map(repr, sorted(doubtful)[:12]))}. If those "
             "are clicks too, list them in click_actions or remove the column. If not, call the column `action`."

@@ -24,15 +24,18 @@ BATCH_ORDER = (
 
 
 def _given(value: Any) -> Any:
+    """The value, or None where the export writes that it was not set."""
     return None if value in NOT_SET else value
 
 
 def _parameters(listed: Any) -> Record:
+    """GA4's list of typed keys and values, as a plain mapping."""
     typed = {normalise(entry["key"]): entry.get("value") or {} for entry in listed or ()}
-    return {
-        name: next((own[kind] for kind in TYPED if own.get(kind) not in NOT_SET), None)
-        for name, own in typed.items()
-    }
+    parameters = {}
+    for name, by_type in typed.items():
+        given = (by_type[kind] for kind in TYPED if by_type.get(kind) not in NOT_SET)
+        parameters[name] = next(given, None)
+    return parameters
 
 
 def _origin(record: Record, parameters: Record) -> Origin:
@@ -48,7 +51,8 @@ def _by_list(
     record: Record, parameters: Record, options: ReadOptions
 ) -> dict[tuple[str | None, Origin], list[Record]]:
     """The items, by their request's id and origin. GA4 has no id for a showing, but a team may send its own."""
-    shared, id_field = _origin(record, parameters), options.their_name("impression_id")
+    shared = _origin(record, parameters)
+    id_field = options.their_name("impression_id")
     items: dict[tuple[str | None, str | None, str | None], list[Record]] = {}
     for item in record["items"]:
         own_id = (
@@ -65,26 +69,22 @@ def _by_list(
         )
         items.setdefault(key, []).append(item)
     person = opaque(shared.visitor or shared.user)
-    return {
-        (
-            own_id or person,
-            shared._replace(list_id=list_id, list_name=list_name, by_person=not own_id),
-        ): own
-        for (own_id, list_id, list_name), own in items.items()
-    }
+    by_request = {}
+    for (own_id, list_id, list_name), own in items.items():
+        origin = shared._replace(list_id=list_id, list_name=list_name, by_person=not own_id)
+        by_request[own_id or person, origin] = own
+    return by_request
 
 
 def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
-    name, parameters = record["event_name"], _parameters(record.get("event_params"))
+    name = record["event_name"]
+    parameters = _parameters(record.get("event_params"))
     time = as_text(record["event_timestamp"])
     if not record.get("items"):
         yield None
         return
-    action = (
-        "click"
-        if name == "select_item" and tuple(options.click_actions) == DEFAULT_CLICK_ACTIONS
-        else name
-    )
+    has_default_actions = tuple(options.click_actions) == DEFAULT_CLICK_ACTIONS
+    action = "click" if name == "select_item" and has_default_actions else name
     is_click = normalise(action) in map(normalise, options.click_actions)
     for (identity, origin), items in _by_list(record, parameters, options).items():
         if name == "view_item_list":
@@ -106,7 +106,8 @@ def _index(item: Record) -> int | None:
 
 def _revenue(item: Record, parameters: Record) -> tuple[float | None, str | None]:
     """With its currency. Dollars come first, because the export gives them for every local currency."""
-    in_dollars, local = _given(item.get("item_revenue_in_usd")), _given(item.get("item_revenue"))
+    in_dollars = _given(item.get("item_revenue_in_usd"))
+    local = _given(item.get("item_revenue"))
     if in_dollars is not None:
         return float(in_dollars), "USD"
     if local is not None:
@@ -126,6 +127,7 @@ def _request(
     items: list[Record],
     options: ReadOptions,
 ) -> Request:
+    """A view_item_list event's items of one list, as a request."""
     indexes = list(map(_index, items))
     given = [index for index in indexes if index is not None]
     if given:  # a tile with no index among those with one is a banner or the like
@@ -145,14 +147,20 @@ def _request(
     columns = {name: as_text(value) for name, value in parameters.items()}
     columns["query_id"] = columns.get("query_id") or columns.get("search_term")
     columns["user_id"] = origin.user
-    columns["device"] = columns.get("device") or as_text(
-        (record.get("device") or {}).get("category")
-    )
-    positions, skipped = given or range(1, len(items) + 1), min(given, default=1) - 1
+    device = record.get("device") or {}
+    columns["device"] = columns.get("device") or as_text(device.get("category"))
     results["doc_id"] = list(map(_doc, items))
-    time = as_text(record["event_timestamp"])
     return Request(
-        identity, time, columns, results, {}, positions, skipped, bool(given), not given, origin
+        id=identity,
+        timestamp=as_text(record["event_timestamp"]),
+        columns=columns,
+        results=results,
+        features={},
+        positions=given or range(1, len(items) + 1),
+        skipped=min(given, default=1) - 1,
+        numbered=bool(given),
+        unplaced=not given,
+        origin=origin,
     )
 
 

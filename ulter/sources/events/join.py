@@ -22,7 +22,7 @@ from ulter.sources.events.gather import TABLES, gather
 from ulter.sources.events.showings import Entry
 from ulter.sources.events.views import Client
 from ulter.sources.positions import declared_base, position_bases
-from ulter.sources.schema import DAY, NO_TIME, SHARED_NAMES, ReadOptions, normalise
+from ulter.sources.schema import DAY, NO_TIME, SHARED_NAMES, ReadOptions, normalise, outcome_columns
 from ulter.sources.source import connect, literal_path
 
 # Lucene's numbers equal a numeric id only by chance, which is far rarer than this share of events.
@@ -38,7 +38,8 @@ class Join:
     def __init__(
         self, parts: Sequence[tuple[str, Path]], options: ReadOptions, scratch: Path
     ) -> None:
-        self.files, self.options = [name for name, _ in parts], options
+        self.files = [name for name, _ in parts]
+        self.options = options
         self.scratch = scratch
         self.aside: Counter[str] = Counter()
         self.database = connect(scratch)
@@ -54,6 +55,7 @@ class Join:
         return self.database.execute(query, parameters).fetchall()
 
     def _set(self, name: str, value: Any) -> None:
+        """Set a variable, so that no user's text is ever part of a query."""
         self._run(f"SET VARIABLE {name} = ?", value)
 
     def _set_by_part(self, name: str, by_file: dict[str, int], default: int) -> None:
@@ -62,6 +64,7 @@ class Join:
         self._run(f"CREATE OR REPLACE MACRO {name}(part) AS getvariable('{name}')[part + 1]")
 
     def _bases(self, lowest_by_part: str) -> dict[str, int]:
+        """Each file's base, given a query for the lowest position in each part."""
         lows = [(self.files[part], position) for part, position in self._run(lowest_by_part)]
         return position_bases(lows, self.options.position_base)
 
@@ -153,6 +156,7 @@ class Join:
             )
 
     def match(self) -> None:
+        """Find every position at which each action's result was shown."""
         self._run("""
             CREATE OR REPLACE TABLE matches AS
             WITH asked AS (
@@ -328,7 +332,7 @@ class Join:
         ((conversions, values),) = self._run(
             "SELECT count(*), count(value) FROM fates WHERE conversion AND reason IS NULL"
         )
-        return ["click", *["conversion"] * bool(conversions), *["conversion_value"] * bool(values)]
+        return outcome_columns(conversions > 0, values > 0)
 
     def write_rows(self, path: Path) -> dict[int, int]:
         """Write a row for each result shown. Returns, for each part that has any, a hash of its rows."""

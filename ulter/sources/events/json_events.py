@@ -136,7 +136,8 @@ def is_wanted(record: Record, options: ReadOptions, *, required: bool) -> bool:
 
 
 def as_position(value: Any) -> int | None:
-    if (spelt := as_text(value)) and not spelt.isdecimal():
+    spelt = as_text(value)
+    if spelt and not spelt.isdecimal():
         raise ValueError(f"{spelt[:20]!r} stands where a position belongs")
     return min(int(spelt), MAX_COUNT) if spelt else None
 

@@ -13,7 +13,8 @@ from ulter.sources.schema import RESERVED, ReadOptions, normalise
 
 
 def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
-    if (kind := normalise(record["event"])) == "user":
+    kind = normalise(record["event"])
+    if kind == "user":
         yield None
     elif kind == "ranking":
         yield _ranking(record, options)
@@ -48,7 +49,7 @@ def _position(owner: Record) -> int | None:
 
 def _ranking(record: Record, options: ReadOptions) -> Request:
     items = record["items"]
-    given = [position for item in items if (position := _position(item)) is not None]
+    given = [position for position in map(_position, items) if position is not None]
     if 0 < len(given) < len(items):
         raise ValueError("some of its items have a position, and some have none")
     rows = [
@@ -69,7 +70,8 @@ def _ranking(record: Record, options: ReadOptions) -> Request:
     columns |= {"query_id": columns.pop("query", columns.get("query_id")), "user_id": user}
     columns["session_id"] = as_text(record.get("session")) or columns.get("session_id")
     positions = given or range(1, len(items) + 1)
-    time, skipped = as_text(record["timestamp"]), min(given, default=1) - 1
+    time = as_text(record["timestamp"])
+    skipped = min(given, default=1) - 1
     identity = as_text(record["id"])
     return Request(
         identity,

@@ -79,12 +79,10 @@ class Origin(NamedTuple):
     visitor: str | None = None  # the browser or the device, if the format tells that from the user
     list_id: str | None = None
     list_name: str | None = None
-    sequence: str = (
-        ""  # sorts the events that share a time; up to a SEPARATOR, it names the page load
-    )
-    by_person: bool = (
-        False  # the event has no id for its request, so it carries one that stands for the person
-    )
+    # Sorts the events that share a time. Up to a SEPARATOR, it names the page load.
+    sequence: str = ""
+    # The event has no id for its request, so it carries one that stands for the person.
+    by_person: bool = False
 
 
 class Request(NamedTuple):
@@ -101,9 +99,8 @@ class Request(NamedTuple):
     positions: Sequence[int]
     skipped: int = 0  # how many results came on earlier pages
     numbered: bool = False  # the log gave the positions, so they may count from 0
-    unplaced: bool = (
-        False  # nothing says where its first result stood, so the positions count from 1 for now
-    )
+    # Nothing says where its first result stood, so the positions count from 1 for now.
+    unplaced: bool = False
     origin: Origin = Origin()
 
 
@@ -164,7 +161,8 @@ def stage(
     source: Source, parse: Parser, unpack: Unpacker, kind: str, options: ReadOptions, folder: Path
 ) -> None:
     """`kind` names a record in messages, as in "a Metarank event"."""
-    staged, part = Staged(), _Part(source, kind, options)
+    staged = Staged()
+    part = _Part(source, kind, options)
     for place, record in records(source, options.encoding):
         if part.size >= PART_ROWS:
             part.write(folder, staged)
@@ -174,8 +172,10 @@ def stage(
                 for event in parse(member, options):
                     is_request = isinstance(event, Request)
                     if options.where and not is_wanted(member, options, required=is_request):
-                        staged.events, staged.filtered = staged.events + 1, staged.filtered + 1
-                        staged.filtered_requests += is_request
+                        staged.events += 1
+                        staged.filtered += 1
+                        if is_request:
+                            staged.filtered_requests += 1
                     else:
                         part.add(event, place)
         except MISSHAPEN as error:
@@ -188,8 +188,11 @@ class _Part:
     """Events in flat lists. Kept as objects, they would keep the garbage collector busy."""
 
     def __init__(self, source: Source, kind: str, options: ReadOptions) -> None:
-        self.source, self.kind, self.options = source, kind, options
-        self.size, self.unused = 0, 0
+        self.source = source
+        self.kind = kind
+        self.options = options
+        self.size = 0
+        self.unused = 0
         self.cells: dict[str, list[Any]] = {table: [] for table in SCHEMAS}  # row after row
         self.positions: list[int] = []
         # By field. Each list lacks the missing values at its end.
@@ -198,6 +201,7 @@ class _Part:
         self.features: dict[str, list[Any]] = defaultdict(list)
 
     def add(self, event: Event, place: int) -> None:
+        """`place` is the event's line or number in its file."""
         self.size += 1
         if isinstance(event, Action):
             row = (
@@ -220,44 +224,37 @@ class _Part:
             self.unused += 1
 
     def _add_request(self, request: Request, place: int) -> None:
-        (
-            identity,
-            time,
-            columns,
-            results,
-            features,
-            positions,
-            skipped,
-            numbered,
-            unplaced,
-            origin,
-        ) = request
-        number, start = len(self.cells["requests"]) // len(SCHEMAS["requests"]), len(self.positions)
-        broken = numbered and len(set(positions)) < len(positions)
+        earlier_requests = len(self.cells["requests"]) // len(SCHEMAS["requests"])
+        earlier_results = len(self.positions)
+        size = len(request.positions)
+        repeats_a_position = request.numbered and len(set(request.positions)) < size
         self.cells["requests"] += (
             place,
-            time,
-            identity or None,
-            skipped,
-            len(positions),
-            numbered,
-            unplaced,
-            broken,
+            request.timestamp,
+            request.id or None,
+            request.skipped,
+            size,
+            request.numbered,
+            request.unplaced,
+            repeats_a_position,
         )
-        self.cells["requests"] += origin
-        self.positions += positions
-        self.size += len(positions)
-        for name, value in columns.items():
-            if len(held := self.columns[name]) < number:
-                _pad(held, number)
+        self.cells["requests"] += request.origin
+        self.positions += request.positions
+        self.size += size
+        for name, value in request.columns.items():
+            held = self.columns[name]
+            if len(held) < earlier_requests:
+                _pad(held, earlier_requests)
             held.append(value)
-        for by_name, fields in ((self.results, results), (self.features, features)):
+        for by_name, fields in ((self.results, request.results), (self.features, request.features)):
             for name, cells in fields.items():
-                if len(held := by_name[name]) < start:
-                    _pad(held, start)
+                held = by_name[name]
+                if len(held) < earlier_results:
+                    _pad(held, earlier_results)
                 held += cells
 
     def write(self, parent: Path, staged: Staged) -> None:
+        """Write this part as the next folder under `parent`, and count it in `staged`."""
         with reading(self.source, self.options.encoding):
             tables = {
                 table: {
@@ -281,33 +278,26 @@ class _Part:
 
     def _parse_times(self, tables: list[Columns]) -> None:
         """All kinds of event at once, because one order of day and month must fit them all."""
-        stamps, places = (
-            pa.concat_arrays([table[name] for table in tables]) for name in ("time", "place")
-        )
+        stamps = pa.concat_arrays([table["time"] for table in tables])
+        places = pa.concat_arrays([table["place"] for table in tables])
         batch = Batch(
             self.source.name, pa.table({"timestamp": stamps}), places.to_numpy(), "record"
         )
-        parsed = (
-            times(batch, "timestamp", self.options.time_format)
-            if len(stamps)
-            else np.zeros(0, np.int64)
-        )
+        parsed = np.zeros(0, np.int64)
+        if len(stamps):
+            parsed = times(batch, "timestamp", self.options.time_format)
         for table in tables:
             table["time"], parsed = np.split(parsed, [len(table["time"])])
 
     def _request_tables(self, requests: Columns, staged: Staged) -> dict[str, Columns]:
+        """The four tables that describe requests; see the top of this file."""
         count = len(requests["size"])
         staged.requests += count
-        owner, position = (
-            np.repeat(np.arange(count), requests["size"]),
-            pa.array(self.positions, pa.int64()),
-        )
+        owner = np.repeat(np.arange(count), requests["size"])
+        position = pa.array(self.positions, pa.int64())
         places = requests["place"].to_numpy()[owner]
-        features, results = (
-            {name: self._column(name, cells, places) for name, cells in sorted(fields.items())}
-            for fields in (self.features, self.results)
-        )
-        results = features | results
+        features = self._result_columns(self.features, places)
+        results = features | self._result_columns(self.results, places)
         columns = {
             name: pa.array(_pad(cells, count), pa.string())
             for name, cells in sorted(self.columns.items())
@@ -340,12 +330,16 @@ class _Part:
         }
 
     def _about(self, columns: Columns, count: int) -> pa.Array:
+        """For each request, its values of ABOUT and of the segments, as one text."""
         absent = pa.nulls(count, pa.string())
         names = [*ABOUT, *map(normalise, self.options.segments or ())]
         fields = [
             columns.get(self.options.their_name(name), columns.get(name, absent)) for name in names
         ]
         return pc.binary_join_element_wise(*fields, SEPARATOR, null_handling="replace")
+
+    def _result_columns(self, fields: Mapping[str, list[Any]], places: Array) -> Columns:
+        return {name: self._column(name, fields[name], places) for name in sorted(fields)}
 
     def _column(self, name: str, cells: list[Any], places: Array) -> pa.Array:
         """A field of the results: numbers if all its values are, and otherwise text. Ids are always text."""
@@ -369,6 +363,7 @@ class _Part:
 
 
 def _pad(cells: list[Any], size: int) -> list[Any]:
+    """Fill the list up with missing values, in place."""
     cells += [None] * (size - len(cells))
     return cells
 

@@ -44,7 +44,9 @@ class EventFormat:
     skips_words: bool = False  # a feature that holds mostly words is passed over, not refused
 
     def __call__(self, files: Tables, work: WorkFolder) -> Tables:
-        sources, options, name = files.clicks, files.options, name_of(files.clicks)
+        sources = files.clicks
+        options = files.options
+        name = name_of(sources)
         if not sources:
             return files
         require_files([source.name for source in sources], options.position_base)
@@ -116,14 +118,13 @@ class EventFormat:
         of_source = defaultdict(list)
         for number in sorted(hashes):
             of_source[parts[number][0].name].append((number, parts[number][1]))
-        clicks = [
-            source.made_by(
-                partial(_click_rows, source.name, mine, rows, fields, labels, joined),
-                [[hashes[number] for number, _ in mine], fields, labels],
-            )
-            for source in {source.name: source for source in sources}.values()
-            if (mine := of_source[source.name])
-        ]
+        clicks = []
+        for source in {source.name: source for source in sources}.values():
+            own_parts = of_source[source.name]
+            if own_parts:
+                make = partial(_click_rows, source.name, own_parts, rows, fields, labels, joined)
+                own_hashes = [hashes[number] for number, _ in own_parts]
+                clicks.append(source.made_by(make, [own_hashes, fields, labels]))
         join.aside[FILTERED] += sum(file.filtered for file in staged)
         join.aside.update({OTHER: sum(file.unused for file in staged), REPEATED: repeats})
         return Tables(
@@ -136,6 +137,7 @@ class EventFormat:
     def _require_requests(
         self, staged: list[Staged], actions: Counter[str], options: ReadOptions, name: str
     ) -> None:
+        """Refuse a log in which no event says what was shown."""
         if any(file.requests for file in staged):
             return
         if any(file.filtered_requests for file in staged):
@@ -149,6 +151,7 @@ class EventFormat:
 def _require_mapped(
     fields: list[str], features: list[Source], options: ReadOptions, name: str
 ) -> None:
+    """Refuse a mapping to a field that no event has, unless a feature table may have it."""
     for ours, theirs in options.columns.items():
         if not features and normalise(theirs) not in map(normalise, fields):
             raise SettingsError(
@@ -169,10 +172,12 @@ def _click_rows(
         rows = pq.read_table(joined, filters=pc.field("part") == number, partitioning=None)
         rows = rows.sort_by([("request", "ascending"), ("position", "ascending")])
         requests = pq.ParquetFile(folder / "requests").read(["id", "place"])
-        columns, results, shown = (
-            pq.ParquetFile(folder / table).read() for table in ("columns", "results", "shown")
-        )
-        request, result, table = rows["request"], rows["row_in_part"], {}
+        columns = pq.ParquetFile(folder / "columns").read()
+        results = pq.ParquetFile(folder / "results").read()
+        shown = pq.ParquetFile(folder / "shown").read()
+        request = rows["request"]
+        result = rows["row_in_part"]
+        table = {}
         for field in fields:
             found = [
                 own[field].take(at)
@@ -213,9 +218,8 @@ def _shifted(
     ranks: pa.ChunkedArray, shift: pa.ChunkedArray, page_start: pa.ChunkedArray
 ) -> pa.ChunkedArray:
     """Ranks as text, counted from 1 and across pages. What is no whole number stays, to be refused with its place."""
-    whole = pc.if_else(pc.match_substring_regex(ranks, "^[0-9]{1,9}$"), ranks, None).cast(
-        pa.int64()
-    )
+    is_whole = pc.match_substring_regex(ranks, "^[0-9]{1,9}$")
+    whole = pc.if_else(is_whole, ranks, None).cast(pa.int64())
     from_one = pc.add(whole, shift)
     across_pages = pc.if_else(
         pc.less_equal(from_one, page_start), pc.add(from_one, page_start), from_one
@@ -238,9 +242,13 @@ def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]
     rows: dict[tuple[str, int], dict[str, str | None]] = {}
     repeats = 0
     for update in updates.sort_by([("time", "ascending"), ("fields", "ascending")]).to_pylist():
-        item, time, fields = update["item"], max(update["time"], 0), json.loads(update["fields"])
-        repeats += (item, time) in rows and fields.items() <= state[item].items()
-        rows[item, time] = state[item] = state[item] | fields
+        item = update["item"]
+        time = max(update["time"], 0)
+        fields = json.loads(update["fields"])
+        if (item, time) in rows and fields.items() <= state[item].items():
+            repeats += 1
+        state[item] = state[item] | fields
+        rows[item, time] = state[item]
     names = {name for row in state.values() for name in row}
     columns = {
         name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names

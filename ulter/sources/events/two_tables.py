@@ -19,7 +19,14 @@ from ulter.sources.batch import Batch
 from ulter.sources.events import reasons
 from ulter.sources.events.event_names import event_names
 from ulter.sources.log_format import Tables, WorkFolder
-from ulter.sources.schema import LABELS, NO_TIME, OUTCOME_TIMES, ReadOptions, normalise
+from ulter.sources.schema import (
+    LABELS,
+    NO_TIME,
+    OUTCOME_TIMES,
+    ReadOptions,
+    normalise,
+    outcome_columns,
+)
 from ulter.sources.source import connect, literal_path
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Source, name_of
@@ -61,22 +68,21 @@ JOIN = f"""
 
 def _places(batch: Batch, options: ReadOptions) -> pd.DataFrame:
     """For each row, hashes of its impression and of its impression and result, and its position if it has one."""
-    own = {name: batch.spelling(options.their_name(name)) for name in ("impression_id", "doc_id")}
-    require_columns(batch, [name for name, spelling in own.items() if not spelling], options)
-    impression, doc = (
-        (ids := values.text(batch, spelling or "", is_id=True)).hashes()[ids.codes]
-        for spelling in own.values()
-    )
-    column = batch.spelling(options.their_name("position"))
-    position = (
-        values.parse_numbers(batch, column, options.values.get("position"))[0] if column else np.nan
-    )
-    return pd.DataFrame(
-        {"impression": impression, "key": combine(impression, doc), "position": position}
-    )
+    ids = ("impression_id", "doc_id")
+    own = batch.spellings({name: options.their_name(name) for name in (*ids, "position")})
+    require_columns(batch, [name for name in ids if name not in own], options)
+    impression = values.text(batch, own["impression_id"], is_id=True).row_hashes()
+    doc = values.text(batch, own["doc_id"], is_id=True).row_hashes()
+    places = pd.DataFrame({"impression": impression, "key": combine(impression, doc)})
+    places["position"] = np.nan
+    if "position" in own:
+        mapping = options.values.get("position")
+        places["position"], _ = values.parse_numbers(batch, own["position"], mapping)
+    return places
 
 
 def _flags(batch: Batch, label: str, options: ReadOptions) -> Array | None:
+    """The numbers in one of our columns; None if the batch lacks it."""
     own = batch.spelling(options.their_name(label))
     return values.numbers(batch, own, options.values.get(label)) if own else None
 
@@ -118,10 +124,9 @@ def holds_impressions(source: Source) -> bool:
 
 
 def read_two_tables(files: Tables, work: WorkFolder) -> Tables:
-    shown, clicked = (
-        [file for file in files.clicks if holds_impressions(file) == wanted]
-        for wanted in (True, False)
-    )
+    """The format "joined", in which the files' names say which list results and which list clicks."""
+    shown = [file for file in files.clicks if holds_impressions(file)]
+    clicked = [file for file in files.clicks if not holds_impressions(file)]
     if not shown or not clicked:
         raise DataError(
             f'{name_of(files.clicks)}: format "joined" needs files with "impression" in their name or '
@@ -152,7 +157,8 @@ def _stage(
 
 def join_tables(clicked: list[Source], files: Tables, work: WorkFolder) -> Tables:
     """`files` list what was shown, and `clicked` the events."""
-    shown, options = files.clicks, files.options
+    shown = files.clicks
+    options = files.options
     for source in shown[:1] if options.where else ():
         filtered(next(mapped_batches(source, options)), options)  # refuses a name that is no column
     if not shown or not clicked:
@@ -194,17 +200,13 @@ def join_tables(clicked: list[Source], files: Tables, work: WorkFolder) -> Table
             """SELECT count(*) + (SELECT count(*) FROM shown), bool_or(conversion OR can_convert),
                       bool_or(conversion AND value > 0) FROM events"""
         ).fetchall()
-    aside = Counter(
-        {
-            why or reasons.REPEATED: events if why else events - distinct
-            for why, events, distinct in fates
-        }
-    )
-    labels = (
-        "click",
-        *["conversion"] * bool(has_conversions),
-        *["conversion_value"] * bool(has_values),
-    )
+    aside: Counter[str] = Counter()
+    for reason, events, distinct in fates:
+        if reason:
+            aside[reason] = events
+        else:
+            aside[reasons.REPEATED] = events - distinct
+    labels = outcome_columns(has_conversions, has_values)
     tables = [
         source.made_by(
             partial(_with_outcomes, source, file, marks, labels, options),
@@ -218,21 +220,24 @@ def join_tables(clicked: list[Source], files: Tables, work: WorkFolder) -> Table
 
 
 def _with_outcomes(
-    source: Source, file: int, marks: Path, labels: tuple[str, ...], options: ReadOptions
+    source: Source, file: int, marks: Path, labels: list[str], options: ReadOptions
 ) -> Iterator[Batch]:
-    mine, start = pq.read_table(marks, filters=pc.field("file") == file, partitioning=None), 0
+    """The batches of a file of results, with the outcomes that the join `marks` on them."""
+    mine = pq.read_table(marks, filters=pc.field("file") == file, partitioning=None)
+    start = 0
     for batch in _batches(source, options):
-        table, rows = batch.table, np.arange(start, start + len(batch.table))
+        table = batch.table
+        rows = np.arange(start, start + len(table))
+        mark_of_row = pc.index_in(pa.array(rows), mine["row"])
         for label in labels:
-            if own := batch.spelling(options.their_name(label)):
+            own = batch.spelling(options.their_name(label))
+            if own:
                 raise DataError(
                     f"{batch.source} has a column {own}, and the click events give {label}s too. Keep one."
                 )
-            marks_here = pd.Series(mine[label].to_numpy(), mine["row"].to_numpy(), float).reindex(
-                rows, fill_value=0
-            )
-            table = table.append_column(options.their_name(label), pa.array(marks_here.to_numpy()))
-        mark_of_row = pc.index_in(pa.array(rows), mine["row"])
+            marked = mine[label].cast(pa.float64()).take(mark_of_row)
+            outcome = pc.if_else(mark_of_row.is_valid(), marked, 0.0)
+            table = table.append_column(options.their_name(label), outcome)
         for label, column in OUTCOME_TIMES.items():
             time = mine[f"{label}_time"].take(mark_of_row)
             table = table.append_column(column, time.cast(pa.timestamp("us")))

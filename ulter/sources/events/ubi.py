@@ -71,11 +71,8 @@ def _request(record: Record, options: ReadOptions) -> Request:
         name: _decoded(column)
         for name, column in (_decoded(attributes.pop("features", None)) or {}).items()
     }
-    results = {
-        name: ranks
-        for listed, name in RANKS.items()
-        if (ranks := _decoded(attributes.pop(listed, None)))
-    }
+    decoded = {name: _decoded(attributes.pop(listed, None)) for listed, name in RANKS.items()}
+    results = {name: ranks for name, ranks in decoded.items() if ranks}
     results["doc_id"] = hits
     for column in (*results.values(), *features.values()):
         if not isinstance(column, list) or len(column) != len(hits):

@@ -50,6 +50,7 @@ UNNAMED_INDEX = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 
 
 def name_of(sources: list[Source]) -> str:
+    """What messages call these files together."""
     more = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
     return sources[0].name + more if sources else "The click log"
 
@@ -130,15 +131,14 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Every row of `source`. The header of a text file is its first line with an `expected` name."""
     with reading(source, encoding):
-        for batch in (
-            source.batches() if source.batches else _stored_batches(source, expected, encoding)
-        ):
+        made = source.batches
+        batches = made() if made else _stored_batches(source, expected, encoding)
+        for batch in batches:
             names = batch.table.column_names
             _refuse_repeated_names(source, names)
-            table, places = (
-                batch.table.select([i for i, name in enumerate(names) if not _is_index(name)]),
-                batch.places,
-            )
+            named = [number for number, name in enumerate(names) if not _is_index(name)]
+            table = batch.table.select(named)
+            places = batch.places
             # In a table with no ids, a row of missing values is still a row.
             if not keep_empty_rows or "doc_id" in map(normalise, names):
                 table, places = _without_empty_rows(table, places)
@@ -146,15 +146,21 @@ def read_batches(
 
 
 def _stored_batches(source: Source, expected: Collection[str], encoding: str) -> Iterator[Batch]:
+    """The batches of a file or a frame, just as it holds them."""
     if source.path is not None and source.path.stat().st_size == 0:
         raise empty_file(source, "rows")
     with ExitStack() as cleanup:
-        place, unit, delimiter = 1, "row", None
+        place = 1
+        unit = "row"
+        delimiter = None
+        kind = source.kind(encoding)
         if source.table is not None:
-            schema, records = source.table.schema, iter(source.table.to_batches(RECORD_ROWS))
-        elif (kind := source.kind(encoding)) == "parquet":
+            schema = source.table.schema
+            records = iter(source.table.to_batches(RECORD_ROWS))
+        elif kind == "parquet":
             file = pyarrow.parquet.ParquetFile(source.path, pre_buffer=False)
-            schema, records = file.schema_arrow, file.iter_batches(RECORD_ROWS)
+            schema = file.schema_arrow
+            records = file.iter_batches(RECORD_ROWS)
         elif kind == "json":
             schema, records = _json_records(cleanup.enter_context(in_utf8(source, encoding)))
         else:
@@ -162,7 +168,8 @@ def _stored_batches(source: Source, expected: Collection[str], encoding: str) ->
             refuse_missing_header(source.name, names, expected)
             schema = pa.schema([(name, pa.string()) for name in names])
             records = _text_records(source, header_line, delimiter, names, encoding)
-            place, unit = header_line + 1, "line"
+            place = header_line + 1
+            unit = "line"
         _refuse_repeated_names(source, schema.names)
         for table in _gathered(schema, records):
             yield Batch(source.name, table, np.arange(place, place + len(table)), unit, delimiter)
@@ -170,6 +177,7 @@ def _stored_batches(source: Source, expected: Collection[str], encoding: str) ->
 
 
 def _is_index(name: str) -> bool:
+    """Whether this is the nameless column in which pandas saves a frame's index."""
     return bool(UNNAMED_INDEX.fullmatch(normalise(name)))
 
 
@@ -216,6 +224,7 @@ def with_partitions(table: pa.Table, source: Source) -> pa.Table:
 def header_of(
     source: Source, expected: Collection[str], encoding: str
 ) -> tuple[int, str, list[str]]:
+    """The header's line number, the delimiter, and the column names. Notes may stand above the header."""
     with source.open_text(encoding) as text:
         reads = iter(lambda: text.readline(MAX_LINE_BYTES), "")
         lines = []
@@ -229,24 +238,19 @@ def header_of(
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), ",;\t|"):
         with suppress(csv.Error):  # a cell too long for this parser is no column's name
             if line.strip():
-                readings.append(
-                    (
-                        number,
-                        delimiter,
-                        next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)),
-                    )
-                )
+                names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                readings.append((number, delimiter, names))
     if not readings:
         raise empty_file(source, "rows")
-    return max(
-        readings,
-        key=lambda found: (
-            len({normalise(name) for name in found[2]} & set(expected)),
-            len([name for name in found[2] if name]) > 1,
-            -found[0],
-            len(found[2]),
-        ),
-    )
+
+    def likelihood(found: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
+        """Expected names count most, then having several names, then coming early, then width."""
+        number, _, names = found
+        known = set(map(normalise, names)).intersection(expected)
+        has_several = len([name for name in names if name]) > 1
+        return len(known), has_several, -number, len(names)
+
+    return max(readings, key=likelihood)
 
 
 def _text_records(
@@ -256,9 +260,9 @@ def _text_records(
 
     DuckDB's also refuses mixed line endings when strict, and drops the extra values of a line when not.
     """
-    ragged: list[Any] = []
+    ragged: list[pyarrow.csv.InvalidRow] = []
 
-    def on_ragged(row: Any) -> str:
+    def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
         if row.text.strip(delimiter + " \t"):
             ragged.append(row)
             return "error"
@@ -306,6 +310,7 @@ def _text_records(
 
 
 def _json_records(source: Source) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Every value is read as text, or as a list of texts, so that DuckDB guesses no types."""
     connection = connect()
     options = f"compression = '{source.compression or 'uncompressed'}', maximum_object_size = {MAX_LINE_BYTES}"
     path = literal_path(source.path)

@@ -28,11 +28,8 @@ PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %
 ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 # A spreadsheet counts days from 1900. These are 1982 to 2064, or else seconds on 1 January 1970.
 SPREADSHEET_DAYS = (30_000, 60_000)
-EPOCH_UNITS = (
-    1e11,
-    1e14,
-    1e17,
-)  # where ms, µs and ns begin: each is 1973, or the year 5138 in the unit before
+# Where ms, µs and ns begin: each is 1973, or the year 5138 in the unit before.
+EPOCH_UNITS = (1e11, 1e14, 1e17)
 SET_THE_FORMAT = (
     'Say how times are written, as in time_format = "%d/%m/%Y %H:%M", or write ISO 8601.'
 )
@@ -91,11 +88,8 @@ def _machine_times(words: Text) -> Array:
     epoch = (number >= 0) & (number < -NO_TIME)
     if (stamps[epoch] != NO_TIME).all():
         epoch[:] = False  # every number is a date such as 20260302 or 20260302103000
-    if (
-        epoch.any()
-        and number[epoch].min() > SPREADSHEET_DAYS[0]
-        and number[epoch].max() < SPREADSHEET_DAYS[1]
-    ):
+    could_be_days = (number > SPREADSHEET_DAYS[0]) & (number < SPREADSHEET_DAYS[1])
+    if could_be_days[epoch].all():
         epoch[:] = False
     unit = SECOND / 1000.0 ** np.digitize(number, EPOCH_UNITS)
     stamps[epoch] = np.round(number * unit)[epoch]
@@ -113,13 +107,13 @@ def _written_times(batch: Batch, column: str, words: Text, time_format: str | No
     )
 
     def number(name: str) -> Array:
-        spelt = pc.if_else(
-            pc.equal(parts[name], ""), "0", pc.replace_substring(parts[name], ",", ".")
-        )
+        with_point = pc.replace_substring(parts[name], ",", ".")
+        spelt = pc.if_else(pc.equal(with_point, ""), "0", with_point)
         return spelt.cast(pa.float64()).to_numpy()
 
     half = pc.utf8_lower(parts["half"]).to_numpy(zero_copy_only=False)
-    hour = np.where(half == "", number("hour"), number("hour") % 12 + 12 * (half == "pm"))
+    from_twelve_hours = number("hour") % 12 + np.where(half == "pm", 12, 0)
+    hour = np.where(half == "", number("hour"), from_twelve_hours)
     east = np.where(parts["sign"].to_numpy(zero_copy_only=False) == "-", -1, 1)
     zone_minutes = east * (60 * number("zone_hour") + number("zone_minute"))
     seconds = 60 * (60 * hour + number("minute") - zone_minutes) + number("second")
@@ -131,9 +125,8 @@ def _midnights(
     batch: Batch, column: str, dates: list[str], date_of_row: Array, time_format: str | None
 ) -> Array:
     """When each of `dates` begins, under the one order of day, month and year that fits them all."""
-    declared = (
-        "".join(re.findall("%([dmy])", time_format.replace("%Y", "%y"))) if time_format else None
-    )
+    # The order that the format declares, such as "dmy".
+    declared = "".join(re.findall("%([dmy])", (time_format or "").replace("%Y", "%y")))
     orders = [ORDERS[declared]] if declared in ORDERS else list(ORDERS.values())
     readings = np.array(
         [[_midnight(date, (*PLAIN_DATES, *order)) for date in dates] for order in orders]
@@ -158,10 +151,10 @@ def _midnights(
 
 
 def _midnight(date: str, formats: tuple[str, ...]) -> int:
+    """When this date begins, by the first of the formats that fits it; NO_TIME if none does."""
     spaced = re.sub(r"[-/., ]+", " ", date)
     for date_format in formats:
         with suppress(ValueError):
-            return (datetime.strptime(spaced, date_format) - datetime(1970, 1, 1)) // timedelta(
-                microseconds=1
-            )
+            since_1970 = datetime.strptime(spaced, date_format) - datetime(1970, 1, 1)
+            return since_1970 // timedelta(microseconds=1)
     return NO_TIME
