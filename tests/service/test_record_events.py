@@ -10,9 +10,11 @@ import pytest
 import ulter
 from tests.service.traffic import table
 from ulter.arrays import hash_text
+from ulter.ops.data.erasure import Traces, rewrite
 from ulter.service.request import Feedback, View
 from ulter.service.results import Results, Search
-from ulter.sources.schema import DAY, Arm
+from ulter.sources.schema import DAY, Arm, ReadOptions
+from ulter.sources.source import Source
 
 STORED = Path(__file__).parents[1] / "stored"
 START = 20_000 * DAY
@@ -189,3 +191,17 @@ def test_a_version_2_record_opens_whole():
     assert log.labels["market"] == ["de"]
     assert log.arms.tolist() == [Arm.CHAMPION] * 2
     assert log.sessions.tolist() == hash_text(["s3", "s3"]).tolist()
+
+
+def test_erasing_a_user_takes_their_unshown_candidates_and_corrections(recorder):
+    for user in ("u7", "u8"):
+        show(recorder, f"r-{user}", search={"user_id": user, "session_id": "shared"})
+        recorder.add_event(Feedback(f"r-{user}", START, None, "shown", None, ["b", "a"]))
+    recorder.flush()
+    files = [Source(f"data/clicks/served/{path.name}", path) for path in recorder.folder.iterdir()]
+    traces = Traces(lambda user: user == "u7")
+    traces.gather(files, ReadOptions())
+    for file in files:
+        rewrite(file, ReadOptions(), traces.stays)
+    assert len(files) == 3
+    assert [set(pd.read_parquet(file.path)["impression_id"]) for file in files] == [{"r-u8"}] * 3

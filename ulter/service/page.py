@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from ulter.arrays import Array
 from ulter.service.request import View
 from ulter.service.results import Results, Search
@@ -44,19 +46,37 @@ def placings(page: Served) -> list[dict[str, Any]]:
     ]
 
 
+def page_columns(page: Served) -> dict[str, object]:
+    """The click table's columns that have one value for the whole page, apart from its time.
+
+    The rows that `Reranker.rerank` returns and those that the service records both come from this and `slot_columns`.
+    """
+    ids = {name: text or None for name, text in page.search._asdict().items()}
+    return ids | page.intervention | {"model_version": page.version}
+
+
+def slot_columns(pages: Sequence[Served]) -> dict[str, Array]:
+    """The click table's columns that say where each result stood, for the slots of all these pages, end to end."""
+    slots = [page.view.offset + np.arange(len(page.shown)) for page in pages]
+    return {
+        "position": np.concatenate(slots) + 1,
+        "original_position": np.concatenate([page.original for page in pages]) + 1,
+        "first_stage_position": np.concatenate([page.shown for page in pages]) + 1,
+        "pinned": np.concatenate([page.pinned for page in pages]),
+    }
+
+
 def rows_to_log(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """`shown` are the caller's own results, in the page's order."""
-    shared: dict[str, Any] = {name: text or None for name, text in page.search._asdict().items()}
-    shared |= page.intervention
+    shared = page_columns(page)
     shared["timestamp"] = datetime.fromtimestamp(page.shown_at / 1e6, UTC).isoformat()
-    shared["model_version"] = page.version
     if page.arm:
         shared["arm"] = page.arm
 
     # A caller's own `click` or `position` would be taken for the log's.
     fields = (*page.results.numeric, *page.results.others, *page.view.context)
     dropped = [name for name in fields if normalise(name) in COLUMNS]
-    places, ranks, pinned = page.shown.tolist(), page.original.tolist(), page.pinned.tolist()
+    by_slot = {name: cells.astype(int).tolist() for name, cells in slot_columns([page]).items()}
     rows = []
     for slot, result in enumerate(shown):
         row = {**page.view.context, **result}
@@ -64,10 +84,8 @@ def rows_to_log(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[s
             row.pop(name, None)
         row |= shared
         row["doc_id"] = result["doc_id"]
-        row["position"] = page.view.offset + slot + 1
-        row["original_position"] = ranks[slot] + 1
-        row["first_stage_position"] = places[slot] + 1
-        row["pinned"] = int(pinned[slot])
+        for name, cells in by_slot.items():
+            row[name] = cells[slot]
         if page.teams:
             row["team"] = page.teams[slot]
         rows.append(row)

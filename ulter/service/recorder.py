@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from ulter.budget import CELL_BUDGET
 from ulter.service.page import Served
 from ulter.service.request import Feedback
-from ulter.service.tables import RecordedPage, shown_tables, stacked, unshown_tables
+from ulter.service.tables import shown_tables, stacked, unshown_tables
 from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, UNSHOWN
 
 FLUSH_SECONDS = 0.5
@@ -54,7 +54,7 @@ class Recorder:
         self.data_lock = data_lock
         self.on_change = on_change
         self.failure: str | None = None
-        self._pages: deque[RecordedPage] = deque()
+        self._pages: deque[Served] = deque()
         self._events: deque[Feedback] = deque()
         # Only one thread changes each of these two counts, so they need no lock.
         self._cells_in = 0
@@ -75,11 +75,8 @@ class Recorder:
         if self._cells_in - self._cells_out > MOST_WAITING_CELLS:
             self._lose("page", 1, "the disk is not keeping up")
         elif len(page.shown):
-            recorded = RecordedPage(
-                page, page.shown_at, page.view.offset, page.view.context, page.arm
-            )
-            self._cells_in += _cells(recorded)
-            self._pages.append(recorded)
+            self._cells_in += _cells(page)
+            self._pages.append(page)
 
     def add_event(self, event: Feedback) -> None:
         """Record a click, a conversion, or what a page really showed."""
@@ -183,10 +180,10 @@ class Recorder:
                         file.unlink()
 
 
-def _cells(page: RecordedPage) -> int:
+def _cells(page: Served) -> int:
     """About how much memory the page needs until it is written, counted in numbers."""
-    results = page.served.results
-    width = len(results.numeric) + TEXT_COST * (len(results.others) + len(page.context))
+    results = page.results
+    width = len(results.numeric) + TEXT_COST * (len(results.others) + len(page.view.context))
     return len(results.doc_ids) * width
 
 

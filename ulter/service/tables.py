@@ -2,9 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow as pa
 from ulter.arrays import Array, offsets_of
 from ulter.budget import CELL_BUDGET
 from ulter.scoring import category_text
-from ulter.service.page import Served
+from ulter.service.page import Served, page_columns, slot_columns
 from ulter.sources.record_format import (
     CHALLENGER,
     CONTEXT,
@@ -31,23 +30,13 @@ LONGEST_TEXT = 1000  # characters; anything longer is a description, and no cate
 SPARE_CELLS = CELL_BUDGET // 40  # empty cells that any table may have
 
 
-class RecordedPage(NamedTuple):
-    """A served page, and what else the record keeps of it. `Recorder.add_page` describes the fields."""
-
-    served: Served
-    timestamp: int
-    offset: int
-    context: Mapping[str, object]
-    arm: str | None
-
-
-def shown_tables(pages: Sequence[RecordedPage]) -> list[pa.Table]:
+def shown_tables(pages: Sequence[Served]) -> list[pa.Table]:
     """A row for each result shown. This is usually one table; see `stacked`."""
     tables = []
     for group in _with_the_same_fields(pages):
-        shown = [page.served.shown for page in group]
-        columns = _page_columns(group, shown, list(OF_A_PAGE))
-        columns |= _candidate_columns(group, shown)
+        shown = [page.shown for page in group]
+        columns = _repeated_columns(group, shown, list(OF_A_PAGE))
+        columns["doc_id"] = _doc_ids(group, shown)
         columns |= _placing_columns(group)
         columns |= _context_columns(group, shown)
         columns |= _field_columns(group, shown)
@@ -55,16 +44,15 @@ def shown_tables(pages: Sequence[RecordedPage]) -> list[pa.Table]:
     return stacked(tables)
 
 
-def unshown_tables(pages: Sequence[RecordedPage]) -> list[pa.Table]:
+def unshown_tables(pages: Sequence[Served]) -> list[pa.Table]:
     """A row for each candidate that a page did not show, with its fields."""
-    partly_shown = [
-        page for page in pages if len(page.served.shown) < len(page.served.results.doc_ids)
-    ]
+    partly_shown = [page for page in pages if len(page.shown) < len(page.results.doc_ids)]
     tables = []
     for group in _with_the_same_fields(partly_shown):
-        unshown = [_unshown(page.served) for page in group]
-        columns = _page_columns(group, unshown, OF_AN_UNSHOWN_PAGE)
-        columns |= _candidate_columns(group, unshown)
+        unshown = [_unshown(page) for page in group]
+        columns = _repeated_columns(group, unshown, OF_AN_UNSHOWN_PAGE)
+        columns["doc_id"] = _doc_ids(group, unshown)
+        columns["first_stage_position"] = pa.array(np.concatenate(unshown) + 1, pa.int32())
         columns |= _field_columns(group, unshown)
         tables.append(pa.table(columns))
     return stacked(tables)
@@ -116,12 +104,12 @@ def _concatenated(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(alike, promote_options="default")
 
 
-def _with_the_same_fields(pages: Sequence[RecordedPage]) -> list[list[RecordedPage]]:
+def _with_the_same_fields(pages: Sequence[Served]) -> list[list[Served]]:
     """The pages in groups, each of which makes one table."""
     groups = defaultdict(list)
     for page in pages:
-        results = page.served.results
-        groups[results.numeric, tuple(results.others), tuple(page.context)].append(page)
+        results = page.results
+        groups[results.numeric, tuple(results.others), tuple(page.view.context)].append(page)
     return list(groups.values())
 
 
@@ -139,8 +127,8 @@ def _page_of_row(places: Sequence[Array]) -> Array:
     return np.repeat(np.arange(len(places)), [len(own) for own in places])
 
 
-def _page_columns(
-    pages: Sequence[RecordedPage], places: Sequence[Array], names: Sequence[str]
+def _repeated_columns(
+    pages: Sequence[Served], places: Sequence[Array], names: Sequence[str]
 ) -> dict[str, pa.Array]:
     """These of the columns that have one value for a whole page."""
     facts = [_facts(page) for page in pages]
@@ -152,74 +140,58 @@ def _page_columns(
     return columns
 
 
-def _facts(page: RecordedPage) -> dict[str, object]:
+def _facts(page: Served) -> dict[str, object]:
     """The page's value for each column in OF_A_PAGE."""
-    served = page.served
-    facts: dict[str, object] = {name: own or None for name, own in served.search._asdict().items()}
-    facts |= served.intervention
-    if page.offset:
+    facts = page_columns(page)
+    if page.view.offset:
         # The estimators know only designs that begin at the top of the first page.
         facts |= {"intervention": "none", "shuffle_depth": None}
+    context = list(page.view.context)
     return facts | {
-        "timestamp": page.timestamp,
-        "model_version": served.version,
-        CHALLENGER: served.challenger,
-        OFFSET: page.offset,
-        SERVED_AT: served.time,
-        CONTEXT: json.dumps(list(page.context)) if page.context else None,
+        "timestamp": page.shown_at,
+        CHALLENGER: page.challenger,
+        OFFSET: page.view.offset,
+        SERVED_AT: page.time,
+        CONTEXT: json.dumps(context) if context else None,
         ARM: page.arm,
     }
 
 
-def _candidate_columns(
-    pages: Sequence[RecordedPage], places: Sequence[Array]
-) -> dict[str, pa.Array]:
-    """Each row's id, and where the first stage had put it."""
-    ids_by_page = [page.served.results.doc_ids for page in pages]
+def _doc_ids(pages: Sequence[Served], places: Sequence[Array]) -> pa.Array:
+    ids_by_page = [page.results.doc_ids for page in pages]
     all_ids = pa.array(list(chain.from_iterable(ids_by_page)), pa.string())
     first_id = offsets_of(np.array([len(ids) for ids in ids_by_page]))
-    place = np.concatenate(places)
-    return {
-        "doc_id": all_ids.take(first_id[_page_of_row(places)] + place),
-        "first_stage_position": pa.array(place + 1, pa.int32()),
-    }
+    return all_ids.take(first_id[_page_of_row(places)] + np.concatenate(places))
 
 
-def _placing_columns(pages: Sequence[RecordedPage]) -> dict[str, pa.Array]:
-    """Where each shown result stood, counted across the pages of its impression, and who put it there."""
-    served = [page.served for page in pages]
-    page_of_row = _page_of_row([page.shown for page in served])
-    first_row = offsets_of(np.array([len(page.shown) for page in served]))[page_of_row]
-    offset = np.array([page.offset for page in pages])[page_of_row]
-    position = offset + np.arange(len(page_of_row)) - first_row + 1
-    before_intervention = np.concatenate([page.original for page in served]) + 1
-    teams = [page.teams or [None] * len(page.shown) for page in served]
-    columns = {
-        "position": position,
-        "original_position": np.where(offset > 0, position, before_intervention),
-        "pinned": np.concatenate([page.pinned for page in served]),
-        TEAM: list(chain.from_iterable(teams)),
-    }
-    return {name: pa.array(cells, OF_A_RESULT[name]) for name, cells in columns.items()}
+def _placing_columns(pages: Sequence[Served]) -> dict[str, pa.Array]:
+    """Where each shown result stood, and who put it there. A later page is recorded as not randomised."""
+    columns = slot_columns(pages)
+    is_later_page = np.array([page.view.offset > 0 for page in pages])
+    is_later_row = is_later_page[_page_of_row([page.shown for page in pages])]
+    columns["original_position"][is_later_row] = columns["position"][is_later_row]
+    teams = chain.from_iterable(page.teams or [None] * len(page.shown) for page in pages)
+    placings = {name: pa.array(cells, OF_A_RESULT[name]) for name, cells in columns.items()}
+    return placings | {TEAM: pa.array(list(teams), OF_A_RESULT[TEAM])}
 
 
-def _context_columns(pages: Sequence[RecordedPage], places: Sequence[Array]) -> dict[str, pa.Array]:
+def _context_columns(pages: Sequence[Served], places: Sequence[Array]) -> dict[str, pa.Array]:
     """A context field is stored as if each result had it, unless the results have a field of that name."""
-    results = pages[0].served.results
+    results = pages[0].results
     taken = {normalise(name) for name in (*results.numeric, *results.others)}
     page_of_row = _page_of_row(places)
     columns = {}
-    for name in pages[0].context:
+    for name in pages[0].view.context:
         if _is_storable(name) and normalise(name) not in taken:
             taken.add(normalise(name))
-            by_page = pa.array([_text(page.context[name]) for page in pages], pa.string())
+            by_page = pa.array([_text(page.view.context[name]) for page in pages], pa.string())
             columns[name.strip()] = by_page.take(page_of_row)
     return columns
 
 
-def _field_columns(pages: Sequence[RecordedPage], places: Sequence[Array]) -> dict[str, pa.Array]:
+def _field_columns(pages: Sequence[Served], places: Sequence[Array]) -> dict[str, pa.Array]:
     """The fields that the caller sent with each result."""
-    results = [page.served.results for page in pages]
+    results = [page.results for page in pages]
     by_page = list(zip(results, places, strict=True))
     numeric = results[0].numeric
     numbers = np.empty((len(numeric), sum(map(len, places))))
