@@ -72,22 +72,22 @@ class Evidence:
     """How many pages have a field at all, if only as null; how many a number in it; and how many a word."""
 
     sent: int = 0
-    numbers: int = 0
-    words: int = 0
+    pages: Counts = field(default_factory=Counts)
     word_cells: int = 0
 
     def add(self, file: PageFile, batch: Batch, name: str) -> None:
         numbers, is_word = numbers_of(batch, name)
         self.sent += int(file.pages_with(batch.table[name].is_valid().to_numpy()).sum())
-        self.numbers += int(file.pages_with(~np.isnan(numbers)).sum())
-        self.words += int(file.pages_with(is_word).sum())
+        with_numbers = int(file.pages_with(~np.isnan(numbers)).sum())
+        with_words = int(file.pages_with(is_word).sum())
+        self.pages = self.pages.plus(Counts(with_numbers, with_words))
         self.word_cells += int(is_word[np.repeat(file.kept, file.lengths)].sum())
 
     def kind(self, pages: int) -> Kind:
         """In a record of so many `pages`. With 0, no field is rare."""
-        if self.sent < STRAY_SHARE * pages or self.numbers + self.words < fewest_pages(pages):
+        if self.sent < STRAY_SHARE * pages or sum(self.pages) < fewest_pages(pages):
             return Kind.RARE
-        is_numeric = Counts(self.numbers, self.words).is_numeric(1 + STRAY_WORDS * self.sent)
+        is_numeric = self.pages.is_numeric(1 + STRAY_WORDS * self.sent)
         return Kind.NUMBER if is_numeric else Kind.TEXT
 
 
@@ -134,7 +134,9 @@ def settle_fields(files: Sequence[PageFile], asked_for: Collection[str]) -> Fiel
     for file in files:
         texts = [own.name for own in file.fields if not pa.types.is_floating(own.type)]
         unsettled = [
-            name for name in texts if evidence[normalise(name)].words <= 1 + STRAY_WORDS * pages
+            name
+            for name in texts
+            if evidence[normalise(name)].pages.words <= 1 + STRAY_WORDS * pages
         ]
         for name, batch in file.batches(unsettled):
             evidence[normalise(name)].add(file, batch, name)
