@@ -254,7 +254,9 @@ def read_numbers(words: pd.Series, *, comma_is_decimal: bool = False) -> tuple[A
 
 def numbers_in(name: str, column: pd.Series, *, is_whole_column: bool = True) -> Array:
     """A feature's values as float64. The other values of a whole column may show what the comma in 1,500 means."""
-    if column.dtype.kind in "biufmM":
+    if column.dtype.kind in "biuf":
+        return np.asarray(column.to_numpy(float, na_value=np.nan))
+    if column.dtype.kind in "mM":
         return np.asarray(pd.to_numeric(column).astype("float64"))
     words = column.astype("string").fillna("").str.strip()
     comma_is_decimal = is_whole_column and _has_only_decimal_commas(words)
