@@ -29,8 +29,14 @@ def anchors_of(page):
 def test_every_source_path_exists(page):
     text = FILE_TO_CREATE.sub("", page.read_text(encoding="utf-8"))
     paths = SOURCE_PATH.findall(text)
-    paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@each_page
+def test_every_benchmark_exists(page):
+    named = re.findall(r"-m benchmarks\.(\w+)", page.read_text(encoding="utf-8"))
+    present = {path.stem for path in (ROOT / "benchmarks").iterdir()}
+    assert set(named) - present == set()
 
 
 @each_page
