@@ -39,6 +39,14 @@ def test_a_version_2_ranker_scores_as_its_numbers_say():
     np.testing.assert_array_equal(saved_again.predict(in_context), ranker.predict(in_context))
 
 
+def test_a_version_2_ranker_still_remembers_only_the_exact_query():
+    ranker = OPENERS["ranker"](sample("ranker", 2))
+    frame = pd.DataFrame({"price": [5, 20], "tags": [[], []], "doc_id": ["a", "b"], "first_stage_position": [2, 1]})
+    np.testing.assert_array_equal(
+        ranker.predict(frame.assign(query_id="LAMP")), ranker.predict(frame.assign(query_id="unknown"))
+    )
+
+
 def test_a_version_3_ranker_scores_as_its_numbers_say():
     ranker = OPENERS["ranker"](sample("ranker", 3))
     frame = pd.DataFrame({"price": [5, 20], "tags": [[], []], "doc_id": ["a", "b"], "first_stage_position": [2, 1]})

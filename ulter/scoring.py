@@ -146,11 +146,12 @@ class Lists(NamedTuple):
         numeric: the name of each column of `numbers`.
         numbers: (rows, numeric) in float32. NaN is a missing value.
         list_of: a code from 0 for each row's list.
-        doc, query: a hash of each row's ids. A list with no query has 0.
+        doc, query: a hash of each row's id, and of its query when `folded`. A list with no query has 0.
+        exact_query: a hash of the query as it was given, which a model that was stored in format 2 goes by.
         first_stage: each row's rank in the first stage, from 1. NaN is unknown.
         frame: makes the same rows with their ids as text, for a model that takes a frame.
 
-    The four arrays of context are empty if the data lack them, or the model has no use for them.
+    The arrays of context are empty if the data lack them, or the model has no use for them.
     """
 
     numeric: tuple[str, ...]
@@ -159,6 +160,7 @@ class Lists(NamedTuple):
     list_of: Array = np.zeros(0, np.intp)
     doc: Array = np.zeros(0, np.uint64)
     query: Array = np.zeros(0, np.uint64)
+    exact_query: Array = np.zeros(0, np.uint64)
     first_stage: Array = np.zeros(0)
     frame: Callable[[], pd.DataFrame] = pd.DataFrame
 
@@ -183,6 +185,7 @@ class Lists(NamedTuple):
             list_of=kept(self.list_of),
             doc=kept(self.doc),
             query=kept(self.query),
+            exact_query=kept(self.exact_query),
             first_stage=kept(self.first_stage),
             frame=lambda: self.frame()[keep],
         )
@@ -312,6 +315,11 @@ def id_text(value: Any) -> str:
     return f"{value:.0f}" if is_whole else _composed(str(value).strip())
 
 
+def folded(query: str) -> str:
+    """The spelling under which `Red  Shoes` and `red shoes` are one query, and share their memory."""
+    return _composed(" ".join(query.casefold().split()))
+
+
 def id_hashes(ids: Iterable[Any]) -> Array:
     return text_hashes(list(map(id_text, ids)))
 
@@ -380,9 +388,10 @@ class FrameReader:
         docs = []
         if "doc_id" in self.context:
             docs = list(map(id_text, _cells(frame, self.context["doc_id"])))
-        hashes = text_hashes([*docs, *queries.words])
-        query = hashes[len(docs) :][queries.codes]
-        lists = lists._replace(list_of=list_of, doc=hashes[: len(docs)], query=query)
+        hashes = text_hashes([*docs, *queries.words, *map(folded, queries.words)])
+        exact_query, query = hashes[len(docs) :].reshape(2, -1)[:, queries.codes]
+        doc = hashes[: len(docs)]
+        lists = lists._replace(list_of=list_of, doc=doc, query=query, exact_query=exact_query)
 
         if FIRST_STAGE not in self.context:
             return lists
@@ -707,7 +716,7 @@ class FormScorer:
 
     def result_effect(self, lists: Lists) -> Array:
         """What training found each result to be worth beyond its features. An unknown one gets 0."""
-        wanted = np.array([lists.doc, pair_keys(self.as_read(lists).query, lists.doc)])
+        wanted = np.array([lists.doc, pair_keys(self.as_read(lists).exact_query, lists.doc)])
         effects = _looked_up(wanted, self._result_keys, self._result_effects)
         return np.asarray(effects.sum(axis=0, dtype=float))
 
@@ -715,7 +724,8 @@ class FormScorer:
         """A form that was trained without queries takes no notice of them."""
         if "query_id" in self.needs:
             return lists
-        return lists._replace(query=np.zeros(len(lists.doc), np.uint64))
+        no_query = np.zeros(len(lists.doc), np.uint64)
+        return lists._replace(query=no_query, exact_query=no_query)
 
     def prior(self, lists: Lists) -> Array:
         """The scores before the state has added anything."""

@@ -184,3 +184,23 @@ def test_a_favourite_whose_appeal_collapses_sinks_long_before_memory_would_let_i
     site.pages += 3 * 4320  # three quiet days
     rows = champions(site.browse(reranker, 700)).tail(1000)
     assert (rows.loc[rows["position"] <= 2, "first_stage_position"] == 1).mean() < 0.1
+
+
+def test_a_click_on_one_spelling_of_a_query_moves_the_others():
+    site, reranker = live()
+    site.browse(reranker, 50)
+
+    def top_for(query, name, seconds):
+        ids = {"impression_id": name, "timestamp": START + 70_000 + seconds}
+        page = reranker.rerank(site.results(0), query_id=query, user_id=name, limit=SHOWN, **ids)
+        return page.rows, ids
+
+    def champions_first(query, seconds):
+        pages = pd.DataFrame([top_for(query, f"{query}{seconds + n}", seconds)[0][0] for n in range(10)])
+        return champions(pages)["doc_id"].mode()[0]
+
+    assert champions_first("new lamp", 0) != "0-4"
+    for number in range(100):
+        _, ids = top_for("NEW  Lamp", f"click{number}", 2 * number)
+        reranker.feedback(doc_id="0-4", type="click", **ids)
+    assert champions_first("New lamp", 300) == "0-4"

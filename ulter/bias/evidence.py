@@ -52,14 +52,14 @@ def people(log: ClickLog) -> Array:
     return np.where(is_person, log.users, log["key"])
 
 
-def common_queries(log: ClickLog, fewest_people: int) -> Array:
-    """The hashes of the queries that at least so many people made, and 0 for no query.
+def common_queries(log: ClickLog, queries: Array, fewest_people: int) -> Array:
+    """Of each impression's `queries`, the hashes that at least so many people made, and 0 for no query.
 
     An impression with no user id counts as a person.
     """
-    query, distinct = pd.factorize(log.queries)
+    query, distinct = pd.factorize(queries)
     known = log.users > 0
-    query_and_user = combine(log.queries[known], log.users[known])
+    query_and_user = combine(queries[known], log.users[known])
     visit, visits = pd.factorize(query_and_user)
     query_of_visit = query[known][first_of(visit, len(visits))]
     users = np.bincount(query_of_visit, minlength=len(distinct))

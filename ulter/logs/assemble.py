@@ -31,6 +31,7 @@ from ulter.sources.schema import FILTERED, PADDING, PINNED, SEGMENTS, Interventi
 
 PER_IMPRESSION = (
     "query_id",
+    "folded_query",
     "user_id",
     "intervention",
     "shuffle_depth",
@@ -267,7 +268,7 @@ def _impression_columns(impressions: Impressions, options: ReadOptions) -> dict[
         ("candidate_count", np.int32),
     ):
         columns.setdefault(name, np.zeros(len(impressions.keys), dtype))
-    for name in ("query_id", "user_id", "session_id", "arm", "callers_clock"):
+    for name in ("query_id", "folded_query", "user_id", "session_id", "arm", "callers_clock"):
         if name in columns and not columns[name].any():
             del columns[name]
     if "sample_weight" in columns:

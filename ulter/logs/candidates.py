@@ -31,6 +31,7 @@ class Candidates:
     key: Array  # hashes: of the whole candidate, of its query, and of its result
     query: Array
     doc: Array
+    folded_query: Array  # see `scoring.folded`
     first_stage: Array  # its rank in the list handed to the reranker, from 1; 0 where unknown
     covered: Array  # whether the candidate has any feature value
     origin: Array  # where `pieces` hold each candidate's ids
@@ -49,6 +50,10 @@ class Candidates:
     def result_keys(self, which: Array) -> Array:
         """A key for (query, result), whatever its features were at the time."""
         return combine(self.query[which], self.doc[which])
+
+    def memory_keys(self, which: Array) -> Array:
+        """The same, with one key for queries that share their memory."""
+        return combine(self.folded_query[which], self.doc[which])
 
     def frame(self, which: Array) -> pd.DataFrame:
         """These candidates as a model's `predict` takes them, with their ids."""
@@ -220,6 +225,7 @@ class CandidateIndex:
             key=empty((size,), np.uint64),
             query=empty((size,), np.uint64),
             doc=empty((size,), np.uint64),
+            folded_query=empty((size,), np.uint64),
             first_stage=np.zeros(size, np.int32),
             covered=np.zeros(size, bool),
             origin=empty((size,), np.int64),
@@ -246,6 +252,7 @@ class CandidateIndex:
             candidates.key[new] = combine(keys[fresh])
             candidates.query[new] = piece["candidate_query"][local]
             candidates.doc[new] = piece["candidate_doc"][local]
+            candidates.folded_query[new] = piece["candidate_folded_query"][local]
             candidates.first_stage[new] = places.first_stage[fresh]
             candidates.origin[new] = local + np.int64(first_origin)
             supplied.append((new, fresh))

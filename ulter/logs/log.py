@@ -6,8 +6,8 @@ list. Training and the gate work on sums by item: see `Tally`. The fields, and t
 and "start", are storage, which only this folder may touch.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple, TypedDict
@@ -128,6 +128,8 @@ class ClickLog:
     name: str  # of its files, for messages
     scratch: Scratch
     earlier_ranks: Array | None = None  # by candidate; see `features.first_stage`
+    # See `derived_column`. Every selection from one log shares this dict.
+    derived: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self["length"].sum())
@@ -175,6 +177,11 @@ class ClickLog:
     def queries(self) -> Array:
         """A hash of each impression's query; 0 where that is unknown."""
         return self._column_or_zeros("query_id", np.uint64)
+
+    @property
+    def folded_queries(self) -> Array:
+        """The same, with one hash for queries that differ only in case or spacing. Memory goes by these."""
+        return self._column_or_zeros("folded_query", np.uint64)
 
     @property
     def sessions(self) -> Array:
@@ -328,6 +335,16 @@ class ClickLog:
         """Every sound impression that was read with these."""
         return replace(self, chosen=np.flatnonzero(self.sound).astype(np.int32))
 
+    def derived_column(self, name: str, compute: Callable[["ClickLog"], Array]) -> Array:
+        """A value for each impression, which `compute` works out for the `whole` log the first time it is wanted."""
+        if name not in self.derived:
+            whole = self.whole
+            values = compute(whole)
+            column = np.zeros(len(self.columns["key"]), values.dtype)
+            column[whole.chosen] = values
+            self.derived[name] = column
+        return self.derived[name][self._selector]
+
     def rest(self) -> "ClickLog":
         """The sound impressions that were read with these, and are not among them."""
         member = self.sound.copy()
@@ -393,7 +410,9 @@ class ClickLog:
         if step_starts is not None:
             keys = combine(keys, columns["step"][first])
         lists = number_lists(pages, columns, keys, len(self.candidates), self.explores)
-        return replace(self, chosen=np.arange(self.impressions, dtype=np.int32), **lists)
+        derived = {name: column[self._selector] for name, column in self.derived.items()}
+        chosen = np.arange(self.impressions, dtype=np.int32)
+        return replace(self, chosen=chosen, derived=derived, **lists)
 
     def sample(self, rows: int, *, by: str = "key") -> "ClickLog":
         """About `rows` rows: the same whole impressions, lists or queries, however the log was stored."""

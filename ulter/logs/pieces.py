@@ -18,6 +18,7 @@ from ulter.arrays import Array, combine, first_of
 from ulter.errors import DataError, SettingsError, count_of
 from ulter.logs import kernels
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN
+from ulter.scoring import folded, text_hashes
 from ulter.sources.schema import CALLERS_CLOCK, NO_TIME, Intervention, ReadOptions, normalise
 from ulter.sources.tables.batches import Source
 from ulter.sources.tables.click_table import ClickRows, parse_clicks
@@ -139,7 +140,7 @@ def disagreement(place: str, name: str, count: int, example: str) -> DataError:
 def _encode(rows: ClickRows, options: ReadOptions, inspection: object) -> Piece:
     """A piece has parts for each fragment, for each distinct candidate, and for each row."""
     parts, labels = _encode_fragments(rows, options)
-    candidate, identities, candidate_parts = _encode_candidates(rows, parts.get("query_id"))
+    candidate, identities, candidate_parts = _encode_candidates(rows, parts)
     parts |= candidate_parts
     parts |= _encode_rows(rows, candidate, identities)
     design = parts.get("intervention", 0)
@@ -184,7 +185,10 @@ def _encode_fragments(
         parts[name] = _per_fragment(rows, name, column)
 
     if "query_id" in rows.texts:
-        add("query_id", rows.texts["query_id"].row_hashes())
+        queries = rows.texts["query_id"]
+        add("query_id", queries.row_hashes())
+        folded_hashes = text_hashes(list(map(folded, queries.distinct.to_pylist())))
+        add("folded_query", folded_hashes[queries.codes])
     if "user_id" in rows.texts:
         users = rows.texts["user_id"].row_hashes()
         add("user_id", users.astype(np.uint32))
@@ -225,15 +229,13 @@ def _encode_fragments(
     return parts, labels
 
 
-def _encode_candidates(rows: ClickRows, queries: Array | None) -> tuple[Array, Array, Parts]:
-    """Each row's candidate; a hash that tells the candidates apart; and their parts.
-
-    `queries` has a hash for each fragment, if the log has queries.
-    """
+def _encode_candidates(rows: ClickRows, by_fragment: Parts) -> tuple[Array, Array, Parts]:
+    """Each row's candidate; a hash that tells the candidates apart; and their parts."""
     fragment = rows.texts["impression_id"].codes
     doc = rows.texts["doc_id"]
     doc_hash = doc.row_hashes()
-    query = np.zeros(len(fragment), np.uint64) if queries is None else queries[fragment]
+    no_queries = np.zeros(len(by_fragment["key"]), np.uint64)
+    query = by_fragment.get("query_id", no_queries)[fragment]
     key = combine(query, doc_hash) + content_hashes(rows.features)
     identity = key
     if "first_stage_position" in rows.numbers:
@@ -244,6 +246,7 @@ def _encode_candidates(rows: ClickRows, queries: Array | None) -> tuple[Array, A
     first = first_of(candidate, len(identities))
     parts: Parts = {
         "candidate_query": query[first],
+        "candidate_folded_query": by_fragment.get("folded_query", no_queries)[fragment[first]],
         "candidate_doc": doc_hash[first],
         "candidate_key": key[first],
         "candidate_doc_text": doc.distinct.take(doc.codes[first]),

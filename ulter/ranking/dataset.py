@@ -127,7 +127,7 @@ class Dataset:
     @cached_property
     def pair(self) -> Array:
         """A code from 0 for each item's query and result."""
-        return pd.factorize(self.candidates.result_keys(self.feedback.candidate))[0]
+        return pd.factorize(self.candidates.memory_keys(self.feedback.candidate))[0]
 
     @cached_property
     def confidence(self) -> Array:

@@ -42,7 +42,7 @@ class Pairs(NamedTuple):
         residual = np.bincount(pair, feedback.exposure * residual) / np.maximum(exposure, 1e-300)
         candidate = feedback.candidate[first_of(pair, len(exposure))]
         weight = exposure / (exposure + half_exposure)
-        query = pd.factorize(data.candidates.query[candidate])[0]
+        query = pd.factorize(data.candidates.folded_query[candidate])[0]
         query_weight = np.bincount(query, weight) + LEVEL_PRIOR
         level = np.bincount(query, weight * residual) / query_weight
         return cls(candidate, weight, residual - level[query])

@@ -16,7 +16,7 @@ from ulter.live.controller import Champion, Controller
 from ulter.live.memory import LiveMemory, LiveState
 from ulter.live.plan import Event, FeatureSample, PageServed, Plan
 from ulter.live.status import Status
-from ulter.scoring import text_hashes
+from ulter.scoring import folded, text_hashes
 from ulter.service.page import Served
 from ulter.service.request import Feedback
 from ulter.service.results import Results
@@ -128,7 +128,9 @@ class Auto(ABC):
         """`forecast` has a row for each of the page's results. A later page is counted with its first."""
         search, doc_ids = page.search, page.results.doc_ids
         shown_ids = [doc_ids[place] for place in page.shown.tolist()]
-        hashes = text_hashes([*shown_ids, search.query_id, search.user_id or search.session_id])
+        hashes = text_hashes(
+            [*shown_ids, folded(search.query_id), search.user_id or search.session_id]
+        )
         doc = hashes[:-2]
         query, person = hashes[-2:].tolist()
         earlier = self._earlier.get(search.impression_id)

@@ -16,6 +16,7 @@ from ulter.scoring import (
     Schema,
     as_float32,
     coded,
+    folded,
     numbers_in,
     text_hashes,
 )
@@ -83,7 +84,7 @@ def lists_of_request(
     if not schema.needs:
         return Lists(fields.numeric, numbers, categories, frame=frame)
 
-    hashes = text_hashes([*results.doc_ids, search.query_id])
+    hashes = text_hashes([*results.doc_ids, search.query_id, folded(search.query_id)])
     return Lists(
         numeric=fields.numeric,
         numbers=numbers,
@@ -91,6 +92,7 @@ def lists_of_request(
         list_of=np.zeros(len(top), np.intp),
         doc=hashes.take(top),
         query=hashes[-1:].repeat(len(top)),
+        exact_query=hashes[-2:-1].repeat(len(top)),
         first_stage=top + 1.0,
         frame=frame,
     )

@@ -8,17 +8,18 @@ from ulter.bias.feedback import evidence_weight, item_columns
 from ulter.logs.log import ClickLog
 from ulter.state.correction import Correction, Showings
 from ulter.state.state import State
+from ulter.state.visitors import visitor_weights
 from ulter.tally import Tally
 
 FEWEST_PEOPLE = 3  # a query that fewer made may be personal, and is not remembered
 
 
 def storable_queries(log: ClickLog) -> Array:
-    return common_queries(log, FEWEST_PEOPLE)
+    return common_queries(log, log.folded_queries, FEWEST_PEOPLE)
 
 
 def replay(state: State, log: ClickLog, queries: Array, *, take_back: bool = False) -> None:
-    """Add the log's pages and their outcomes, for these `queries` only.
+    """Add the log's pages and their outcomes, for these folded `queries` only. Each page has its visitor's weight.
 
     The rows of one result are added up first, each faded to the log's last moment. That gives the same sums as adding
     them one by one, and far sooner.
@@ -37,8 +38,10 @@ def _showings(log: ClickLog, correction: Correction, half_life_days: float | Non
 
     log = correction.with_tamed_values(log)
     is_dated = log.times is not None
-    weight = evidence_weight(log, log.recency(half_life_days if is_dated else None))
+    fading = log.recency(half_life_days if is_dated else None)
+    weight = evidence_weight(log, fading * visitor_weights(log))
     clicks, exposure = item_columns(log, correction.bias, weight, by_item)
     shown = log.items.candidate
     time = np.broadcast_to(log["time"].max() if is_dated else 0, len(shown))
-    return Showings(log.candidates.query[shown], log.candidates.doc[shown], clicks, exposure, time)
+    query = log.candidates.folded_query[shown]
+    return Showings(query, log.candidates.doc[shown], clicks, exposure, time)

@@ -95,4 +95,4 @@ def _may_be_named(queries: Array, log: ClickLog) -> Array:
     whole = log.whole
     is_asked = pd.Series(whole.queries, copy=False).isin(queries)
     asked = whole.select(is_asked.to_numpy())
-    return np.isin(queries, common_queries(asked, FEWEST_PEOPLE))
+    return np.isin(queries, common_queries(asked, asked.queries, FEWEST_PEOPLE))

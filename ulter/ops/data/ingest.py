@@ -128,7 +128,8 @@ def _code_version() -> str:
     """A hash of the code and libraries that read a file, so that an upgrade does not use stale pieces."""
     package = Path(ulter.__file__).parent
     files = sorted([*package.glob("logs/*.py"), *package.glob("sources/**/*.py")])
-    files += [package / "arrays.py", Path(__file__).with_name("validation.py"), Path(__file__)]
+    files += [package / "arrays.py", package / "scoring.py"]
+    files += [Path(__file__).with_name("validation.py"), Path(__file__)]
     libraries = [version(name) for name in ("pyarrow", "pandas", "duckdb", "great-expectations")]
     digest = hashlib.sha256()
     for path in files:

@@ -65,7 +65,7 @@ def likely_strength(
     mean = max(earlier.mean_relevance, 1e-12)
     before = Pairs.of(earlier, earlier_scores, USUAL_STRENGTH / mean)
     after = Pairs.of(later, later_scores, USUAL_STRENGTH / mean)
-    keys_of = earlier.candidates.result_keys
+    keys_of = earlier.candidates.memory_keys
     _, in_before, in_after = np.intersect1d(
         keys_of(before.candidate), keys_of(after.candidate), return_indices=True
     )

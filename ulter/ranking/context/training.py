@@ -52,6 +52,7 @@ from ulter.sources.schema import DAY, normalise
 from ulter.state.correction import Correction, Showings
 from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
+from ulter.state.visitors import visitor_weights
 
 MOST_LIST_RANKS = 50  # for the features that matter most
 PRIOR_CELLS = CELL_BUDGET // 2
@@ -105,7 +106,9 @@ class ContextTraining:
         stored = stored_trees(fit.booster) if fit.booster else []
         prior = Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), stored)
 
-        faded = data.with_feedback(self._feedback(self.log, half_life_days))
+        # A result's own effect is a kind of memory, so one visitor must not sway that either.
+        by_visitor = visitor_weights(self.log)
+        faded = data.with_feedback(self._feedback(self.log, half_life_days, by_visitor))
         scores = prior.score_lists(data.candidates, lists_of(faded.feedback))
         form, state = self._with_effects(prior, faded, scores, curve_error, strength)
         state = state.fading_in(half_life_days)
@@ -130,10 +133,14 @@ class ContextTraining:
     def _queries(self) -> Array:
         return storable_queries(self.log)
 
-    def _feedback(self, part: ClickLog, half_life_days: float | None) -> Feedback:
+    def _feedback(
+        self, part: ClickLog, half_life_days: float | None, weight: Array | float = 1.0
+    ) -> Feedback:
         clips = [self.plain.parameters["clip"]] if self.plain.learner == "svm" else []
         bias, label = self.correction.bias, self.correction.label
-        feedback = bias.feedback(part, label, weight=part.recency(half_life_days), clips=clips)
+        feedback = bias.feedback(
+            part, label, weight=weight * part.recency(half_life_days), clips=clips
+        )
         return replace(feedback, rank=first_stage_ranks(part, feedback.rank))
 
     def _inputs(self, feedback: Feedback) -> list[Input]:
@@ -237,7 +244,7 @@ class ContextTraining:
         candidates, feedback = earlier.candidates, earlier.feedback
         errors = np.array(state.correction.position_errors)
         showings = Showings(
-            query=candidates.query[feedback.candidate],
+            query=candidates.folded_query[feedback.candidate],
             doc=candidates.doc[feedback.candidate],
             clicks=feedback.exposure * (feedback.relevance - errors[usual_position(earlier)]),
             exposure=feedback.exposure,

@@ -99,7 +99,8 @@ def with_context(lists: Lists, candidates: Candidates, logged: LoggedLists) -> L
     return lists._replace(
         list_of=logged.list_of,
         doc=candidates.doc[logged.candidate],
-        query=candidates.query[logged.candidate],
+        query=candidates.folded_query[logged.candidate],
+        exact_query=candidates.query[logged.candidate],
         first_stage=logged.rank,
     )
 
