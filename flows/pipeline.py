@@ -22,6 +22,7 @@ from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import Suites, ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
+from ulter.ops.live_status import read_status
 from ulter.ops.registry import lifecycle, outside, tracking
 from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry, Version
@@ -63,6 +64,7 @@ def run_steps(
 
     files = sorted(snapshot.hashes)
     result = RunResult(snapshot.version, files, nights=state.nights, retention=retention)
+    result.live = read_status(workspace)
     result.champion = state.champion
     result.previous_champion = state.champion
     fingerprint = lifecycle.fingerprint(snapshot, settings, suites, supplied.identity)

@@ -3,13 +3,14 @@
 import html
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from markdown_it import MarkdownIt
 
 import ulter
 from benchmarks.shop import Shop
+from tests.live.statuses import status
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.forms import if_any_passes
 from ulter.evaluation.outages import Outage
@@ -43,6 +44,10 @@ def judged(run, context, features_only, **changes):
     return replace(run, verdict=verdict, reasons=verdict.reasons, **changes)
 
 
+def with_live(run, state, age=timedelta(0)):
+    return replace(run, live=status(state) | {"written": (run.started - age).isoformat()})
+
+
 @pytest.fixture(scope="module")
 def nights(promoted):
     kept = {"status": "kept", "champion": 1}
@@ -54,6 +59,7 @@ def nights(promoted):
         "rejected": judged(promoted, WORSE, WORSE, **kept),
         "held": replace(promoted, reasons=["The settings leave it to a person.", *promoted.reasons], **kept),
         "losing": judged(promoted, losing, losing, **kept),
+        "taken off": with_live(promoted, "taken off"),
         "broken": replace(promoted, outages=[OUTAGE], reasons=[str(OUTAGE), *promoted.reasons], **kept),
     }
 
@@ -75,6 +81,7 @@ def answer(run, question):
         ("rejected", "Version 2 is not promoted"),
         ("held", "Version 2 is not promoted"),
         ("losing", "The champion, version 1, is doing worse than your first stage alone. About 8% fewer clicks"),
+        ("taken off", "Version 1 was taken off."),
         ("broken", "Click tracking looks broken"),
     ],
 )
@@ -146,3 +153,21 @@ def test_text_from_the_log_is_isolated_and_stays_text(promoted):
 )
 def test_figures_read_without_powers_of_ten(value, text):
     assert figure(value) == text
+
+
+def test_the_live_lift_stands_beside_the_forecast_for_that_version(promoted):
+    nights = [Night(version, "2026-01-01", True, CONTEXT, "clicks", version / 10, 0.05, 0.3) for version in (1, 2)]
+    run = replace(with_live(promoted, "proven"), nights=nights)
+    said = answer(run, "On live traffic")
+    assert re.search("more clicks than the control group .* forecast was: About 10% more clicks than your first", said)
+    assert run.metrics()["percent_live/clicks"] == 100 * status("proven")["lift"]["clicks"]["relative"]
+
+
+def test_a_live_alert_is_not_given_as_the_reason_for_a_promotion(nights):
+    assert top_of(nights["taken off"]).reasons == top_of(nights["promoted"]).reasons
+
+
+def test_the_alerts_of_a_service_that_stopped_long_ago_do_not_head_the_report(promoted):
+    run = with_live(promoted, "taken off", timedelta(days=3))
+    assert not top_of(run).alarms
+    assert "3 days old" in answer(run, "On live traffic")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ from ulter.errors import DataError
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ulter.live.status import WrittenStatus
     from ulter.ops.registry.registry import Registry, Version
 
 app = typer.Typer()
@@ -56,8 +58,9 @@ def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", 
 
 @app.command()
 def status(context: typer.Context, as_json: JsonFlag = False) -> None:
-    """The champion, its data version, and recent decisions."""
+    """Any alert, the champion, its live lift, and recent decisions."""
     with command(context, as_json) as session, registry_of(session) as registry:
+        from ulter.ops.live_status import read_status
         from ulter.ops.registry.registry import NOT_PROMOTED
 
         moves = registry.history()
@@ -67,12 +70,16 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
         tags = tags_by_version.get(champion, {}) if champion else {}
         decisions = [_decision_row(version) for version in versions[:RECENT]]
 
-        lines = ["There is no champion yet."]
+        live = read_status(registry.workspace)
+        alarms, figures = _live_lines(live)
+
+        lines = ["There is no champion now." if moves else "There is no champion yet."]
         if champion:
             lines = [
                 f"The champion is version {champion} of {registry.name}: {tags.get('learner')}, from data "
                 f"{tags.get('data_version')}, for reranking the top {tags.get('rerank_depth')}."
             ]
+        lines = [*alarms, *lines, *figures]
         if decisions:
             lines += ["", *table(decisions)]
         lines.append("")
@@ -89,8 +96,21 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
             "data_version": tags.get("data_version"),
             "decisions": decisions,
             "history": [vars(move) for move in moves],
+            "live": live,
+            "lift": live["lift"] if live else {},
+            "alerts": alarms,
         }
         session.show(found, lines)
+
+
+def _live_lines(live: "WrittenStatus | None") -> tuple[list[str], list[str]]:
+    """What comes before the champion's line, and what comes after it."""
+    from ulter.report.live import if_stopped, live_words
+
+    if live is None:
+        return [], []
+    words = live_words(live)
+    return [*if_stopped(live, datetime.now(UTC)), *words.alarms], ["", *words.figures]
 
 
 def _decision_row(version: "Version") -> dict[str, object]:
@@ -122,13 +142,16 @@ def promote(
 def rollback(
     context: typer.Context, why: Why = "Rolled back by hand.", as_json: JsonFlag = False
 ) -> None:
-    """Go back to the previous champion."""
+    """Go back to the previous champion, or from the first one to the first stage's order."""
     with command(context, as_json) as session, registry_of(session) as registry:
         move = registry.rollback(why)
-        session.show(
-            {"champion": move.after, "previous": move.before},
-            [f"Version {move.after} is the champion again, in place of {move.before}."],
-        )
+        line = f"Version {move.after} is the champion again, in place of {move.before or 'none'}."
+        if move.after is None:
+            line = (
+                "There is no champion now, so pages keep the first stage's order. "
+                f"`ulter promote {move.before}` undoes this."
+            )
+        session.show({"champion": move.after, "previous": move.before}, [line])
 
 
 @app.command()

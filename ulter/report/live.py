@@ -25,10 +25,22 @@ class LiveWords:
     cost: list[str]
     recording: str
 
+    @property
+    def figures(self) -> list[str]:
+        """All but the alarms."""
+        return [self.serving, *self.lift, *self.cost, self.recording]
+
 
 def live_words(status: ServiceStatus) -> LiveWords:
+    alerts = status["alerts"]
+    # The reason for a fall-back quotes the alerts of that time.
+    distinct = [
+        alert
+        for place, alert in enumerate(alerts)
+        if not any(alert in earlier for earlier in alerts[:place])
+    ]
     return LiveWords(
-        alarms=[*status["alerts"], *_losses(status)],
+        alarms=[*distinct, *_losses(status)],
         serving=_serving(status),
         lift=_lift(status),
         cost=_cost(status),

@@ -10,6 +10,7 @@ from ulter.evaluation.drift import Drift
 from ulter.evaluation.outages import Outage
 from ulter.evaluation.verdict import Estimate, Verdict
 from ulter.features import CONTEXT
+from ulter.live.status import WrittenStatus
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.sources.accounting import Accounting
@@ -72,6 +73,7 @@ class RunResult:
     judgments_used: str = ""  # how many of them `true_ndcg` rests on
     # Sentences on what was deleted, or waits to be.
     retention: list[str] = field(default_factory=list)
+    live: WrittenStatus | None = None  # what `ulter serve` had last written when the run began
 
     def describe(self, log: ClickLog) -> None:
         """Note the log's size, and what was read and dropped."""
@@ -187,6 +189,11 @@ class RunResult:
             metrics[f"check/{finding.name}"] = finding.size
         for role, value in self.true_ndcg.items():
             metrics[f"true_ndcg/{role}"] = value
+        live_lifts = self.live["lift"] if self.live else {}
+        for outcome, lift in live_lifts.items():
+            metrics[f"percent_live/{outcome}"] = 100 * lift["relative"]
+            metrics[f"percent_live/{outcome}_low"] = 100 * lift["low"]
+            metrics[f"percent_live/{outcome}_high"] = 100 * lift["high"]
         return metrics
 
     def _lift_metrics(self, verdict: Verdict) -> dict[str, float]:
@@ -259,4 +266,5 @@ class RunResult:
             "tracking_broken": bool(self.outages),
             "learner": self.learner or None,
             "counts": self.counts,
+            "live": self.live,
         }

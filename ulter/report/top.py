@@ -4,14 +4,18 @@ It never says "form": a team that only runs `ulter serve` has one model, and nee
 """
 
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import takewhile
 
 from ulter.evaluation.rules import rounded
 from ulter.evaluation.verdict import Estimate, Verdict
 from ulter.features import CONTEXT, FEATURES_ONLY
-from ulter.report.plain import in_percent, percent
+from ulter.report.live import age_of, if_stopped, live_words
+from ulter.report.plain import change_in_words, in_percent, percent
 from ulter.report.result import RunResult
 
+# After the service has stopped. Its last alerts would otherwise head every report from then on.
+LIVE_ALARMS_LAST = timedelta(days=1)
 GUESS_WARNING = (
     "This rests on a guess: how much position sways clicks on this site is assumed, not measured. "
     "`ulter plan` says how to measure it."
@@ -26,32 +30,58 @@ class Top:
     decision: str
     answers: dict[str, list[str]]
     other_reasons: list[str]
-
-    @property
-    def reasons(self) -> list[str]:
-        """All of them, the decisive ones first."""
-        return [*self.alarms, *self.answers.get("Why", []), *self.other_reasons]
+    reasons: list[str]  # all that bear on the decision, the decisive ones first
 
 
 def top_of(run: RunResult) -> Top:
     """The decision and why, who sees a change, its size, and what to do. An alarm comes before all of them."""
     alarms = [str(outage) for outage in run.outages] + _losing_champion(run)
+    live_alarms = _live_alarms(run)
     decisive, others = _reasons(run)
     why = [reason for reason in decisive if reason not in alarms]
     other_reasons = [reason for reason in others if reason not in alarms]
+    live_steps = ["First look into what `ulter serve` reports above."] if live_alarms else []
     answers = {
         "Why": why,
         "Who sees a change": [_audience(run)],
         "How much": _size(run),
-        "What to do": _next_steps(run),
+        "On live traffic": _live_figures(run),
+        "What to do": live_steps + _next_steps(run),
         "Retention": run.retention,
     }
     return Top(
-        alarms,
+        live_alarms + alarms,
         run.decision,
         {question: text for question, text in answers.items() if text},
         other_reasons,
+        reasons=[*alarms, *why, *other_reasons],
     )
+
+
+def _live_figures(run: RunResult) -> list[str]:
+    """The answer to "On live traffic": what the control group has shown, beside what the gate forecast."""
+    if run.live is None:
+        return []
+    words = live_words(run.live)
+    forecast = _forecast(run, run.live["version"])
+    return [*if_stopped(run.live, run.started), words.serving, *words.lift, *forecast, *words.cost]
+
+
+def _forecast(run: RunResult, version: int | None) -> list[str]:
+    """Of a version's figures, the first is for the model as `ulter serve` uses it."""
+    for night in run.nights:
+        if night.version == version:
+            change = change_in_words(
+                night.noun, night.share, night.low, night.high, "your first stage"
+            )
+            return [f"The gate's forecast was: {change}"]
+    return []
+
+
+def _live_alarms(run: RunResult) -> list[str]:
+    if run.live is None or age_of(run.live, run.started) > LIVE_ALARMS_LAST:
+        return []
+    return live_words(run.live).alarms
 
 
 def _losing_champion(run: RunResult) -> list[str]:
@@ -170,7 +200,7 @@ def _next_steps(run: RunResult) -> list[str]:
     steps = []
     if _losing_champion(run):
         steps.append(
-            "Go back to an earlier champion with `ulter rollback`, or show the first stage's own order."
+            "Go back with `ulter rollback`: to an earlier champion, or else to the first stage's own order."
         )
     if verdict.outcome == "better":
         steps.append(
@@ -189,6 +219,4 @@ def _after_promotion(run: RunResult, verdict: Verdict) -> list[str]:
     if export_changes:
         depth = run.forms.get(FEATURES_ONLY, verdict).depth
         steps.append(f"For a search engine, export it and rerank the top {depth}.")
-    if run.previous_champion:
-        steps.append("`ulter rollback` undoes this.")
-    return steps
+    return [*steps, "`ulter rollback` undoes this."]

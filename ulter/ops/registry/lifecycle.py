@@ -76,8 +76,9 @@ def read_state(registry: Registry) -> RegistryState:
     every_version = registry.versions()
     versions = _originals_with_notes(registry, every_version)
     earlier_runs = _earlier_runs(registry, moves, every_version, versions)
+    champions = sorted({move.after for move in moves if move.after})
     if not moves or moves[-1].after is None:
-        return RegistryState(versions, len(moves), earlier_runs)
+        return RegistryState(versions, len(moves), earlier_runs, champions=champions)
 
     champion = registry.version(moves[-1].after)
     stored_bias = registry.stored(champion, "bias")
@@ -88,7 +89,7 @@ def read_state(registry: Registry) -> RegistryState:
         replace(earlier_runs, champion=registry.model(champion), bias=bias),
         champion=champion.number,
         profile=registry.stored(champion, "profile"),
-        champions=sorted({move.after for move in moves if move.after}),
+        champions=champions,
     )
 
 

@@ -287,9 +287,12 @@ class Registry(RegistryReader):
         key = f"{HISTORY_TAG}{earlier + 1:05}"
         self.client.set_registered_model_tag(self.name, key, move.to_json())
 
-    def _move(self, action: Action, number: int, why: str, moves: list[Move]) -> Move:
-        """Make a version the champion, and record that after `moves`, the history so far."""
-        self.client.set_registered_model_alias(self.name, "champion", str(number))
+    def _move(self, action: Action, number: int | None, why: str, moves: list[Move]) -> Move:
+        """Make a version the champion, or none, and record that after `moves`, the history so far."""
+        if number is None:
+            self.client.delete_registered_model_alias(self.name, "champion")
+        else:
+            self.client.set_registered_model_alias(self.name, "champion", str(number))
         before = moves[-1].after if moves else None
         now = _moment(time.time())
         move = Move(action, before, number, getpass.getuser(), now, why[:600])
@@ -374,7 +377,7 @@ class Registry(RegistryReader):
         return int(created.version)
 
     def rollback(self, why: str) -> Move:
-        """Go back to the previous champion that still exists."""
+        """Go back to the previous champion that still exists, or else to the first stage."""
         with self.workspace.lock("champion"):
             moves = self.history()
             champion = self.champion()
@@ -382,10 +385,12 @@ class Registry(RegistryReader):
             earlier = [
                 number for number in succession(moves) if number in existing and number != champion
             ]
-            if not earlier:
+            if earlier:
+                # Never point the alias at something that does not load.
+                self.model(self.version(earlier[-1]))
+                return self._move("rollback", earlier[-1], why, moves)
+            if champion is None:
                 raise SettingsError(
-                    "There is no earlier champion to go back to. `ulter promote VERSION` picks any version."
+                    "There is no champion to roll back. `ulter promote VERSION` picks any version."
                 )
-            # Never point the alias at something that does not load.
-            self.model(self.version(earlier[-1]))
-            return self._move("rollback", earlier[-1], why, moves)
+            return self._move("rollback", None, why, moves)
