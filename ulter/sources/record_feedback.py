@@ -153,7 +153,7 @@ def _corrections(
     choices = pd.DataFrame({"event": np.arange(len(events)), "impression": impression})
     choices = choices.merge(possible_pages.reset_index(names="page"), on="impression")
     in_common = listed.merge(rows, on="result").groupby(["event", "page"]).size()
-    choices = choices.join(in_common.rename("in_common"), on=["event", "page"])
+    choices = choices.join(in_common.to_frame("in_common"), on=["event", "page"])
     choices = choices.sort_values(["event", "in_common", "time", "offset"], na_position="first")
     best = choices.drop_duplicates("event", keep="last")
     latest = best.drop_duplicates("page", keep="last")
