@@ -63,8 +63,9 @@ def _live_figures(run: RunResult) -> list[str]:
     if run.live is None:
         return []
     words = live_words(run.live)
+    age = if_stopped(run.live, run.started)
     forecast = _forecast(run, run.live["version"])
-    return [*if_stopped(run.live, run.started), words.serving, *words.lift, *forecast, *words.cost]
+    return [*age, words.serving, *words.lift, *forecast, *words.cost]
 
 
 def _forecast(run: RunResult, version: int | None) -> list[str]:

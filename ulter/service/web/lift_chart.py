@@ -31,9 +31,10 @@ def lift_chart(history: Sequence[Point]) -> LiftChart | None:
     if len(history) < 2:
         return None
     times = [datetime.fromisoformat(point["time"]) for point in history]
-    seconds = np.array([(time - times[0]).total_seconds() for time in times])
+    seconds = np.array([time.timestamp() for time in times])
+    seconds -= seconds[0]
     if not seconds[-1]:
-        seconds = np.arange(len(times))
+        seconds = np.arange(len(times), dtype=float)
     across = 100 * seconds / seconds[-1]
 
     # The first ranges are so wide that they would flatten all the others, so they may run off the chart.
