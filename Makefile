@@ -8,6 +8,7 @@ READY := .venv/.ready
 
 demo: $(READY)
 	$(BIN)/ulter demo
+	$(BIN)/ulter demo --live
 
 # Every test is in exactly one of test, test-tools, test-faults, test-solr, test-opensearch and test-sources.
 test: $(READY)

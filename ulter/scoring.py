@@ -656,6 +656,9 @@ class StoredMemory:
     """A model's memory as it was stored, for a program that has only this file."""
 
     def __init__(self, state: StoredState) -> None:
+        unknown = sorted(state["signals"].keys() - {"memory"})
+        if unknown:
+            raise ValueError(f"This model has the signal {unknown[0]}, which only ulter itself can score.")
         self.settings = state["signals"]["memory"]["settings"]
         self.keys, self.sums = stored_sums(state["signals"]["memory"])
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import ulter
+from ulter.cli import live_demo
 
 QUERIES, CANDIDATES, SHOWN = 10, 20, 5
 START = 1_767_225_600  # 2026-01-01
@@ -204,3 +205,11 @@ def test_a_click_on_one_spelling_of_a_query_moves_the_others():
         _, ids = top_for("NEW  Lamp", f"click{number}", 2 * number)
         reranker.feedback(doc_id="0-4", type="click", **ids)
     assert champions_first("New lamp", 300) == "0-4"
+
+
+def test_the_live_demo_gains_from_its_second_day_and_measures_that(monkeypatch):
+    monkeypatch.setattr(live_demo, "DAYS", 2)
+    first, second = live_demo.days()
+    assert "first stage serves" in live_demo.in_words(first)
+    assert second["lift"]["clicks"]["low"] < second["true_gain"] < second["lift"]["clicks"]["high"]
+    assert second["true_gain"] > 0.2

@@ -88,8 +88,20 @@ def judge(
 
 
 @app.command()
-def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
+def demo(
+    context: typer.Context,
+    live: Annotated[
+        bool,
+        typer.Option(
+            "--live", help="Serve a simulated site for some days instead. Nothing is written."
+        ),
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Make a seeded sample log, and run the pipeline on it."""
+    if live:
+        _live_demo(context, as_json)
+        return
     with command(context, as_json) as session:
         from ulter.flows import launch
         from ulter.ops.demo import compare_with_truth, prepare
@@ -109,6 +121,20 @@ def demo(context: typer.Context, as_json: JsonFlag = False) -> None:
             *table(quality),
         ]
         session.show(result.to_dict() | asdict(truth), lines)
+
+
+def _live_demo(context: typer.Context, as_json: bool) -> None:
+    with command(context, as_json) as session:
+        from ulter.cli import live_demo
+
+        if as_json:
+            session.show({"days": list(live_demo.days())}, [])
+            return
+        session.show(
+            {}, ['A simulated site with 30 candidates and 10 shown, served with design = "auto":']
+        )
+        for day in live_demo.days():
+            session.show({}, [live_demo.in_words(day)])
 
 
 @app.command()
