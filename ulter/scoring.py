@@ -658,7 +658,9 @@ class StoredMemory:
     def __init__(self, state: StoredState) -> None:
         unknown = sorted(state["signals"].keys() - {"memory"})
         if unknown:
-            raise ValueError(f"This model has the signal {unknown[0]}, which only ulter itself can score.")
+            raise ValueError(
+                f"This model has the signal {unknown[0]}, which only ulter itself can score."
+            )
         self.settings = state["signals"]["memory"]["settings"]
         self.keys, self.sums = stored_sums(state["signals"]["memory"])
 

@@ -18,6 +18,8 @@ class Cost(TypedDict):
 
 
 class Point(TypedDict):
+    """The lift and its range at one time."""
+
     time: str
     relative: float
     low: float

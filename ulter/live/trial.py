@@ -32,6 +32,8 @@ LEAST_RATE = 0.05  # of the two arms' mean, so that an arm with no hits has a lo
 
 
 class StoredBlock(TypedDict):
+    """A `Block`, with its sums as little-endian float32 in base 64."""
+
     first_page: int
     latest_time: int
     sums: str

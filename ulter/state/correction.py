@@ -57,6 +57,8 @@ class Showings(NamedTuple):
 
 
 class StoredCorrection(TypedDict):
+    """A `Correction`, as a model stores it."""
+
     bias: dict[str, object]
     label: dict[str, float]
     position_errors: list[float]

@@ -102,7 +102,9 @@ class ContextTraining:
         trust = min(np.sqrt(USUAL_STRENGTH / strength), 1.0)
         sample = data.with_feedback(sample_lists(everything, most))
         fit, curve_error, setting = next(self._priors(sample, [rounds], trust))
-        learner = "trees" if rounds else "svm" if self.plain.learner == "svm" else "linear"
+        learner = "svm" if self.plain.learner == "svm" else "linear"
+        if rounds:
+            learner = "trees"
         stored = stored_trees(fit.booster) if fit.booster else []
         prior = Form(learner, data.preparation.inputs, data.preparation.terms(fit.coef), stored)
 
@@ -127,6 +129,7 @@ class ContextTraining:
 
     @cached_property
     def _fading(self) -> float | None:
+        """Memory's half-life in days, unless tuning finds a shorter one better."""
         return None if self.log.times is None else self.half_life_days or HALF_LIFE_DAYS
 
     @cached_property
@@ -137,13 +140,14 @@ class ContextTraining:
         self, part: ClickLog, half_life_days: float | None, weight: Array | float = 1.0
     ) -> Feedback:
         clips = [self.plain.parameters["clip"]] if self.plain.learner == "svm" else []
-        bias, label = self.correction.bias, self.correction.label
-        feedback = bias.feedback(
-            part, label, weight=weight * part.recency(half_life_days), clips=clips
+        weight = weight * part.recency(half_life_days)
+        feedback = self.correction.bias.feedback(
+            part, self.correction.label, weight=weight, clips=clips
         )
         return replace(feedback, rank=first_stage_ranks(part, feedback.rank))
 
     def _inputs(self, feedback: Feedback) -> list[Input]:
+        """The features-only form's, each one's rank in its list, and the first stage's rank."""
         numeric = {item["feature"] for item in self.plain.inputs if "level" not in item}
         ranked = [name for name in self.plain.importance if name in numeric][:MOST_LIST_RANKS]
         inputs: list[Input] = [
@@ -187,13 +191,13 @@ class ContextTraining:
 
     @cached_property
     def _curve_doubt(self) -> float:
+        """The standard error of the curve's slope over the top ten positions, in log-log."""
         bias = self.correction.bias
         if bias.assumed or len(bias.positions) < 2:
             return ASSUMED_CURVE_DOUBT
-        top = slice(10)
-        slopes = np.polyfit(np.log(bias.positions[top]), np.log(bias.draws.alpha[:, 0, top]).T, 1)[
-            0
-        ]
+        log_positions = np.log(bias.positions[:10])
+        log_curves = np.log(bias.draws.alpha[:, 0, :10])
+        slopes, _ = np.polyfit(log_positions, log_curves.T, 1)
         return float(slopes.std())
 
     def _with_effects(
@@ -202,6 +206,7 @@ class ContextTraining:
         """The prior with effects for rare categories and for results, and an empty state that suits it."""
         errors = position_errors(data, scores, curve_error, self.log.positions[-1])
         expected = scores + errors[usual_position(data)]
+        # `strength` is in expected clicks, and memory counts in exposure.
         half_exposure = strength / max(data.mean_relevance, 1e-12)
         pairs = Pairs.of(data, expected, half_exposure)
         effects, pairs = category_effects(
