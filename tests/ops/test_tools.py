@@ -75,7 +75,7 @@ def test_a_shared_mlflow_with_a_token_and_proxied_artifacts(workspace, tmp_path,
         faults += [("/runs/create", 429), ("/model/MLmodel", 503)]
         assert answer(workspace, "run")["status"] == "promoted" and not faults
         assert list(tmp_path.glob("mlartifacts/*/*/artifacts/model/artifacts/ranker.json"))
-        assert not contents(workspace / "mlruns")
+        assert [path.name for path in contents(workspace / "mlruns")] == ["data-versions.txt"]
 
         elsewhere = make_workspace(tmp_path / "elsewhere")
         assert answer(elsewhere, "score", rows) == answer(workspace, "score", rows)
