@@ -120,3 +120,15 @@ def test_pages_are_passed_on_only_for_a_caller_that_sends_feedback_and_before_th
     passed = FeedbackFilter().passed(events)
     assert [event.shown.layout for event in passed[::2]] == ["web"] * 100
     assert np.all([isinstance(event, Outcome) for event in passed[1::2]])
+
+
+def test_a_feature_that_breaks_as_the_first_champion_starts_is_named():
+    site = Site(0, champion=None).browse(1000)
+    site.controller.offer(FIRST)
+    assert "The feature price has shifted" in site.browse(400, price=2000).status["alerts"][0]
+
+
+def test_a_champion_that_a_person_rolled_back_is_not_fallen_back_to():
+    site = Site(0, SECOND).browse(5000, lift=0.2)
+    site.controller.offer(FIRST, by_a_person=True)
+    assert site.browse(10_000, lift=-0.25).status["serving"] == "first_stage"

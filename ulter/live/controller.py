@@ -103,25 +103,26 @@ class Controller:
 
     def offer(self, champion: Champion | None, *, by_a_person: bool = False) -> None:
         """Say what the registry's champion is. Only a person can put back one that has been taken off."""
-        policy = champion and champion.policy
-        if (
-            champion
-            and self.taken_off
-            and policy == self.taken_off.champion.policy
-            and not by_a_person
-        ):
+        policy = champion.policy if champion else None
+        if by_a_person:
+            self.taken_off = None
+        if champion and self.taken_off and policy == self.taken_off.champion.policy:
             self.taken_off = self.taken_off._replace(champion=champion)
-        elif policy == self.plan.policy:
+            return
+        if policy == self.plan.policy:
             self.serving = champion
             self._replan(self.plan.control_groups)
-        else:
-            if self._is_sound():
-                self.previous = self.serving
-            if by_a_person and champion is None:
-                self.previous = None
-            self.taken_off = None
-            self.features.accept()
-            self._serve(champion)
+            return
+
+        version = champion.version if champion else None
+        is_a_rollback = by_a_person and (version or 0) < (self.plan.version or 0)
+        if is_a_rollback:
+            self.previous = None  # what a person has turned away from is no model to fall back to
+        elif self._is_sound():
+            self.previous = self.serving
+        self.taken_off = None
+        self.features.accept()
+        self._serve(champion)
 
     def take(self, events: Iterable[Event]) -> None:
         """In the order of their arrival."""

@@ -3,13 +3,15 @@
 import math
 from collections import deque
 from collections.abc import Collection, Mapping
+from itertools import islice
 
 import numpy as np
 
 from ulter.arrays import Array
 
 RECENT_PAGES = 60
-FEWEST_USUAL_PAGES, MOST_USUAL_PAGES = 60, 1000
+FEWEST_USUAL_PAGES, MOST_USUAL_PAGES = 60, 500
+MOST_FIELDS = 200  # that are followed, beside those that a model reads
 LOOK_EVERY = 20  # sampled pages
 USUAL_RANGE = (0.02, 0.98)  # of the pages' means; the recent median must leave it
 MARGIN = 0.1  # of that range's width
@@ -37,7 +39,10 @@ class FeatureWatch:
         if len(self._recent) <= RECENT_PAGES:
             return
         oldest = self._recent.popleft()
-        for name in watched:
+        # Other fields are followed too, so that what is usual is known by the time that a model reads them.
+        followed = {*watched, *self.usual}
+        followed.update(islice(oldest, max(MOST_FIELDS - len(followed), 0)))
+        for name in followed:
             if name not in self.alerts:
                 usual = self.usual.setdefault(name, [])
                 usual.append(oldest.get(name, ABSENT))
