@@ -22,8 +22,8 @@ from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import Suites, ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
-from ulter.ops.live_status import read_status
-from ulter.ops.registry import lifecycle, outside, tracking
+from ulter.ops.live_status import has_control_group, read_status
+from ulter.ops.registry import lifecycle, outside, renewal, tracking
 from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry, Version
 from ulter.ops.retention import retain_unattended
@@ -190,7 +190,13 @@ class ChallengerRun:
             earlier_runs = self.state.earlier_runs
             outside_model = outside.load(*self.supplied.model) if self.supplied.model else None
             study = Study(
-                log, settings, earlier_runs, placement, self.supplied.learner, outside_model
+                log,
+                settings,
+                earlier_runs,
+                placement,
+                self.supplied.learner,
+                outside_model,
+                has_control_group(workspace),
             )
             result.outages = study.outages
             use_of_past = "Calibrated on" if self.supplied.model else "Trained on"
@@ -227,22 +233,32 @@ class ChallengerRun:
             result.drift = drift(study.recent, self.state.profile)
 
     def _decide(self, study: Study) -> None:
-        """Store the data, register the challenger, and promote it if it passed the gate."""
+        """Store the data, register the challenger, and promote it if it passed the gate, or else renew the champion."""
         data_versions = [self.snapshot.version, *self.state.data_versions]
         self.step("push", lambda: versioning.push(self.workspace, data_versions))
         self.result.version = self.step("register", lambda: self._register(study))
         self.step("claim", lambda: claim_data(self.registry))
+        # Judging an outside model must leave a champion that beats it as it is.
+        if study.renewed and not self.supplied.model:
+            renew = partial(renewal.renew, self.registry, self.result, self.state, study.renewed)
+            self.result.renewal = self.step("renew", lambda: renew(self._recipe(study)))
         self.step("promote", lambda: lifecycle.decide(self.registry, self.result, self.state))
+
+    def _recipe(self, study: Study) -> dict[str, object]:
+        """What `reproduce` needs in order to study the same log in the same way."""
+        return {
+            "settings": self.workspace.settings.decisive(),
+            "suites": self.suites,
+            "holdout_days": study.holdout_days,
+            "champions": self.state.champions,
+            "has_control_group": study.has_control_group,
+        }
 
     def _register(self, study: Study) -> int:
         start = study.warm_start if self.result.learner in SOLVED else None
-        recipe = {
-            "settings": self.workspace.settings.decisive(),
-            "suites": self.suites,
+        recipe = self._recipe(study) | {
             "warm_start": replace(start, context=None).to_dict() if start else None,
-            "holdout_days": study.holdout_days,
             "carried": study.carried,
-            "champions": self.state.champions,
         }
         notes = {"fingerprint": self.fingerprint, "window": window_of(study.recent)}
         packaged = self.supplied.model

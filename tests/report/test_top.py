@@ -103,6 +103,22 @@ def test_the_top_says_who_sees_no_change(nights):
     assert answer(nights["rejected"], "Who sees a change").startswith("Nobody")
 
 
+def test_a_model_on_trial_is_not_said_to_be_better(promoted):
+    unclear = [Estimate("clicks", 1.0, 1.02, -0.03, 0.07)]
+    tried = {"outcome": "not enough evidence", "changes": unclear}
+    run = judged(promoted, tried, WORSE)
+    assert run.decision == "Version 2 is promoted to champion, on trial against the control group"
+    assert answer(run, "How much").startswith("No clear change in clicks")
+    assert "not proven" in answer(run, "What to do")
+    assert not promoted.is_on_trial
+
+
+def test_a_renewal_is_not_said_to_change_nothing(nights):
+    run = replace(nights["rejected"], renewal=3, champion=3)
+    assert as_lines(run)[0] == "Version 2 is not promoted; version 1 stays, with its memory renewed as version 3."
+    assert "newest clicks" in answer(run, "Who sees a change")
+
+
 def test_a_held_model_gives_the_hold_as_the_reason(nights):
     assert answer(nights["held"], "Why") == "The settings leave it to a person."
     assert "ulter promote 2" in answer(nights["held"], "What to do")

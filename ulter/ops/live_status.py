@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import cast
 
 from ulter.live.status import WrittenStatus
@@ -10,6 +10,7 @@ from ulter.ops.files import write_atomically
 from ulter.ops.workspace import Workspace
 
 STATUS_FILE = ".ulter/serving/status.json"
+LONGEST_PAUSE = timedelta(days=7)  # after which a team is taken to have given up the service
 
 
 def write_status(workspace: Workspace, status: Mapping[str, object]) -> None:
@@ -27,3 +28,11 @@ def read_status(workspace: Workspace) -> WrittenStatus | None:
     except (FileNotFoundError, ValueError):
         return None
     return cast(WrittenStatus, stored)
+
+
+def has_control_group(workspace: Workspace) -> bool:
+    """Whether `ulter serve` has lately served this workspace with design "auto". A team that only exports has none."""
+    status = read_status(workspace)
+    if status is None or workspace.settings.serving.design != "auto":
+        return False
+    return datetime.now(UTC) - datetime.fromisoformat(status["written"]) < LONGEST_PAUSE

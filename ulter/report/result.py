@@ -54,6 +54,7 @@ class RunResult:
     version: int | None = None
     champion: int | None = None
     previous_champion: int | None = None
+    renewal: int | None = None  # the version in which this run renewed the champion's memory
     accounting: Accounting | None = None
     counts: dict[str, int] = field(default_factory=dict)
     periods: dict[str, str] = field(default_factory=dict)
@@ -92,9 +93,14 @@ class RunResult:
         """The outcome in one sentence."""
         champion = f"version {self.champion}" if self.champion else "today's order"
         for_whom = ", for exports only" if self.served_pages_stay else " to champion"
+        if self.is_on_trial:
+            for_whom += ", on trial against the control group"
+        stays = f"{champion} stays"
+        if self.renewal:
+            stays = f"version {self.previous_champion} stays, with its memory renewed as version {self.renewal}"
         return {
             "promoted": f"Version {self.version} is promoted{for_whom}",
-            "kept": f"Version {self.version} is not promoted; {champion} stays",
+            "kept": f"Version {self.version} is not promoted; {stays}",
             "unchanged": f"Nothing has changed since version {self.version}; {champion} stays",
             "failed": "The run stopped, and promoted nothing",
         }[self.status]
@@ -103,6 +109,8 @@ class RunResult:
     def title(self) -> str:
         """The run's name in MLflow."""
         stays = f", v{self.champion} stays" if self.champion else ""
+        if self.renewal:
+            stays = f", v{self.previous_champion} renewed as v{self.renewal}"
         what = {
             "promoted": f"v{self.version} {self.learner} promoted",
             "kept": f"v{self.version} {self.learner} not promoted{stays}",
@@ -136,6 +144,13 @@ class RunResult:
         return max(
             self.forms.values(), key=lambda own: (own.promote, own is self.served), default=None
         )
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether it was promoted with no proof of a gain, for the control group to judge."""
+        served = self.served
+        is_unproven = served is not None and served.promote and served.outcome != "better"
+        return self.status == "promoted" and is_unproven
 
     @property
     def has_size(self) -> bool:
@@ -247,6 +262,8 @@ class RunResult:
             "status": self.status,
             "version": self.version,
             "champion": self.champion,
+            "renewal": self.renewal,
+            "on_trial": self.is_on_trial,
             "data_version": self.data_version,
             "run_id": self.run_id,
             "report": self.report,

@@ -122,6 +122,8 @@ def _reasons(run: RunResult) -> tuple[list[str], list[str]]:
 
 def _audience(run: RunResult) -> str:
     """The answer to "Who sees a change"."""
+    if run.renewal:
+        return "Pages from `ulter serve` or MLflow know the newest clicks. A search engine sees no change."
     if run.status != "promoted":
         return "Nobody. Pages stay as they are."
     if run.served_pages_stay:
@@ -131,6 +133,8 @@ def _audience(run: RunResult) -> str:
         )
         return f"Only search engines that you load with `ulter export`{no_query}. Other pages from `ulter serve` stay."
     served = "Everyone who gets pages from `ulter serve`."
+    if run.is_on_trial:
+        served = "Everyone who gets pages from `ulter serve`, except the control group."
     if run.model is None:
         return served
     if FEATURES_ONLY in run.carried:
@@ -179,7 +183,7 @@ def _changes(run: RunResult, verdict: Verdict) -> list[str]:
 def _sentence(change: Estimate, rival: str, verdict: Verdict) -> str:
     """The gate can be sure of a better order where the range of its size reaches down to nothing."""
     share, low, high = change.relative
-    if verdict.promote and low <= 0 < share:
+    if verdict.promote and verdict.outcome == "better" and low <= 0 < share:
         size = percent(share, signed=False)
         return f"Perhaps {size} more {change.name} than {rival}, and perhaps none ({percent(low)} to {percent(high)})."
     return in_percent(change, rival)
@@ -203,7 +207,7 @@ def _next_steps(run: RunResult) -> list[str]:
         steps.append(
             "Go back with `ulter rollback`: to an earlier champion, or else to the first stage's own order."
         )
-    if verdict.outcome == "better":
+    if verdict.outcome == "better" or verdict.promote:
         steps.append(
             f"The new model waits for a person. If you accept it, run `ulter promote {run.version}`."
         )
@@ -216,6 +220,10 @@ def _next_steps(run: RunResult) -> list[str]:
 
 def _after_promotion(run: RunResult, verdict: Verdict) -> list[str]:
     steps = ["Nothing, if you use `ulter serve`: it takes the new version up by itself."]
+    if run.is_on_trial:
+        steps.append(
+            "Its gain is not proven yet. `ulter status` shows how it does against the control group."
+        )
     export_changes = run.model and not run.model.refused and FEATURES_ONLY not in run.carried
     if export_changes:
         depth = run.forms.get(FEATURES_ONLY, verdict).depth

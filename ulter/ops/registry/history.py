@@ -1,7 +1,7 @@
 """The moves of the champion alias, and what they imply."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -35,7 +35,21 @@ class Move:
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
 
 
-def succession(moves: Sequence[Move]) -> list[int]:
+@dataclass(frozen=True)
+class Policies:
+    """Which versions are renewals of one another. What befalls one of them befalls them all."""
+
+    by_version: Mapping[int, int]
+
+    def of(self, number: int | None) -> int:
+        """The number of the version that first had these weights; 0 for no version."""
+        return self.by_version.get(number, number) if number else 0
+
+
+NO_RENEWALS = Policies({})
+
+
+def succession(moves: Sequence[Move], policies: Policies = NO_RENEWALS) -> list[int]:
     """The champions that a rollback can return through, with the present one last.
 
     A rollback undoes the last move that was not itself one, whoever made it and in whichever direction.
@@ -46,7 +60,8 @@ def succession(moves: Sequence[Move]) -> list[int]:
             while line and line[-1] != move.after:
                 line.pop()
         elif move.action == "fallback":
-            line = [number for number in line if number not in (move.before, move.after)]
+            moved = (policies.of(move.before), policies.of(move.after))
+            line = [number for number in line if policies.of(number) not in moved]
             if move.after is not None:
                 line.append(move.after)
         elif move.after is not None:
@@ -54,20 +69,23 @@ def succession(moves: Sequence[Move]) -> list[int]:
     return line
 
 
-def rejected(moves: Sequence[Move]) -> set[int]:
-    """Versions that a person or the service went back from, since a person last chose to go forward."""
-    versions: set[int] = set()
+def rejected(moves: Sequence[Move], policies: Policies = NO_RENEWALS) -> set[int]:
+    """Versions that a person or the service went back from, since a person last chose to go forward.
+
+    Each stands for all the renewals of its policy.
+    """
+    by_policy: dict[int, int] = {}
     for move in moves:
-        if move.action == "gate":
+        before = policies.of(move.before)
+        after = policies.of(move.after)
+        if move.action == "gate" or before == after:
             continue
+        went_back = move.action in ("rollback", "fallback") or after < before
         if move.action == "restore":
-            versions -= {move.after}
-            continue
-        is_older = (move.after or 0) < (move.before or 0)
-        went_back = move.action in ("rollback", "fallback") or is_older
-        if went_back and move.before is not None:
-            versions.add(move.before)
-            versions -= {move.after}
+            by_policy.pop(after, None)
+        elif went_back and move.before is not None:
+            by_policy[before] = move.before
+            by_policy.pop(after, None)
         else:
-            versions = set()
-    return versions
+            by_policy = {}
+    return set(by_policy.values())

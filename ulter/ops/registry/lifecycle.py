@@ -17,7 +17,7 @@ from ulter.ops.registry import tracking
 from ulter.ops.registry.history import Move, rejected
 from ulter.ops.registry.outside import About
 from ulter.ops.registry.packaging import package
-from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version
+from ulter.ops.registry.registry import NOT_PROMOTED, Registry, Version, policies_of
 from ulter.report.result import Night, RunResult
 from ulter.report.top import top_of
 from ulter.studies import EarlierRuns
@@ -30,10 +30,10 @@ class RegistryState:
     """The registry as a run found it.
 
     Attributes:
-        versions: newest first, without copies, and with their runs' notes among the tags.
+        versions: newest first, without copies and renewals, and with their runs' notes among the tags.
         moves: how often the champion had changed. A run promotes nothing if that count has grown since.
         profile: a summary of the champion's training data, to measure drift against.
-        champions: every version that has been the champion.
+        champions: the champion, and the first version of every policy that has been the champion.
     """
 
     versions: list[Version]
@@ -76,7 +76,8 @@ def read_state(registry: Registry) -> RegistryState:
     every_version = registry.versions()
     versions = _originals_with_notes(registry, every_version)
     earlier_runs = _earlier_runs(registry, moves, every_version, versions)
-    champions = sorted({move.after for move in moves if move.after})
+    policies = policies_of(every_version)
+    champions = sorted({policies.of(move.after) for move in moves if move.after})
     if not moves or moves[-1].after is None:
         return RegistryState(versions, len(moves), earlier_runs, champions=champions)
 
@@ -89,17 +90,17 @@ def read_state(registry: Registry) -> RegistryState:
         replace(earlier_runs, champion=registry.model(champion), bias=bias),
         champion=champion.number,
         profile=registry.stored(champion, "profile"),
-        champions=champions,
+        champions=sorted({*champions, champion.number}),
     )
 
 
 def _originals_with_notes(registry: Registry, versions: list[Version]) -> list[Version]:
-    """The versions that are not copies, each with its run's notes added to its tags."""
+    """The versions that are not copies or renewals, each with its run's notes added to its tags."""
     notes = tracking.notes_by_run(registry.client, registry.workspace)
     return [
         replace(version, tags=version.tags | notes.get(version.run_id, {}))
         for version in versions
-        if not version.copy_of
+        if not (version.copy_of or version.renews)
     ]
 
 
@@ -107,7 +108,8 @@ def _earlier_runs(
     registry: Registry, moves: list[Move], every_version: list[Version], originals: list[Version]
 ) -> EarlierRuns:
     """What earlier runs have left, apart from the champion."""
-    rolled_back = rejected(moves)
+    policies = policies_of(every_version)
+    rolled_back = rejected(moves, policies)
     rejected_models = {
         version.number: registry.model(version)
         for version in every_version
@@ -118,7 +120,8 @@ def _earlier_runs(
         for version in originals
         if version.settled and "window" in version.tags
     ]
-    former_champions = {move.before for move in moves if move.before}
+    # A policy's first version stands for its renewals, or each night would load one model more.
+    former_champions = {policies.of(move.before) for move in moves if move.before}
     return EarlierRuns(
         former=partial(registry.rankers, former_champions),
         windows=windows,

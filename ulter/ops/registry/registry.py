@@ -18,7 +18,7 @@ from mlflow.exceptions import MlflowException
 
 from ulter.errors import DataError, SettingsError
 from ulter.ops.registry import outside, store
-from ulter.ops.registry.history import Action, Move, succession
+from ulter.ops.registry.history import Action, Move, Policies, succession
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scorer import Scorer
@@ -32,9 +32,13 @@ NOT_PROMOTED = "not promoted"
 ERASED = "users were erased from it"
 EXPIRED = "it passed the retention limit"
 
-# A version's files never change. So allowing a refused form makes a copy, which has this tag and this folder.
+# A version's files never change. So allowing a refused form makes a copy, which has this tag and a folder of its own.
 ALLOWS_TAG = "allows_every_form_of"
-ALLOWED_FOLDER = "model-with-every-form"
+ALLOWED_SUFFIX = "-with-every-form"
+
+# A renewal is the champion with a newer memory. Its tag names the version that first had those weights.
+RENEWS_TAG = "renews"
+RENEWED_FOLDER = "model-renewed"
 
 MODEL_ADDRESS = re.compile(r"models:/([\w.\-]+)(?:@([\w\-]+)|/(\d+))")
 
@@ -76,9 +80,22 @@ class Version:
         return None
 
     @property
+    def renews(self) -> int | None:
+        """The version whose memory it renews, if any. A copy from another model knows only that model's numbers."""
+        if RENEWS_TAG not in self.tags or self.source.startswith("models:/"):
+            return None
+        return int(self.tags[RENEWS_TAG])
+
+    @property
+    def policy(self) -> int:
+        """One number for a version and all its renewals."""
+        return self.renews or self.number
+
+    @property
     def folder(self) -> str:
         """Where its MLflow model is, among its run's artifacts."""
-        return ALLOWED_FOLDER if ALLOWS_TAG in self.tags else "model"
+        folder = RENEWED_FOLDER if RENEWS_TAG in self.tags else "model"
+        return folder + ALLOWED_SUFFIX if ALLOWS_TAG in self.tags else folder
 
     @property
     def decision(self) -> str:
@@ -99,6 +116,10 @@ def _as_version(stored: ModelVersion) -> Version:
     tags = {name.removeprefix(HIDDEN): value for name, value in stored.tags.items()}
     created = _moment(stored.creation_timestamp / 1000)
     return Version(int(stored.version), stored.run_id, stored.source, created, tags)
+
+
+def policies_of(versions: Collection[Version]) -> Policies:
+    return Policies({version.number: version.policy for version in versions})
 
 
 def _moment(seconds: float) -> str:
@@ -242,13 +263,17 @@ class Registry(RegistryReader):
         numbers_by_run = {version.run_id: version.number for version in reversed(self.versions())}
         number = numbers_by_run.get(run_id)
         if number is None:
-            source = f"{self.client.get_run(run_id).info.artifact_uri}/model"
-            created = self.client.create_model_version(
-                self.name, source, run_id, tags, description=description
-            )
-            number = int(created.version)
+            number = self.add_version(run_id, "model", tags, description)
         self.client.set_registered_model_alias(self.name, "challenger", str(number))
         return number
+
+    def add_version(self, run_id: str, folder: str, tags: dict[str, str], description: str) -> int:
+        """Register the model in this folder of a run's artifacts. No alias moves."""
+        source = f"{self.client.get_run(run_id).info.artifact_uri}/{folder}"
+        created = self.client.create_model_version(
+            self.name, source, run_id, tags, description=description
+        )
+        return int(created.version)
 
     def settle(self, number: int, decision: str, reasons: str) -> None:
         """Record the decision that a version's run came to."""
@@ -317,9 +342,13 @@ class Registry(RegistryReader):
         with self.workspace.lock("champion"):
             moves = self.history()
             champion = self.champion()
-            existing = {version.number for version in self.versions()}
+            versions = self.versions()
+            existing = {version.number for version in versions}
+            policies = policies_of(versions)
+            if policies.of(champion) == policies.of(before):
+                before = champion  # it may have been renewed since the service last looked
             move = Move(action, before, after, "ulter serve", _moment(time.time()), why[:600])
-            if moves and replace(move, after=champion, when=moves[-1].when) == moves[-1]:
+            if moves and self._repeats(moves[-1], replace(move, after=champion), policies):
                 return champion == after  # an earlier try got this far
             if champion == before and after in existing:
                 self.client.set_registered_model_alias(self.name, "champion", str(after))
@@ -330,6 +359,13 @@ class Registry(RegistryReader):
             if action == "fallback" or champion == after:
                 self._record(replace(move, after=champion), len(moves))
             return champion == after
+
+    @staticmethod
+    def _repeats(recorded: Move, move: Move, policies: Policies) -> bool:
+        """Whether the move differs from the recorded one only in its time, or by a renewal."""
+        is_same_policy = policies.of(recorded.before) == policies.of(move.before)
+        as_recorded = replace(move, before=recorded.before, when=recorded.when)
+        return is_same_policy and as_recorded == recorded
 
     def promote(self, number: int, why: str) -> Move | None:
         """A person's promotion; None if it is the champion already.
@@ -354,8 +390,9 @@ class Registry(RegistryReader):
 
     def _with_every_form_allowed(self, version: Version) -> int:
         """The number of a copy that has no refusal. Plain MLflow reads only a model's files, so a tag would not do."""
+        allowed_folder = version.folder + ALLOWED_SUFFIX
         for other in self.versions():
-            if other.run_id == version.run_id and ALLOWS_TAG in other.tags:
+            if other.run_id == version.run_id and other.folder == allowed_folder:
                 return other.number
         with tempfile.TemporaryDirectory(dir=self.workspace.private("scratch")) as scratch:
             folder = store.download(self.client, version.run_id, version.folder, scratch)
@@ -363,28 +400,29 @@ class Registry(RegistryReader):
             path = folder / "artifacts" / "ranker.json"
             allowed = json.loads(path.read_bytes()) | {"refused": None}
             path.write_text(json.dumps(allowed), encoding="utf-8")
-            self.client.log_artifacts(version.run_id, str(folder), ALLOWED_FOLDER)
+            self.client.log_artifacts(version.run_id, str(folder), allowed_folder)
         original = self.client.get_model_version(self.name, str(version.number))
         tags = original.tags | {
             ALLOWS_TAG: str(version.number),
             "features_only": f"allowed by {getpass.getuser()}",
         }
-        source = f"{self.client.get_run(version.run_id).info.artifact_uri}/{ALLOWED_FOLDER}"
         description = f"Version {version.number}, with its features-only form allowed by hand."
-        created = self.client.create_model_version(
-            self.name, source, version.run_id, tags, description=description
-        )
-        return int(created.version)
+        return self.add_version(version.run_id, allowed_folder, tags, description)
 
     def rollback(self, why: str) -> Move:
-        """Go back to the previous champion that still exists, or else to the first stage."""
+        """Go back to the previous champion that still exists, or else to the first stage.
+
+        The versions that the present champion renews are passed over.
+        """
         with self.workspace.lock("champion"):
             moves = self.history()
             champion = self.champion()
-            existing = {version.number for version in self.versions()}
-            earlier = [
-                number for number in succession(moves) if number in existing and number != champion
-            ]
+            versions = self.versions()
+            policies = policies_of(versions)
+            others = {
+                version.number for version in versions if version.policy != policies.of(champion)
+            }
+            earlier = [number for number in succession(moves, policies) if number in others]
             if earlier:
                 # Never point the alias at something that does not load.
                 self.model(self.version(earlier[-1]))

@@ -65,22 +65,23 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     settings = parse_settings(recipe["settings"], f"version {number}")
     settings = settings.overridden(gate={"holdout_days": recipe.get("holdout_days")})
     settings = settings.model_copy(update={"compute": workspace.settings.compute})
-    start = _warm_start(registry, recipe["warm_start"])
+    start = _warm_start(registry, recipe.get("warm_start"))
     # The champions of that day tell which impressions they ordered.
     former_champions = partial(registry.rankers, recipe.get("champions", ()))
     with workspace.lock("run"):
         snapshot = versioning.recall(workspace, version.tags["data_version"])
         log, _ = ingest(workspace, settings, snapshot, recipe["suites"])
-        study = Study(log, settings, EarlierRuns(start, former=former_champions))
-        study.calibrate()
-        study.train()
+        earlier_runs = EarlierRuns(start, former=former_champions)
+        study = Study(
+            log, settings, earlier_runs, has_control_group=recipe.get("has_control_group", False)
+        )
+        again = _rebuilt(study, registry, recipe.get("renewed_from"))
         compared = study.recent.sample(MOST_COMPARED).by_logged_order()
         recorded = _scores(original, forms, compared)
-        assert study.model.ranker  # its recipe is that of one of ulter's own learners
-        rebuilt = _scores(study.model.ranker, forms, compared)
+        rebuilt = _scores(again, forms, compared)
 
     difference = float(np.abs(recorded - rebuilt).max())
-    start_is_lost = bool(recipe["warm_start"]) and start is None and original.learner in SOLVED
+    start_is_lost = bool(recipe.get("warm_start")) and start is None and original.learner in SOLVED
     tolerance = COLD_TOLERANCE if start_is_lost else TOLERANCE
     return Reproduction(
         version=number,
@@ -91,6 +92,17 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
         forms=forms,
         note=note,
     )
+
+
+def _rebuilt(study: Study, registry: Registry, renewed_from: int | None) -> Ranker:
+    """A renewal was not trained: it is the champion of that day, after taking in the log."""
+    if renewed_from:
+        champion = registry.ranker(registry.version(renewed_from))
+        return champion.remember(study.past.joined(study.recent))
+    study.calibrate()
+    study.train()
+    assert study.model.ranker  # its recipe is that of one of ulter's own learners
+    return study.model.ranker
 
 
 def _comparable_forms(original: Ranker, carried: Collection[str]) -> tuple[list[str], str | None]:
