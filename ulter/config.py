@@ -121,7 +121,7 @@ class ServingSettings(Section):
     """[serving]: how the service randomises pages, and which challenger it tests."""
 
     design: Annotated[
-        Literal["none", "swap", "adjacent", "shuffle", "explore", "auto"], Keyword
+        Literal["none", "swap", "adjacent", "shuffle", "explore", "swap+explore", "auto"], Keyword
     ] = "none"
     share: float = Field(0.1, ge=0, le=1)
     depth: int = Field(10, ge=1)
@@ -131,8 +131,8 @@ class ServingSettings(Section):
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
-        if self.design == "explore" and self.cutoff is None:
-            raise ValueError('design = "explore" needs a `cutoff`')
+        if "explore" in self.design and self.cutoff is None:
+            raise ValueError(f'design = "{self.design}" needs a `cutoff`')
         return self
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 Rankings = dict[str, Sequence[Hashable]]  # by team
 Picks = dict[Hashable, dict[str, object]]  # each result, from the top, and what to log for it
 
+DESIGNS = ("swap", "adjacent", "shuffle", "explore", "swap+explore")
+
 
 class Page(NamedTuple):
     """One page of results, and its rows for the click log."""
@@ -52,7 +54,8 @@ def intervene(
         ranked: result ids, best first. For explore, include those below the cutoff.
         design: "swap" exchanges the top result with a uniform rank, "adjacent" exchanges a uniform
             rank with the one above it, "shuffle" reorders at random, and "explore" fills the last
-            slot from below the cutoff.
+            slot from below the cutoff. "swap+explore" swaps on half of those impressions and
+            explores on the rest, mostly just below the cutoff.
         cutoff: how many results are shown; all by default.
         depth: move only the top `depth` results.
         pinned: those of `ranked`, such as adverts, that keep their slots.
@@ -87,13 +90,16 @@ def draw_order(
     fixed: Collection[int] = (),
 ) -> tuple[list[int], dict[str, Any]]:
     """`intervene` on the ranks from 0 to `count`: the rank in each slot, and what to log for the whole page."""
-    if design not in ("swap", "adjacent", "shuffle", "explore"):
-        raise ValueError(f"design must be swap, adjacent, shuffle or explore, not {design!r}")
+    if design not in DESIGNS:
+        raise ValueError(f"design must be one of {', '.join(DESIGNS)}, not {design!r}")
     if not 0 <= share <= 1 or any(limit is not None and limit < 1 for limit in (cutoff, depth)):
         raise ValueError("share must be between 0 and 1, and cutoff and depth at least 1")
-    if design == "explore" and cutoff is None:
+    if "explore" in design and cutoff is None:
         raise ValueError("explore needs a cutoff")
     draws = _uniforms(salt, impression_id, design)
+    is_mixed = design == "swap+explore"
+    if is_mixed:
+        design = "swap" if next(draws) < 0.5 else "explore"
     order = list(range(count))[:cutoff]
     shared = no_intervention(count)
     if next(draws) >= share:
@@ -104,7 +110,8 @@ def draw_order(
     if not slots or (design == "explore" and not below):
         return order, shared
     if design == "explore":
-        order[slots[-1]] = below[int(next(draws) * len(below))]
+        place = _near_the_page if is_mixed else _anywhere
+        order[slots[-1]] = below[place(next(draws), len(below))]
     elif design == "shuffle":
         shuffled = sorted(slots, key=lambda _: next(draws))
         for slot, rank in zip(slots, shuffled, strict=True):
@@ -117,6 +124,19 @@ def draw_order(
         other = slots[partner]
         order[one], order[other] = other, one
     return order, shared | {"intervention": "swap" if design == "adjacent" else design}
+
+
+def _anywhere(draw: float, count: int) -> int:
+    return int(draw * count)
+
+
+def _near_the_page(draw: float, count: int) -> int:
+    """A place from 0, the nth with a chance of about 1 / n.
+
+    The gate judges a rank only once all those above it are well tried. So this lets the depth grow rank by rank, where
+    even chances would leave it at the cutoff until every rank had enough.
+    """
+    return min(int((count + 1) ** draw), count) - 1
 
 
 def interleave(

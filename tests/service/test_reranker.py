@@ -90,7 +90,7 @@ def test_it_keeps_to_the_judged_depth_and_moves_no_pinned_result(tmp_path):
         assert reranker.rerank_depth == 10 and shown[2] == "advert" and shown[11:] == list(range(11, 30))
 
 
-@pytest.mark.parametrize("design", ["swap", "adjacent", "shuffle", "explore"])
+@pytest.mark.parametrize("design", ["swap", "adjacent", "shuffle", "explore", "swap+explore"])
 def test_it_intervenes_as_intervene_does_and_its_rows_are_a_log(design):
     plain = ids(ulter.Reranker(usual()).rerank(sent(), impression_id=0, query_id=QUERY))
     reranker, rows = ulter.Reranker(usual(), design=design, share=0.5, cutoff=6, salt="s", version=4), []
