@@ -64,7 +64,7 @@ PLACES = {
     ),
     "aliases, tags and files of the registered model that the settings name": (
         "registry._move registry._record registry.add registry.attach_live_test registry.tag "
-        "registry._with_every_form_allowed registry.follow_the_service registry.add_version renewal._store"
+        "registry._with_every_form_allowed registry.follow_the_service renewal._store"
     ),
 }
 
