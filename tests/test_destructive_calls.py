@@ -26,7 +26,8 @@ PLACES = {
     ".ulter/, which holds only ulter's own files, and is never reached through a link": (
         "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
         "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
-        "workspace.fresh_scratch live_status.write_status"
+        "control_loop._write_files plan_files.keep_only plan_files.write_model plan_files.write_plan stream._append "
+        "stream_files.empty_stream stream_files.trim_stream workspace.fresh_scratch live_status.write_status"
     ),
     "a path that the user names, or by default a file of ulter's own naming in exports/": (
         "letor.write_proprank models.labels ranker.save registry.export"
@@ -75,7 +76,7 @@ def is_destructive(call):
     if name in ("replace", "rename"):  # a path's takes one argument, unlike a string's or a frame's
         return isinstance(call.func, ast.Attribute) and len(call.args) == 1 and not call.keywords and moves(call)
     if name == "open":
-        return bool({"w", "wb", "a", "ab"} & set(texts))
+        return bool({"w", "wb", "a", "ab", "r+b"} & set(texts))
     if name.startswith("delete"):
         return not ast.unparse(call.func).startswith("np.")
     return name in ALWAYS or ast.unparse(call.func) in ("os.remove", "os.replace", "os.rename", "shutil.move")

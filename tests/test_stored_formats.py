@@ -8,12 +8,14 @@ import pandas as pd
 import pytest
 
 import ulter
+from ulter.live.controller import Controller
 from ulter.ops.registry.history import Move
 
 STORED = Path(__file__).parent / "stored"
 OPENERS = {
     "ranker": ulter.Ranker.from_dict,
     "bias": ulter.Bias.from_dict,
+    "controller": Controller.from_dict,
     "history": lambda stored: Move.from_json(json.dumps(stored)),
 }
 
@@ -76,6 +78,16 @@ def test_a_version_2_bias_opens_whole():
     log = ulter.read_log(pd.DataFrame({"impression_id": 1, "doc_id": ["a", "b"], "position": [1, 2], "click": [1, 0]}))
     assert bias.attention(log.rows()).tolist() == [1, 0.25]
     assert json.loads(json.dumps(bias.to_dict())) == sample("bias", 2)
+
+
+def test_a_version_1_controller_opens_whole():
+    controller = OPENERS["controller"](sample("controller"))
+    status = controller.status()
+    assert status["version"] == 1
+    assert status["alerts"][0].startswith("Version 2 was taken off. It earned")
+    assert status["lift"]["clicks"]["low"] < 0.3 < status["lift"]["clicks"]["high"]
+    assert [change[:3] for change in controller.changes] == [("fallback", 2, 1)]
+    assert json.loads(json.dumps(controller.to_dict())) == sample("controller")
 
 
 def test_a_version_1_move_opens():

@@ -128,7 +128,7 @@ def test_a_decoder_that_has_learnt_a_shape_reads_as_a_new_one_does(requests):
     for results in requests:
         results = [result | {"doc_id": number} for number, result in enumerate(results)]
         body = json.dumps({"impression_id": 7, "results": results}).encode()
-        (learnt, search), (fresh, _) = decoder.read(body), RerankDecoder().read(body)
+        (learnt, search, _), (fresh, _, _) = decoder.read(body), RerankDecoder().read(body)
         assert search == Search("7") and learnt.doc_ids == fresh.doc_ids
         for name in {name for result in results for name in result}:
             assert list(map(category_text, learnt.cells(name))) == list(map(category_text, fresh.cells(name)))

@@ -26,9 +26,11 @@ def init(
     """Make a workspace."""
     with command(context, as_json) as session:
         from ulter.ops.data.proposal import propose
-        from ulter.ops.workspace import SETTINGS_TEMPLATE, Workspace
+        from ulter.ops.workspace import SERVING_SETTINGS, SETTINGS_TEMPLATE, Workspace
 
         settings, missing = propose(sample, encoding) if sample else (SETTINGS_TEMPLATE, [])
+        if sample:
+            settings += f"\n{SERVING_SETTINGS}"
         existing = session.folder / folder / "ulter.toml"
         if sample and existing.exists():
             if existing.read_text(encoding="utf-8") != SETTINGS_TEMPLATE:

@@ -23,7 +23,15 @@ ROLES = {
     "feature": "features",
     "judg": "judgments",
 }
-SETTINGS_TEMPLATE = """\
+SERVING_SETTINGS = """\
+[serving]
+# With "auto", `ulter serve` changes some pages on purpose. It swaps two results on up to a tenth of them, to measure
+# position bias. It keeps the first stage's order for a control group: half of the visitors for a new champion, and 4%
+# once that is proven. It tries results from below the page, learns from each click, and takes off a losing champion.
+# With "none", nothing is randomised or held back.
+design = "auto"
+"""
+COMMENTED_SETTINGS = """\
 # Every setting has a default; docs/settings.md in ulter's repository lists them all.
 # To use one, remove the # before it and before its [section].
 
@@ -48,11 +56,8 @@ SETTINGS_TEMPLATE = """\
 # [gate]
 # margin = 0.0                        # the lift in DCG@10 that a challenger must clear
 # manual = false                      # true: only a person promotes
-
-# [serving]
-# design = "swap"                     # how `ulter serve` randomises; by default it does not
-# share = 0.1
 """
+SETTINGS_TEMPLATE = f"{COMMENTED_SETTINGS}\n{SERVING_SETTINGS}"
 
 
 def role_of(name: str) -> str | None:

@@ -109,8 +109,8 @@ class Auto(ABC):
     def _follow_memory_of(self, model: ServedModel | None) -> None:
         ranker = model and model.model.ranker
         if model and ranker and ranker.context and ranker.context.state:
-            seen_until = (ranker.seen and ranker.seen.time) or 0
-            self._memory.follow(State.from_dict(ranker.context.state), seen_until, model.depth)
+            state = State.from_dict(ranker.context.state)
+            self._memory.follow(state, model.seen_until, model.depth)
         else:
             self._memory.follow(None, 0, None)
 

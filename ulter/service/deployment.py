@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypedDict
 from ulter.config import ServingSettings
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scorer import Scorer
+from ulter.service.auto import Auto
 from ulter.service.reranker import Reranker
+from ulter.service.served_model import ServedModel
 
 
 class DeployedVersion(TypedDict):
@@ -32,11 +34,19 @@ class Deployment(NamedTuple):
     def read(cls, path: Path) -> "Deployment":
         return cls(*json.loads(path.read_bytes()))
 
-    def reranker(self, settings: ServingSettings, salt: str) -> Reranker:
-        """Each model has scored a list by the time this returns."""
+    def reranker(self, settings: ServingSettings, salt: str, auto: Auto | None = None) -> Reranker:
+        """Each model has scored a list by the time this returns. With `auto`, its plan names the champion instead."""
         challenger = Reranker(**_options(self.challenger)) if self.challenger else None
+        champion = {} if auto else _options(self.champion)
         serving = settings.model_dump(exclude={"challenger"})
-        return Reranker(**_options(self.champion), salt=salt, challenger=challenger, **serving)
+        return Reranker(**champion, salt=salt, challenger=challenger, auto=auto, **serving)
+
+
+def served_model(deployed: DeployedVersion) -> ServedModel:
+    """Loaded, and ready for its first request."""
+    model = ServedModel(_model(deployed["ranker"]), deployed["depth"], deployed["version"])
+    model.warm_up()
+    return model
 
 
 def _model(stored: dict[str, Any]) -> Scorer:

@@ -44,6 +44,12 @@ class ServedModel:
         self._schema = model.schema
         self._sparse = tuple(model.sparse)
 
+    @property
+    def seen_until(self) -> int:
+        """The time of the last page that its stored memory holds; 0 if that is not known."""
+        ranker = self.model.ranker
+        return (ranker and ranker.seen and ranker.seen.time) or 0
+
     def order(
         self,
         results: Results,

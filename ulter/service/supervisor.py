@@ -1,4 +1,7 @@
-"""`ulter serve`: start the workers, watch the registry, and hand them each new champion once it is checked."""
+"""`ulter serve`: start the workers, watch the registry, and hand them each new champion once it is checked.
+
+With `design = "auto"`, a new champion goes to the controller, which runs here and tells the workers what to serve.
+"""
 
 import ipaddress
 import json
@@ -7,6 +10,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from ulter import progress
@@ -14,16 +18,21 @@ from ulter.errors import SettingsError
 from ulter.ops.files import write_atomically
 from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
 from ulter.ops.workspace import Workspace
+from ulter.service.control_loop import ControlLoop
 from ulter.service.deployment import Deployment
 from ulter.service.recorder import PARTIAL
+from ulter.service.registry_link import RegistryLink
+from ulter.service.repeating import repeating
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.watcher import RegistryWatcher
+from ulter.service.web.metrics import METRICS_VARIABLE
 from ulter.service.web.worker import PLAN_VARIABLE, RECORD_FOLDER, TOKEN_VARIABLE, WorkerSettings
 
 Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
 # Where a service that listens on every address finds itself.
 OWN_ADDRESSES = {"0.0.0.0": LOOPBACK, "::": "::1"}
 TICK_SECONDS = 0.1
+REGISTRY_PATIENCE_SECONDS = 2  # how long a stop waits for a call to the registry
 DRAIN_SECONDS = 4  # for requests under way at a stop; the tether's grace must leave time to write the record after
 
 
@@ -50,35 +59,53 @@ def run_service(
         workspace.hide_from_dvc(f".*{PARTIAL}")
     own_address = OWN_ADDRESSES.get(host, host)
     url = f"http://[{own_address}]:{port}" if ":" in own_address else f"http://{own_address}:{port}"
-    with tempfile.TemporaryDirectory(dir=workspace.private("serving")) as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=workspace.private("serving")))
         deployment_file = Path(folder, "deployment.json")
-        plan = WorkerSettings(
-            str(workspace.root), str(deployment_file), record, watcher.settings.model_dump()
-        )
         published = watcher.deployment
         write_atomically(deployment_file, json.dumps(published))
+
+        is_auto = watcher.settings.design == "auto"
+        control = ControlLoop(workspace, Path(folder), record=record) if is_auto else None
+        link = RegistryLink(watcher, control, watch_seconds)
+        link.start()
+        if control:
+            stack.enter_context(control.running())
+        warning = "The new champion waits: %s"
+        stack.enter_context(
+            repeating(link.step, TICK_SECONDS, progress.LOGGER, warning, REGISTRY_PATIENCE_SECONDS)
+        )
+
+        worker_settings = WorkerSettings(
+            str(workspace.root), str(deployment_file), record, watcher.settings.model_dump()
+        )
         env = {
-            PLAN_VARIABLE: json.dumps(plan),
+            PLAN_VARIABLE: json.dumps(worker_settings),
             SALT_VARIABLE: watcher.salt,
-            "PROMETHEUS_MULTIPROC_DIR": folder,
+            METRICS_VARIABLE: folder,
         }
-        with tethered(_uvicorn_arguments(host, port, workers), env=env) as server:
-            announced = None
-            next_look = time.monotonic() + watch_seconds
-            while server.process.poll() is None:
-                ready_path = f"/ready?generation={published.generation}"
-                if announced is not published and answers(port, ready_path, own_address):
-                    announced = published
-                    if published.champion:
-                        announce(url, published.champion["version"], published.champion["depth"])
-                    else:
-                        announce(url, None, None)
-                time.sleep(TICK_SECONDS)
-                if watch_seconds and time.monotonic() >= next_look:
-                    watcher.look()
-                    next_look = time.monotonic() + watch_seconds
-                    published = _publish(watcher.deployment, published, deployment_file)
-            raise server.failure()
+        server = stack.enter_context(tethered(_uvicorn_arguments(host, port, workers), env=env))
+        announced = None
+        while server.process.poll() is None:
+            version, depth = _serving(published, control)
+            challenger = published.challenger and published.challenger["version"]
+            ready_path = f"/ready?generation={published.generation}&version={version}"
+            if (version, challenger) != announced and answers(port, ready_path, own_address):
+                announced = (version, challenger)
+                announce(url, version, depth)
+            time.sleep(TICK_SECONDS)
+            published = _publish(watcher.deployment, published, deployment_file)
+        raise server.failure()
+
+
+def _serving(deployment: Deployment, control: ControlLoop | None) -> tuple[int | None, int | None]:
+    """The version that the workers are to serve, and its depth."""
+    if control:
+        plan = control.files.plan()
+        return plan.version, plan.depth
+    if deployment.champion:
+        return deployment.champion["version"], deployment.champion["depth"]
+    return None, None
 
 
 def _uvicorn_arguments(host: str, port: int, workers: int) -> list[str]:

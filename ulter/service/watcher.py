@@ -42,6 +42,25 @@ class RegistryWatcher:
         except Exception as error:
             self._complain(error)
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the last look succeeded, so that `deployment` is what the registry asks for."""
+        return not self.complaint
+
+    def registry(self) -> Registry:
+        self._registry = self._registry or Registry(self.workspace)
+        return self._registry
+
+    def was_chosen_by_a_person(self) -> bool:
+        """Whether the last move of the champion was not the gate's or a fall-back."""
+        if not self.is_current:
+            return False
+        try:
+            moves = self.registry().history()
+        except Exception:  # it may only be read, and has a move that ulter did not make
+            return True
+        return bool(moves) and moves[-1].action not in ("gate", "fallback")
+
     def _complain(self, error: Exception) -> None:
         """Warn once, and again only if the error changes."""
         if str(error) != self.complaint:
@@ -55,8 +74,7 @@ class RegistryWatcher:
     def _follow(self) -> None:
         """Take up what the registry now asks for, once its models have loaded and scored."""
         with store.reaching():
-            self._registry = self._registry or Registry(self.workspace)
-            registry = self._registry
+            registry = self.registry()
             champions_number = self._champion(registry)
             wanted = self.settings.challenger
             challengers_number = registry.aliased(wanted) if isinstance(wanted, str) else wanted

@@ -10,28 +10,68 @@ from msgspec.structs import astuple
 from pydantic import ValidationError
 
 from ulter.errors import DataError
-from ulter.service.request import search_of
-from ulter.service.results import MOST_RESULTS, Results, Search, checked_doc_ids, may_be_rounded
-from ulter.service.web.schema import Body, RerankRequest
+from ulter.service.request import Feedback, View, feedback_of, search_of, view_of
+from ulter.service.results import (
+    MOST_RESULTS,
+    Results,
+    Search,
+    checked_doc_ids,
+    checked_id,
+    may_be_rounded,
+)
+from ulter.service.web.schema import Body, FeedbackRequest, RerankRequest
 
 Parsed = TypeVar("Parsed", bound=Body)
+VIEW_FIELDS = ("timestamp", "offset", "limit", "context")  # as `view_of` takes them
 
 
-def parsed(body: bytes, model: type[Parsed]) -> Parsed:
-    """The body as this model, or an error that names the wrong fields."""
+def from_json(body: bytes) -> object:
     try:
-        return model.model_validate(msgspec.json.decode(body))
-    except ValidationError as error:
-        faults = error.errors(include_input=False)[:5]
-        named = (
-            f"{'.'.join(map(str, fault['loc']))[:100] or 'The body'}: {fault['msg']}."
-            for fault in faults
-        )
-        raise DataError(" ".join(named)) from None
+        return msgspec.json.decode(body)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise DataError(
             f"The body is not JSON in UTF-8: {error}. A missing value is null, not NaN."
         ) from None
+
+
+def parsed(content: object, model: type[Parsed], whole: str = "The body") -> Parsed:
+    """The content as this model, or an error that names the wrong fields, or else the `whole`."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        faults = error.errors(include_input=False)[:5]
+        named = (
+            f"{'.'.join(map(str, fault['loc']))[:100] or whole}: {fault['msg']}."
+            for fault in faults
+        )
+        raise DataError(" ".join(named)) from None
+
+
+def read_feedback(body: bytes) -> list[Feedback]:
+    """One event, or a list of them. If any is wrong, all are refused."""
+    content = from_json(body)
+    if not isinstance(content, list):
+        return [_feedback(parsed(content, FeedbackRequest))]
+    events = []
+    for index, event in enumerate(content):
+        try:
+            events.append(_feedback(parsed(event, FeedbackRequest, "The event")))
+        except DataError as error:
+            raise DataError(f"[{index}]: {error} None of the list was taken.") from None
+    return events
+
+
+def _feedback(given: FeedbackRequest) -> Feedback:
+    """The page says who saw it, so the other ids are only checked."""
+    if given.impression_id is None and given.type == "conversion":
+        raise DataError(
+            "impression_id is missing. A conversion must name the page on which its result was clicked."
+        )
+    for name in ("user_id", "session_id", "order_id"):
+        checked_id(getattr(given, name), name)
+    return feedback_of(
+        given.impression_id, given.type, given.doc_id, given.value, given.doc_ids, given.timestamp
+    )
 
 
 class Shape:
@@ -52,16 +92,16 @@ class Shape:
         )
         fields: list[Any] = [
             ("results", list[result]),
-            *((name, Any, None) for name in Search._fields),
+            *((name, Any, None) for name in (*Search._fields, *VIEW_FIELDS)),
         ]
         self.decode = msgspec.json.Decoder(
             msgspec.defstruct("Request", fields, forbid_unknown_fields=True)
         ).decode
 
-    def read(self, body: bytes) -> tuple[Results, Search] | None:
+    def read(self, body: bytes) -> tuple[Results, Search, View] | None:
         """None for any other request, which the general way then reads or refuses."""
         try:
-            results, *ids = astuple(self.decode(body))
+            results, *fields = astuple(self.decode(body))
         except (ValueError, msgspec.DecodeError, RecursionError):
             return None
         if not 0 < len(results) <= MOST_RESULTS:
@@ -79,7 +119,9 @@ class Shape:
         }
         doc_ids = checked_doc_ids(others["doc_id"])
         numbers = numbers.reshape(len(rows), width)
-        return Results(doc_ids, self.numeric, numbers, others), search_of(*ids)
+        search = search_of(*fields[: len(Search._fields)])
+        view = view_of(*fields[len(Search._fields) :])
+        return Results(doc_ids, self.numeric, numbers, others), search, view
 
 
 @lru_cache(maxsize=64)
@@ -96,16 +138,17 @@ class RerankDecoder:
     def __init__(self) -> None:
         self._expected: Shape | None = None
 
-    def read(self, body: bytes) -> tuple[Results, Search]:
+    def read(self, body: bytes) -> tuple[Results, Search, View]:
         found = self._expected.read(body) if self._expected else None
         if found:
             return found
-        given = parsed(body, RerankRequest)
+        given = parsed(from_json(body), RerankRequest)
         search = search_of(
             given.impression_id, given.query_id, given.user_id, given.device, given.session_id
         )
+        view = view_of(given.timestamp, given.offset, given.limit, given.context)
         results = Results.of(given.results)
         width = len(results.numeric) + len(results.others)
         if given.results and all(len(result) == width for result in given.results):
             self._expected = _shape(results.numeric, tuple(results.others))
-        return results, search
+        return results, search, view

@@ -1,9 +1,11 @@
 """The HTTP endpoints. A request reads `reranker` once, so its answer is wholly one version's."""
 
 import asyncio
+import base64
 import hmac
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -14,17 +16,23 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from ulter.errors import DataError
+from ulter.live.status import ServiceStatus
+from ulter.service.auto_in_worker import AutoInWorker
 from ulter.service.page import placings
 from ulter.service.recorder import Recorder
-from ulter.service.request import feedback_of
 from ulter.service.reranker import Reranker
 from ulter.service.served_model import UNSCORABLE
 from ulter.service.web import invocations
-from ulter.service.web.decoding import RerankDecoder, parsed
+from ulter.service.web.decoding import RerankDecoder, read_feedback
+from ulter.service.web.health import RECORD, STREAM, recording_state, service_status
 from ulter.service.web.metrics import Metrics
-from ulter.service.web.schema import MOST_BYTES, FeedbackRequest, openapi, openapi_page
+from ulter.service.web.schema import MOST_BYTES, MOST_EVENT_BYTES, openapi, openapi_page
+from ulter.service.web.status_page import status_page
 
 Endpoint = Callable[[Request], Awaitable[Response]]
+# A browser sends a password again by itself, even for another site's request. So it opens only what changes nothing.
+BROWSER_PATHS = ("/", "/status")
+ASK_FOR_PASSWORD = 'Basic realm="ulter", charset="UTF-8"'
 
 
 class Refused(Exception):
@@ -57,6 +65,18 @@ async def body_of(request: Request, path: str) -> bytes:
     )
 
 
+def _token_of(request: Request, *, may_be_a_password: bool) -> bytes:
+    """From `Bearer TOKEN`, or from Basic authentication with any name. Empty if there is none."""
+    header = request.headers.get("authorization", "").encode("latin-1")
+    scheme, _, credentials = header.partition(b" ")
+    if scheme == b"Bearer":
+        return credentials
+    if scheme == b"Basic" and may_be_a_password:
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
+    return b""
+
+
 class Service:
     """One worker's endpoints. With a `token`, callers must send it."""
 
@@ -65,14 +85,32 @@ class Service:
         self.generation = -1
         self.metrics = Metrics()
         self.recorder: Recorder | None = None
+        self.auto: AutoInWorker | None = None
         self._decoder = RerankDecoder()
-        self._authorization = f"Bearer {token}".encode() if token else None
+        self._token = token.encode()
 
     def swap(self, reranker: Reranker, generation: int) -> None:
         """Serve with this reranker from the next request on."""
         self.reranker = reranker
         self.generation = generation
-        self.metrics.version.set(reranker.version or 0)
+        self.update_gauges()
+
+    def update_gauges(self) -> None:
+        """Call it often: the plan may change the version, and the other workers learn of a failure from this."""
+        self.metrics.version.set(self.reranker.version or 0)
+        for part in self._failing_here():
+            self.metrics.note_failing(part)
+
+    def _failing_here(self) -> set[str]:
+        parts = {RECORD: self.recorder, STREAM: self.auto and self.auto.writer}
+        return {name for name, part in parts.items() if part and part.failure}
+
+    def _failing(self) -> set[str]:
+        return self._failing_here() | self.metrics.failing()
+
+    def _status(self) -> ServiceStatus:
+        is_recording = self.recorder is not None
+        return service_status(self.reranker.status(), self._failing(), is_recording=is_recording)
 
     def routes(self) -> list[Route]:
         posts = {
@@ -86,6 +124,8 @@ class Service:
                 for path, endpoint in posts.items()
             ),
             Route("/metrics", self._guarded("/metrics", self.prometheus)),
+            Route("/status", self._guarded("/status", self.status)),
+            Route("/", self._guarded("/", self.page)),
             *(Route(path, self.health) for path in ("/health", "/ping")),
             Route("/ready", self.ready),
             Route("/openapi.json", lambda _: answer(openapi(self.reranker.model))),
@@ -100,7 +140,7 @@ class Service:
         async def guarded(request: Request) -> Response:
             began = time.perf_counter()
             try:
-                self._admit(request)
+                self._admit(request, path)
                 response = await endpoint(request)
             except (Refused, DataError, ClientDisconnect) as error:
                 status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
@@ -110,7 +150,10 @@ class Service:
                 refusal = {"error": message}
                 if path == "/invocations":
                     refusal |= {"error_code": status.name, "message": message}  # as MLflow has it
-                return answer(refusal, status)
+                response = answer(refusal, status)
+                if status == HTTPStatus.UNAUTHORIZED and path in BROWSER_PATHS:
+                    response.headers["WWW-Authenticate"] = ASK_FOR_PASSWORD
+                return response
             except Exception:
                 self.metrics.requests.labels(path, "500").inc()
                 raise
@@ -120,10 +163,10 @@ class Service:
 
         return guarded
 
-    def _admit(self, request: Request) -> None:
-        if self._authorization:
-            given = request.headers.get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, self._authorization):
+    def _admit(self, request: Request, path: str) -> None:
+        if self._token:
+            given = _token_of(request, may_be_a_password=path in BROWSER_PATHS)
+            if not hmac.compare_digest(given, self._token):
                 raise Refused(
                     HTTPStatus.UNAUTHORIZED, "Authorization must be Bearer and the service's token."
                 )
@@ -134,18 +177,32 @@ class Service:
             )
 
     async def rerank(self, request: Request) -> Response:
-        results, search = self._decoder.read(await body_of(request, "/rerank"))
-        page = self.reranker.serve(results, search)
+        results, search, view = self._decoder.read(await body_of(request, "/rerank"))
+        page = self.reranker.serve(results, search, view)
         if self.recorder:
             self.recorder.add_page(page)
         return answer({"version": page.version, "results": placings(page)})
 
     async def feedback(self, request: Request) -> Response:
-        given = parsed(await body_of(request, "/feedback"), FeedbackRequest)
-        feedback = feedback_of(given.impression_id, given.type, given.doc_id, given.value)
-        if self.recorder:
-            self.recorder.add_event(feedback)
+        body = await body_of(request, "/feedback")
+        if len(body) > MOST_EVENT_BYTES and not body.lstrip().startswith(b"["):
+            raise Refused(
+                HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                f"The body is larger than the limit of {MOST_EVENT_BYTES:,} bytes for one event.",
+            )
+        auto = self.reranker.auto
+        for feedback in read_feedback(body):
+            if self.recorder:
+                self.recorder.add_event(feedback)
+            if auto:
+                auto.note_feedback(feedback)
         return answer({"recorded": self.recorder is not None})
+
+    async def status(self, _: Request) -> Response:
+        return answer(self._status())
+
+    async def page(self, _: Request) -> Response:
+        return HTMLResponse(status_page(self._status()))
 
     async def invocations(self, request: Request) -> Response:
         model = self.reranker.model
@@ -171,17 +228,16 @@ class Service:
         return answer({"predictions": await asyncio.to_thread(score)})
 
     async def prometheus(self, _: Request) -> Response:
-        return Response(self.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self.metrics.text(self._status()), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self, _: Request) -> Response:
-        recording = "off"
-        if self.recorder:
-            recording = "failing" if self.recorder.failure else "on"
+        recording = recording_state(self._failing(), is_recording=self.recorder is not None)
         return answer({"status": "ok", "version": self.reranker.version, "recording": recording})
 
     async def ready(self, request: Request) -> Response:
-        """The supervisor adds a `generation`, to learn when a new deployment has been taken up."""
-        generation = str(self.generation)
-        is_ready = request.query_params.get("generation", generation) == generation
+        """The supervisor adds a `generation` and a `version`, to learn when they have been taken up."""
+        actual = {"generation": str(self.generation), "version": str(self.reranker.version)}
+        asked = request.query_params
+        is_ready = all(asked.get(name, value) == value for name, value in actual.items())
         status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
         return answer({"ready": is_ready, "version": self.reranker.version}, status)

@@ -1,21 +1,26 @@
 """The bodies that the service takes and gives, and its OpenAPI description."""
 
 from importlib import resources
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import jinja2
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 import ulter
 from ulter.ranking.model.scorer import Scorer
 from ulter.scoring import FIRST_STAGE
+from ulter.service.request import LARGEST_VALUE
 from ulter.service.results import MOST_RESULTS
 from ulter.sources.schema import normalise
 
-MOST_BYTES = {"/rerank": 8 * 2**20, "/feedback": 2**16, "/invocations": 64 * 2**20}
+MOST_BYTES = {"/rerank": 8 * 2**20, "/feedback": 8 * 2**20, "/invocations": 64 * 2**20}
+MOST_EVENT_BYTES = 2**16  # of a /feedback body that is not a list
 Id = SkipValidation[str | int]  # `checked_id` looks at it, as it does for Python's callers
 MaybeId = SkipValidation[str | int | None]
-LARGEST_VALUE = 1e30
+Timestamp = SkipValidation[str | float | None]
+TIMESTAMP_MEANING = (
+    "When it happened, as an ISO time or an epoch; by default, now. It may be in the past."
+)
 
 
 class Body(BaseModel):
@@ -36,6 +41,18 @@ class RerankRequest(Body):
     user_id: MaybeId = Field(None, description="Who will see the page.")
     session_id: MaybeId = Field(None, description="The visit that the page belongs to.")
     device: SkipValidation[str | None] = Field(None, description="The layout, such as phone.")
+    timestamp: Timestamp = Field(
+        None, description=TIMESTAMP_MEANING, examples=["2026-03-01T10:00:00Z"]
+    )
+    offset: SkipValidation[int | None] = Field(
+        None, description="How many results earlier pages showed. Send the same impression_id."
+    )
+    limit: SkipValidation[int | None] = Field(
+        None, description="How many results the page shows. Only those are returned.", examples=[24]
+    )
+    context: SkipValidation[dict[str, Any] | None] = Field(
+        None, description="Fields of the whole page.", examples=[{"market": "de"}]
+    )
     results: list[SkipValidation[dict[str, Any]]] = Field(
         max_length=MOST_RESULTS,
         description=f"Up to {MOST_RESULTS:,}, in the first stage's order. Each has a doc_id and its features, with "
@@ -54,29 +71,38 @@ class Placing(Body):
 class RerankAnswer(Body):
     """The page to show."""
 
-    version: int | None = Field(description="The champion's; null if there is none.")
+    version: int | None = Field(
+        description="The champion's; null if there is none, or in the control group."
+    )
     results: list[Placing] = Field(
         description="The page: doc_id, position from 1, and score, or null if not reranked."
     )
 
 
 class FeedbackRequest(Body):
-    """What a person did with one result."""
+    """What a person did with one result, or what a page really showed."""
 
-    impression_id: Id = Field(description="As sent to /rerank.", examples=["r1"])
-    doc_id: Id = Field(description="The result.", examples=["a"])
-    type: Literal["click", "conversion"] = Field(
-        description="click or conversion.", examples=["click"]
+    impression_id: MaybeId = Field(None, description="As sent to /rerank.", examples=["r1"])
+    type: Literal["click", "conversion", "shown"] = Field(
+        description="click, conversion, or shown if your own rules changed the page.",
+        examples=["click"],
+    )
+    doc_id: MaybeId = Field(
+        None, description="The result, for a click or a conversion.", examples=["a"]
+    )
+    doc_ids: SkipValidation[list[str | int] | None] = Field(
+        None, description="For shown: the results, from the top.", examples=[["b", "a"]]
     )
     value: Annotated[float, Field(ge=0, le=LARGEST_VALUE)] | None = Field(
         None, description="A conversion's worth."
     )
+    timestamp: Timestamp = Field(None, description=TIMESTAMP_MEANING)
+    user_id: MaybeId = Field(None, description="Who did it.")
+    session_id: MaybeId = Field(None, description="The visit that it belongs to.")
+    order_id: MaybeId = Field(None, description="The order that a conversion belongs to.")
 
-    @model_validator(mode="after")
-    def _only_conversions_have_values(self) -> Self:
-        if self.value is not None and self.type != "conversion":
-            raise ValueError("value goes only with a conversion")
-        return self
+    # `feedback_of` refuses an event with no impression_id, in plainer words than pydantic's.
+    model_config = ConfigDict(json_schema_extra={"required": ["impression_id", "type"]})
 
 
 class FeedbackAnswer(Body):
@@ -125,10 +151,14 @@ def openapi(champion: Scorer | None = None) -> dict[str, Any]:
     paths["/rerank"]["post"]["requestBody"]["content"]["application/json"]["example"] = (
         example_request(champion)
     )
-    paths |= post(
-        "/feedback", "Report a click or a conversion, however late", FeedbackRequest, FeedbackAnswer
-    )
+    summary = "Report one event or a list of them, however late. If any is wrong, none is taken"
+    paths |= post("/feedback", summary, FeedbackRequest, FeedbackAnswer)
+    feedback = paths["/feedback"]["post"]["requestBody"]["content"]["application/json"]
+    one_event = feedback["schema"]
+    feedback["schema"] = {"oneOf": [one_event, {"type": "array", "items": one_event}]}
     paths |= {
+        "/status": plain("get", "What is serving, its lift over the control group, and any alerts"),
+        "/": plain("get", "The same as a page. In a browser, give the token as the password"),
         "/invocations": plain(
             "post", "Score rows, as MLflow's scoring server does. Nothing is recorded"
         ),

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from starlette.applications import Starlette
 
 from ulter.config import ServingSettings
 from ulter.ops.workspace import Workspace
+from ulter.service.auto_in_worker import AutoInWorker
 from ulter.service.deployment import Deployment
 from ulter.service.recorder import LOGGER, Recorder
+from ulter.service.repeating import repeating
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.endpoints import Service
 
@@ -45,13 +47,13 @@ def application() -> Starlette:
 
     def load() -> None:
         deployment = Deployment.read(path)
-        service.swap(
-            deployment.reranker(settings, os.environ[SALT_VARIABLE]), deployment.generation
-        )
+        reranker = deployment.reranker(settings, os.environ[SALT_VARIABLE], service.auto)
+        service.swap(reranker, deployment.generation)
 
     async def follow(loaded: int) -> None:
         while True:
             await asyncio.sleep(LOOK_SECONDS)
+            service.update_gauges()
             if path.exists() and path.stat().st_mtime_ns != loaded:
                 loaded = path.stat().st_mtime_ns
                 try:
@@ -61,19 +63,21 @@ def application() -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        loaded = path.stat().st_mtime_ns
-        load()
-        if plan.record:
-            service.recorder = Recorder(
-                workspace.root / RECORD_FOLDER, workspace.lock("data"), service.metrics.recorded
-            )
-        gc.freeze()  # or each full collection would walk every imported library while requests wait
-        following = asyncio.create_task(follow(loaded))
-        try:
+        with ExitStack() as stack:
+            if settings.design == "auto":
+                auto = service.auto = AutoInWorker(workspace)
+                stack.callback(auto.writer.close)
+                warning = "This worker is not keeping up with the plan or the events: %s"
+                stack.enter_context(repeating(auto.catch_up, LOOK_SECONDS, LOGGER, warning))
+            loaded = path.stat().st_mtime_ns
+            load()
+            if plan.record:
+                service.recorder = Recorder(
+                    workspace.root / RECORD_FOLDER, workspace.lock("data"), service.metrics.recorded
+                )
+                stack.callback(service.recorder.close)
+            gc.freeze()  # or each full collection would walk every imported library while requests wait
+            stack.callback(asyncio.create_task(follow(loaded)).cancel)
             yield
-        finally:
-            following.cancel()
-            if service.recorder:
-                service.recorder.close()
 
     return Starlette(routes=service.routes(), lifespan=lifespan)

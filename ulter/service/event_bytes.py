@@ -1,0 +1,65 @@
+"""Events as MessagePack, for the stream. Each is a list that begins with its kind, and arrays are their raw bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ulter.live.plan import Event, FeatureSample, PageServed
+from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
+
+PAGE, OUTCOME, REORDERED, FEATURES = range(4)
+HASH, POSITION, FIGURE = np.dtype("<u8"), np.dtype("<u2"), np.dtype("<f4")
+
+
+def encoded(events: Sequence[Event]) -> bytes:
+    return msgspec.msgpack.encode([_as_fields(event) for event in events])
+
+
+def decoded(batch: bytes) -> list[Event]:
+    return [_as_event(fields[0], fields[1:]) for fields in msgspec.msgpack.decode(batch)]
+
+
+def _as_fields(event: Event) -> tuple[object, ...]:
+    if isinstance(event, Outcome):
+        return (OUTCOME, *event)
+    if isinstance(event, Reordered):
+        return (REORDERED, event.impression_id, event.time, event.doc.astype(HASH).tobytes())
+    if isinstance(event, FeatureSample):
+        return (FEATURES, event.features)
+    shown = event.shown
+    doc = shown.doc.astype(HASH).tobytes()
+    position = shown.position.astype(POSITION).tobytes()
+    forecast = np.array(shown.forecast, FIGURE).tobytes() if shown.forecast else None
+    page = (shown.impression_id, shown.time, shown.query, shown.layout, doc, position, forecast)
+    return (PAGE, page, *event[1:])
+
+
+def _as_event(kind: int, fields: list[Any]) -> Event:
+    if kind == OUTCOME:
+        return Outcome(*fields)
+    if kind == REORDERED:
+        impression_id, time, doc = fields
+        return Reordered(impression_id, time, np.frombuffer(doc, HASH))
+    if kind == FEATURES:
+        summaries = fields[0].items()
+        return FeatureSample({name: (mean, missing) for name, (mean, missing) in summaries})
+    return PageServed(_as_page(fields[0]), *fields[1:])
+
+
+def _as_page(fields: list[Any]) -> PageShown:
+    impression_id, time, query, layout, doc, position, figures = fields
+    forecast = None
+    if figures:
+        table = np.frombuffer(figures, FIGURE).reshape(len(Forecast._fields), -1)
+        forecast = Forecast(table[0].astype(np.intp), table[1], table[2])
+    return PageShown(
+        impression_id=impression_id,
+        time=time,
+        query=query,
+        layout=layout,
+        doc=np.frombuffer(doc, HASH),
+        position=np.frombuffer(position, POSITION).astype(np.intp),
+        forecast=forecast,
+    )
