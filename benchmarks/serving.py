@@ -1,6 +1,6 @@
 """The scorer and the service, for 100 results, 46 features and 200 trees. Features are synthetic, and clicks simulated.
 
-python -m benchmarks.serving [scorer] [service] [soak]
+python -m benchmarks.serving [scorer] [service] [learning] [soak]
 
 The service runs on one core, and the load comes from this process on another.
 """
@@ -50,10 +50,10 @@ BASELINE = "Only parsing the body, with orjson"
 SOAK_SECONDS, SOAK_RATE, MOVES = 600, 100, 11
 
 
-def models() -> tuple[ulter.Ranker, lightgbm.Booster]:
+def models(*, measured: bool = False) -> tuple[ulter.Ranker, lightgbm.Booster]:
     """A trained linear model, with memory and list ranks in its context form, plus the same trees in both forms."""
-    log = ulter.read_log(simulate(CORPUS, 4000), CORPUS.frame())
-    model = ulter.train(log, ulter.Bias.assume(eta=1), "linear")
+    log = ulter.read_log(simulate(CORPUS, 4000, designs={"swap": 0.5} if measured else {}), CORPUS.frame())
+    model = ulter.train(log, ulter.calibrate(log) if measured else ulter.Bias.assume(eta=1), "linear")
     assert model.context
     columns = CORPUS.frame()[model.features].to_numpy(np.float32)
     booster = start_booster(columns, {"num_leaves": LEAVES}, label=CORPUS.grades)
@@ -155,9 +155,11 @@ def pin(process: psutil.Process, core: int) -> None:
 
 
 @contextmanager
-def recording_service(versions: list[ulter.Ranker]) -> Iterator[tuple[int, psutil.Process, Registry]]:
+def recording_service(
+    versions: list[ulter.Ranker], design: str = "swap"
+) -> Iterator[tuple[int, psutil.Process, Registry]]:
     with tempfile.TemporaryDirectory() as folder:
-        workspace = Workspace.create(folder, '[serving]\ndesign = "swap"\n')
+        workspace = Workspace.create(folder, f'[serving]\ndesign = "{design}"\n')
         registry, port = Registry(workspace), free_port()
         for model in versions:
             run = tracking.start_run(registry.client, workspace, "none")
@@ -205,6 +207,37 @@ def service() -> None:
     show(f"Rates from {CONNECTIONS} connections, and times from one", rows)
 
 
+def cpu_milliseconds(port: int, process: psutil.Process, pages: int) -> float:
+    """For one page and its click, in all of the service's processes.
+
+    Few pages of the control group get a click, so that the group soon shrinks to its smallest.
+    """
+
+    def used() -> float:
+        return sum(sum(own.cpu_times()[:2]) for own in (process, *process.children(recursive=True)))
+
+    caller, name, before = Caller(port), os.urandom(4).hex(), used()
+    for number in range(pages):
+        answer = orjson.loads(caller.rerank(f"{name}-{number}", number))
+        if answer["version"] or number % 2:
+            click = {"impression_id": f"{name}-{number}", "doc_id": answer["results"][0]["doc_id"], "type": "click"}
+            caller.post(b"/feedback", orjson.dumps(click))
+    time.sleep(1)  # until the record is written
+    return 1000 * (used() - before) / pages
+
+
+def learning() -> None:
+    model = models(measured=True)[0]
+    with recording_service([model]) as swapping, recording_service([model], "auto") as learning:
+        services = {'`design = "swap"`': swapping, '`design = "auto"`': learning}
+        costs: dict[str, list[float]] = {name: [] for name in services}
+        for _ in range(TURNS):
+            for name, (port, process, _) in services.items():
+                costs[name].append(cpu_milliseconds(port, process, 1000))
+    rows = [{"Service": name, "CPU milliseconds": f"{np.median(own[1:]):.2f}"} for name, own in costs.items()]
+    show("One page and its click, recording", rows)
+
+
 def soak() -> None:
     first = models()[0]
     assert first.context
@@ -243,7 +276,7 @@ def soak() -> None:
     show("Every page and click is in the record once", [row | {"MB": " ".join(f"{size >> 20}" for size in memory)}])
 
 
-PARTS = {"scorer": scorer, "service": service, "soak": soak}
+PARTS = {"scorer": scorer, "service": service, "learning": learning, "soak": soak}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

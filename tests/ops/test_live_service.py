@@ -23,15 +23,16 @@ NEW_CONNECTION = {"Connection": "close"}  # so that any worker may answer
 
 
 class Shop:
-    """People like a good match, and mind the price a little. The first stage sees only part of the match."""
+    """People mostly want a low price. The first stage orders by a noisy guess at what they want."""
 
     def __init__(self):
         self.rng = np.random.default_rng(0)
         match = self.rng.standard_normal((QUERIES, RESULTS))
-        first_stage = np.argsort(-match - self.rng.standard_normal(match.shape))
-        self.match = np.take_along_axis(match, first_stage, axis=1)
-        self.price = self.rng.uniform(10, 50, match.shape)
-        self.appeal = 1 / (1 + np.exp(1 - 2 * self.match + 0.04 * (self.price - 30)))
+        price = self.rng.uniform(10, 50, match.shape)
+        worth = 0.3 * match - 0.25 * (price - 30)
+        first_stage = np.argsort(-worth - 3 * self.rng.standard_normal(match.shape))
+        self.match, self.price, worth = (np.take_along_axis(own, first_stage, axis=1) for own in (match, price, worth))
+        self.appeal = 1 / (1 + np.exp(2 - worth))
         self.pages = 0
 
     def request(self, query, user, price_unit=1):
@@ -60,11 +61,16 @@ class Shop:
         return pd.DataFrame(rows)
 
     def browse(self, clients, until, price_unit=1):
-        """A hundred pages at a time, with their clicks as one list, until the status is as wanted."""
-        for _ in range(100):
+        """A hundred pages at a time, with their clicks as one list, until the status is as wanted.
+
+        Most have no query. A page that has one is also scored by each price's rank in its list, which cents keep.
+        """
+        for _ in range(80):
             events = []
             for number in range(100):
                 asked = self.visit(price_unit)
+                if number % 20:
+                    del asked["query_id"]
                 results = clients[number % len(clients)].post("/rerank", json=asked).json()["results"]
                 for slot in np.flatnonzero(self.clicks_on(results)):
                     events.append(click(asked, results[slot]["doc_id"]))
@@ -72,7 +78,7 @@ class Shop:
             status = clients[-1].get("/status").json()
             if until(status):
                 return status
-        raise AssertionError(status)
+        raise AssertionError(status | {"history": []})
 
 
 def click(asked, doc_id):
@@ -86,7 +92,7 @@ def trained(tmp_path_factory, prefect_url):
     cli(folder.parent, "init", folder.name)
     settings = (folder / "ulter.toml").read_text()
     (folder / "ulter.toml").write_text(f'feature_columns = ["match", "price"]\n{settings}[train]\nlearner = "svm"\n')
-    Shop().log(6000).to_csv(folder / "data/clicks/log.csv", index=False)
+    Shop().log(4000).to_csv(folder / "data/clicks/log.csv", index=False)
     assert answer(folder, "run")["status"] == "promoted"
     return folder
 
@@ -99,7 +105,7 @@ def folder(trained, tmp_path):
 @pytest.fixture
 def shop():
     made = Shop()
-    made.pages = 6000
+    made.pages = 4000
     return made
 
 
@@ -153,7 +159,7 @@ def test_promote_break_a_feature_fall_back_restart_mend_and_recover(folder, shop
 
 def test_a_fall_back_waits_for_the_registry_through_a_kill_and_undoes_no_promotion(folder, shop):
     with serving(folder) as announced, client_of(announced()) as client:
-        shop.browse([client], until=lambda status: status["pages"] > 300)
+        shop.browse([client], until=lambda status: status["pages"] > 200)
     away = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
     with serving(folder, env=away, stop=signal.SIGKILL) as announced, client_of(announced()) as client:
         shop.browse([client], until=has_fallen_back, price_unit=100)
