@@ -196,7 +196,8 @@ def test_memory_is_shared_survives_a_restart_and_is_forgotten(folder, shop):
                 first.post("/rerank", json=asked)
                 second.post("/feedback", json=click(asked, worst))
             wait_for(lambda: first.get("/status").json()["pages"] == 60)
-            wait_for(lambda: scores(second)[worst] > stored[worst] + 0.01)
+            # It may rise to the top, which the probe leaves out.
+            wait_for(lambda: scores(second).get(worst, np.inf) > stored[worst] + 0.01)
             wait_for(lambda: scores(first) == pytest.approx(scores(second)))
         learnt = scores(first)
 

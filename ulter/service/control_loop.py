@@ -26,11 +26,11 @@ from ulter.service.stream import StreamReader
 from ulter.service.web.health import failing_parts, service_status
 from ulter.sources.schema import DAY
 
-STEP_SECONDS = 0.05
+STEP_SECONDS = 0.1
 SAVE_SECONDS = 30
 TRIM_SECONDS = 5
 # The status is written this often while events come, and this often while none do.
-BUSY_STATUS_SECONDS, IDLE_STATUS_SECONDS = 0.25, 2
+BUSY_STATUS_SECONDS, IDLE_STATUS_SECONDS = 0.4, 2
 
 
 class ControlLoop:

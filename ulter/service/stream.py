@@ -19,7 +19,7 @@ from ulter.ops.stream_files import last_emptying, new_segment_name, segments
 from ulter.service.event_bytes import decoded, encoded
 from ulter.sources.schema import DAY
 
-FLUSH_SECONDS = 0.05
+FLUSH_SECONDS = 0.1
 SEGMENT_BYTES = 4 * 2**20
 MOST_WAITING = 100_000  # events; beyond that the disk is not keeping up
 READ_AT_ONCE = 2000  # events

@@ -25,6 +25,7 @@ PLAN_VARIABLE = "ULTER_SERVICE"
 TOKEN_VARIABLE = "ULTER_TOKEN"
 RECORD_FOLDER = "data/clicks/served"
 LOOK_SECONDS = 0.1
+CATCH_UP_SECONDS = 0.2  # each batch of events has a fixed cost
 
 
 class WorkerSettings(NamedTuple):
@@ -68,7 +69,7 @@ def application() -> Starlette:
                 auto = service.auto = AutoInWorker(workspace)
                 stack.callback(auto.writer.close)
                 warning = "This worker is not keeping up with the plan or the events: %s"
-                stack.enter_context(repeating(auto.catch_up, LOOK_SECONDS, LOGGER, warning))
+                stack.enter_context(repeating(auto.catch_up, CATCH_UP_SECONDS, LOGGER, warning))
             loaded = path.stat().st_mtime_ns
             load()
             if plan.record:
