@@ -53,10 +53,15 @@ class DepthEffects:
         surprise, information = self._sums.read(self._keys).T
         strength = DEEP_PRIOR_CLICKS / mean_relevance
         usual = surprise[0] / (information[0] + strength)
+        effects = np.zeros(BANDS)
+        # A band that has not been tried is taken to be like the one above it.
         guess = -DEEP_DISCOUNT * mean_relevance
-        effects = (surprise - information * usual + strength * guess) / (information + strength)
-        effects[0] = 0
-        return np.asarray(effects)
+        for band in range(1, BANDS):
+            beyond_usual = surprise[band] - information[band] * usual
+            guess = effects[band] = (beyond_usual + strength * guess) / (
+                information[band] + strength
+            )
+        return effects
 
 
 class LiveState:

@@ -303,6 +303,8 @@ class ContextTraining:
             return validate(learner, setting | {"memory": strength}, scored, unit)
 
         likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
+        if self._memory_chose_the_results(data):
+            likeliest_first = [USUAL_STRENGTH]
         by_strength = search(trial(*linear, strength) for strength in likeliest_first)
         without_trees = first_close_to_best(by_strength, errors=1.0)
         by_rounds = search(trial(*prior, without_trees.setting["memory"]) for prior in priors)
@@ -318,6 +320,17 @@ class ContextTraining:
         best = first_close_to_best(list(by_half_life.values()), errors=1.0)
         half_life_days = next(days for days, own in by_half_life.items() if own is best)
         return Tuned(strength, int(chosen.setting.get("rounds", 0)), half_life_days, rows)
+
+    def _memory_chose_the_results(self, data: Dataset) -> bool:
+        """Whether our own versions picked many pages' results from among more candidates.
+
+        Such a log lacks the results that memory kept out, so validation on it would find memory far less useful than
+        it is.
+        """
+        is_often_ours = np.count_nonzero(self.log.versions) > self.log.impressions / 4
+        return bool(
+            is_often_ours and np.nanmax(data.feedback.rank, initial=0) > self.log.positions[-1]
+        )
 
     def _shorter_half_lives(self) -> list[float]:
         """Those that this log is long enough to tell from the usual one, unless the user has set it."""
