@@ -46,7 +46,7 @@ class Site:
 @cache
 def model(assumed=False):
     rows = Site().browse(ulter.Reranker(design="swap", share=0.5, salt="s"), 3000).drop(columns="chance")
-    log = ulter.read_log(rows)
+    log = ulter.read_log(rows, feature_columns=["match"])
     return ulter.train(log, ulter.Bias.assume(eta=1) if assumed else ulter.calibrate(log), "linear")
 
 
@@ -213,3 +213,14 @@ def test_the_live_demo_gains_from_its_second_day_and_measures_that(monkeypatch):
     assert "first stage serves" in live_demo.in_words(first)
     assert second["lift"]["clicks"]["low"] < second["true_gain"] < second["lift"]["clicks"]["high"]
     assert second["true_gain"] > 0.2
+
+
+def test_prices_in_cents_are_named_soon_after_the_service_starts():
+    site, reranker = live()
+    site.match = np.abs(site.match)
+    site.browse(reranker, 400)
+    site.match = 100 * site.match
+    site.browse(reranker, 100)
+    assert "The feature match has shifted" in reranker.status()["alerts"][0]
+    site.browse(reranker, 1500)
+    assert any("match has shifted" in alert for alert in reranker.status()["alerts"])

@@ -111,3 +111,13 @@ def test_feature_tables_still_join_on_the_exact_query():
     log = ulter.read_log(rows.assign(position=1, click=[1, 0]), rows[["query_id", "doc_id"]].assign(match=[1.0, 2.0]))
     found = log.frame_of(log.items.candidate)
     assert dict(zip(found["query_id"], found["match"], strict=True)) == {"tv": 1, "TV": 2}
+
+
+def test_a_page_that_one_person_asked_for_twice_at_once_does_not_stop_training():
+    of = corpus(20)
+    table = simulate(of, 1500, days=3, people=5000)
+    first = table[table["impression_id"] == table["impression_id"].iloc[0]]
+    twice = pd.concat([first.assign(impression_id=name, doc_id=name + first["doc_id"].astype(str)) for name in "ab"])
+    log = ulter.read_log(pd.concat([table, twice]), of.frame())
+    model = ulter.train(log, ulter.Bias.assume(eta=1), "linear")
+    assert np.isfinite(model.predict(of.frame().assign(first_stage_position=1))).all()

@@ -79,13 +79,14 @@ def days() -> Iterator[dict[str, Any]]:
     for day in range(DAYS):
         if logs:
             with progress.step("retrain"):
-                study = Study(read_log(pd.concat(logs)), settings, earlier_runs).run()
+                log = read_log(pd.concat(logs), feature_columns=["f?"])
+                study = Study(log, settings, earlier_runs).run()
             champion = study.model if study.verdict.promote else study.renewed
             if champion:
                 earlier_runs = replace(earlier_runs, champion=champion, bias=study.bias)
                 reranker.promote(champion, version=day)
-        log, true_gain = site.browse(reranker, day)
-        logs.append(log)
+        rows, true_gain = site.browse(reranker, day)
+        logs.append(rows)
         yield {"day": day + 1, "true_gain": true_gain, **reranker.status()}
 
 

@@ -35,8 +35,8 @@ from ulter.ranking.model.scorer import Scorer
 
 PROTECTED = ("conversion", "value")
 TRIED = (
-    "The log is too short to prove a gain, and shows no sign of harm. So the challenger may be tried against the control "
-    "group, which takes it off if it loses."
+    "The log is too short to prove a gain, and shows no sign of harm. So the challenger may be tried against the "
+    "control group, which takes it off if it loses."
 )
 
 

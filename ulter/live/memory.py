@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 from ulter.live.plan import Event, PageServed
 from ulter.live.silence import FeedbackFilter
 from ulter.live.trend import Trend
@@ -71,11 +72,26 @@ class LiveState:
         self.state = state
         # Sums of money are far noisier than counts, and would show changes that are not there.
         self._trend = None if state.correction.label.value else trend
-        self.judged_depth = judged_depth
+        # The last rank of each band but the deepest.
+        self._band_ends = (judged_depth or np.inf) * 2.0 ** np.arange(BANDS - 1)
         self._memory = state.signals[0]
         clicks, exposure = self._memory.sums.items()[1].sum(axis=0)
         self.mean_relevance = max(float(clicks), 1.0) / max(float(exposure), 1.0)
         self.depth_effects = DepthEffects().by_band(self.mean_relevance)
+
+    def warm_up(self) -> None:
+        """Score a made-up list, so that no request waits for Numba to compile."""
+        ids = np.ones(1, np.uint64)
+        lists = Lists(
+            (),
+            np.zeros((1, 0)),
+            {},
+            np.zeros(1, np.intp),
+            doc=ids,
+            query=ids,
+            first_stage=np.ones(1),
+        )
+        self.parts(lists, np.zeros(1))
 
     def parts(self, lists: Lists, prior: Array) -> tuple[dict[str, Array], Forecast]:
         """For one list: what is added to the prior, by name, and what is then expected.
@@ -85,8 +101,7 @@ class LiveState:
             OPTIMISM x sqrt(log(1 + the list's exposure / BUSY_EXPOSURE)) x the relevance's standard deviation
         """
         ranks = lists.first_stage
-        deepness = np.log2(ranks / (self.judged_depth or ranks.max()))
-        band = np.ceil(deepness).clip(0, BANDS - 1).astype(np.intp)
+        band = self._band_ends.searchsorted(ranks)
         depth_effect = self.depth_effects[band]
         prior = prior + depth_effect
         added = self.state.added(lists, prior)
@@ -96,17 +111,26 @@ class LiveState:
         sums = self._memory.sums.read(keys)
         level = settings["level"] + list_levels(sums, prior, lists.list_of, settings)[0]
         relevance = sum(added.values(), prior + level)
-        exposure = np.maximum(sums[:, 1], 0)
-        evidence = exposure + settings["strength"]
-        chance = relevance.clip(LEAST_RELEVANCE * min(self.mean_relevance, 1), MOST_RELEVANCE)
-        deviation = np.sqrt(chance * (1 - chance) / (evidence + 1))
-        bonus = OPTIMISM * np.sqrt(np.log1p(exposure.sum() / BUSY_EXPOSURE)) * deviation
+        least = LEAST_RELEVANCE * min(self.mean_relevance, 1)
+        chance, bonus, prior_share = _exploration(sums, relevance, settings["strength"], least)
         if self._trend:
             added["trend"] = self._trend.read(keys, chance, self.mean_relevance)
 
-        prior_share = settings["strength"] / evidence
         forecast = Forecast(band, relevance - prior_share * depth_effect, prior_share)
         return {"depth": depth_effect, **added, "exploration": bonus}, forecast
+
+
+@kernel()
+def _exploration(
+    sums: Array, relevance: Array, strength: float, least: float
+) -> tuple[Array, Array, Array]:
+    """For each result: its relevance as a chance, its bonus, and the prior's share in its score."""
+    exposure = np.maximum(sums[:, 1], 0.0)
+    evidence = exposure + strength
+    chance = np.minimum(np.maximum(relevance, least), MOST_RELEVANCE)
+    deviation = np.sqrt(chance * (1 - chance) / (evidence + 1))
+    bonus = OPTIMISM * np.sqrt(np.log1p(exposure.sum() / BUSY_EXPOSURE)) * deviation
+    return chance, bonus, strength / evidence
 
 
 class PageReader:
@@ -145,6 +169,7 @@ class LiveMemory:
         live = LiveState(state, judged_depth, self._trend) if state else None
         if live:
             live.depth_effects = self._depth.by_band(live.mean_relevance)
+            live.warm_up()
         self.live = live
 
     def take(self, events: Iterable[Event]) -> None:

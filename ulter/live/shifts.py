@@ -12,7 +12,7 @@ from ulter.arrays import Array
 RECENT_PAGES = 60
 FEWEST_USUAL_PAGES, MOST_USUAL_PAGES = 60, 500
 MOST_FIELDS = 200  # that are followed, beside those that a model reads
-LOOK_EVERY = 20  # sampled pages
+LOOK_EVERY = 30  # sampled pages
 USUAL_RANGE = (0.02, 0.98)  # of the pages' means; the recent median must leave it
 MARGIN = 0.1  # of that range's width
 MORE_MISSING = 0.3  # of the results
@@ -73,13 +73,18 @@ class FeatureWatch:
         usual_means, means = _finite(usual_means), _finite(means)
         if len(usual_means) < FEWEST_USUAL_PAGES / 2 or len(means) < RECENT_PAGES / 2:
             return None
-        low, high = np.quantile(usual_means, USUAL_RANGE)
+        low, high = (_quantile(usual_means, share) for share in USUAL_RANGE)
         margin = slack * MARGIN * (high - low) + 1e-6 * abs(high)
-        now = np.median(means)
+        now = _quantile(means, 0.5)
         if low - margin <= now <= high + margin:
             return None
         return f"The feature {name} has shifted: it is now about {now:,.4g}, and used to be {low:,.4g} to {high:,.4g}."
 
 
 def _finite(values: Array) -> Array:
-    return values[np.isfinite(values)]
+    """In rising order."""
+    return np.sort(values[np.isfinite(values)])
+
+
+def _quantile(rising: Array, share: float) -> float:
+    return float(rising[round(share * (len(rising) - 1))])

@@ -162,7 +162,7 @@ class Auto(ABC):
         if feedback.doc_id is None:
             self.send(Reordered(impression, time, text_hashes(feedback.doc_ids or [])))
         else:
-            doc = int(text_hashes([feedback.doc_id])[0])
+            doc = _hash_of(feedback.doc_id)
             self.send(Outcome(impression, time, doc, feedback.type, feedback.value))
 
     def _note_shown(self, impression_id: str, doc: Array) -> None:
@@ -235,16 +235,22 @@ def _summaries(results: Results) -> dict[str, tuple[float, float]]:
     for name, cells in zip(
         _normalised(tuple(results.others)), results.others.values(), strict=True
     ):
-        summaries[name] = _summary_of_cells(cells)
+        if name != "doc_id":
+            summaries[name] = _summary_of_cells(cells)
     return summaries
 
 
 def _summary_of_cells(cells: Sequence[object]) -> tuple[float, float]:
     """A number here comes from the page's context, which is the same for every result."""
-    missing = sum(cell is None or (isinstance(cell, str) and not cell) for cell in cells)
+    missing = sum(cell is None for cell in cells)
     first = cells[0]
     mean = float(first) if isinstance(first, int | float) and abs(first) < 1e38 else np.nan
     return mean, missing / len(cells)
+
+
+@lru_cache(maxsize=50_000)
+def _hash_of(doc_id: str) -> int:
+    return int(text_hashes([doc_id])[0])
 
 
 @lru_cache(maxsize=64)

@@ -18,6 +18,7 @@ from ulter.sources.schema import MAX_FEATURES, MAX_POSITION, normalise
 MOST_RESULTS = MAX_POSITION
 MOST_CELLS = 2_000_000  # results x distinct fields
 LONGEST_ID = 2000  # characters, which is more than any search box takes
+NUMBER_TYPES = (float, int, np.float64, np.float32, np.int64, np.int32)
 NESTED = frozenset([list, dict])
 LARGEST_EXACT = 2.0**53  # from here on, a float64 cannot hold every integer
 
@@ -99,7 +100,7 @@ def _regular(results: Sequence[Any]) -> Columns:
     first = results[0]
     if set(map(len, results)) != {len(first)}:
         raise LookupError
-    of_numbers = [name for name, cell in first.items() if type(cell) in (float, int)]
+    of_numbers = [name for name, cell in first.items() if type(cell) in NUMBER_TYPES]
     if "doc_id" in of_numbers:
         of_numbers.remove("doc_id")
     numeric = tuple(of_numbers)

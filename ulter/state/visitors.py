@@ -19,6 +19,7 @@ QUERY_SLOTS = SLOTS // 8
 REPEAT_HALF_LIFE = 5 * DAY  # a repeat counts half after so long
 NEW_FOR = DAY
 TIMES_THE_USUAL = 2.0
+LEAST_WEIGHT = 1e-4  # so that a result which only such pages showed still has a rate and a position
 SPARE_PAGES = 5.0  # of new visitors, that any query may have
 FEWEST_CROWD_PAGES = 20.0
 UNDATED_SPAN = 28 * DAY  # an undated log's pages are taken to be spread over so long
@@ -59,7 +60,8 @@ class VisitorWeights:
         person = person.astype(np.uint32)
         visit = combine(person, query).astype(np.uint32)
         tables = self._people, self._visits, self._queries, self._site
-        return np.asarray(_weights(person, query.view(np.int64), visit, time, *tables))
+        weights = _weights(person, query.view(np.int64), visit, time, *tables)
+        return np.asarray(np.maximum(weights, LEAST_WEIGHT))
 
 
 @kernel()
