@@ -224,3 +224,13 @@ def test_prices_in_cents_are_named_soon_after_the_service_starts():
     assert "The feature match has shifted" in reranker.status()["alerts"][0]
     site.browse(reranker, 1500)
     assert any("match has shifted" in alert for alert in reranker.status()["alerts"])
+
+
+def test_a_live_page_is_explained_by_parts_that_add_up_to_its_scores():
+    site, reranker = live()
+    site.browse(reranker, 1200)
+    served = {doc: score for doc, score in scores(reranker, site).items() if score is not None}
+    parts = reranker.explain(site.results(0), query_id=0)
+    assert list(parts.index) == list(served)
+    np.testing.assert_allclose(parts.sum(axis=1), list(served.values()), atol=1e-6)
+    assert (parts["(exploration)"] > 0).all()

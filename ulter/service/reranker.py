@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ulter.arrays import Array
 from ulter.config import parse_settings
@@ -140,16 +141,39 @@ class Reranker:
 
         The page's `results` are copies with a `position` and a `score`. Log its `rows`, each with its click.
         """
-        if hasattr(results, "columns"):
-            results = (
-                results.to_dicts() if hasattr(results, "to_dicts") else results.to_dict("records")
-            )
-        given = list(results)
+        given = _as_records(results)
         search = search_of(impression_id, query_id, user_id, device, session_id)
         page = self.serve(Results.of(given), search, view_of(timestamp, offset, limit, context))
         shown = [given[place] for place in page.shown.tolist()]
         placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
         return Page(placed, rows_to_log(page, shown))
+
+    def explain(
+        self,
+        results: Any,
+        *,
+        query_id: Any = None,
+        device: Any = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> pd.DataFrame:
+        """What makes up the score that each result would get now, best first, with a row for each doc_id.
+
+        Beside the columns of `Ranker.explain`, design="auto" adds (depth), (trend) and (exploration).
+        """
+        plan, served, live = self._in_service
+        ranker = served.model.ranker if served else None
+        if served is None or ranker is None:
+            raise DataError("Only one of ulter's own models can be explained, and none is serving.")
+        given = with_context(Results.of(_as_records(results)), view_of(context=context).context)
+        search = search_of("explained", query_id, None, device)
+        free = np.flatnonzero(~_pinned(given))
+        if not len(free):
+            return pd.DataFrame()
+        reader = PageReader(live) if live else None
+        ordering = served.order(given, search, free, reader, plan.depth)
+        doc_ids = np.array(given.doc_ids, object)
+        parts = ranker.explain_lists(ordering.lists, reader).set_axis(doc_ids[ordering.top])
+        return parts.loc[doc_ids[ordering.order[: len(ordering.top)]]]
 
     def feedback(
         self,
@@ -306,6 +330,13 @@ def _ranked(in_service: InService, results: Results, search: Search, free: Array
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
     forecast = reader.forecast if reader else None
     return Ranked(order, scores, forecast and forecast.spread(ordering.top, count))
+
+
+def _as_records(results: Any) -> list[Any]:
+    """From a pandas or Polars frame, or from any iterable of mappings."""
+    if hasattr(results, "to_dicts"):
+        return list(results.to_dicts())
+    return list(results.to_dict("records") if hasattr(results, "columns") else results)
 
 
 def _pinned(results: Results) -> Array:

@@ -12,7 +12,7 @@ import pandas as pd
 import scipy.sparse as sp
 
 from ulter.arrays import Array, blocks
-from ulter.scoring import BLOCK_ROWS, FormScorer, Lists, ModelScorer, Tree, term_values
+from ulter.scoring import BLOCK_ROWS, FormScorer, Lists, ModelScorer, StateReader, Tree, term_values
 
 REST = "(rest)"
 
@@ -33,17 +33,19 @@ class Subtree(NamedTuple):
     weight: float
 
 
-def explained(model: ModelScorer, lists: Lists) -> pd.DataFrame:
+def explained(
+    model: ModelScorer, StateReader, lists: Lists, state: StateReader | None = None
+) -> pd.DataFrame:
     """Each row's `contributions`, under the form that scores its list."""
     tables = []
     for form, rows in model.split(lists):
         if rows is None:
-            return contributions(form, lists)
-        tables.append(contributions(form, lists.where(rows)).set_axis(np.flatnonzero(rows)))
+            return contributions(form, lists, state)
+        tables.append(contributions(form, lists.where(rows), state).set_axis(np.flatnonzero(rows)))
     return pd.concat(tables).sort_index().fillna(0.0)
 
 
-def contributions(form: FormScorer, lists: Lists) -> pd.DataFrame:
+def contributions(form: FormScorer, lists: Lists, state: StateReader | None = None) -> pd.DataFrame:
     """A column for each feature, then for each signal of the state, and the rest."""
     matrix = form.inputs.matrix(lists)
     by_input, rest = _from_trees(form, matrix)
@@ -56,7 +58,7 @@ def contributions(form: FormScorer, lists: Lists) -> pd.DataFrame:
     if form.needs:
         # To a reader, a result's own effect is part of what the model remembers.
         parts["(memory)"] += form.result_effect(lists)
-        for signal, values in form.score_parts(lists).added.items():
+        for signal, values in form.score_parts(lists, state).added.items():
             parts[f"({signal})"] += values
     parts[REST] += rest
     return pd.DataFrame(parts)

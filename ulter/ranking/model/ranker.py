@@ -114,7 +114,11 @@ class Ranker(Form, Scorer):
         frame = as_pandas(frame)
         with as_data_errors():
             lists = lists_of_frame(frame, self.schema)
-            return explained(self._both_forms, lists).set_axis(frame.index)
+            return self.explain_lists(lists).set_axis(frame.index)
+
+    def explain_lists(self, lists: Lists, state: StateReader | None = None) -> pd.DataFrame:
+        """`state` stands in for the one that was stored."""
+        return explained(self._both_forms, lists, state)
 
     def score_features(self, candidates: Candidates, features: Array) -> Array:
         """The features-only form's scores, even if it is refused, for rows of features as a log stores them."""
