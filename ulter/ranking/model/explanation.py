@@ -33,9 +33,7 @@ class Subtree(NamedTuple):
     weight: float
 
 
-def explained(
-    model: ModelScorer, StateReader, lists: Lists, state: StateReader | None = None
-) -> pd.DataFrame:
+def explained(model: ModelScorer, lists: Lists, state: StateReader | None = None) -> pd.DataFrame:
     """Each row's `contributions`, under the form that scores its list."""
     tables = []
     for form, rows in model.split(lists):
