@@ -52,9 +52,11 @@ def test_features_logged_with_each_impression_of_a_few_queries(name):
     assert ulter.study(read(table), **QUICK).verdict.promote
 
 
-def test_a_challenger_must_beat_the_live_order_too(poor_champion):
+def test_a_challenger_must_beat_the_live_order_too():
+    earlier = read(logged(9, start="2025-12-01"), ["f2", "f5"])
+    poor_champion = ulter.train(earlier, ulter.calibrate(earlier), "linear", context=False)
     log = read(logged(impressions=15_000, rankers=OF.grades + 0.1 * OF.features[:, 5]))
-    verdict = ulter.study(log, poor_champion, serving_features=["f*"], **QUICK).verdict
+    verdict = ulter.study(log, poor_champion, serving_features=["f*"], context=False, **QUICK).verdict
     assert verdict.low > 0 > verdict.over_logged.high and (verdict.outcome, verdict.promote) == ("worse", False)
     assert verdict.champion_is_behind and "fallen behind" in " ".join(verdict.reasons)
     assert verdict.over_logged.lift - verdict.champion_over_logged.lift == pytest.approx(verdict.lift)
