@@ -19,7 +19,7 @@ from ulter.ranking.model.scorer import Scorer, Seen
 from ulter.sources.schema import DAY
 
 MOST_STEPS = 7
-MOST_ITEMS = 2_000_000  # over all steps; each step scores its lists afresh
+MOST_ITEMS = 700_000  # over all steps; each step scores its lists afresh
 
 
 def step_starts(holdout: ClickLog) -> Array:

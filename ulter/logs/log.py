@@ -130,6 +130,8 @@ class ClickLog:
     earlier_ranks: Array | None = None  # by candidate; see `features.first_stage`
     # See `derived_column`. Every selection from one log shares this dict.
     derived: dict[str, Array] = field(default_factory=dict)
+    # Figures of all that was read, each worked out once. Every selection shares this dict too.
+    figures: dict[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self["length"].sum())
@@ -500,9 +502,14 @@ class ClickLog:
         """`layout` and `weight` have an entry for each impression, and `attention` one for each of `rows()`."""
         return tally_of(self, layout, weight, attention)
 
-    @cached_property
+    @property
     def deepest_moved(self) -> int:
         """The last position, in all that was read, whose result a swap or a shuffle ever changed."""
+        if "deepest_moved" not in self.figures:
+            self.figures["deepest_moved"] = self._find_deepest_moved()
+        return self.figures["deepest_moved"]
+
+    def _find_deepest_moved(self) -> int:
         whole = self.whole
         deepest = 1
         pages = np.unique(whole["page"][whole.randomised])
