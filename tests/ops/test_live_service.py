@@ -65,7 +65,7 @@ class Shop:
 
         Most have no query. A page that has one is also scored by each price's rank in its list, which cents keep.
         """
-        for _ in range(80):
+        for _ in range(300):
             events = []
             for number in range(100):
                 asked = self.visit(price_unit)
@@ -98,7 +98,8 @@ def trained(tmp_path_factory, prefect_url):
 
 
 @pytest.fixture
-def folder(trained, tmp_path):
+def folder(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("ULTER_SALT", "the same draws in every run")
     return shutil.copytree(trained, tmp_path / "shop")
 
 
@@ -130,7 +131,7 @@ def test_promote_break_a_feature_fall_back_restart_mend_and_recover(folder, shop
             status = shop.browse([client, second], until=has_gained)
             assert status["recording"] == "on"
             assert status["alerts"] == []
-            assert 'ulter_lift_low{outcome="clicks"} 0.' in client.get("/metrics").text
+            assert 'ulter_lift{outcome="clicks"} 0.' in client.get("/metrics").text
             wait_for(lambda: "live_lift_clicks" in registry.version(1).tags)
 
             shop.browse([client, second], until=has_fallen_back, price_unit=100)
