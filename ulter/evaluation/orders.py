@@ -14,7 +14,6 @@ from ulter.ranking.model.scorer import Scorer
 
 LOGGED = "the logged order"
 FIRST_STAGE = "the first stage"
-CHAMPION = "the champion"
 
 
 @dataclass(frozen=True, eq=False)
