@@ -1,13 +1,15 @@
 """How soon the control group takes a bad champion off, how seldom a good one, and what it costs.
 
 The engine `reranker` sends every page through a Reranker. The engine `blocks` feeds the same statistics 500 pages at
-a time, which is fast enough for 200 long runs. Clicks are simulated.
+a time, and is far quicker. Clicks are simulated. Runs are cached whatever the code, so pass --again after changing it.
 """
 
 import argparse
+import gc
 import heapq
+import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 import ulter
-from benchmarks.common import show
+from benchmarks.common import ROOT, show
 from benchmarks.live_site import (
     BLOCK,
     FIRST_STAGE,
@@ -25,6 +27,7 @@ from benchmarks.live_site import (
     RESULTS,
     START,
     UNEQUAL_PRICES,
+    UNEVEN_APPEAL,
     Case,
     Site,
     Visits,
@@ -36,6 +39,8 @@ from ulter.live.judgement import LARGEST_SHARE, Judgement
 from ulter.live.plan import GROUPS
 from ulter.live.swaps import SwapSchedule
 from ulter.live.trial import CLICKS, CONVERSIONS, ORDERS, OUTCOMES, PAGES, USUAL_CLICKS, VALUE, Trial
+from ulter.service.request import view_of
+from ulter.service.results import Results, Search
 from ulter.serving import draw_order
 
 FIRST_SEED = 10_000  # the thresholds were tuned on lower ones
@@ -43,18 +48,21 @@ SETTLED = 100_000  # pages, after which the cost is counted
 GAIN = (0.1, 0.1)
 CASES = {
     "loss": Case("Loses 8% of clicks", 50_000, (-0.08, -0.08)),
-    "break": Case("Gains 10%, then loses 18%", 150_000, GAIN, trouble_at=100_000, later=(-0.18, -0.18)),
+    "break": Case("Gains 10%, then loses 18%", 175_000, GAIN, trouble_at=125_000, later=(-0.18, -0.18)),
+    "collapse": Case(
+        "Gains 40%, then loses 18%", 150_000, (0.4, 0.4), trouble_at=100_000, later=(-0.18, -0.18), appeal=UNEVEN_APPEAL
+    ),
     "value": Case("Gains 5% of clicks, loses 20% of value", 300_000, (0.05, -0.2), prices=UNEQUAL_PRICES),
     "equal": Case("Equal", 300_000, (0.0, 0.0), has_seasons=True),
     "slight": Case("Gains 3%", 300_000, (0.03, 0.03), has_seasons=True),
     "better": Case("Gains 10%", 300_000, GAIN, has_seasons=True),
     "silent": Case("Gains 10%, a day with no feedback", 15_000, GAIN, trouble_at=3000, has_silent_day=True),
 }
-DEADLINES = {"loss": 15_000, "break": 12_000}
-RUNS = {
-    "blocks": {"loss": 200, "break": 200, "value": 200, "equal": 200, "slight": 200, "better": 200},
-    "reranker": {"loss": 30, "break": 3, "value": 3, "equal": 3, "better": 3, "silent": 30},
-}
+DEADLINES = {"loss": 15_000, "break": 12_000, "collapse": 12_000}
+RUNS = 200
+# The engine `reranker` takes about two hours for these, so the other cases are left to `blocks`.
+THROUGH_RERANKER = ("loss", "silent", "break", "value", "equal")
+CACHE = ROOT / ".ulter" / "benchmarks" / "control-group"
 
 
 class Reading(NamedTuple):
@@ -78,16 +86,15 @@ class ThroughReranker:
         case = self.site.case
         ranks = np.argsort(case.champions_order(visits.first_page))
         results = [{"doc_id": doc, "match": 1 - (rank + 1) / (RESULTS + 1)} for doc, rank in enumerate(ranks.tolist())]
-        shown = np.empty((BLOCK, RESULTS), int)
-        for index in range(BLOCK):
-            page = self.reranker.rerank(
-                results,
-                impression_id=visits.first_page + index,
-                query_id=f"q{visits.queries[index]}",
-                user_id=f"u{visits.people[index]}",
-                timestamp=visits.time,
-            )
-            shown[index] = [result["doc_id"] for result in page.results]
+        # Every request of a block has the same results and time, so those are parsed once.
+        candidates = Results.of(results)
+        view = view_of(timestamp=visits.time)
+        pages = []
+        asked = zip(visits.queries.tolist(), visits.people.tolist(), strict=True)
+        for number, (query, person) in enumerate(asked, visits.first_page):
+            search = Search(impression_id=str(number), query_id=f"q{query}", user_id=f"u{person}")
+            pages.append(self.reranker.serve(candidates, search, view).shown)
+        shown = np.array(pages)
         clicks, orders = self.site.respond(visits, shown)
         for index, result, value, time in zip(*(column.tolist() for column in orders), strict=True):
             heapq.heappush(self.orders_to_come, (time, visits.first_page + index, result, value))
@@ -219,8 +226,9 @@ def run(engine_name: str, case: Case, seed: int) -> Run:
     for first_page in range(0, case.pages, BLOCK):
         reading = engine.serve(engine.site.visits(first_page))
         since_trouble = first_page + BLOCK - case.trouble_at
-        champion = worth(case.champions_order(first_page))
-        truth = champion / worth(FIRST_STAGE) - 1
+        champion = worth(case.champions_order(first_page), case.appeal)
+        first_stage = worth(FIRST_STAGE, case.appeal)
+        truth = champion / first_stage - 1
         if reading.clicks and not reading.clicks["low"] <= truth <= reading.clicks["high"]:
             found.range_held = False
         if reading.is_silent:
@@ -228,9 +236,23 @@ def run(engine_name: str, case: Case, seed: int) -> Run:
         if reading.is_taken_off:
             found.off_after = since_trouble
             break
-        if first_page >= SETTLED:
-            found.clicks_given_up += champion - worth(reading.shown).mean()
-            found.clicks_to_gain += champion - worth(FIRST_STAGE)
+        is_broken = case.later and since_trouble > 0
+        if first_page >= SETTLED and not is_broken:
+            found.clicks_given_up += champion - worth(reading.shown, case.appeal).mean()
+            found.clicks_to_gain += champion - first_stage
+    return found
+
+
+def cached_run(engine_name: str, key: str, seed: int, again: bool) -> Run:
+    path = CACHE / f"{engine_name}-{key}-{seed}.json"
+    if path.exists() and not again:
+        return Run(**json.loads(path.read_text()))
+    # Collecting garbage among a run's open pages would take a quarter of its time.
+    gc.disable()
+    found = run(engine_name, CASES[key], seed)
+    gc.collect()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(asdict(found)))
     return found
 
 
@@ -246,7 +268,7 @@ def row(engine_name: str, key: str, found: list[Run]) -> dict[str, object]:
         cells["Pages: median, 90%"] = ", ".join(f"{pages:,.0f}" for pages in quantiles)
     if case.has_seasons:
         cells["Range held"] = sum(own.range_held for own in found)
-    if case.has_seasons and case.lifts[0]:
+    if min(case.lifts) > 0 and any(own.clicks_to_gain for own in found):
         given_up = sum(own.clicks_given_up for own in found) / sum(own.clicks_to_gain for own in found)
         cells["Gain given up"] = f"{given_up:.1%}"
     if case.has_silent_day:
@@ -256,18 +278,19 @@ def row(engine_name: str, key: str, found: list[Run]) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", choices=ENGINES)
+    parser.add_argument("--engine", choices=ENGINES, help="by default, the one that the published figure has")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--runs", type=int)
+    parser.add_argument("--runs", type=int, default=RUNS)
     parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--again", action="store_true", help="replace the cached runs")
     options = parser.parse_args()
-    for engine_name in [options.engine] if options.engine else ENGINES:
-        rows = []
-        for key, runs in RUNS[engine_name].items():
-            if key in options.cases:
-                seeds = range(options.first_seed, options.first_seed + (options.runs or runs))
-                rows.append(row(engine_name, key, [run(engine_name, CASES[key], seed) for seed in seeds]))
-        show(engine_name, rows)
+    seeds = range(options.first_seed, options.first_seed + options.runs)
+    rows = []
+    for key in options.cases:
+        engine_name = options.engine or ("reranker" if key in THROUGH_RERANKER else "blocks")
+        found = [cached_run(engine_name, key, seed, options.again) for seed in seeds]
+        rows.append(row(engine_name, key, found))
+    show("The control group", rows)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A simulated site on which a champion's true lift is known. It is what `control_group` measures on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -15,7 +16,8 @@ START = 1_767_225_600
 LOOKED_AT = np.arange(1, RESULTS + 1) ** -0.8
 
 # By the first stage's rank. Its order is better than chance, and not the best.
-APPEAL = np.array([0.27, 0.34, 0.15, 0.38, 0.19, 0.08, 0.30, 0.04, 0.23, 0.11])
+APPEAL = (0.27, 0.34, 0.15, 0.38, 0.19, 0.08, 0.30, 0.04, 0.23, 0.11)
+UNEVEN_APPEAL = (0.22, 0.25, 0.05, 0.70, 0.10, 0.03, 0.55, 0.02, 0.30, 0.04)  # leaves room for a large gain
 EQUAL_PRICES = (40,) * RESULTS
 UNEQUAL_PRICES = (90, 30, 60, 20, 70, 40, 15, 50, 25, 35)
 FIRST_STAGE = np.arange(RESULTS)
@@ -26,18 +28,19 @@ ROBOT_KEENNESS = (0.0, 0.0, 3.0)  # each robot asks for 1% of the pages
 SALE_DAYS, SALE = (15, 16), 1.4
 
 
-def worth(orders: Array, prices: tuple[int, ...] | int = 1) -> Array:
-    """The expected clicks on a page in each of these orders or, with prices, something in proportion to its value."""
-    return (APPEAL * prices)[orders] @ LOOKED_AT
+def worth(orders: Array, earnings: Sequence[float] | Array) -> Array:
+    """What a page in each of these orders earns, given what each result earns at the top."""
+    return np.take(earnings, orders) @ LOOKED_AT
 
 
 @cache
-def order_with(clicks: float, value: float, prices: tuple[int, ...]) -> Array:
+def order_with(clicks: float, value: float, appeal: tuple[float, ...], prices: tuple[int, ...]) -> Array:
     """The order whose lifts over the first stage are nearest to these."""
     orders = np.random.default_rng(0).permuted(np.tile(FIRST_STAGE, (500_000, 1)), axis=1)
     orders[0] = FIRST_STAGE
-    click_miss = worth(orders) / worth(FIRST_STAGE) - 1 - clicks
-    value_miss = worth(orders, prices) / worth(FIRST_STAGE, prices) - 1 - value
+    sales = np.multiply(appeal, prices)
+    click_miss = worth(orders, appeal) / worth(FIRST_STAGE, appeal) - 1 - clicks
+    value_miss = worth(orders, sales) / worth(FIRST_STAGE, sales) - 1 - value
     return orders[np.argmin(5 * abs(click_miss) + abs(value_miss))].copy()
 
 
@@ -53,10 +56,11 @@ class Case:
     has_silent_day: bool = False
     has_seasons: bool = False
     prices: tuple[int, ...] = EQUAL_PRICES
+    appeal: tuple[float, ...] = APPEAL
 
     def champions_order(self, page: int) -> Array:
         has_changed = self.later and page >= self.trouble_at
-        return order_with(*(self.later if has_changed else self.lifts), self.prices)
+        return order_with(*(self.later if has_changed else self.lifts), self.appeal, self.prices)
 
     def is_tracked(self, page: int) -> bool:
         return not (self.has_silent_day and 0 <= page - self.trouble_at < PAGES_A_DAY)
@@ -108,7 +112,7 @@ class Site:
 
     def respond(self, visits: Visits, shown: Array) -> tuple[Array, Orders]:
         """`shown` holds each page's results. Returns which of them are clicked, and the orders that will follow."""
-        chances = visits.keenness[:, None] * APPEAL[shown] * LOOKED_AT
+        chances = visits.keenness[:, None] * np.take(self.case.appeal, shown) * LOOKED_AT
         draws = self.rng.random(shown.shape)
         pages, slots = np.nonzero(draws < BUYING * chances)
         results = shown[pages, slots]

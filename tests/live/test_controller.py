@@ -34,6 +34,19 @@ def test_a_winner_is_measured_and_then_little_is_held_back_or_swapped(seed):
     assert status["alerts"] == []
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_large_gain_has_the_smallest_control_group_until_its_own_clicks_drop(seed):
+    site = Site(seed).browse(4000, lift=0.6)
+    assert site.status["cost"]["control_share"] == 0.015
+    site.browse(1000, lift=0.1)
+    assert site.status["cost"]["control_share"] >= 0.04
+
+
+def test_the_depth_in_the_status_is_no_more_than_pages_have():
+    site = Site(0, FIRST._replace(depth=40)).browse(2000, lift=0.6)
+    assert site.status["depth"] == 90
+
+
 @pytest.mark.parametrize("broken", [2000, None])
 def test_a_broken_feature_is_named_and_the_champion_returns_once_it_is_mended(broken):
     site = Site(0).browse(10_000, lift=0.15).browse(12_000, lift=-0.2, price=broken)

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from ulter.errors import require_format
 from ulter.live.counting import TrialCounter
 from ulter.live.depth import DepthSteps
@@ -75,9 +73,9 @@ class Controller:
     def __init__(self) -> None:
         self.plan = Plan()
         self.serving: Champion | None = None
-        self.previous: Champion | None = (
-            None  # the last champion that the control group showed to be sound
-        )
+        # The last champion that the control group showed to be sound.
+        self.previous: Champion | None = None
+        self._head_start = HEAD_START  # that it gives to those that follow it
         self.taken_off: TakenOff | None = None
         self.changes: list[Change] = []
         self.history: list[tuple[int, float, float, float]] = []
@@ -120,6 +118,8 @@ class Controller:
             self.previous = None  # what a person has turned away from is no model to fall back to
         elif self._is_sound():
             self.previous = self.serving
+            had_large_gain = self.judgement().has_large_gain(self._head_start)
+            self._head_start = 2 * HEAD_START if had_large_gain else HEAD_START
         self.taken_off = None
         self.features.accept()
         self._serve(champion)
@@ -155,8 +155,11 @@ class Controller:
                 f"No feedback has come{where} for the last {pages:,} pages. Check the click tracking. Until it is "
                 "back, those pages are neither judged nor learnt from."
             )
+        plan = self.plan
+        if plan.depth and self._candidates:
+            plan = plan._replace(depth=min(plan.depth, self._candidates))
         return status_of(
-            self.plan,
+            plan,
             self.judgement(),
             alerts=alerts,
             history=self.history,
@@ -191,11 +194,12 @@ class Controller:
         self.counter.count_outcome(outcome)
         page = self._recent.get(outcome.impression_id)
         if page and outcome.type == "click":
-            positions = page.shown.position[page.shown.doc == np.uint64(outcome.doc)]
-            if len(positions):
+            docs = page.shown.doc.tolist()
+            if outcome.doc in docs:
+                position = int(page.shown.position[docs.index(outcome.doc)])
                 is_first_stage = page.in_control or not page.control_groups
                 self.swaps.count_click(
-                    int(positions[0]), is_swapped=page.is_swapped, is_first_stage=is_first_stage
+                    position, is_swapped=page.is_swapped, is_first_stage=is_first_stage
                 )
 
     def _look(self, champion: Champion) -> None:
@@ -221,9 +225,8 @@ class Controller:
 
     def _control_groups(self, champion: Champion, judgement: Judgement) -> int:
         follows_a_sound_one = self.previous is not None and champion.policy not in self._failures
-        return judgement.control_groups(
-            champion.outcomes, HEAD_START if follows_a_sound_one else 0.0
-        )
+        head_start = self._head_start if follows_a_sound_one else 0.0
+        return judgement.control_groups(champion.outcomes, head_start)
 
     def _note(self, lift: dict[str, float] | None) -> None:
         """Older points are thinned out, so the history stays short."""
@@ -246,9 +249,8 @@ class Controller:
         was_sound = any(low > 0 for _, _, low, _ in self.history)
         failures = self._failures[champion.policy] = self._failures.get(champion.policy, 0) + 1
         wait = (RETRY_IF_ONCE_SOUND if was_sound else RETRY_OTHERWISE) * 2 ** (failures - 1)
-        if (
-            self.taken_off is None
-        ):  # or else this one was only standing in, and the first is the one to bring back
+        # If one is off already, this one was only standing in, and the first is the one to bring back.
+        if self.taken_off is None:
             self.taken_off = TakenOff(champion, reason, shifted, self.pages + wait)
 
         stand_in = self.previous

@@ -1,5 +1,6 @@
 """Join each outcome to its page, and add both to a trial."""
 
+import heapq
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
@@ -148,7 +149,8 @@ class TrialCounter:
         """One huge order would otherwise decide the trial, or keep it from ever deciding."""
         earlier = self._values
         if len(earlier) >= FEWEST_VALUES:
-            cap = float(np.quantile(earlier, VALUE_CAP_QUANTILE))
+            above_the_cap = int((1 - VALUE_CAP_QUANTILE) * len(earlier))
+            cap = heapq.nlargest(above_the_cap + 1, earlier)[-1]
         else:
             cap = 10 * max(earlier, default=np.inf)
         earlier.append(value)

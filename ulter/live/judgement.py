@@ -1,5 +1,6 @@
 """What a trial's lifts call for: a fall-back, or a larger or smaller control group."""
 
+import math
 from dataclasses import dataclass
 
 from ulter.live.lift import Lift
@@ -12,23 +13,27 @@ LIKELY_SIZE = {"clicks": 0.07, "conversions": 0.2, "value": 0.2}
 LOSS_MISS_CHANCE = {"clicks": 0.05, "conversions": 0.01, "value": 0.01}
 # A long good record would hide a fresh collapse, so every span up to now is tested too. There are many, hence the bar.
 RECENT_LOSS_Z = {"clicks": -4.5, "conversions": -4.5, "value": -4.5}
-SUSPECT_Z = (
-    -1.8
-)  # a recent span that looks this bad gets a large control group, which soon settles it
+# A recent span that looks this bad gets a large control group, which soon settles it.
+SUSPECT_Z = -1.8
 SMALL_LOSS = -0.02
 
 # The control group's share, once the lift in clicks has passed each number of standard errors.
 SHARES = ((2.5, 0.04), (1.5, 0.1), (0.5, 0.25))
 LARGEST_SHARE = 0.5
-HEAD_START = 1.0  # of a champion that has passed the gate against a sound one
+# A control group costs most where the gain is large. It can also be smallest there, since such a champion cannot fall
+# behind it without a drop that shows in its own clicks.
+LARGE_GAIN, SMALLEST_SHARE = 0.15, 0.015
+MONEY_AHEAD_Z = 1.0
+HEAD_START = 1.0  # of a champion that has passed the gate against a sound one; twice that if its gain was large
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """`lifts` holds each outcome's, by the page from which it is counted."""
+    """`lifts` holds each outcome's, by the page from which it is counted. See `Trial.latest_click_ratio`."""
 
     lifts: dict[str, dict[int, Lift]]
     pages: int
+    latest_click_ratio: float = 1.0
 
     @classmethod
     def of(cls, trial: Trial, orders_complete_until: int | None) -> "Judgement":
@@ -37,7 +42,7 @@ class Judgement:
         if orders_complete_until is not None:
             for outcome in ("conversions", "value"):
                 lifts[outcome] = trial.lifts(outcome, orders_complete_until)
-        return cls(lifts, trial.pages)
+        return cls(lifts, trial.pages, trial.latest_click_ratio())
 
     def overall(self, outcome: str) -> Lift | None:
         return self.lifts.get(outcome, {}).get(0)
@@ -71,6 +76,20 @@ class Judgement:
                     )
         return None
 
+    def has_large_gain(self, head_start: float = 0.0) -> bool:
+        """Whether the champion is clearly far ahead in clicks, and its latest pages have kept half of that lead."""
+        lift = self.overall("clicks")
+        if lift is None:
+            return False
+        least_z = SHARES[0][0] - head_start
+        is_far_ahead = lift.log_ratio - least_z * lift.error > math.log1p(LARGE_GAIN)
+        return is_far_ahead and self.latest_click_ratio > math.exp(-lift.log_ratio / 2)
+
+    def _is_ahead_in_money(self) -> bool:
+        """Or has none to lose. Orders are few, and until they lean its way the usual control group is needed."""
+        lifts = [self.overall(outcome) for outcome in self.lifts if outcome != "clicks"]
+        return all(lift is not None and lift.z > MONEY_AHEAD_Z for lift in lifts)
+
     def control_groups(self, outcomes: tuple[str, ...], head_start: float = 0.0) -> int:
         """`head_start` is in standard errors. It only makes the control group smaller, and decides nothing else."""
         return round(self._control_share(outcomes, head_start) * GROUPS)
@@ -81,6 +100,8 @@ class Judgement:
         main = self.overall(outcomes[0]) or self.overall("clicks")
         if any(lift.z < SUSPECT_Z for lift in spans):
             return LARGEST_SHARE
+        if self.has_large_gain(head_start) and self._is_ahead_in_money():
+            return SMALLEST_SHARE
         if main and main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
             return SHARES[0][1]
         z = main.z if main else 0.0

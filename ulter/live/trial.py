@@ -119,6 +119,17 @@ class Trial:
             for index in np.flatnonzero(is_enough)
         }
 
+    def latest_click_ratio(self) -> float:
+        """The champion's clicks a page in the latest full block, over those in the whole trial. 1 if unknown."""
+        full = [block.sums[:, CHAMPION].sum(axis=1) for block in self.blocks[:-1]]
+        if not full:
+            return 1.0
+        latest = full[-1]
+        whole = np.sum(full, axis=0)
+        if not (latest[PAGES] > 0 and whole[CLICKS] > 0):
+            return 1.0
+        return float((latest[CLICKS] / latest[PAGES]) / (whole[CLICKS] / whole[PAGES]))
+
     def to_dict(self) -> tuple[int, list[StoredBlock]]:
         blocks = [
             StoredBlock(

@@ -16,7 +16,8 @@ from ulter.live.controller import Champion, Controller
 from ulter.live.memory import LiveMemory, LiveState
 from ulter.live.plan import Event, FeatureSample, PageServed, Plan
 from ulter.live.status import Status
-from ulter.scoring import folded, text_hashes
+from ulter.scoring import text_hashes
+from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.page import Served
 from ulter.service.request import Feedback
 from ulter.service.results import Results
@@ -127,12 +128,7 @@ class Auto(ABC):
     def note_page(self, page: Served, plan: Plan, group: int, forecast: Forecast | None) -> None:
         """`forecast` has a row for each of the page's results. A later page is counted with its first."""
         search, doc_ids = page.search, page.results.doc_ids
-        shown_ids = [doc_ids[place] for place in page.shown.tolist()]
-        hashes = text_hashes(
-            [*shown_ids, folded(search.query_id), search.user_id or search.session_id]
-        )
-        doc = hashes[:-2]
-        query, person = hashes[-2:].tolist()
+        doc = hashes_of(tuple(doc_ids))[page.shown]
         earlier = self._earlier.get(search.impression_id)
         if page.view.offset:
             if earlier is not None:
@@ -140,16 +136,17 @@ class Auto(ABC):
             return
         self._note_shown(search.impression_id, doc)
 
-        slots = np.flatnonzero(~page.pinned)
+        slots = (~page.pinned).nonzero()[0]
         shown = PageShown(
             impression_id=search.impression_id,
             time=page.shown_at,
-            query=query,
+            query=query_hash(search.query_id),
             layout=search.device,
             doc=doc[slots],
             position=slots + 1,
             forecast=forecast and forecast.of(page.shown[slots]),
         )
+        person = hash_of(search.user_id or search.session_id)
         is_swapped = page.intervention["intervention"] != "none"
         self.send(
             PageServed(
@@ -162,7 +159,7 @@ class Auto(ABC):
         if feedback.doc_id is None:
             self.send(Reordered(impression, time, text_hashes(feedback.doc_ids or [])))
         else:
-            doc = _hash_of(feedback.doc_id)
+            doc = hash_of(feedback.doc_id)
             self.send(Outcome(impression, time, doc, feedback.type, feedback.value))
 
     def _note_shown(self, impression_id: str, doc: Array) -> None:
@@ -246,11 +243,6 @@ def _summary_of_cells(cells: Sequence[object]) -> tuple[float, float]:
     first = cells[0]
     mean = float(first) if isinstance(first, int | float) and abs(first) < 1e38 else np.nan
     return mean, missing / len(cells)
-
-
-@lru_cache(maxsize=50_000)
-def _hash_of(doc_id: str) -> int:
-    return int(text_hashes([doc_id])[0])
 
 
 @lru_cache(maxsize=64)

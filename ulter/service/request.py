@@ -1,6 +1,7 @@
 """What a caller says about a page or an outcome, checked. Python's callers and HTTP's share this."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from numbers import Integral, Real
@@ -46,7 +47,7 @@ def search_of(
     impression_id: Any, query_id: Any, user_id: Any, device: Any, session_id: Any = None
 ) -> Search:
     given = impression_id, query_id, user_id, device, session_id
-    search = Search(*map(checked_id, given, Search._fields))
+    search = Search._make(map(checked_id, given, Search._fields))
     if not search.impression_id:
         raise DataError("impression_id is missing or empty.")
     return search
@@ -100,8 +101,9 @@ def feedback_of(
 def moment_of(timestamp: Any) -> int:
     """Microseconds since 1970, read as in a log. A time in the future comes from a wrong clock, and counts as now."""
     if _is_number(timestamp) and timestamp >= 0:
-        unit = SECOND / 1000.0 ** np.digitize(min(timestamp, 1e30), EPOCH_UNITS)
-        return round(min(min(timestamp, 1e30) * unit, now()))
+        epoch = min(timestamp, 1e30)
+        unit = SECOND / 1000.0 ** bisect_right(EPOCH_UNITS, epoch)
+        return round(min(epoch * unit, now()))
     try:
         if isinstance(timestamp, str | np.datetime64):
             timestamp = datetime.fromisoformat(str(timestamp).strip())
@@ -131,7 +133,8 @@ def with_context(results: Results, context: Mapping[str, Any]) -> Results:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    # The first two spare most values the slow test for an abstract class.
+    return isinstance(value, (int, float, Real)) and not isinstance(value, bool)
 
 
 def _count(value: Any, field: str, least: int) -> int:

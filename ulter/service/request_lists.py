@@ -16,10 +16,9 @@ from ulter.scoring import (
     Schema,
     as_float32,
     coded,
-    folded,
     numbers_in,
-    text_hashes,
 )
+from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.results import LARGEST_EXACT, Results, Search, as_floats
 from ulter.sources.schema import COLUMNS, composed, normalise
 from ulter.sources.tables.values import level_name, list_category
@@ -84,15 +83,14 @@ def lists_of_request(
     if not schema.needs:
         return Lists(fields.numeric, numbers, categories, frame=frame)
 
-    hashes = text_hashes([*results.doc_ids, search.query_id, folded(search.query_id)])
     return Lists(
         numeric=fields.numeric,
         numbers=numbers,
         categories=categories,
         list_of=np.zeros(len(top), np.intp),
-        doc=hashes.take(top),
-        query=hashes[-1:].repeat(len(top)),
-        exact_query=hashes[-2:-1].repeat(len(top)),
+        doc=hashes_of(tuple(results.doc_ids)).take(top),
+        query=np.full(len(top), query_hash(search.query_id), np.uint64),
+        exact_query=np.full(len(top), hash_of(search.query_id), np.uint64),
         first_stage=top + 1.0,
         frame=frame,
     )

@@ -29,6 +29,7 @@ from ulter.state.feed import Forecast
 SALT_VARIABLE = "ULTER_SALT"
 NOT_PINNED = ("", "0", "false", "f", "no")
 WHOLE_PAGE_NOW = View()
+FIRST_STAGE_ORDER = InService(Plan())
 
 
 class Ranked(NamedTuple):
@@ -71,7 +72,7 @@ class Reranker:
         if not self._salt and (self.settings.design != "none" or challenger):
             raise SettingsError(f"Randomising needs a secret: pass salt, or set {SALT_VARIABLE}.")
         self.auto = auto
-        self._fixed = InService(Plan())
+        self._fixed = FIRST_STAGE_ORDER
         if auto is None:
             self.auto = AutoInProcess() if self.settings.design == "auto" else None
             self.promote(model, rerank_depth=rerank_depth, version=version)
@@ -212,10 +213,10 @@ class Reranker:
         is_tested = self._is_tested(search)
         group, arm = self._arm(plan, search, is_tested=is_tested)
         if arm == "control":
-            in_service = InService(Plan())
+            in_service = FIRST_STAGE_ORDER
 
         pinned = _pinned(results)
-        free = np.flatnonzero(~pinned)
+        free = (~pinned).nonzero()[0]
         ranked = _ranked(in_service, scored, search, free)
         order = (
             self._after_earlier_pages(ranked.order, results, search, free)
@@ -280,7 +281,7 @@ class Reranker:
         design, share = (
             ("swap", plan.swap_share) if self.auto else (settings.design, settings.share)
         )
-        fixed = np.flatnonzero(pinned).tolist()
+        fixed = pinned.nonzero()[0].tolist()
         ranks, intervention = draw_order(
             count, search.impression_id, design, share, self._salt, end, settings.depth, fixed
         )

@@ -179,7 +179,9 @@ def _require_distinct(names: tuple[str, ...]) -> None:
 
 def checked_id(value: Any, field: str) -> str:
     """As the log's reader spells it; "" for None."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, str | Real)):
+    if value is None:
+        return ""
+    if isinstance(value, bool) or not isinstance(value, (str, int, Real)):
         raise DataError(f"{field} must be text or a number.")
     text = id_text(value)
     if len(text) > LONGEST_ID:

@@ -1,6 +1,6 @@
 """A model in service: it orders one list."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from ulter.service.results import Results, Search
 UNSCORABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 
 
-@dataclass(frozen=True)
-class Ordering:
+class Ordering(NamedTuple):
     """What a model made of one request.
 
     Attributes:
@@ -73,7 +72,7 @@ class ServedModel:
         except UNSCORABLE as error:
             raise DataError(f"results: {error}") from error
         scores = parts.total
-        best_first = np.argsort(-scores, kind="stable")
+        best_first = (-scores).argsort(kind="stable")
         order = np.concatenate([top[best_first], free[len(top) :]])
         return Ordering(order, scores[best_first], top, lists, parts.prior, parts.added)
 

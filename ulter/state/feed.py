@@ -6,7 +6,6 @@ it is added afresh. So outcomes may be late, repeated, or earlier than their pag
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,34 +71,34 @@ class Outcome(NamedTuple):
     value: float | None = None
 
 
-@dataclass(frozen=True)
-class _Page:
+class _Page(NamedTuple):
     """All that is known of one impression. It may have outcomes before it has been `shown`."""
 
     shown: PageShown | None = None
     clicked: frozenset[int] = frozenset()
     converted: frozenset[int] = frozenset()
-    values: dict[int, tuple[int, float]] = field(
-        default_factory=dict
-    )  # by result: when, and how much
+    values: dict[int, tuple[int, float]] = {}  # by result: when, and how much
 
     def after(self, event: PageShown | Outcome | Reordered) -> "_Page":
         if isinstance(event, PageShown):
             if self.shown is None:
-                return replace(self, shown=event)
+                return self._replace(shown=event)
             # A retry is no second visit, so it keeps the first one's weight.
             is_latest = event.time >= self.shown.time
             return (
-                replace(self, shown=event._replace(weight=self.shown.weight)) if is_latest else self
+                self._replace(shown=event._replace(weight=self.shown.weight)) if is_latest else self
             )
         if isinstance(event, Reordered):
-            return replace(self, shown=self.shown and _reordered(self.shown, event.doc))
+            return self._replace(shown=self.shown and _reordered(self.shown, event.doc))
         if event.type == "click":
-            return replace(self, clicked=self.clicked | {event.doc})
+            return self._replace(clicked=self.clicked | {event.doc})
         values = self.values
         if event.value is not None and event.time >= values.get(event.doc, (event.time, 0.0))[0]:
             values = values | {event.doc: (event.time, event.value)}
-        return replace(self, converted=self.converted | {event.doc}, values=values)
+        return self._replace(converted=self.converted | {event.doc}, values=values)
+
+
+UNKNOWN_PAGE = _Page()
 
 
 def _reordered(page: PageShown, doc: Array) -> PageShown:
@@ -154,11 +153,12 @@ class Feed:
         """Many events at once cost far less than each alone."""
         before: dict[str, _Page] = {}
         for event in events:
-            page = self._pages.get(event.impression_id, _Page())
+            page = self._pages.get(event.impression_id, UNKNOWN_PAGE)
             before.setdefault(event.impression_id, page)
             self._pages[event.impression_id] = page.after(event)
-        self._add([self._pages[impression] for impression in before])
-        self._add(list(before.values()), take_back=True)
+        if self.state:
+            self._add([self._pages[impression] for impression in before])
+            self._add(list(before.values()), take_back=True)
         while len(self._pages) > MOST_OPEN_PAGES:
             self._pages.popitem(last=False)
 
