@@ -25,10 +25,7 @@ class Trend:
     def update(self, showings: Showings) -> None:
         values = np.column_stack([showings.clicks, showings.exposure])
         self._sums.add(pair_keys(showings.query, showings.doc), values, showings.time)
-        if len(self._sums) > MOST_KEYS:
-            keys, sums = self._sums.items()
-            best_known = sums[:, 1] > np.median(sums[:, 1])
-            self._sums.keep_only(keys[best_known], sums[best_known])
+        self._sums.keep_at_most(MOST_KEYS)
 
     def read(self, keys: Array, relevance: Array, mean_relevance: float) -> Array:
         """What to add to each result's `relevance`, which must be above 0."""

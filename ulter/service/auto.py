@@ -65,6 +65,13 @@ def champion_of(model: ServedModel, protect: Sequence[str] = ("conversion", "val
     )
 
 
+def _has_result_effects(model: ServedModel | None) -> bool:
+    """Whether training found that a result which does well under one query does well under others."""
+    ranker = model.model.ranker if model else None
+    form = ranker.context if ranker else None
+    return bool(form and "query_id" in form.needs and form.result_effects["keys"])
+
+
 class Auto(ABC):
     """The part that every process has. A subclass says where its events go, and calls `take` and `follow`.
 
@@ -96,6 +103,8 @@ class Auto(ABC):
 
     def follow(self, plan: Plan, model: ServedModel | None) -> None:
         """Serve by this plan, whose model this is. A new model's memory first catches up with the latest pages."""
+        if plan.policy != self.in_service.plan.policy:
+            self._memory.start_result_effects(are_wanted=_has_result_effects(model))
         if model is not self.in_service.model:
             self._follow_memory_of(model)
         self.in_service = InService(plan, model, self._memory.live)
@@ -103,6 +112,7 @@ class Auto(ABC):
     def forget_events(self) -> None:
         """Go back to the memory that the model was stored with."""
         self._memory = LiveMemory()
+        self._memory.start_result_effects(are_wanted=_has_result_effects(self.in_service.model))
         self._earlier = OrderedDict()
         self._follow_memory_of(self.in_service.model)
         self.in_service = self.in_service._replace(live=self._memory.live)

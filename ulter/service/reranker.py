@@ -159,7 +159,8 @@ class Reranker:
     ) -> pd.DataFrame:
         """What makes up the score that each result would get now, best first, with a row for each doc_id.
 
-        Beside the columns of `Ranker.explain`, design="auto" adds (depth), (trend) and (exploration).
+        Beside the columns of `Ranker.explain`, design="auto" adds (depth), (trend), (exploration) and
+        sometimes (other queries).
         """
         plan, served, live = self._in_service
         ranker = served.model.ranker if served else None

@@ -65,6 +65,13 @@ class FadingSums:
         """Replace the content with some of what `items` gave."""
         self._rebuild(keys, sums, self.latest or 0, room=0)
 
+    def keep_at_most(self, count: int) -> None:
+        """Past that many keys, keep only the half whose last sum is largest."""
+        if len(self) > count:
+            keys, sums = self.items()
+            kept = sums[:, -1] > np.median(sums[:, -1])
+            self.keep_only(keys[kept], sums[kept])
+
     def _halvings(self, elapsed: Array | int) -> Array:
         return np.asarray(elapsed / self.half_life if self.half_life else elapsed * 0.0)
 

@@ -62,6 +62,8 @@ TUNING_CELLS = CELL_BUDGET // 10
 LATER_SHARE = 0.2
 # Memory's k in expected clicks, of which validation must show a lead to leave the likeliest.
 STRENGTHS = (0.25, 0.7, USUAL_STRENGTH, 6.0, 18.0, MOST_STRENGTH)
+# Where validation cannot tell. Exploration loses little by a k that is too high, and much by one that is too low.
+LIVE_STRENGTH = 3.0
 MOST_EFFECTS = 50_000  # for each category
 # In days. Validation must show a lead for memory to fade faster than usual.
 SHORTER_HALF_LIVES = (8.0, 2.0)
@@ -304,7 +306,7 @@ class ContextTraining:
 
         likeliest_first = sorted(STRENGTHS, key=lambda strength: abs(np.log(strength / likely)))
         if self._memory_chose_the_results(data):
-            likeliest_first = [USUAL_STRENGTH]
+            likeliest_first = [LIVE_STRENGTH]
         by_strength = search(trial(*linear, strength) for strength in likeliest_first)
         without_trees = first_close_to_best(by_strength, errors=1.0)
         by_rounds = search(trial(*prior, without_trees.setting["memory"]) for prior in priors)
