@@ -1,16 +1,17 @@
-"""Which of a log's features `ulter serve` is sent. It reads no feature table, so it can give a model no others."""
+"""Which of a log's features `ulter serve` is sent or can look up. It can give a model no others."""
 
+from ulter.logs.feature_tables import REQUEST_KEYS
 from ulter.logs.log import ClickLog
 from ulter.sources.record_fields import STRAY_SHARE
 from ulter.sources.schema import normalise
 
 
 def unsent_features(log: ClickLog) -> list[str]:
-    """Those that only the team's own files and tables have. None, if no record speaks for the callers."""
+    """Those that no request has, and no table of the catalogue. None, if no record speaks for the callers."""
     if not _record_speaks_for_callers(log):
         return []
-    sent = log.recorded_features
-    return [name for name in log.feature_names if normalise(name) not in sent]
+    available = log.recorded_features | _in_catalogue(log)
+    return [name for name in log.feature_names if normalise(name) not in available]
 
 
 def trial_features(log: ClickLog) -> list[str]:
@@ -19,6 +20,13 @@ def trial_features(log: ClickLog) -> list[str]:
         return []
     only_recorded = log.recorded_features - log.own_features
     return [name for name in log.feature_names if normalise(name) in only_recorded]
+
+
+def _in_catalogue(log: ClickLog) -> set[str]:
+    """The normalised names of the features in the tables whose keys a request has."""
+    tables = [own for own in log.candidates.tables if REQUEST_KEYS.issuperset(own.key_columns)]
+    pieces = [piece for table in tables for piece in table.pieces]
+    return {normalise(name) for piece in pieces for name in piece.facts["features"]}
 
 
 def _record_speaks_for_callers(log: ClickLog) -> bool:

@@ -148,7 +148,7 @@ def page_keys(piece: Piece, tables: Sequence[FeatureTable]) -> Array:
         if table.varies_by_impression:
             keys = combine(keys, table.scope_in(piece))
         if table.dated:
-            keys = combine(keys, np.searchsorted(table.changes, piece["time"], "right"))
+            keys = combine(keys, np.searchsorted(table.index.changes, piece["time"], "right"))
     return keys
 
 

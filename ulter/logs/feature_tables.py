@@ -10,6 +10,8 @@ from ulter.arrays import Array, combine, offsets_of
 from ulter.errors import DataError, count_of
 from ulter.logs.categories import coded_features
 from ulter.logs.pieces import Facts, Piece
+from ulter.logs.row_index import RowIndex
+from ulter.scoring import pair_keys
 from ulter.sources.batch import Batch
 from ulter.sources.schema import (
     COUNTS,
@@ -41,6 +43,8 @@ SCOPES = {
     "device": "segment:device",
     "ranker": "segment:ranker",
 }
+# The keys that a request has, so that the service can look a table up by them.
+REQUEST_KEYS = frozenset(["doc_id", "query_id", "user_id", "device"])
 LOOKS_LIKE_AN_ID = re.compile(r"(.*_)?(id|sku|asin)|(item|product|doc|document|session|store)id")
 # Names that say that a column is a key, whether or not the log has it.
 LOOKS_LIKE_A_KEY = re.compile(
@@ -112,11 +116,16 @@ def _refuse_our_names(source: Source, features: Sequence[str]) -> None:
             )
 
 
-def _scope_hash(hashes: Sequence[Array], size: int) -> Array:
+def scope_hash(hashes: Sequence[Array], size: int) -> Array:
     """One hash for each row, of all its keys but doc_id."""
     if len(hashes) > 1:
         return combine(*hashes)
     return hashes[0].astype(np.uint64, copy=False) if hashes else np.zeros(size, np.uint64)
+
+
+def key_hashes(column: str, hashes: Array) -> Array:
+    """The hashes of a key column's texts, with as many bits as a log keeps of them."""
+    return hashes.astype(np.uint32 if column in SEGMENTS else np.uint64)
 
 
 def _key_parts(
@@ -128,13 +137,13 @@ def _key_parts(
     for name, own in keys.items():
         is_id = name not in ("user_id", *SEGMENTS)
         words = values.text(batch, own, options.values.get(name), is_id=is_id)
-        hashes[name] = words.row_hashes().astype(np.uint32 if name in SEGMENTS else np.uint64)
+        hashes[name] = key_hashes(name, words.row_hashes())
         if name == "doc_id":
             batch.refuse(words.is_blank()[words.codes], own, "is empty", "Every row needs one.")
             parts["doc_text"] = words.distinct.take(words.codes)
     size = len(batch.table)
     doc = hashes.pop("doc_id", np.zeros(size, np.uint64))
-    return parts | {"doc": doc, "scope": _scope_hash(list(hashes.values()), size)}
+    return parts | {"doc": doc, "scope": scope_hash(list(hashes.values()), size)}
 
 
 def _possible_keys(batch: Batch, spelling: dict[str, str], block: FeatureBlock) -> dict[str, Array]:
@@ -168,12 +177,8 @@ class FeatureTable:
         self.varies_by_impression = self.scope not in (None, "query_id")
         self.dated = "time" in pieces[0]
         self.offsets = offsets_of(np.array([len(piece["content"]) for piece in pieces]))
-        keys = combine(self.column("scope"), self.column("doc"))
-        times = self.column("time") if self.dated else np.zeros(len(keys), np.int64)
-        self.order = np.lexsort((times, keys)) if self.dated else np.argsort(keys)
-        self.keys = keys[self.order]
-        self.changes = np.unique(times)
-        self.moments = self._moments(np.searchsorted(self.keys, self.keys), times[self.order])
+        keys = pair_keys(self.column("scope"), self.column("doc"))
+        self.index = RowIndex(keys, self.column("time") if self.dated else None)
         self.content = self.column("content")
         self._refuse_contradictions()
 
@@ -183,11 +188,11 @@ class FeatureTable:
 
     def _refuse_contradictions(self) -> None:
         """Two rows with one key and one time must have the same features."""
-        content = self.content[self.order]
-        same_key_and_time = self.moments[1:] == self.moments[:-1]
+        content = self.content[self.index.order]
+        same_key_and_time = self.index.moments[1:] == self.index.moments[:-1]
         clash = same_key_and_time & (content[1:] != content[:-1])
         if clash.any():
-            row = self.order[np.argmax(clash)]
+            row = self.index.order[np.argmax(clash)]
             number = int(np.searchsorted(self.offsets, row, "right")) - 1
             piece = self.pieces[number]
             example = (
@@ -207,14 +212,14 @@ class FeatureTable:
 
         `of_impressions` are the log's own columns that describe a whole impression.
         """
-        same_key = self.keys[1:] == self.keys[:-1]
+        same_key = self.index.keys[1:] == self.index.keys[:-1]
         categories = set(map(normalise, self.pieces[0].facts["levels"]))
         for part in self.pieces[0].parts:
             name = part.removeprefix("unjoined:")
             in_log = name in (*of_impressions, *COUNTS, "intervention")
             could_be_key = in_log or (LOOKS_LIKE_A_KEY.fullmatch(name) and name not in categories)
             if name != part and could_be_key and all(part in piece for piece in self.pieces):
-                column = self.column(part)[self.order]
+                column = self.column(part)[self.index.order]
                 if (same_key & (column[1:] != column[:-1])).any():
                     raise DataError(
                         f"{self.sources[0]}: rows with the same {' and '.join(self.key_columns)} differ in {name}, "
@@ -224,7 +229,7 @@ class FeatureTable:
 
     def scope_in(self, piece: Piece) -> Array:
         """For each fragment of a click piece, the hash of the keys that come from its impression."""
-        return _scope_hash([piece[SCOPES[name]] for name in self.scope_columns], len(piece["key"]))
+        return scope_hash([piece[SCOPES[name]] for name in self.scope_columns], len(piece["key"]))
 
     def require_keys_in(self, piece: Piece) -> None:
         """Refuse a click piece that lacks a column by which this table is joined."""
@@ -237,25 +242,17 @@ class FeatureTable:
                     f"{self.sources[0]} is keyed by {column}, but {piece.facts['source']} has no such column."
                 )
 
-    def _moments(self, first_row: Array, time: Array) -> Array:
-        """One number that sorts as (key, time) does. A key is given as its first row in `keys`."""
-        return first_row * (len(self.changes) + 1) + np.searchsorted(self.changes, time, "right")
-
     def find(self, scope: Array, doc: Array, time: Array | None = None) -> Array:
         """The newest row that is not later than `time` (or the newest of all); -1 where none is.
 
         A log is joined file by file, and there this is several times as fast as DuckDB's ASOF JOIN, which sorts
         the table again for each file. `benchmarks/dated_join.py` measures that, and checks that the two agree.
         """
-        keys = combine(scope if self.scope else 0, doc if self.by_result else np.zeros_like(doc))
+        none = np.zeros_like(doc)
+        keys = pair_keys(scope if self.scope else none, doc if self.by_result else none)
         by_key = np.argsort(keys)  # searching in order stays in the processor's cache
-        keys = keys[by_key]
-        time = self.changes[-1:] if time is None else time[by_key]
-        wanted = self._moments(np.searchsorted(self.keys, keys), time)
-        newest = np.searchsorted(self.moments, wanted, "right") - 1
-        is_found = (newest >= 0) & (self.keys[newest] == keys)
         rows = np.empty(len(keys), np.int64)
-        rows[by_key] = np.where(is_found, self.order[newest], -1)
+        rows[by_key] = self.index.find(keys[by_key], None if time is None else time[by_key])
         return rows
 
     def fill(self, target: Array, rows: Array, columns: dict[str, int]) -> None:

@@ -3,6 +3,7 @@
 import hmac
 import os
 from collections.abc import Mapping
+from math import isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scorer import Scorer
 from ulter.scoring import category_text, text_hashes
 from ulter.service.auto import Auto, AutoInProcess, InService
+from ulter.service.catalogue.catalogue import Catalogue
 from ulter.service.page import Arm, Served, placings, rows_to_log
 from ulter.service.request import View, feedback_of, now, search_of, view_of, with_context
 from ulter.service.results import Results, Search
@@ -50,6 +52,7 @@ class Reranker:
         version: logged as `model_version`.
         salt: the secret behind every random choice; by default, the environment's ULTER_SALT.
         challenger: another Reranker, to interleave with on a `test_share` of impressions.
+        catalogue: a frame or a file with a doc_id and features, for those that results do not have themselves.
         auto: for a worker of `ulter serve`, which is given its plan and its model from outside.
         serving: `design`, `share`, `depth`, `cutoff` and `test_share`, as under [serving].
     """
@@ -62,6 +65,7 @@ class Reranker:
         version: int | None = None,
         salt: str | bytes | None = None,
         challenger: "Reranker | None" = None,
+        catalogue: Any = None,
         auto: Auto | None = None,
         **serving: Any,
     ) -> None:
@@ -76,6 +80,7 @@ class Reranker:
         if auto is None:
             self.auto = AutoInProcess() if self.settings.design == "auto" else None
             self.promote(model, rerank_depth=rerank_depth, version=version)
+        self.catalogue = Catalogue.of(catalogue, self.model.categorical or () if self.model else ())
 
     def __repr__(self) -> str:
         return f"Reranker(version={self.version}, rerank_depth={self.rerank_depth}, design={self.settings.design!r})"
@@ -147,7 +152,7 @@ class Reranker:
         page = self.serve(Results.of(given), search, view_of(timestamp, offset, limit, context))
         shown = [given[place] for place in page.shown.tolist()]
         placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
-        return Page(placed, rows_to_log(page, shown))
+        return Page(placed, rows_to_log(page, _with_looked_up_fields(page, shown)))
 
     def explain(
         self,
@@ -166,8 +171,10 @@ class Reranker:
         ranker = served.model.ranker if served else None
         if served is None or ranker is None:
             raise DataError("Only one of ulter's own models can be explained, and none is serving.")
-        given = with_context(Results.of(_as_records(results)), view_of(context=context).context)
         search = search_of("explained", query_id, None, device)
+        view = view_of(context=context)
+        given = self.catalogue.filled(Results.of(_as_records(results)), search, view)
+        given = with_context(given, view.context)
         free = np.flatnonzero(~_pinned(given))
         if not len(free):
             return pd.DataFrame()
@@ -198,6 +205,11 @@ class Reranker:
         if self.auto:
             self.auto.note_feedback(feedback)
 
+    def update_items(self, rows: Any) -> None:
+        """Change the catalogue. `rows` are mappings with a doc_id and the fields that change, or a frame of those."""
+        given = [rows] if isinstance(rows, Mapping) else _as_records(rows)
+        self.catalogue.apply(self.catalogue.checked(given))
+
     def status(self) -> Status:
         """What is serving. With design="auto", also its lift over the control group, and any alerts."""
         return self.auto.status() if self.auto else status_without_a_trial(self._fixed.plan)
@@ -205,6 +217,7 @@ class Reranker:
     def serve(self, results: Results, search: Search, view: View = WHOLE_PAGE_NOW) -> Served:
         """The page, in the form that costs least."""
         served_at = now()
+        results = self.catalogue.filled(results, search, view)
         scored = with_context(results, view.context)
         if self.auto:
             self.auto.before_page(served_at if view.time is None else view.time)
@@ -332,6 +345,20 @@ def _ranked(in_service: InService, results: Results, search: Search, free: Array
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
     forecast = reader.forecast if reader else None
     return Ranked(order, scores, forecast and forecast.spread(ordering.top, count))
+
+
+def _with_looked_up_fields(page: Served, shown: list[Any]) -> list[Any]:
+    """The caller's results that are shown, with the values that they were scored with."""
+    if not page.results.looked_up:
+        return shown
+    rows = [dict(result) for result in shown]
+    places = page.shown.tolist()
+    for name in page.results.looked_up:
+        is_number = name not in page.results.others
+        cells = page.results.cells(name) if is_number else page.results.others[name]
+        for row, place in zip(rows, places, strict=True):
+            row[name] = None if is_number and isnan(cells[place]) else cells[place]
+    return rows
 
 
 def _as_records(results: Any) -> list[Any]:

@@ -40,6 +40,7 @@ class Results(NamedTuple):
     numeric: tuple[str, ...]
     numbers: Array  # (results, numeric) in float64; NaN is a missing value
     others: dict[str, Sequence[Any]]  # the cells of every other field, doc_id too
+    looked_up: tuple[str, ...] = ()  # the fields that the catalogue has, once it has filled them in
 
     @classmethod
     def of(cls, results: Sequence[Mapping[str, Any]]) -> "Results":

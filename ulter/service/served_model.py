@@ -67,7 +67,8 @@ class ServedModel:
         except MissingFeatures as error:
             names = ", ".join(error.names[:10])
             raise DataError(
-                f"results: no result has the feature {names}. Send null for a missing value."
+                f"results: no result has the feature {names}, and nor does the catalogue. "
+                "Send null for a missing value."
             ) from None
         except UNSCORABLE as error:
             raise DataError(f"results: {error}") from error

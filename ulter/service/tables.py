@@ -3,18 +3,21 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ulter.arrays import Array, offsets_of
 from ulter.budget import CELL_BUDGET
-from ulter.scoring import category_text
+from ulter.scoring import MOST_HEADERS, category_text
 from ulter.service.page import Served, page_columns, slot_columns
 from ulter.sources.record_format import (
     CHALLENGER,
     CONTEXT,
+    LOOKED_UP,
     OF_A_PAGE,
     OF_A_RESULT,
     OF_AN_UNSHOWN_PAGE,
@@ -146,15 +149,20 @@ def _facts(page: Served) -> dict[str, object]:
     if page.view.offset:
         # The estimators know only designs that begin at the top of the first page.
         facts |= {"intervention": "none", "shuffle_depth": None}
-    context = list(page.view.context)
     return facts | {
         "timestamp": page.shown_at,
         CHALLENGER: page.challenger,
         OFFSET: page.view.offset,
         SERVED_AT: page.time,
-        CONTEXT: json.dumps(context) if context else None,
+        CONTEXT: _as_json(tuple(page.view.context)),
+        LOOKED_UP: _as_json(page.results.looked_up),
         ARM: page.arm,
     }
+
+
+@lru_cache(maxsize=MOST_HEADERS)
+def _as_json(names: tuple[str, ...]) -> str | None:
+    return json.dumps(names) if names else None
 
 
 def _doc_ids(pages: Sequence[Served], places: Sequence[Array]) -> pa.Array:
@@ -182,7 +190,7 @@ def _context_columns(pages: Sequence[Served], places: Sequence[Array]) -> dict[s
     page_of_row = _page_of_row(places)
     columns = {}
     for name in pages[0].view.context:
-        if _is_storable(name) and normalise(name) not in taken:
+        if is_storable(name) and normalise(name) not in taken:
             taken.add(normalise(name))
             by_page = pa.array([_text(page.view.context[name]) for page in pages], pa.string())
             columns[name.strip()] = by_page.take(page_of_row)
@@ -198,16 +206,24 @@ def _field_columns(pages: Sequence[Served], places: Sequence[Array]) -> dict[str
     np.concatenate([own.numbers.take(at, axis=0).T for own, at in by_page], axis=1, out=numbers)
     columns = {}
     for name, column in zip(numeric, numbers, strict=True):
-        if _is_storable(name):
+        if is_storable(name):
             columns[name.strip()] = pa.array(column)
     for name in results[0].others:
-        if _is_storable(name):
-            cells = (own.others[name][place] for own, at in by_page for place in at.tolist())
-            columns[name.strip()] = pa.array(map(_text, cells), pa.string())
+        if is_storable(name):
+            cells = [own.others[name][place] for own, at in by_page for place in at.tolist()]
+            columns[name.strip()] = _text_column(cells)
     return columns
 
 
-def _is_storable(name: str) -> bool:
+def _text_column(cells: Sequence[object]) -> pa.Array:
+    """`_text` for each cell, with a short cut for plain texts, which is what the catalogue gives."""
+    if not set(map(type, cells)) <= {str, type(None)}:
+        return pa.array(map(_text, cells), pa.string())
+    texts = pa.array(cells, pa.string()).fill_null("")
+    return pc.if_else(pc.greater(pc.utf8_length(texts), LONGEST_TEXT), "", texts)
+
+
+def is_storable(name: str) -> bool:
     """False for a field that the record cannot hold, such as a caller's own `click`."""
     plain = normalise(name)
     return not ("\0" in plain or UNNAMED_INDEX.fullmatch(plain) or is_own_column(plain))

@@ -23,6 +23,7 @@ FORMATS: dict[str, LogFormat] = {
     "ga4": GA4,
     "algolia": ALGOLIA,
 }
+FORMATS_WITH_ITEMS = {"metarank": METARANK}  # whose events also describe the results
 
 
 def as_tables(files: Tables, work: WorkFolder) -> Tables:

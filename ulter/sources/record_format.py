@@ -4,8 +4,9 @@
     ulter-unshown-*.parquet    a row for each candidate that a page did not show
     ulter-feedback-*.parquet   a row for each click, conversion, or correction of a page's order
 
-Any column that is not listed here is a field that the caller sent. Version 1 of the record had no
-files of unshown candidates, no session_id, no doc_ids, and no columns that begin with "ulter.".
+Any column that is not listed here is a field that the caller sent, or that the catalogue gave.
+Version 1 of the record had no files of unshown candidates, no session_id, no doc_ids, no ids of
+people or orders in its feedback, and no columns that begin with "ulter.".
 A column that a file lacks is read as empty, so both versions are read in the same way.
 """
 
@@ -33,6 +34,8 @@ OFFSET = INTERNAL_PREFIX + "offset"
 SERVED_AT = INTERNAL_PREFIX + "served_at"
 # The names of the fields that describe the whole page, as a JSON list.
 CONTEXT = INTERNAL_PREFIX + "context"
+# The names of the fields that the catalogue filled in, as a JSON list.
+LOOKED_UP = INTERNAL_PREFIX + "looked_up"
 # The type of feedback that says in which order a page's results were really shown.
 SHOWN = "shown"
 
@@ -52,6 +55,7 @@ OF_A_PAGE = {
     OFFSET: pa.int32(),
     SERVED_AT: TIME,
     CONTEXT: pa.string(),
+    LOOKED_UP: pa.string(),
     ARM: pa.string(),
 }
 OF_A_RESULT = {

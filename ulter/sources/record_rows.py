@@ -1,6 +1,7 @@
 """One file of the record's pages as a click table, once the whole record has been looked at."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from ulter.arrays import Array
 from ulter.sources.batch import Batch
 from ulter.sources.record_feedback import HIDDEN
 from ulter.sources.record_fields import Kind, PageFile, numbers_of
-from ulter.sources.record_format import OF_A_SHOWN_ROW, OFFSET, SERVED_AT, completed
+from ulter.sources.record_format import LOOKED_UP, OF_A_SHOWN_ROW, OFFSET, SERVED_AT, completed
 from ulter.sources.schema import (
     ARM,
     CALLERS_CLOCK,
@@ -116,9 +117,22 @@ def click_rows(reading: FileReading) -> Iterator[Batch]:
         yield replace(
             batch,
             table=pa.table(columns | features),
-            recorded_features=list(features),
+            recorded_features=_chosen(list(features), batch.table, reading.options),
             recorded_texts=texts,
         )
+
+
+def _chosen(fields: list[str], table: pa.Table, options: ReadOptions) -> list[str]:
+    """`feature_columns` chooses among the fields that callers send. All of the catalogue's are features."""
+    if not options.feature_columns:
+        return fields
+    name_lists = table[LOOKED_UP].unique().drop_null().to_pylist()
+    looked_up = {normalise(name) for names in name_lists for name in json.loads(names)}
+    return [
+        name
+        for name in fields
+        if normalise(name) in looked_up or matches(name, options.feature_columns)
+    ]
 
 
 def _kept_batches(reading: FileReading, fields: Sequence[str]) -> Iterator[Batch]:

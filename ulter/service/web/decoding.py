@@ -74,6 +74,12 @@ def _feedback(given: FeedbackRequest) -> Feedback:
     )
 
 
+def read_items(body: bytes) -> list[object]:
+    """One item, or a list of them. The catalogue checks each."""
+    content = from_json(body)
+    return content if isinstance(content, list) else [content]
+
+
 class Shape:
     """Decodes a request whose results all have exactly these fields."""
 

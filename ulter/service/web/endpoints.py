@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hmac
+import sqlite3
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,13 +19,14 @@ from starlette.routing import Route
 from ulter.errors import DataError
 from ulter.live.status import ServiceStatus
 from ulter.service.auto_in_worker import AutoInWorker
+from ulter.service.catalogue.in_workspace import WorkspaceCatalogue
 from ulter.service.page import placings
 from ulter.service.recorder import Recorder
 from ulter.service.reranker import Reranker
 from ulter.service.served_model import UNSCORABLE
 from ulter.service.web import invocations
-from ulter.service.web.decoding import RerankDecoder, read_feedback
-from ulter.service.web.health import RECORD, STREAM, recording_state, service_status
+from ulter.service.web.decoding import RerankDecoder, read_feedback, read_items
+from ulter.service.web.health import CATALOGUE, RECORD, STREAM, recording_state, service_status
 from ulter.service.web.metrics import Metrics
 from ulter.service.web.schema import MOST_BYTES, MOST_EVENT_BYTES, openapi, openapi_page
 from ulter.service.web.status_page import status_page
@@ -86,6 +88,7 @@ class Service:
         self.metrics = Metrics()
         self.recorder: Recorder | None = None
         self.auto: AutoInWorker | None = None
+        self.catalogue: WorkspaceCatalogue | None = None
         self._decoder = RerankDecoder()
         self._token = token.encode()
 
@@ -102,7 +105,8 @@ class Service:
             self.metrics.note_failing(part)
 
     def _failing_here(self) -> set[str]:
-        parts = {RECORD: self.recorder, STREAM: self.auto and self.auto.writer}
+        writer = self.auto.writer if self.auto else None
+        parts = {RECORD: self.recorder, STREAM: writer, CATALOGUE: self.catalogue}
         return {name for name, part in parts.items() if part and part.failure}
 
     def _failing(self) -> set[str]:
@@ -116,6 +120,7 @@ class Service:
         posts = {
             "/rerank": self.rerank,
             "/feedback": self.feedback,
+            "/items": self.items,
             "/invocations": self.invocations,
         }
         return [
@@ -178,6 +183,8 @@ class Service:
 
     async def rerank(self, request: Request) -> Response:
         results, search, view = self._decoder.read(await body_of(request, "/rerank"))
+        if self.catalogue:
+            results = self.catalogue.current.filled(results, search, view)
         page = self.reranker.serve(results, search, view)
         if self.recorder:
             self.recorder.add_page(page)
@@ -197,6 +204,16 @@ class Service:
             if auto:
                 auto.note_feedback(feedback)
         return answer({"recorded": self.recorder is not None})
+
+    async def items(self, request: Request) -> Response:
+        rows = read_items(await body_of(request, "/items"))
+        change = self.catalogue.change if self.catalogue else self.reranker.update_items
+        try:
+            await asyncio.to_thread(change, rows)  # pages must not wait for the disk
+        except (OSError, sqlite3.Error) as error:
+            message = f"The changes cannot be stored, so none was taken: {error}."
+            raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, message) from error
+        return answer({"items": len(rows)})
 
     async def status(self, _: Request) -> Response:
         return answer(self._status())

@@ -13,7 +13,7 @@ from prometheus_client import multiprocess
 from ulter.live.status import ServiceStatus, Status
 
 FAILURE_GAUGE = "ulter_last_failure_timestamp_seconds"
-RECORD, STREAM = "record", "stream"
+RECORD, STREAM, CATALOGUE = "record", "stream", "catalogue"
 FAILING_SECONDS = 2  # a worker sets the gauge far more often than this, for as long as it fails
 ALERTS = {
     RECORD: "Recording has stopped, so training will miss these pages. The disk may be full: see the service's log.",
@@ -21,11 +21,14 @@ ALERTS = {
         "Events cannot be written to .ulter/serving/stream/, so they are neither judged nor learnt from. "
         "The disk may be full: see the service's log."
     ),
+    CATALOGUE: (
+        "The catalogue's files cannot be read, so it stays as it was. The service's log names the file and the cause."
+    ),
 }
 
 
 def failing_parts(metrics_folder: Path) -> set[str]:
-    """RECORD and STREAM, if they are failing in any worker."""
+    """Those of the parts in ALERTS that are failing in any worker."""
     files = [str(path) for path in metrics_folder.glob("gauge_max_*.db")]
     failing = set()
     for metric in multiprocess.MultiProcessCollector.merge(files):

@@ -16,7 +16,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ulter.live.status import Status
-from ulter.service.web.health import FAILURE_GAUGE, RECORD, STREAM, failing_parts
+from ulter.service.web.health import ALERTS, FAILURE_GAUGE, failing_parts
 
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2)
@@ -50,13 +50,13 @@ class Metrics:
         )
         last_failure = Gauge(
             FAILURE_GAUGE,
-            "When a worker last failed to write the record or the stream; 0 for never.",
+            "When a worker last failed to write the record or the stream, or to read the catalogue; 0 for never.",
             ["part"],
             multiprocess_mode="max",
             registry=own,
         )
         # Each is made now, while the disk has room for it.
-        self._last_failure = {part: last_failure.labels(part) for part in (RECORD, STREAM)}
+        self._last_failure = {part: last_failure.labels(part) for part in ALERTS}
 
     def recorded(self, kind: str, written: int, lost: int) -> None:
         self._written.labels(kind).inc(written)

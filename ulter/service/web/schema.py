@@ -13,7 +13,12 @@ from ulter.service.request import LARGEST_VALUE
 from ulter.service.results import MOST_RESULTS
 from ulter.sources.schema import normalise
 
-MOST_BYTES = {"/rerank": 8 * 2**20, "/feedback": 8 * 2**20, "/invocations": 64 * 2**20}
+MOST_BYTES = {
+    "/rerank": 8 * 2**20,
+    "/feedback": 8 * 2**20,
+    "/items": 8 * 2**20,
+    "/invocations": 64 * 2**20,
+}
 MOST_EVENT_BYTES = 2**16  # of a /feedback body that is not a list
 Id = SkipValidation[str | int]  # `checked_id` looks at it, as it does for Python's callers
 MaybeId = SkipValidation[str | int | None]
@@ -55,8 +60,8 @@ class RerankRequest(Body):
     )
     results: list[SkipValidation[dict[str, Any]]] = Field(
         max_length=MOST_RESULTS,
-        description=f"Up to {MOST_RESULTS:,}, in the first stage's order. Each has a doc_id and its features, with "
-        "null for a missing value. One with pinned: true keeps its slot.",
+        description=f"Up to {MOST_RESULTS:,}, in the first stage's order. Each has a doc_id and the features that "
+        "the catalogue lacks, with null for a missing value. One with pinned: true keeps its slot.",
     )
 
 
@@ -111,6 +116,20 @@ class FeedbackAnswer(Body):
     recorded: bool = Field(description="False if the service was started without --record.")
 
 
+class Item(Body):
+    """A change to one item of the catalogue: any other field is a feature, and null makes it missing."""
+
+    doc_id: Id = Field(examples=["a"])
+
+    model_config = ConfigDict(extra="allow")
+
+
+class ItemsAnswer(Body):
+    """The changes are stored, and reach every worker within a second."""
+
+    items: int = Field(description="How many were taken.")
+
+
 class Refusal(Body):
     """Why a request was refused."""
 
@@ -153,9 +172,12 @@ def openapi(champion: Scorer | None = None) -> dict[str, Any]:
     )
     summary = "Report one event or a list of them, however late. If any is wrong, none is taken"
     paths |= post("/feedback", summary, FeedbackRequest, FeedbackAnswer)
-    feedback = paths["/feedback"]["post"]["requestBody"]["content"]["application/json"]
-    one_event = feedback["schema"]
-    feedback["schema"] = {"oneOf": [one_event, {"type": "array", "items": one_event}]}
+    summary = "Change one item of the catalogue, or a list of them. If any is wrong, none is taken"
+    paths |= post("/items", summary, Item, ItemsAnswer)
+    for path in ("/feedback", "/items"):
+        content = paths[path]["post"]["requestBody"]["content"]["application/json"]
+        one = content["schema"]
+        content["schema"] = {"oneOf": [one, {"type": "array", "items": one}]}
     paths |= {
         "/status": plain("get", "What is serving, its lift over the control group, and any alerts"),
         "/": plain("get", "The same as a page. In a browser, give the token as the password"),
@@ -167,7 +189,7 @@ def openapi(champion: Scorer | None = None) -> dict[str, Any]:
         "/metrics": plain("get", "Prometheus metrics"),
     }
     schemas: dict[str, Any] = {}
-    for model in (RerankRequest, RerankAnswer, FeedbackRequest, FeedbackAnswer, Refusal):
+    for model in Body.__subclasses__():
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         schemas |= schema.pop("$defs", {}) | {model.__name__: schema}
     return {

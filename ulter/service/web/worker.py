@@ -15,6 +15,7 @@ from starlette.applications import Starlette
 from ulter.config import ServingSettings
 from ulter.ops.workspace import Workspace
 from ulter.service.auto_in_worker import AutoInWorker
+from ulter.service.catalogue.in_workspace import WorkspaceCatalogue
 from ulter.service.deployment import Deployment
 from ulter.service.recorder import LOGGER, Recorder
 from ulter.service.repeating import repeating
@@ -26,6 +27,7 @@ TOKEN_VARIABLE = "ULTER_TOKEN"
 RECORD_FOLDER = "data/clicks/served"
 LOOK_SECONDS = 0.1
 CATCH_UP_SECONDS = 0.2  # each batch of events has a fixed cost
+TABLES_SECONDS = 1.0  # between looks at the feature tables
 
 
 class WorkerSettings(NamedTuple):
@@ -70,6 +72,11 @@ def application() -> Starlette:
                 stack.callback(auto.writer.close)
                 warning = "This worker is not keeping up with the plan or the events: %s"
                 stack.enter_context(repeating(auto.catch_up, CATCH_UP_SECONDS, LOGGER, warning))
+            catalogue = service.catalogue = WorkspaceCatalogue(workspace)
+            warning = "This worker's catalogue is not up to date: %s"
+            stack.enter_context(repeating(catalogue.catch_up, CATCH_UP_SECONDS, LOGGER, warning))
+            # A stop does not wait for a large table to be read.
+            stack.enter_context(repeating(catalogue.look, TABLES_SECONDS, LOGGER, warning, 0))
             loaded = path.stat().st_mtime_ns
             load()
             if plan.record:

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from ulter.errors import DataError, SettingsError
 from ulter.sources.batch import Batch
-from ulter.sources.column_types import Counts, counts_in
+from ulter.sources.column_types import Counts
+from ulter.sources.events.items import feature_names, item_table, staged_updates
 from ulter.sources.events.join import Join
 from ulter.sources.events.json_events import Record
 from ulter.sources.events.reasons import OTHER, REPEATED, accounting_of, names_seen, require_actions
@@ -24,7 +25,6 @@ from ulter.sources.positions import require_files
 from ulter.sources.schema import COLUMNS, FILTERED, NO_TIME, OUTCOME_TIMES, ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import name_of
-from ulter.sources.tables.feature_columns import matches
 
 
 def _itself(record: Record) -> list[Record]:
@@ -87,9 +87,9 @@ class EventFormat:
             )
 
         fields = sorted({field for file in staged for field in file.fields})
-        items, repeats = _item_table([part for _, part in parts], options)
+        items, repeats = item_table(staged_updates([part for _, part in parts]), options)
         features = list(files.features)
-        if items.num_columns > 2:
+        if items is not None:
             digest = json.dumps(
                 [
                     source.digest
@@ -107,7 +107,7 @@ class EventFormat:
             name,
         )
         own = (
-            _feature_names(counts, options)
+            feature_names(counts, options)
             if self.skips_words
             else sorted(set(counts) - set(COLUMNS))
         )
@@ -225,43 +225,3 @@ def _shifted(
         pc.less_equal(from_one, page_start), pc.add(from_one, page_start), from_one
     )
     return pc.coalesce(across_pages.cast(pa.string()), ranks)
-
-
-def _feature_names(counts: dict[str, Counts], options: ReadOptions) -> list[str]:
-    """The fields that are mostly numbers, or are named as categorical; not titles and the like."""
-    eligible = [name for name in sorted(counts) if normalise(name) not in COLUMNS]
-    return [
-        name for name in eligible if counts[name].is_numeric() or matches(name, options.categorical)
-    ]
-
-
-def _item_table(parts: list[Path], options: ReadOptions) -> tuple[pa.Table, int]:
-    """A dated feature table in which each update keeps the fields that it does not mention; and the repeats."""
-    updates = pa.concat_tables(pq.ParquetFile(part / "updates").read() for part in parts)
-    state: dict[str, dict[str, str | None]] = defaultdict(dict)
-    rows: dict[tuple[str, int], dict[str, str | None]] = {}
-    repeats = 0
-    for update in updates.sort_by([("time", "ascending"), ("fields", "ascending")]).to_pylist():
-        item = update["item"]
-        time = max(update["time"], 0)
-        fields = json.loads(update["fields"])
-        if (item, time) in rows and fields.items() <= state[item].items():
-            repeats += 1
-        state[item] = state[item] | fields
-        rows[item, time] = state[item]
-    names = {name for row in state.values() for name in row}
-    columns = {
-        name: pa.array([row.get(name) for row in rows.values()], pa.string()) for name in names
-    }
-    counts = {
-        name: counts_in(column)
-        for name, column in columns.items()
-        if column.null_count < len(column)
-    }
-    keys = {
-        "doc_id": pa.array([item for item, _ in rows], pa.string()),
-        "timestamp": pa.array([time for _, time in rows], pa.timestamp("us")),
-    }
-    return pa.table(
-        keys | {name: columns[name] for name in _feature_names(counts, options)}
-    ), repeats

@@ -174,7 +174,7 @@ def parse_clicks(batch: Batch, options: ReadOptions) -> ClickRows:
     """Find our columns, the segments and the features among a batch's columns, and give each its type."""
     if batch.recorded_features is not None:
         # The team's mappings are for the team's own files.
-        named = options.feature_columns or list(map(glob.escape, batch.recorded_features))
+        named = [*options.feature_columns, *map(glob.escape, batch.recorded_features)]
         options = ReadOptions(
             feature_columns=named, categorical=options.categorical, segments=options.segments or ()
         )

@@ -10,11 +10,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ulter.arrays import Array, hash_text
+from ulter.arrays import Array, blocks, hash_text
 from ulter.scoring import COMMA_NUMBER, MISSING, TRUTH, read_numbers
 from ulter.sources.batch import Batch
 from ulter.sources.schema import composed
 from ulter.sources.tables.separators import refuse_doubtful_marks
+
+LISTS_AT_ONCE = 100_000  # which bounds the memory that a column of lists takes to read
 
 
 class Text(NamedTuple):
@@ -130,11 +132,26 @@ def categories(batch: Batch, column: str, *, compose: bool = True) -> Text:
     """As `text`, for a column that may hold lists."""
     member = getattr(batch.table[column].type, "value_type", None)
     if is_compound(batch.table[column].type) and member is not None and not is_compound(member):
-        joined = pa.array(
-            [list_category(cell or ()) for cell in batch.table[column].to_pylist()], pa.string()
-        )
+        cells = batch.table[column]
+        parts = [_list_categories(cells[rows]) for rows in blocks(len(cells), LISTS_AT_ONCE)]
+        joined = pa.chunked_array(parts, pa.string())
         batch = replace(batch, table=pa.table({column: joined}))
     return text(batch, column, compose=compose)
+
+
+def _list_categories(lists: pa.ChunkedArray) -> pa.Array:
+    """`list_category` for each list. Only the distinct members are spelt in Python."""
+    members = _plain(pc.list_flatten(lists)).dictionary_encode(null_encoding="encode")
+    spelt = np.array([list_category([own]) for own in members.dictionary.to_pylist()], object)
+    words, word_of_member = np.unique(np.append(spelt, ""), return_inverse=True)
+    word = word_of_member[members.indices.to_numpy()]
+    row = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+    # The first word is the empty one. Sorting these numbers sorts each row's words, and drops its repeats.
+    row, word = np.divmod(np.unique((row * len(words) + word)[word > 0]), len(words))
+    starts = pa.array(row.searchsorted(np.arange(len(lists) + 1)), pa.int32())
+    return pc.binary_join(
+        pa.ListArray.from_arrays(starts, pa.array(words, pa.string()).take(word)), "|"
+    )
 
 
 def _keyword(value: object) -> str:

@@ -1,0 +1,1 @@
+"""The catalogue: the features that a request need not send, as the service looks them up."""
