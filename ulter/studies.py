@@ -305,8 +305,8 @@ class Study:
             )
         if self.unsent and not self.outside:
             notes.append(
-                f"The service is not sent {listed(self.unsent)}, and reads no feature table, so a model that it "
-                "serves must do without. Send each feature with its result, or set serving_features in [gate]."
+                f"The service is not sent {listed(self.unsent)}, and has no table to look it up in, so a model that "
+                "it serves must do without. Send each feature with its result, or set serving_features in [gate]."
             )
         return notes
 

@@ -7,6 +7,7 @@ import socket
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 import uvicorn
 from filelock import FileLock
@@ -186,16 +187,22 @@ def test_a_value_that_cannot_be_used_is_refused_by_name(champion, name, value, i
     assert name in refused.json()["error"]
 
 
-def test_a_feature_table_beside_the_record_is_named_as_unused(recorder):
+def by_impression(features):
+    """A table that only training can join."""
+    queries = pd.DataFrame(map(request, range(VISITS)))[["impression_id", "query_id"]]
+    return queries.merge(features).drop(columns="query_id")
+
+
+def test_a_table_that_the_service_cannot_look_up_is_named_as_unused(recorder):
     browse(recorder, range(VISITS))
-    study = studied(recorder.folder, ROWS[["query_id", "doc_id"]].assign(margin=ROWS["f1"] ** 2))
+    study = studied(recorder.folder, by_impression(ROWS[["query_id", "doc_id"]].assign(margin=ROWS["f1"] ** 2)))
     assert "margin" not in study.model.features
     assert any("not sent the feature margin" in reason for reason in study.verdict.reasons)
 
 
 def test_a_model_that_the_service_could_not_feed_is_not_promoted(recorder):
     browse(recorder, range(VISITS), ids_only=True)
-    verdict = studied(recorder.folder, OF.frame()).verdict
+    verdict = studied(recorder.folder, by_impression(OF.frame())).verdict
     assert verdict.outcome == "better"
     assert not verdict.promote
     assert "the service would refuse" in verdict.reasons[0]
