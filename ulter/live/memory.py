@@ -8,8 +8,9 @@ from ulter.arrays import Array
 from ulter.compilation import kernel
 from ulter.live.effects import BANDS, DepthEffects, ResultEffects, Surprises
 from ulter.live.plan import Event, PageServed
+from ulter.live.recheck import recheck
 from ulter.live.silence import FeedbackFilter
-from ulter.live.trend import Trend
+from ulter.live.trend import Trend, changes_in
 from ulter.scoring import Lists, list_levels
 from ulter.state.correction import Showings
 from ulter.state.feed import Feed, Forecast, Outcome, PageShown, Reordered
@@ -57,10 +58,10 @@ class LiveState:
             query=ids,
             first_stage=np.ones(1),
         )
-        self.parts(lists, np.zeros(1))
+        self.parts(lists, np.zeros(1), 0)
 
-    def parts(self, lists: Lists, prior: Array) -> tuple[dict[str, Array], Forecast]:
-        """For one list: what is added to the prior, by name, and what is then expected.
+    def parts(self, lists: Lists, prior: Array, slots: int) -> tuple[dict[str, Array], Forecast]:
+        """For one list: what is added to the prior, by name, and what is then expected. See `PageReader`.
 
         The bonus for exploration is that of an upper confidence bound, as in EBRank (Yang and others, 2023):
 
@@ -85,7 +86,9 @@ class LiveState:
             sums, relevance, level, settings["strength"], least
         )
         if self._trend:
-            added["trend"] = self._trend.read(keys, chance, self.mean_relevance)
+            recent = self._trend.read(keys)
+            added["trend"] = changes_in(recent, chance, self.mean_relevance)
+            bonus += recheck(relevance + added["trend"] + bonus, recent, slots)
 
         forecast = Forecast(band, relevance - prior_share * effect, prior_share)
         return {**effects, **added, "exploration": bonus}, forecast
@@ -107,14 +110,19 @@ def _exploration(
 
 
 class PageReader:
-    """Reads a live state for one page, and keeps the forecast that goes with it."""
+    """Reads a live state for one page, and keeps the forecast that goes with it.
 
-    def __init__(self, live: LiveState) -> None:
+    Args:
+        slots: how many of the list's results the page shows; 0 if that is not known.
+    """
+
+    def __init__(self, live: LiveState, slots: int = 0) -> None:
         self._live = live
+        self._slots = slots
         self.forecast: Forecast | None = None
 
     def added(self, lists: Lists, scores: Array) -> dict[str, Array]:
-        parts, self.forecast = self._live.parts(lists, scores)
+        parts, self.forecast = self._live.parts(lists, scores, self._slots)
         return parts
 
 

@@ -27,15 +27,16 @@ class Trend:
         self._sums.add(pair_keys(showings.query, showings.doc), values, showings.time)
         self._sums.keep_at_most(MOST_KEYS)
 
-    def read(self, keys: Array, relevance: Array, mean_relevance: float) -> Array:
-        """What to add to each result's `relevance`, which must be above 0."""
-        return np.asarray(_changes(self._sums.read(keys), relevance, mean_relevance))
+    def read(self, keys: Array) -> Array:
+        """(keys, 2) of clicks and exposure."""
+        return self._sums.read(keys)
 
 
 @kernel()
-def _changes(sums: Array, relevance: Array, mean_relevance: float) -> Array:
-    """Either nothing has changed, or the result has a new relevance, drawn from an exponential with the site's mean.
+def changes_in(sums: Array, relevance: Array, mean_relevance: float) -> Array:
+    """What to add to each result's `relevance`, which must be above 0, given the `sums` that `Trend.read` gave.
 
+    Either nothing has changed, or the result has a new relevance, drawn from an exponential with the site's mean.
     With clicks taken as Poisson, that gives the chance of a change, and the new relevance if there was one.
     """
     changes = np.zeros(len(relevance))

@@ -231,13 +231,14 @@ class Reranker:
 
         pinned = _pinned(results)
         free = (~pinned).nonzero()[0]
-        ranked = _ranked(in_service, scored, search, free)
+        end = self.settings.cutoff if view.limit is None else view.offset + view.limit
+        slots = 0 if view.offset or end is None else int(free.searchsorted(end))
+        ranked = _ranked(in_service, scored, search, free, slots)
         order = (
             self._after_earlier_pages(ranked.order, results, search, free)
             if view.offset
             else ranked.order
         )
-        end = self.settings.cutoff if view.limit is None else view.offset + view.limit
         teams = self._interleave(scored, search, free, order) if is_tested else None
         original, intervention = self._intervene(
             search, pinned, end, plan, skip=bool(teams or view.offset)
@@ -332,14 +333,16 @@ class Reranker:
         return teams
 
 
-def _ranked(in_service: InService, results: Results, search: Search, free: Array) -> Ranked:
-    """`free` are the places of the results that may move."""
+def _ranked(
+    in_service: InService, results: Results, search: Search, free: Array, slots: int = 0
+) -> Ranked:
+    """`free` are the places of the results that may move. The first page has room for `slots` of them."""
     count = len(results.doc_ids)
     order = np.arange(count)
     scores = np.full(count, np.nan)
     if in_service.model is None or not len(free):
         return Ranked(order, scores)
-    reader = PageReader(in_service.live) if in_service.live else None
+    reader = PageReader(in_service.live, slots) if in_service.live else None
     ordering = in_service.model.order(results, search, free, reader, in_service.plan.depth)
     order[free] = ordering.order
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
