@@ -49,18 +49,25 @@ def test_shown_corrects_the_record(recorder):
         (CLICK | {"value": 1}, "value"),
         (CLICK | {"typo": 1}, "typo"),
         ({"impression_id": "r1", "type": "shown"}, "doc_ids"),
-        ({"user_id": "u7", "doc_id": "a", "type": "conversion"}, "must name the page"),
+        ({"doc_id": "a", "type": "conversion"}, "Name the page, or else the user_id"),
+        ({"user_id": "u7", "doc_id": "a", "type": "click"}, "impression_id"),
+        ({"user_id": "u7", "doc_id": "a", "type": "refund"}, "order_id"),
+        ({"order_id": "o1", "type": "refund", "value": 5}, "doc_id"),
+        (CLICK | {"type": "clik"}, "type must be"),
+        (CLICK | {"type": ["click"]}, "type must be"),
         ("click", "The event"),
     ],
 )
-def test_one_wrong_event_refuses_the_whole_list(recorder, event, cause):
+def test_only_the_wrong_events_of_a_list_are_refused(recorder, event, cause):
     client = client_of(ulter.Reranker(), recorder)
     client.post("/rerank", json=PAGE)
-    error = client.post("/feedback", json=[CLICK, event]).json()["error"]
-    assert error.startswith("[1]: ")
-    assert cause in error
-    recorder.flush()
-    assert not list(recorder.folder.glob("*feedback*"))
+    answer = client.post("/feedback", json=[CLICK, event, CLICK | {"doc_id": "c"}, event])
+    assert answer.status_code == 400
+    assert answer.json()["error"].startswith("[1]: ")
+    assert answer.json()["taken"] == 2
+    assert [own["index"] for own in answer.json()["refused"]] == [1, 3]
+    assert cause in answer.json()["refused"][1]["error"]
+    assert recorded(recorder)["click"].tolist() == [1, 0, 1, 0]
 
 
 def test_a_list_may_be_larger_than_one_event():

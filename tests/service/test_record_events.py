@@ -11,8 +11,9 @@ import ulter
 from tests.service.traffic import table
 from ulter.arrays import hash_text
 from ulter.ops.data.erasure import Traces, rewrite
-from ulter.service.request import Feedback, View
+from ulter.service.request import View
 from ulter.service.results import Results, Search
+from ulter.sources.record_format import Feedback
 from ulter.sources.schema import DAY, Arm, ReadOptions
 from ulter.sources.source import Source
 

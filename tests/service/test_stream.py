@@ -11,6 +11,7 @@ from ulter.ops.stream_files import STREAM_FOLDER, empty_stream, segments, trim_s
 from ulter.ops.workspace import Workspace
 from ulter.service import stream
 from ulter.service.stream import StreamReader, StreamWriter
+from ulter.sources.purchases import Purchase
 from ulter.sources.schema import DAY
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 
@@ -40,7 +41,8 @@ def test_every_kind_of_event_arrives_whole(folder):
     forecast = Forecast(np.array([0, 3]), np.array([0.5, -0.25]), np.array([1, 0.125]))
     shown = PageShown("é", 7, 2**64 - 2, "phone", doc, np.array([1, 10_000]), forecast=forecast)
     events = [
-        PageServed(shown, 2**63, 3, 1023, 512, True, 100),
+        PageServed(shown, 2**63, 3, 1023, 512, True, 100, (2**64 - 1, 3)),
+        Purchase("", 9, 2**63, "add_to_cart", 5.5, 2**64 - 1, (7,)),
         PageServed(shown._replace(forecast=None), 0, 0, 0, 0, False, 2),
         Outcome("é", 8, 2**64 - 1, "conversion", 59.9),
         Reordered("é", 9, doc),

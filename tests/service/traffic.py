@@ -3,8 +3,8 @@
 import time
 
 import ulter
-from ulter.service.request import Feedback
 from ulter.service.results import Results, Search
+from ulter.sources.record_format import Feedback
 
 
 def serve(recorder, impression, results=None, reranker=None, query_id="lamp", **search):

@@ -20,6 +20,7 @@ from ulter.live.trial import (
     VALUE,
     Trial,
 )
+from ulter.sources.purchases import CONVERSION, REFUND
 from ulter.state.feed import Outcome
 
 # A visitor with more pages than both of these is taken for a robot, and none of them counts.
@@ -97,8 +98,10 @@ class TrialCounter:
         page = self._pages.get(outcome.impression_id)
         if page is None or not page.weight:
             return
-        if outcome.type == "conversion":
+        if outcome.type == CONVERSION:
             self._count_order(page, outcome)
+        elif outcome.type == REFUND:
+            self._count_refund(page, outcome.doc)
         elif outcome.doc not in page.clicked:
             page.clicked += (outcome.doc,)
             self._add(page, CLICKS, page.weight)
@@ -140,10 +143,16 @@ class TrialCounter:
             self._add(page, CONVERSIONS, page.weight)
             self._add(page, ORDERS, 1)
             self._delays[page.arm].append(max(outcome.time - page.time, 0))
-        if outcome.value is not None:
-            value = self._capped(outcome.value)
+        value = 0.0 if outcome.value is None else self._capped(outcome.value)
+        if value != values[outcome.doc]:
             self._add(page, VALUE, page.weight * (value - values[outcome.doc]))
             values[outcome.doc] = value
+
+    def _count_refund(self, page: _Counted, doc: int) -> None:
+        if page.values and doc in page.values:
+            self._add(page, VALUE, -page.weight * page.values.pop(doc))
+            self._add(page, CONVERSIONS, -page.weight)
+            self._add(page, ORDERS, -1)
 
     def _capped(self, value: float) -> float:
         """One huge order would otherwise decide the trial, or keep it from ever deciding."""

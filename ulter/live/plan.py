@@ -3,6 +3,7 @@
 import hmac
 from typing import NamedTuple
 
+from ulter.sources.purchases import Purchase
 from ulter.state.feed import Outcome, PageShown, Reordered
 
 # Visitors are dealt into this many groups, and whole groups are held back. So no figure is kept for a single visitor.
@@ -39,6 +40,7 @@ class PageServed(NamedTuple):
     Attributes:
         person: a hash of the user, or else of the session; 0 if there is neither.
         candidates: how many results the first stage sent.
+        people: the hashes by which a purchase finds a click on it; see `people_of`.
     """
 
     shown: PageShown
@@ -48,6 +50,7 @@ class PageServed(NamedTuple):
     control_groups: int
     is_swapped: bool
     candidates: int
+    people: tuple[int, ...] = ()
 
     @property
     def in_control(self) -> bool:
@@ -61,4 +64,4 @@ class FeatureSample(NamedTuple):
 
 
 PageEvent = PageServed | Outcome | Reordered
-Event = PageEvent | FeatureSample
+Event = PageEvent | FeatureSample | Purchase

@@ -4,7 +4,8 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ulter.live.plan import Event, FeatureSample, PageEvent, PageServed
+from ulter.live.plan import Event, PageEvent, PageServed
+from ulter.state.feed import Outcome, Reordered
 
 MOST_PAGES = 300_000  # that can still get feedback
 MOST_WAITING = (
@@ -61,7 +62,7 @@ class FeedbackFilter:
         for event in events:
             if isinstance(event, PageServed):
                 self._take_page(event, passed)
-            elif not isinstance(event, FeatureSample):
+            elif isinstance(event, (Outcome, Reordered)):
                 self._take_feedback(event, passed)
         self._forget_the_oldest()
         return passed

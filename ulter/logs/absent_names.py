@@ -64,10 +64,9 @@ def require_other_names(
                 f"values: {source} has no column {name}. If it goes by another name, map that too."
             )
     require_files({piece.facts["source"] for piece in pieces}, options.position_base)
-    defaults = {
-        "click_actions": DEFAULT_CLICK_ACTIONS,
-        "conversion_actions": DEFAULT_CONVERSION_ACTIONS,
-    }
+    defaults = {"click_actions": DEFAULT_CLICK_ACTIONS}
+    if not any(piece.facts["recorded"] for piece in pieces):  # the record has steps of its own
+        defaults["conversion_actions"] = DEFAULT_CONVERSION_ACTIONS
     for setting, default in defaults.items():
         if not set(getattr(options, setting)) <= set(default):
             raise SettingsError(

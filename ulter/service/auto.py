@@ -13,15 +13,17 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.live.controller import Champion, Controller
+from ulter.live.crediting import PurchaseCrediting
 from ulter.live.memory import LiveMemory, LiveState
 from ulter.live.plan import Event, FeatureSample, PageServed, Plan
 from ulter.live.status import Status
 from ulter.scoring import text_hashes
 from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.page import Served
-from ulter.service.request import Feedback
 from ulter.service.results import Results
 from ulter.service.served_model import ServedModel
+from ulter.sources.purchases import Purchase, counts_as_purchase, people_of
+from ulter.sources.record_format import SHOWN, Feedback
 from ulter.sources.schema import normalise
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 from ulter.state.state import State
@@ -81,6 +83,8 @@ class Auto(ABC):
     def __init__(self) -> None:
         self.in_service = InService(Plan())
         self._memory = LiveMemory()
+        self.layout_field: str | None = None  # whose values have a position curve each
+        self._crediting = PurchaseCrediting()
         self._pages = 0
         self._earlier: OrderedDict[str, Array] = OrderedDict()
 
@@ -96,6 +100,7 @@ class Auto(ABC):
 
     def take(self, events: Sequence[Event]) -> None:
         """Learn from events, whichever process they happened in."""
+        events = self._crediting.credited(events)
         self._memory.take(events)
         for event in events:
             if isinstance(event, PageServed) and event.shown.impression_id not in self._earlier:
@@ -113,6 +118,7 @@ class Auto(ABC):
         """Go back to the memory that the model was stored with."""
         self._memory = LiveMemory()
         self._memory.start_result_effects(are_wanted=_has_result_effects(self.in_service.model))
+        self._crediting = PurchaseCrediting()
         self._earlier = OrderedDict()
         self._follow_memory_of(self.in_service.model)
         self.in_service = self.in_service._replace(live=self._memory.live)
@@ -121,6 +127,7 @@ class Auto(ABC):
         ranker = model and model.model.ranker
         if model and ranker and ranker.context and ranker.context.state:
             state = State.from_dict(ranker.context.state)
+            self.layout_field = state.correction.bias.by
             self._memory.follow(state, model.seen_until, model.depth)
         else:
             self._memory.follow(None, 0, None)
@@ -155,22 +162,35 @@ class Auto(ABC):
             doc=doc[slots],
             position=slots + 1,
             forecast=forecast and forecast.of(page.shown[slots]),
+            field_layout=page.label(self.layout_field) if self.layout_field else "",
         )
         person = hash_of(search.user_id or search.session_id)
+        people = people_of(search.user_id, search.session_id)
         is_swapped = page.intervention["intervention"] != "none"
         self.send(
             PageServed(
-                shown, person, plan.trial, group, plan.control_groups, is_swapped, len(doc_ids)
+                shown,
+                person,
+                plan.trial,
+                group,
+                plan.control_groups,
+                is_swapped,
+                len(doc_ids),
+                people,
             )
         )
 
-    def note_feedback(self, feedback: Feedback) -> None:
-        impression, time = feedback.impression_id, feedback.timestamp
-        if feedback.doc_id is None:
+    def note_feedback(self, feedback: Feedback, conversion_actions: Sequence[str]) -> None:
+        """A step that does not count as a conversion is only for the record."""
+        impression, time = feedback.impression_id or "", feedback.timestamp
+        doc = hash_of(feedback.doc_id or "")
+        if feedback.type == "click":
+            people = people_of(feedback.user_id, feedback.session_id)
+            self.send(Outcome(impression, time, doc, "click", None, people))
+        elif feedback.type == SHOWN:
             self.send(Reordered(impression, time, text_hashes(feedback.doc_ids or [])))
-        else:
-            doc = hash_of(feedback.doc_id)
-            self.send(Outcome(impression, time, doc, feedback.type, feedback.value))
+        elif counts_as_purchase(feedback.type, conversion_actions):
+            self.send(Purchase.of(feedback, doc))
 
     def _note_shown(self, impression_id: str, doc: Array) -> None:
         self._earlier[impression_id] = doc

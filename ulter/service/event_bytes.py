@@ -7,9 +7,10 @@ import msgspec
 import numpy as np
 
 from ulter.live.plan import Event, FeatureSample, PageServed
+from ulter.sources.purchases import Purchase
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 
-PAGE, OUTCOME, REORDERED, FEATURES = range(4)
+PAGE, OUTCOME, REORDERED, FEATURES, PURCHASE = range(5)
 HASH, POSITION, FIGURE = np.dtype("<u8"), np.dtype("<u2"), np.dtype("<f4")
 
 
@@ -24,6 +25,8 @@ def decoded(batch: bytes) -> list[Event]:
 def _as_fields(event: Event) -> tuple[object, ...]:
     if isinstance(event, Outcome):
         return (OUTCOME, *event)
+    if isinstance(event, Purchase):
+        return (PURCHASE, *event)
     if isinstance(event, Reordered):
         return (REORDERED, event.impression_id, event.time, event.doc.astype(HASH).tobytes())
     if isinstance(event, FeatureSample):
@@ -33,23 +36,31 @@ def _as_fields(event: Event) -> tuple[object, ...]:
     position = shown.position.astype(POSITION).tobytes()
     forecast = np.array(shown.forecast, FIGURE).tobytes() if shown.forecast else None
     page = (shown.impression_id, shown.time, shown.query, shown.layout, doc, position, forecast)
-    return (PAGE, page, *event[1:])
+    return (PAGE, (*page, shown.field_layout), *event[1:])
 
 
 def _as_event(kind: int, fields: list[Any]) -> Event:
     if kind == OUTCOME:
-        return Outcome(*fields)
+        return Outcome._make(_with_people(fields))
+    if kind == PURCHASE:
+        return Purchase._make(_with_people(fields))
     if kind == REORDERED:
         impression_id, time, doc = fields
         return Reordered(impression_id, time, np.frombuffer(doc, HASH))
     if kind == FEATURES:
         summaries = fields[0].items()
         return FeatureSample({name: (mean, missing) for name, (mean, missing) in summaries})
-    return PageServed(_as_page(fields[0]), *fields[1:])
+    return PageServed(_as_page(fields[0]), *_with_people(fields[1:]))
+
+
+def _with_people(fields: list[Any]) -> list[Any]:
+    """They are an event's last field. MessagePack gives a tuple back as a list."""
+    fields[-1] = tuple(fields[-1])
+    return fields
 
 
 def _as_page(fields: list[Any]) -> PageShown:
-    impression_id, time, query, layout, doc, position, figures = fields
+    impression_id, time, query, layout, doc, position, figures, field_layout = fields
     forecast = None
     if figures:
         table = np.frombuffer(figures, FIGURE).reshape(len(Forecast._fields), -1)
@@ -62,4 +73,5 @@ def _as_page(fields: list[Any]) -> PageShown:
         doc=np.frombuffer(doc, HASH),
         position=np.frombuffer(position, POSITION).astype(np.intp),
         forecast=forecast,
+        field_layout=field_layout,
     )

@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.scoring import category_text
 from ulter.service.request import View
 from ulter.service.results import Results, Search
-from ulter.sources.schema import COLUMNS, normalise
+from ulter.sources.schema import COLUMNS, composed, normalise
 
 Arm = Literal["control", "champion"]
 
@@ -34,6 +35,19 @@ class Served(NamedTuple):
     @property
     def shown_at(self) -> int:
         return self.time if self.view.time is None else self.view.time
+
+    def label(self, field: str) -> str:
+        """Its value of a field that describes a whole page, as the record's reader spells it; "" if it has none."""
+        results = self.results
+        for name in (*results.numeric, *results.others):
+            if normalise(name) == normalise(field):
+                is_number = name in results.numeric
+                cells = results.cells(name) if is_number else results.others[name]
+                return composed(category_text(cells[self.shown[0]]))
+        for name, cell in self.view.context.items():
+            if normalise(name) == normalise(field):
+                return composed(category_text(cell))
+        return ""
 
 
 def placings(page: Served) -> list[dict[str, Any]]:

@@ -20,9 +20,8 @@ from filelock import FileLock, Timeout
 
 from ulter.budget import CELL_BUDGET
 from ulter.service.page import Served
-from ulter.service.request import Feedback
 from ulter.service.tables import shown_tables, stacked, unshown_tables
-from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, UNSHOWN
+from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, UNSHOWN, Feedback
 
 FLUSH_SECONDS = 0.5
 # 400 MB of features; beyond that the disk is not keeping up.
@@ -79,7 +78,7 @@ class Recorder:
             self._pages.append(page)
 
     def add_event(self, event: Feedback) -> None:
-        """Record a click, a conversion, or what a page really showed."""
+        """Record a click, a step, a conversion, a refund, or what a page really showed."""
         if len(self._events) > MOST_WAITING_EVENTS:
             self._lose("feedback", 1, "too much feedback is waiting to be written")
         else:

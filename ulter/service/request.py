@@ -11,10 +11,17 @@ import numpy as np
 
 from ulter.errors import DataError
 from ulter.service.results import MOST_RESULTS, Results, Search, checked_id
+from ulter.sources.purchases import CONVERSION, PURCHASE, REFUND
+from ulter.sources.record_format import SHOWN, Feedback
 from ulter.sources.schema import normalise
 from ulter.sources.tables.times import EPOCH_UNITS, SECOND
 
-FEEDBACK_TYPES = ("click", "conversion", "shown")
+FEEDBACK_TYPES = ("click", CONVERSION, REFUND, SHOWN)
+# These are always recorded, and so is any other that `conversion_actions` names.
+STEPS = (
+    *("add_to_cart", "remove_from_cart", "add_to_wishlist", "begin_checkout"),
+    *("add_shipping_info", "add_payment_info", PURCHASE),
+)
 LARGEST_VALUE = 1e30
 MOST_CONTEXT_FIELDS = 200
 
@@ -26,17 +33,6 @@ class View(NamedTuple):
     offset: int = 0
     limit: int | None = None
     context: Mapping[str, Any] = {}
-
-
-class Feedback(NamedTuple):
-    """A row of a feedback file. Its timestamp is when it happened, in microseconds since 1970."""
-
-    impression_id: str
-    timestamp: int
-    doc_id: str | None
-    type: str
-    value: float | None
-    doc_ids: Sequence[str] | None = None
 
 
 def now() -> int:
@@ -71,31 +67,77 @@ def view_of(
 
 
 def feedback_of(
-    impression_id: Any,
+    conversion_actions: Sequence[str],
+    *,
     type: Any,
+    impression_id: Any = None,
     doc_id: Any = None,
     value: Any = None,
     doc_ids: Any = None,
     timestamp: Any = None,
+    user_id: Any = None,
+    session_id: Any = None,
+    order_id: Any = None,
 ) -> Feedback:
-    impression = search_of(impression_id, None, None, None).impression_id
-    if type not in FEEDBACK_TYPES:
-        raise DataError("type must be click, conversion or shown.")
-    if value is not None and type != "conversion":
-        raise DataError("value goes only with a conversion.")
-    if value is not None and not (_is_number(value) and 0 <= value <= LARGEST_VALUE):
-        raise DataError(f"value must be a number from 0 to {LARGEST_VALUE:g}.")
-    moment = now() if timestamp is None else moment_of(timestamp)
-    if type == "shown":
-        return Feedback(impression, moment, None, type, None, _shown_ids(doc_ids))
-    if doc_ids is not None:
+    """One event, from the fields of /feedback."""
+    if not isinstance(type, str) or type not in FEEDBACK_TYPES:
+        type = _step(type, conversion_actions)
+    if value is not None:
+        _require_value(value, type)
+    if doc_ids is not None and type != SHOWN:
+        raise DataError("doc_ids goes only with the type shown. Any other event has one doc_id.")
+    feedback = Feedback(
+        impression_id=checked_id(impression_id, "impression_id") or None,
+        timestamp=now() if timestamp is None else moment_of(timestamp),
+        doc_id=None if type == SHOWN else checked_id(doc_id, "doc_id") or None,
+        type=type,
+        value=None if value is None else float(value),
+        doc_ids=_shown_ids(doc_ids) if type == SHOWN else None,
+        user_id=checked_id(user_id, "user_id") or None,
+        session_id=checked_id(session_id, "session_id") or None,
+        order_id=checked_id(order_id, "order_id") or None,
+    )
+    _require_ids(feedback)
+    return feedback
+
+
+def _step(name: object, conversion_actions: Sequence[str]) -> str:
+    """Any other name is refused, as a misspelt click would otherwise be lost without a word."""
+    if isinstance(name, str) and name in STEPS:
+        return name
+    if isinstance(name, str) and normalise(name) in map(normalise, conversion_actions):
+        return normalise(name)
+    raise DataError(
+        f"type must be {', '.join([*FEEDBACK_TYPES, *STEPS])}, or a step that conversion_actions names."
+    )
+
+
+def _require_value(value: Any, kind: str) -> None:
+    if kind in ("click", SHOWN):
+        raise DataError("value goes only with a conversion, a step or a refund.")
+    if not (_is_number(value) and 0 <= value <= LARGEST_VALUE):
         raise DataError(
-            "doc_ids goes only with the type shown. A click or a conversion has one doc_id."
+            f"value must be a number from 0 to {LARGEST_VALUE:g}. To take an order back, send the type refund."
         )
-    doc = checked_id(doc_id, "doc_id")
-    if not doc:
+
+
+def _require_ids(feedback: Feedback) -> None:
+    """Each type needs enough ids to find what it is about."""
+    if feedback.type == REFUND:
+        if not feedback.order_id:
+            raise DataError("order_id is missing. A refund must name the order that it takes back.")
+        if feedback.value is not None and not feedback.doc_id:
+            raise DataError("doc_id is missing. A refund with a value must name its product.")
+        return
+    if not feedback.impression_id:
+        if feedback.type in ("click", SHOWN):
+            raise DataError("impression_id is missing or empty.")
+        if not (feedback.user_id or feedback.session_id):
+            raise DataError(
+                "impression_id is missing. Name the page, or else the user_id or the session_id."
+            )
+    if not feedback.doc_id and feedback.type != SHOWN:
         raise DataError("doc_id is missing or empty.")
-    return Feedback(impression, moment, doc, type, None if value is None else float(value))
 
 
 def moment_of(timestamp: Any) -> int:

@@ -2,7 +2,7 @@
 
 import hmac
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import isnan
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from ulter.service.request import View, feedback_of, now, search_of, view_of, wi
 from ulter.service.results import Results, Search
 from ulter.service.served_model import ServedModel
 from ulter.serving import Page, draw_order, interleave, no_intervention
+from ulter.sources.schema import DEFAULT_CONVERSION_ACTIONS, ReadOptions
 from ulter.state.feed import Forecast
 
 SALT_VARIABLE = "ULTER_SALT"
@@ -53,6 +54,7 @@ class Reranker:
         salt: the secret behind every random choice; by default, the environment's ULTER_SALT.
         challenger: another Reranker, to interleave with on a `test_share` of impressions.
         catalogue: a frame or a file with a doc_id and features, for those that results do not have themselves.
+        conversion_actions: the types of feedback that count as conversions, beside `conversion` itself.
         auto: for a worker of `ulter serve`, which is given its plan and its model from outside.
         serving: `design`, `share`, `depth`, `cutoff` and `test_share`, as under [serving].
     """
@@ -66,11 +68,15 @@ class Reranker:
         salt: str | bytes | None = None,
         challenger: "Reranker | None" = None,
         catalogue: Any = None,
+        conversion_actions: Sequence[str] = DEFAULT_CONVERSION_ACTIONS,
         auto: Auto | None = None,
         **serving: Any,
     ) -> None:
         self.settings = parse_settings({"serving": serving}, "Reranker").serving
         self.challenger = challenger
+        self.conversion_actions = ReadOptions(
+            conversion_actions=conversion_actions
+        ).conversion_actions
         secret = salt or os.environ.get(SALT_VARIABLE, "")
         self._salt = secret.encode() if isinstance(secret, str) else secret
         if not self._salt and (self.settings.design != "none" or challenger):
@@ -187,8 +193,8 @@ class Reranker:
     def feedback(
         self,
         *,
-        impression_id: Any,
         type: str,
+        impression_id: Any = None,
         doc_id: Any = None,
         value: float | None = None,
         doc_ids: Any = None,
@@ -197,13 +203,24 @@ class Reranker:
         session_id: Any = None,
         order_id: Any = None,
     ) -> None:
-        """Report a click, a conversion, or what a page really showed. Only design="auto" makes use of it.
+        """Report a click, a step, a conversion, a refund, or what a page really showed.
 
-        The page says who saw it, so the last three are not needed.
+        Only design="auto" makes use of it.
         """
-        feedback = feedback_of(impression_id, type, doc_id, value, doc_ids, timestamp)
+        feedback = feedback_of(
+            self.conversion_actions,
+            type=type,
+            impression_id=impression_id,
+            doc_id=doc_id,
+            value=value,
+            doc_ids=doc_ids,
+            timestamp=timestamp,
+            user_id=user_id,
+            session_id=session_id,
+            order_id=order_id,
+        )
         if self.auto:
-            self.auto.note_feedback(feedback)
+            self.auto.note_feedback(feedback, self.conversion_actions)
 
     def update_items(self, rows: Any) -> None:
         """Change the catalogue. `rows` are mappings with a doc_id and the fields that change, or a frame of those."""

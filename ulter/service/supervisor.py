@@ -77,7 +77,12 @@ def run_service(
         )
 
         worker_settings = WorkerSettings(
-            str(workspace.root), str(deployment_file), record, watcher.settings.model_dump()
+            str(workspace.root),
+            str(deployment_file),
+            record,
+            watcher.settings.model_dump(),
+            workspace.settings.conversion_actions,
+            workspace.settings.bias.by,
         )
         env = {
             PLAN_VARIABLE: json.dumps(worker_settings),

@@ -52,6 +52,9 @@ class Keys(NamedTuple):
     query: Array
     time: Array  # NO_TIME if it has none, or was not asked for
     is_page: Array  # whether it says what was shown, and not only what became of it
+    session: Array | None = (
+        None  # only in the service's record, where a purchase may name nothing else
+    )
 
     @property
     def names_a_user(self) -> Array:
@@ -115,6 +118,9 @@ class KeyReader:
             ),
             time=self._times(batch, _column(batch, options.their_name("timestamp"))),
             is_page=np.full(len(table), self._lists_pages()),
+            session=_ids(batch, _column(batch, "session_id"))
+            if is_recorded(self.source.name)
+            else None,
         )
 
     def of_records(self, records: Sequence[Record]) -> Keys:

@@ -43,6 +43,7 @@ from ulter.sources.tables.mapped import holds
 NAMES_SHOWN = 5
 LONGEST_NAME_SHOWN = 40
 UNMATCHED = "feedback on no result that was served"
+UNCOUNTED = "steps that `conversion_actions` does not name"
 TAKEN_OFF = "taken off the page by the caller"
 PAGE_FACTS = (
     "impression_id",
@@ -52,6 +53,8 @@ PAGE_FACTS = (
     "intervention",
     "device",
     "query_id",
+    "user_id",
+    "session_id",
     OFFSET,
     SERVED_AT,
     CONTEXT,
@@ -85,8 +88,9 @@ def read_record(
     ]
 
     # Feedback is joined first, so that feedback on a page that `where` leaves out is not called unmatched.
-    feedback = join_feedback(events, files, pages)
+    feedback = join_feedback(events, files, pages, options.conversion_actions)
     set_aside[UNMATCHED] = feedback.unmatched_events
+    set_aside[UNCOUNTED] = feedback.uncounted_steps
 
     asked_for = set(map(normalise, [*options.feature_columns, *options.categorical]))
     fields = settle_fields(files, asked_for)
@@ -155,6 +159,8 @@ def _pages_of(source: Source) -> pd.DataFrame:
             "has_query": tops["query_id"].is_valid().to_numpy(),
             "has_device": tops["device"].is_valid().to_numpy(),
             "device": hashes_of(tops["device"]),
+            "user_id": tops["user_id"].to_pandas(),
+            "session_id": tops["session_id"].to_pandas(),
             "context": tops[CONTEXT].fill_null("[]").to_pandas(),
         }
     )

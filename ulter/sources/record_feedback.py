@@ -1,6 +1,6 @@
 """Join the record's feedback to the rows that it is about.
 
-Feedback names an impression and a result. An impression may have several pages, with different
+Feedback is about an impression and a result. An impression may have several pages, with different
 offsets and in different files, so the join is settled over the whole record at once.
 
 `pages` is a frame with a row for each page of the record, and `rows` a frame of the stored rows
@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array, combine, offsets_of, ranges
+from ulter.sources.purchases import counts_as_purchase
 from ulter.sources.record_fields import PageFile
 from ulter.sources.record_format import (
     OF_A_SHOWN_ROW,
@@ -25,6 +26,7 @@ from ulter.sources.record_format import (
     read_columns,
     result_keys,
 )
+from ulter.sources.record_purchases import outcome_events
 from ulter.sources.record_strays import with_usual_values
 from ulter.sources.schema import MAX_POSITION
 from ulter.sources.source import Source
@@ -42,6 +44,7 @@ class JoinedFeedback:
     corrections: pd.DataFrame
     events: int
     unmatched_events: int
+    uncounted_steps: int
     lowered_values: int
 
 
@@ -53,12 +56,21 @@ def read_feedback(sources: Sequence[Source]) -> pa.Table:
 
 
 def join_feedback(
-    feedback: pa.Table, files: Sequence[PageFile], pages: pd.DataFrame
+    feedback: pa.Table,
+    files: Sequence[PageFile],
+    pages: pd.DataFrame,
+    conversion_actions: Sequence[str],
 ) -> JoinedFeedback:
     """Only the pages that each file has `kept` can get feedback."""
-    is_correction = pc.equal(feedback["type"], SHOWN)
-    shown_events = feedback.filter(is_correction)
-    outcomes = _outcomes(feedback.filter(pc.invert(is_correction)))
+    types = feedback["type"]
+    counted = [
+        own for own in types.unique().to_pylist() if counts_as_purchase(own, conversion_actions)
+    ]
+    shown_events = feedback.filter(pc.equal(types, SHOWN))
+    clicks = feedback.filter(pc.equal(types, "click"))
+    purchases = feedback.filter(pc.is_in(types, pa.array(counted, pa.string())))
+    steps = len(feedback) - len(shown_events) - len(clicks) - len(purchases)
+    outcomes = _outcomes(outcome_events(clicks, purchases, pages))
     sent_values = outcomes["conversion_value"].to_numpy()
     outcomes["conversion_value"] = with_usual_values(sent_values.copy())
     lowered_values = int((outcomes["conversion_value"] < sent_values).sum())
@@ -75,17 +87,16 @@ def join_feedback(
         outcomes=credited[wanted].sort_values(["file", "row"]),
         corrections=corrections,
         events=len(feedback),
-        unmatched_events=len(feedback) - matched,
+        unmatched_events=len(feedback) - steps - matched,
+        uncounted_steps=steps,
         lowered_values=lowered_values,
     )
 
 
-def _outcomes(feedback: pa.Table) -> pd.DataFrame:
-    """A row for each result with feedback. Repeats count once, at the first time and with the latest value."""
-    events = feedback.select(["type", "value"]).to_pandas()
-    events["impression"] = hashes_of(feedback["impression_id"])
-    events["result"] = result_keys(feedback)
-    events["time"] = feedback["timestamp"].to_numpy()
+def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
+    """A row for each result that `outcome_events` names. Repeats count once, at the first time."""
+    events["result"] = combine(events["impression"].to_numpy(), events["doc"].to_numpy())
+    events["time"] = events["time"].to_numpy().view("datetime64[us]")
     events["click_time"] = events["time"].where(events["type"] == "click")
     events["conversion_time"] = events["time"].where(events["type"] == "conversion")
     return events.groupby("result", as_index=False).agg(

@@ -2,7 +2,7 @@
 
     ulter-pages-*.parquet      a row for each result shown; a page's rows lie together, from the top
     ulter-unshown-*.parquet    a row for each candidate that a page did not show
-    ulter-feedback-*.parquet   a row for each click, conversion, or correction of a page's order
+    ulter-feedback-*.parquet   a row for each click, step, conversion, refund, or correction of a page's order
 
 Any column that is not listed here is a field that the caller sent, or that the catalogue gave.
 Version 1 of the record had no files of unshown candidates, no session_id, no doc_ids, no ids of
@@ -11,8 +11,9 @@ A column that a file lacks is read as empty, so both versions are read in the sa
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -76,7 +77,24 @@ OF_FEEDBACK = {
     "type": pa.string(),
     "value": pa.float64(),
     "doc_ids": pa.list_(pa.string()),
+    "user_id": pa.string(),
+    "session_id": pa.string(),
+    "order_id": pa.string(),
 }
+
+
+class Feedback(NamedTuple):
+    """A row of a feedback file. Its timestamp is when it happened, in microseconds since 1970."""
+
+    impression_id: str | None
+    timestamp: int
+    doc_id: str | None
+    type: str
+    value: float | None
+    doc_ids: Sequence[str] | None = None
+    user_id: str | None = None
+    session_id: str | None = None
+    order_id: str | None = None
 
 
 def is_recorded(name: str, kind: str = f"{PAGES}|{UNSHOWN}|{FEEDBACK}") -> bool:

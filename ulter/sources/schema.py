@@ -71,6 +71,7 @@ LIST_SETTINGS = (
 )
 DEFAULT_CLICK_ACTIONS = ("click",)
 DEFAULT_CONVERSION_ACTIONS = ("purchase",)
+CREDIT_DAYS = 30  # the longest from a click to a conversion that it is credited with
 
 MOST_LAYOUTS = 32  # a column with more values is too fine to have a curve for each
 MAX_POSITION = 10_000  # as deep as Elasticsearch and OpenSearch page by default

@@ -50,6 +50,9 @@ class PageShown(NamedTuple):
     position: Array
     weight: float = 1.0
     forecast: Forecast | None = None
+    field_layout: str = (
+        ""  # its value of the field that the curves are `by`, if that is not the device
+    )
 
 
 class Reordered(NamedTuple):
@@ -62,13 +65,17 @@ class Reordered(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A click or a conversion. Of several values for one result, the latest counts."""
+    """A click; a conversion, with all that its result has earned so far; or a refund, which leaves it with none.
+
+    `people` are those that a click names itself; see `people_of`.
+    """
 
     impression_id: str
     time: int
     doc: int
     type: str
     value: float | None = None
+    people: tuple[int, ...] = ()
 
 
 class _Page(NamedTuple):
@@ -76,8 +83,7 @@ class _Page(NamedTuple):
 
     shown: PageShown | None = None
     clicked: frozenset[int] = frozenset()
-    converted: frozenset[int] = frozenset()
-    values: dict[int, tuple[int, float]] = {}  # by result: when, and how much
+    values: dict[int, float] = {}  # by result that has converted
 
     def after(self, event: PageShown | Outcome | Reordered) -> "_Page":
         if isinstance(event, PageShown):
@@ -92,10 +98,10 @@ class _Page(NamedTuple):
             return self._replace(shown=self.shown and _reordered(self.shown, event.doc))
         if event.type == "click":
             return self._replace(clicked=self.clicked | {event.doc})
-        values = self.values
-        if event.value is not None and event.time >= values.get(event.doc, (event.time, 0.0))[0]:
-            values = values | {event.doc: (event.time, event.value)}
-        return self._replace(converted=self.converted | {event.doc}, values=values)
+        values = self.values | {event.doc: event.value or 0.0}
+        if event.type == "refund":
+            del values[event.doc]
+        return self._replace(values=values)
 
 
 UNKNOWN_PAGE = _Page()
@@ -184,17 +190,17 @@ def _showings(pages: list[_Page], correction: Correction) -> Showings:
     click, conversion, value = np.zeros((3, len(doc)))
     start = 0
     for page, length in zip(pages, lengths, strict=True):
-        if page.clicked or page.converted:
+        if page.clicked or page.values:
             for row, result in enumerate(doc[start : start + length].tolist(), start):
                 click[row] = result in page.clicked
-                conversion[row] = result in page.converted
-                value[row] = page.values.get(result, (0, 0.0))[1]
+                conversion[row] = result in page.values
+                value[row] = page.values.get(result, 0.0)
         start += length
 
     none = np.zeros(len(doc), np.int8)
     rows = Rows(impression, none, none, position, position, click.astype(np.int8), none, none)
     layout = Layouts(correction.bias.by, correction.bias.layouts).named(
-        [page.layout for page in shown]
+        [page.layout if correction.bias.by == "device" else page.field_layout for page in shown]
     )
     outcomes = _Outcomes(
         layout=layout[impression],

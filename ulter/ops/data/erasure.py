@@ -81,6 +81,7 @@ class Traces:
     was_their_page: IdTest | None = None
     people: set[str] = field(default_factory=set)  # the ids that matched
     impressions: set[str] = field(default_factory=set)
+    sessions: set[str] = field(default_factory=set)
     queries: set[str] = field(default_factory=set)
     named_in: set[Path] = field(default_factory=set)  # the files that name one of them
     any_user_named: bool = False  # whether any record has a user's id at all
@@ -105,11 +106,16 @@ class Traces:
         return names_them
 
     def _by_them(self, keys: Keys) -> Array:
-        """The records that name them, and those of their impressions that name nobody."""
+        """The records that name them, and those of their impressions or sessions that name nobody."""
         nameless_impression = np.where(keys.names_a_user, "", keys.impression)
         of_their_page = among(nameless_impression, self.impressions)
         if self.was_their_page:
             of_their_page = of_their_page | matching(nameless_impression, self.was_their_page)
+        if keys.session is not None:
+            names_only_a_session = ~keys.names_a_user & (keys.impression == "")
+            of_their_page = of_their_page | (
+                names_only_a_session & among(keys.session, self.sessions)
+            )
         return self._names_them(keys) | of_their_page
 
     def _note_own(self, keys: Keys) -> Array:
@@ -119,12 +125,16 @@ class Traces:
             named = set(ids[own])
             self.people.update(user for user in named if user and self.is_theirs(user))
         self.impressions |= set(keys.impression[own]) - {""}
+        if keys.session is not None:
+            self.sessions |= set(keys.session[own]) - {""}
         self.queries |= set(keys.query[own]) - {""}
         self.any_user_named |= bool(keys.names_a_user.any())
         return ~own
 
     def _spare_what_others_share(self, keys: Keys) -> None:
-        """Someone else may have made the same query, or been given the same impression id."""
+        """Someone else may have made the same query, or been given the same impression or session id."""
         others = ~self._by_them(keys)
         self.queries -= set(keys.query[others])
         self.impressions -= set(keys.impression[others & keys.is_page])
+        if keys.session is not None:
+            self.sessions -= set(keys.session[others & keys.names_a_user])

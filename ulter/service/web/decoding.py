@@ -1,6 +1,7 @@
 """JSON bodies, checked. A service sends the same fields every time, and a decoder that knows them makes no dicts."""
 
 import struct
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -10,16 +11,16 @@ from msgspec.structs import astuple
 from pydantic import ValidationError
 
 from ulter.errors import DataError
-from ulter.service.request import Feedback, View, feedback_of, search_of, view_of
+from ulter.service.request import View, feedback_of, search_of, view_of
 from ulter.service.results import (
     MOST_RESULTS,
     Results,
     Search,
     checked_doc_ids,
-    checked_id,
     may_be_rounded,
 )
 from ulter.service.web.schema import Body, FeedbackRequest, RerankRequest
+from ulter.sources.record_format import Feedback
 
 Parsed = TypeVar("Parsed", bound=Body)
 VIEW_FIELDS = ("timestamp", "offset", "limit", "context")  # as `view_of` takes them
@@ -47,31 +48,25 @@ def parsed(content: object, model: type[Parsed], whole: str = "The body") -> Par
         raise DataError(" ".join(named)) from None
 
 
-def read_feedback(body: bytes) -> list[Feedback]:
-    """One event, or a list of them. If any is wrong, all are refused."""
+def read_feedback(
+    body: bytes, conversion_actions: Sequence[str]
+) -> tuple[list[Feedback], dict[int, str]]:
+    """One event, or a list of them. Returns the good ones, and for each wrong one of a list, why, by its index."""
+
+    def checked(content: object, whole: str) -> Feedback:
+        return feedback_of(conversion_actions, **vars(parsed(content, FeedbackRequest, whole)))
+
     content = from_json(body)
     if not isinstance(content, list):
-        return [_feedback(parsed(content, FeedbackRequest))]
+        return [checked(content, "The body")], {}
     events = []
+    refused = {}
     for index, event in enumerate(content):
         try:
-            events.append(_feedback(parsed(event, FeedbackRequest, "The event")))
+            events.append(checked(event, "The event"))
         except DataError as error:
-            raise DataError(f"[{index}]: {error} None of the list was taken.") from None
-    return events
-
-
-def _feedback(given: FeedbackRequest) -> Feedback:
-    """The page says who saw it, so the other ids are only checked."""
-    if given.impression_id is None and given.type == "conversion":
-        raise DataError(
-            "impression_id is missing. A conversion must name the page on which its result was clicked."
-        )
-    for name in ("user_id", "session_id", "order_id"):
-        checked_id(getattr(given, name), name)
-    return feedback_of(
-        given.impression_id, given.type, given.doc_id, given.value, given.doc_ids, given.timestamp
-    )
+            refused[index] = str(error)
+    return events, refused
 
 
 def read_items(body: bytes) -> list[object]:

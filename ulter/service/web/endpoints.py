@@ -5,7 +5,7 @@ import base64
 import hmac
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -30,6 +30,7 @@ from ulter.service.web.health import CATALOGUE, RECORD, STREAM, recording_state,
 from ulter.service.web.metrics import Metrics
 from ulter.service.web.schema import MOST_BYTES, MOST_EVENT_BYTES, openapi, openapi_page
 from ulter.service.web.status_page import status_page
+from ulter.sources.schema import DEFAULT_CONVERSION_ACTIONS
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 # A browser sends a password again by itself, even for another site's request. So it opens only what changes nothing.
@@ -43,6 +44,23 @@ class Refused(Exception):
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class PartlyRefused(DataError):
+    """A list of which only these events were wrong. The message names the first, and `details` names them all."""
+
+    def __init__(self, causes: dict[int, str], taken: int) -> None:
+        first = min(causes)
+        super().__init__(
+            f"[{first}]: {causes[first]} All of the list was taken, apart from those under `refused`."
+        )
+        refused = [{"index": index, "error": _encodable(cause)} for index, cause in causes.items()]
+        self.details = {"taken": taken, "refused": refused}
+
+
+def _encodable(message: str) -> str:
+    """It may quote half a character."""
+    return message.encode(errors="backslashreplace").decode()
 
 
 def answer(content: Any, status: int = HTTPStatus.OK) -> Response:
@@ -82,7 +100,10 @@ def _token_of(request: Request, *, may_be_a_password: bool) -> bytes:
 class Service:
     """One worker's endpoints. With a `token`, callers must send it."""
 
-    def __init__(self, token: str) -> None:
+    def __init__(
+        self, token: str, conversion_actions: Sequence[str] = DEFAULT_CONVERSION_ACTIONS
+    ) -> None:
+        self.conversion_actions = conversion_actions
         self.reranker = Reranker()
         self.generation = -1
         self.metrics = Metrics()
@@ -150,9 +171,10 @@ class Service:
             except (Refused, DataError, ClientDisconnect) as error:
                 status = error.status if isinstance(error, Refused) else HTTPStatus.BAD_REQUEST
                 self.metrics.requests.labels(path, str(status.value)).inc()
-                # It may quote half a character.
-                message = str(error).encode(errors="backslashreplace").decode()
-                refusal = {"error": message}
+                message = _encodable(str(error))
+                refusal: dict[str, object] = {"error": message}
+                if isinstance(error, PartlyRefused):
+                    refusal |= error.details
                 if path == "/invocations":
                     refusal |= {"error_code": status.name, "message": message}  # as MLflow has it
                 response = answer(refusal, status)
@@ -198,11 +220,14 @@ class Service:
                 f"The body is larger than the limit of {MOST_EVENT_BYTES:,} bytes for one event.",
             )
         auto = self.reranker.auto
-        for feedback in read_feedback(body):
+        events, refused = read_feedback(body, self.conversion_actions)
+        for feedback in events:
             if self.recorder:
                 self.recorder.add_event(feedback)
             if auto:
-                auto.note_feedback(feedback)
+                auto.note_feedback(feedback, self.conversion_actions)
+        if refused:
+            raise PartlyRefused(refused, taken=len(events))
         return answer({"recorded": self.recorder is not None})
 
     async def items(self, request: Request) -> Response:

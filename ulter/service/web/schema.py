@@ -1,7 +1,7 @@
 """The bodies that the service takes and gives, and its OpenAPI description."""
 
 from importlib import resources
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import jinja2
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 import ulter
 from ulter.ranking.model.scorer import Scorer
 from ulter.scoring import FIRST_STAGE
-from ulter.service.request import LARGEST_VALUE
+from ulter.service.request import STEPS
 from ulter.service.results import MOST_RESULTS
 from ulter.sources.schema import normalise
 
@@ -87,27 +87,31 @@ class RerankAnswer(Body):
 class FeedbackRequest(Body):
     """What a person did with one result, or what a page really showed."""
 
-    impression_id: MaybeId = Field(None, description="As sent to /rerank.", examples=["r1"])
-    type: Literal["click", "conversion", "shown"] = Field(
-        description="click, conversion, or shown if your own rules changed the page.",
+    impression_id: MaybeId = Field(
+        None,
+        description="As sent to /rerank. A conversion or a step without one goes to its user's latest click.",
+        examples=["r1"],
+    )
+    type: SkipValidation[str] = Field(
+        description=f"click, conversion, refund, or shown if your own rules changed the page. Or a step: "
+        f"{', '.join(STEPS)}, or any that conversion_actions names.",
         examples=["click"],
     )
     doc_id: MaybeId = Field(
-        None, description="The result, for a click or a conversion.", examples=["a"]
+        None,
+        description="The result. A refund without one takes back its whole order.",
+        examples=["a"],
     )
     doc_ids: SkipValidation[list[str | int] | None] = Field(
         None, description="For shown: the results, from the top.", examples=[["b", "a"]]
     )
-    value: Annotated[float, Field(ge=0, le=LARGEST_VALUE)] | None = Field(
-        None, description="A conversion's worth."
+    value: float | None = Field(
+        None, description="A conversion's worth, or how much of it has been refunded so far."
     )
     timestamp: Timestamp = Field(None, description=TIMESTAMP_MEANING)
     user_id: MaybeId = Field(None, description="Who did it.")
     session_id: MaybeId = Field(None, description="The visit that it belongs to.")
-    order_id: MaybeId = Field(None, description="The order that a conversion belongs to.")
-
-    # `feedback_of` refuses an event with no impression_id, in plainer words than pydantic's.
-    model_config = ConfigDict(json_schema_extra={"required": ["impression_id", "type"]})
+    order_id: MaybeId = Field(None, description="The order. A refund needs it.")
 
 
 class FeedbackAnswer(Body):
@@ -134,6 +138,12 @@ class Refusal(Body):
     """Why a request was refused."""
 
     error: str = Field(description="What is wrong, by the field's name.")
+    taken: int | None = Field(
+        None, description="Of a list of feedback, how many events were taken."
+    )
+    refused: list[dict[str, int | str]] | None = Field(
+        None, description="Of a list of feedback, the index and the error of each that was not."
+    )
 
 
 def _json(model: type[Body], description: str) -> dict[str, Any]:
@@ -170,7 +180,9 @@ def openapi(champion: Scorer | None = None) -> dict[str, Any]:
     paths["/rerank"]["post"]["requestBody"]["content"]["application/json"]["example"] = (
         example_request(champion)
     )
-    summary = "Report one event or a list of them, however late. If any is wrong, none is taken"
+    summary = (
+        "Report one event or a list of them, however late. Only those that are wrong are refused"
+    )
     paths |= post("/feedback", summary, FeedbackRequest, FeedbackAnswer)
     summary = "Change one item of the catalogue, or a list of them. If any is wrong, none is taken"
     paths |= post("/items", summary, Item, ItemsAnswer)

@@ -37,6 +37,8 @@ class WorkerSettings(NamedTuple):
     deployment: str  # a file
     record: bool
     serving: dict[str, Any]
+    conversion_actions: list[str]
+    layout_field: str | None  # `by` under [bias]
 
 
 def application() -> Starlette:
@@ -46,7 +48,7 @@ def application() -> Starlette:
     workspace = Workspace(Path(plan.workspace))
     settings = ServingSettings(**plan.serving)
     path = Path(plan.deployment)
-    service = Service(os.environ.get(TOKEN_VARIABLE, ""))
+    service = Service(os.environ.get(TOKEN_VARIABLE, ""), plan.conversion_actions)
 
     def load() -> None:
         deployment = Deployment.read(path)
@@ -69,6 +71,7 @@ def application() -> Starlette:
         with ExitStack() as stack:
             if settings.design == "auto":
                 auto = service.auto = AutoInWorker(workspace)
+                auto.layout_field = auto.layout_field or plan.layout_field
                 stack.callback(auto.writer.close)
                 warning = "This worker is not keeping up with the plan or the events: %s"
                 stack.enter_context(repeating(auto.catch_up, CATCH_UP_SECONDS, LOGGER, warning))

@@ -22,12 +22,19 @@ from ulter.sources.events.gather import TABLES, gather
 from ulter.sources.events.showings import Entry
 from ulter.sources.events.views import Client
 from ulter.sources.positions import declared_base, position_bases
-from ulter.sources.schema import DAY, NO_TIME, SHARED_NAMES, ReadOptions, normalise, outcome_columns
+from ulter.sources.schema import (
+    CREDIT_DAYS,
+    DAY,
+    NO_TIME,
+    SHARED_NAMES,
+    ReadOptions,
+    normalise,
+    outcome_columns,
+)
 from ulter.sources.source import connect, literal_path
 
 # Lucene's numbers equal a numeric id only by chance, which is far rarer than this share of events.
 CHANCE_MATCHES = 0.05
-CREDIT_DAYS = 30  # the longest from a click to a conversion that it is credited with
 END_OF_TIME = 2**63 - 1
 PART = 2**32  # a request's or an action's number is its part times this, plus its row there
 
