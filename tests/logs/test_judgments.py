@@ -12,7 +12,8 @@ from ulter.config import Settings
 from ulter.export.judgment_lists import GRADED, TO_TRAIN_ON, label_files
 from ulter.ops.data.judgments import graded_results
 from ulter.simulation import simulate
-from ulter.sources.judgment_files import GRADE
+from ulter.sources.judgment_files import GRADE, read_judgments
+from ulter.sources.schema import ReadOptions
 from ulter.sources.tables.batches import sources_of
 
 OF = corpus(24)
@@ -132,3 +133,19 @@ def test_letor_files_share_their_queries_and_their_features(tmp_path):
     settings = Settings(judgment_features=["f3", "f4"])
     rows = graded_results(sources_of(tmp_path, ""), log_of(), ["f3", "f4"], settings).rows
     assert rows[[GRADE, "f3", "f4"]].to_numpy().tolist() == [[2, 0.5, 0.25], [0, 0.125, 0]]
+
+
+def read_table(tmp_path, last_line):
+    (tmp_path / "judged.csv").write_text(f"query,docid,rating\nred lamp,a 1,3\n{last_line}\n", encoding="utf-8")
+    return read_judgments(sources_of(tmp_path, ""), ReadOptions(), [], str)
+
+
+@pytest.mark.parametrize("line", ["Total,,7", ",Total,7", "Average,,1.5", ",,7"])
+def test_a_row_of_totals_is_refused(tmp_path, line):
+    with pytest.raises(ulter.DataError, match="is empty in 1 row .first: line 3"):
+        read_table(tmp_path, line)
+
+
+@pytest.mark.parametrize("line", ["red\u00a0lamp,a\u202f1,3", "\u200bred lamp,a 1\ufeff,3"])
+def test_a_character_that_looks_like_a_space_or_like_nothing_makes_no_other_id(tmp_path, line):
+    assert read_table(tmp_path, line).to_numpy().tolist() == [[3, "red lamp", "a 1"]] * 2

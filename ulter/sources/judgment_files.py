@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ulter.arrays import Array
 from ulter.errors import DataError, SettingsError
 from ulter.sources.batch import Batch
 from ulter.sources.letor import read_letor
@@ -30,6 +31,8 @@ HIGHEST_GRADE = 30  # a gain is 2^grade - 1
 GRADE = "(grade)"  # the column beside the features, one of which may be called grade
 # Beside a file that numbers its queries or its features, `ulter labels` writes their names.
 QUERY_NAMES, FEATURE_NAMES = ".queries.csv", ".features.csv"
+OTHER_SPACE = re.compile(r"[\\u00a0\\u2007\\u2009\\u202f]")  # no-break and thin ones
+INVISIBLE = re.compile(r"[\\u200b\\u2060\\ufeff]")
 QRELS_LINE = re.compile(
     r"\s*(?P<query>[^\s#]+)\s+(?:Q?\d+)\s+(?P<doc>\S+)\s+(?P<grade>-?\d+(?:\.\d+)?)\s*"
 )
@@ -202,7 +205,26 @@ def _from_table(
     for name in ("query_id", "doc_id"):
         ids = values.text(batch, own[name], is_id=True).column()
         rows[name] = pd.Series(list(map(unguarded, ids)) if batch.delimiter else ids, dtype=object)
-    # In ulter's own labels an empty query is that of the pages with none. Elsewhere it was left out.
+    # In ulter's own labels every id is exact, and an empty query is that of the pages with none.
     if not {"relevance", "low", "high", "weight"} <= set(batch.table.column_names):
+        for name in ("query_id", "doc_id"):
+            rows[name] = rows[name].map(_with_plain_spaces).astype(object)
+        _refuse_totals(batch, (rows["query_id"] == "").to_numpy(), own["query_id"])
         rows.loc[rows["query_id"] == "", "query_id"] = None
-    return rows[~np.isnan(grades)]
+    is_graded = ~np.isnan(grades)
+    has_no_result = is_graded & (rows["doc_id"] == "").to_numpy()
+    batch.refuse(has_no_result, own["doc_id"], "is empty", "Every grade needs a result.")
+    return rows[is_graded]
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Text that was pasted into a spreadsheet may hold characters that look like a space, or like nothing."""
+    return INVISIBLE.sub("", OTHER_SPACE.sub(" ", text)).strip()
+
+
+def _refuse_totals(batch: Batch, has_no_query: Array, column: str) -> None:
+    """Any other judgment with no query is left out later, and counted."""
+    is_total = np.zeros(len(has_no_query), bool)
+    for row in np.flatnonzero(has_no_query).tolist():
+        is_total[row] = batch.is_totals_row(row)
+    batch.refuse(is_total, column, "is empty", "Remove that row.")
