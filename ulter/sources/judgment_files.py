@@ -31,8 +31,8 @@ HIGHEST_GRADE = 30  # a gain is 2^grade - 1
 GRADE = "(grade)"  # the column beside the features, one of which may be called grade
 # Beside a file that numbers its queries or its features, `ulter labels` writes their names.
 QUERY_NAMES, FEATURE_NAMES = ".queries.csv", ".features.csv"
-OTHER_SPACE = re.compile(r"[\\u00a0\\u2007\\u2009\\u202f]")  # no-break and thin ones
-INVISIBLE = re.compile(r"[\\u200b\\u2060\\ufeff]")
+OTHER_SPACE = re.compile(r"[\u00a0\u2007\u2009\u202f]")  # no-break and thin ones
+INVISIBLE = re.compile(r"[\u200b\u2060\ufeff]")
 QRELS_LINE = re.compile(
     r"\s*(?P<query>[^\s#]+)\s+(?:Q?\d+)\s+(?P<doc>\S+)\s+(?P<grade>-?\d+(?:\.\d+)?)\s*"
 )
