@@ -23,22 +23,42 @@ def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None
 
 
 @kernel()
-def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
-    """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
-    values = np.empty(len(scores))
+def tied_ranks(scores: Array, offsets: Array) -> Array:
+    """(rows, 2): the first and the last rank of each row's tie, from 0. They are equal for a row that is in none."""
+    ranks = np.empty((len(scores), 2), np.int32)
     order = np.empty(len(scores), np.int64)
     for code in range(len(offsets) - 1):
         size = offsets[code + 1] - offsets[code]
-        # A tie runs from the rank `first` to the rank `last`.
         first = 0
         _sort_best_first(scores, offsets[code], size, order)
         for last in range(size):
             if last + 1 == size or scores[order[last + 1]] != scores[order[last]]:
-                shared = by_rank[first] if first == last else by_rank[first : last + 1].mean()
                 for tied in range(first, last + 1):
-                    values[order[tied]] = shared
+                    ranks[order[tied], 0] = first
+                    ranks[order[tied], 1] = last
                 first = last + 1
+    return ranks
+
+
+@kernel()
+def value_at(ranks: Array, by_rank: Array) -> Array:
+    """For each row of `tied_ranks`, the mean of `by_rank` over its tie."""
+    total_above = np.zeros(len(by_rank) + 1)
+    total_above[1:] = np.cumsum(by_rank)
+    values = np.empty(len(ranks))
+    for row in range(len(ranks)):
+        first = ranks[row, 0]
+        last = ranks[row, 1]
+        if first == last:
+            values[row] = by_rank[first]
+        else:
+            values[row] = (total_above[last + 1] - total_above[first]) / (last + 1 - first)
     return values
+
+
+def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
+    """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
+    return np.asarray(value_at(tied_ranks(scores, offsets), by_rank))
 
 
 def discounts(size: int, k: int) -> Array:

@@ -25,6 +25,7 @@ class Order:
     # How many of the first stage's results the model may move; all by default.
     depth: int | None = None
     _scores: dict[Window, Array] = field(default_factory=dict)
+    _ranks: dict[Window, Array] = field(default_factory=dict)
 
     def scores(self, window: Window) -> Array:
         """One for each of the window's items; higher ranks first."""
@@ -34,6 +35,12 @@ class Order:
             except DataError as error:
                 raise DataError(f"{self.name.capitalize()} cannot be judged. {error}") from error
         return self._scores[window]
+
+    def placed(self, window: Window, by_rank: Array) -> Array:
+        """`Window.placed` for this order. The gate weighs an order in many ways, so it is sorted only once."""
+        if window not in self._ranks:
+            self._ranks[window] = window.ranks(self.scores(window))
+        return window.placed_at(self._ranks[window], by_rank)
 
     def _score(self, window: Window) -> Array:
         if self.model is None:

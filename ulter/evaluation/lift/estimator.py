@@ -16,6 +16,7 @@ from ulter.bias.label import CLICKS, CONVERSIONS, VALUE, Label
 from ulter.evaluation.history import History
 from ulter.evaluation.lift import changes
 from ulter.evaluation.lift.discounts import Discount, RaiseTest, RecentChangeTest
+from ulter.evaluation.lift.raised import Placings
 from ulter.evaluation.lift.window import Weighed, Window
 from ulter.evaluation.orders import Order
 from ulter.evaluation.revenue.forecast import Forecaster
@@ -226,19 +227,27 @@ class LiftEstimator:
 
     def _dcg(self, window: Window, challenger: Order, rival: Order, curve: Bias) -> Weighed:
         """`window` is the whole holdout's, or a part of it."""
-        items = slice(None) if window is self.window else self.log.items_of(window.log)
         by_rank = self._dcg_by_rank(window)
-        before = window.placed(rival.scores(self.window)[items], by_rank)
-        after = window.placed(challenger.scores(self.window)[items], by_rank)
+        if window is self.window:
+            before = rival.placed(window, by_rank)
+            after = challenger.placed(window, by_rank)
+        else:
+            items = self.log.items_of(window.log)
+            before = window.placed(rival.scores(self.window)[items], by_rank)
+            after = window.placed(challenger.scores(self.window)[items], by_rank)
         return window.weigh(before, after, curve)
+
+    @cached_property
+    def _placings(self) -> Placings | None:
+        return Placings.of(self.history) if self.history else None
 
     @cached_property
     def _raise_tests(self) -> dict[tuple[Order, Order], RaiseTest | None]:
         return {}
 
     def _raise_test(self, order: Order, rival: Order) -> RaiseTest | None:
-        if self.history and (order, rival) not in self._raise_tests:
-            self._raise_tests[order, rival] = RaiseTest.of(self.history, order, rival)
+        if self._placings and (order, rival) not in self._raise_tests:
+            self._raise_tests[order, rival] = RaiseTest.of(self._placings, order, rival)
         return self._raise_tests.get((order, rival))
 
     def _dcg_discounts(self, challenger: Order, rival: Order) -> list[Discount]:

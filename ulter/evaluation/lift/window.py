@@ -22,7 +22,7 @@ from ulter.bias.feedback import Response, responses
 from ulter.bias.label import Label
 from ulter.evaluation.lift.intervals import Clusters, Lift
 from ulter.logs.log import ClickLog
-from ulter.ranks import value_of_rank
+from ulter.ranks import tied_ranks, value_at
 from ulter.sources.schema import Intervention
 
 COVERAGE_NEEDED = 0.8  # of the traffic, for a rank below the cutoff to count as judged
@@ -115,11 +115,19 @@ class Window:
         beyond = known[-1] + np.arange(1, self.longest - len(known) + 1)
         return np.concatenate([known, beyond])
 
+    def ranks(self, scores: Array) -> Array:
+        """The `tied_ranks` of the judged items."""
+        return np.asarray(tied_ranks(scores[self.judged], self.offsets))
+
+    def placed_at(self, ranks: Array, by_rank: Array) -> Array:
+        """What each item gets from its place in `ranks`."""
+        values = np.zeros(len(self.judged))
+        values[self.judged] = value_at(ranks, by_rank)
+        return values
+
     def placed(self, scores: Array, by_rank: Array) -> Array:
         """What each item gets from its rank under `scores`."""
-        values = np.zeros(len(scores))
-        values[self.judged] = value_of_rank(scores[self.judged], self.offsets, by_rank)
-        return values
+        return self.placed_at(self.ranks(scores), by_rank)
 
     @cached_property
     def logged_order(self) -> Array:
