@@ -223,6 +223,8 @@ class ChallengerRun:
         result.verdict = study.verdict
         result.label = study.model.label
         result.carried = study.carried
+        result.personal = study.personal
+        result.follows_visitors = study.follows_visitors
         result.model = study.model.ranker
         if self.supplied.model:
             folder, _ = self.supplied.model

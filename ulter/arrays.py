@@ -32,6 +32,7 @@ class Salt(IntEnum):
     OWN_PAGE = 9
     WINDOW_SKETCH = 10
     CLICK_MODEL = 11
+    TASTE_SAMPLE = 12
 
 
 def hash_text(values: Any) -> Array:

@@ -97,6 +97,7 @@ class TrainSettings(Section):
     window_days: float | None = Field(None, gt=0)
     half_life_days: float | None = Field(None, gt=0)
     context: bool = True
+    personalise: bool = True
     warm_start: bool = True
     not_leaks: list[str] = []
     seed: int = Field(0, ge=0, lt=2**31)

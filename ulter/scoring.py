@@ -5,6 +5,7 @@
 A model has a features-only form, and may have a context form. `ModelScorer` chooses between them for each list.
 A form's score is the sum of one term for each input, one leaf of each tree, an effect for each of a row's categories,
 an effect for the result itself, and what its state adds: see `remembered`.
+A visitor's tastes change that: see `tasted`.
 """
 
 import base64
@@ -34,6 +35,7 @@ LIST_IDS = ("impression_id", "query_id")  # the rows of a frame that agree in th
 PAIRING = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses nothing
 BLOCK_ROWS = 128  # whose work on every split still fits in the processor's cache
 LEVEL_PRIOR = 1.0  # how many well-measured results a list's level must outweigh to leave the site's
+MOST_TASTE = 3.0  # tastes multiply a relevance by at most e to this power
 MOST_HEADERS = 64  # sets of column names whose reading is kept
 
 
@@ -102,8 +104,25 @@ class StoredState(TypedDict):
     by_query: bool
 
 
+class StoredTastes(TypedDict):
+    """How a form reads a visitor's history. It holds nothing of any visitor.
+
+    Attributes:
+        categories: by feature, the most values that are kept of one result.
+        numbers: by feature, the edges of its bins.
+        weights: by signal, one for each of its inputs.
+        level, least: a score plus `level` is a relevance, which is taken to be at least `least`.
+    """
+
+    categories: dict[str, int]
+    numbers: dict[str, list[float]]
+    weights: dict[str, list[float]]
+    level: float
+    least: float
+
+
 class StoredForm(TypedDict, total=False):
-    """The parts of a stored form that scoring reads. Only a context form has the last three."""
+    """The parts of a stored form that scoring reads. Only a context form has the last four."""
 
     inputs: list[Input]
     terms: list[Term]
@@ -112,6 +131,7 @@ class StoredForm(TypedDict, total=False):
     needs: list[str]
     result_effects: ResultEffects
     state: StoredState | None
+    tastes: StoredTastes | None
 
 
 class Schema(NamedTuple):
@@ -149,6 +169,8 @@ class Lists(NamedTuple):
         doc, query: a hash of each row's id, and of its query when `folded`. A list with no query has 0.
         exact_query: a hash of the query as it was given, which a model that was stored in format 2 goes by.
         first_stage: each row's rank in the first stage, from 1. NaN is unknown.
+        time: when each row was asked for, in microseconds since 1970, for a state that is read at those times.
+        personal: (rows, signals): what each of the model's personal signals says of a row. See `tasted`.
         frame: makes the same rows with their ids as text, for a model that takes a frame.
 
     The arrays of context are empty if the data lack them, or the model has no use for them.
@@ -162,6 +184,8 @@ class Lists(NamedTuple):
     query: Array = np.zeros(0, np.uint64)
     exact_query: Array = np.zeros(0, np.uint64)
     first_stage: Array = np.zeros(0)
+    time: Array = np.zeros(0, np.int64)
+    personal: Array = np.zeros((0, 0))
     frame: Callable[[], pd.DataFrame] = pd.DataFrame
 
     @property
@@ -169,7 +193,7 @@ class Lists(NamedTuple):
         return len(self.numbers)
 
     def where(self, keep: Array) -> "Lists":
-        """Only the rows of this mask."""
+        """Only the rows of this mask, or at these places."""
 
         def kept(column: Array) -> Array:
             return column[keep] if len(column) else column
@@ -187,7 +211,9 @@ class Lists(NamedTuple):
             query=kept(self.query),
             exact_query=kept(self.exact_query),
             first_stage=kept(self.first_stage),
-            frame=lambda: self.frame()[keep],
+            time=kept(self.time),
+            personal=kept(self.personal),
+            frame=lambda: self.frame().iloc[keep],
         )
 
 
@@ -652,6 +678,19 @@ def list_levels(sums: Array, scores: Array, list_of: Array, settings: Mapping[st
     return np.asarray(np.bincount(list_of, above_site) / (weight + LEVEL_PRIOR))
 
 
+def tasted(personal: Array, scores: Array, tastes: StoredTastes) -> dict[str, Array]:
+    """By signal, what a visitor's tastes add to the `scores` that a stranger would get.
+
+    The signals add up to the logarithm of a factor on a result's relevance. So a taste does little for a result that
+    does not match the query. Each signal is credited with its share of the change.
+    """
+    relevance = np.maximum(scores + tastes["level"], tastes["least"])
+    total = personal.sum(axis=1)
+    change = np.expm1(total.clip(-MOST_TASTE, MOST_TASTE))
+    for_each_unit = relevance * np.divide(change, total, out=np.ones(len(total)), where=total != 0)
+    return dict(zip(tastes["weights"], personal.T * for_each_unit, strict=True))
+
+
 class StoredMemory:
     """A model's memory as it was stored, for a program that has only this file."""
 
@@ -683,6 +722,10 @@ class FormScorer:
         self.effects = form.get("effects", {})
         self.needs = tuple(form.get("needs", ()))
         self.schema = self.inputs.schema.joined(Schema((), tuple(self.effects), self.needs))
+        self.tastes = form.get("tastes")
+        if self.tastes:
+            liked = Schema(tuple(self.tastes["numbers"]), tuple(self.tastes["categories"]))
+            self.schema = self.schema.joined(liked)
         stored = form.get("result_effects", ResultEffects(keys="", offsets=""))
         self._result_keys = _decoded(stored["keys"], "<u8")
         self._result_effects = _decoded(stored["offsets"], "<f4")
@@ -753,7 +796,10 @@ class FormScorer:
 
     def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
         prior = self.prior(lists)
-        return Scores(prior, self.added(lists, prior, state))
+        scores = Scores(prior, self.added(lists, prior, state))
+        if self.tastes and len(lists.personal):
+            scores.added.update(tasted(lists.personal, scores.total, self.tastes))
+        return scores
 
 
 class ModelScorer:

@@ -19,6 +19,7 @@ from ulter.evaluation.holds import holds_for_callers, listed, missing_features
 from ulter.evaluation.lift.discounts import ON_EARLIER_DAYS, WHEN_RAISED
 from ulter.evaluation.outages import find_outages
 from ulter.evaluation.outside import Outside, as_scorer
+from ulter.evaluation.personal import PersonalGain, personal_gain
 from ulter.evaluation.verdict import Verdict
 from ulter.features import CONTEXT, FEATURES_ONLY
 from ulter.features.changes import lost_features
@@ -69,6 +70,7 @@ class Study:
     Attributes:
         carried: the forms of `model` that are the champion's.
         renewed: if the champion stays, and its memory is to be renewed, the champion with all of the log in it.
+        personal: what personalisation adds to the challenger on the holdout; None if it treats everybody alike.
     """
 
     model: Scorer  # a Ranker, unless the learner is a team's own
@@ -105,6 +107,7 @@ class Study:
         self.bias: Bias | None = None
         self.carried: list[str] = []
         self.renewed: Ranker | None = None
+        self.personal: PersonalGain | None = None
         self._as_fitted: Ranker | None = None  # `model`, before it remembered the holdout
 
     def __repr__(self) -> str:
@@ -192,8 +195,20 @@ class Study:
             warm_start=self.warm_start,
             placement=self.placement,
         )
+        if self.model.ranker and self.model.ranker.tastes:
+            self.model = self._unless_tastes_lose(self.model.ranker)
         self._as_fitted = self.model.ranker
         self.model = self.model.remember(self.recent)
+
+    def _unless_tastes_lose(self, ranker: Ranker) -> Ranker:
+        events = self.past.joined(self.recent)
+        self.personal = personal_gain(ranker, self.recent, events, self.bias, self.settings.gate.k)
+        return ranker.without_tastes() if self.personal and self.personal.is_a_loss else ranker
+
+    @property
+    def follows_visitors(self) -> bool:
+        """Whether pages are personal. Only then may the gate credit a model with its tastes."""
+        return self.has_control_group and self.settings.train.personalise
 
     def judge(self) -> None:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
@@ -330,6 +345,7 @@ class Study:
             depth=depth,
             as_fitted=self._as_fitted if challenger is not self.earlier_runs.champion else None,
             logged_order_is_a_rival=not self.has_control_group,
+            personalise=self.follows_visitors,
         )
 
     def _missing_for(self, model: Scorer | None) -> list[str]:

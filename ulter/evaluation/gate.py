@@ -25,6 +25,7 @@ from ulter.evaluation.lift.estimator import (
 from ulter.evaluation.lift.queries import moved_most
 from ulter.evaluation.orders import FIRST_STAGE, LOGGED, FirstStage, Order, PolicyOrder
 from ulter.evaluation.outside import as_scorer
+from ulter.evaluation.personal import MOST_PERSONAL_ROWS
 from ulter.evaluation.policy import Policy, step_starts
 from ulter.evaluation.rules import Decision, decide, interval, lift_in_words, shows_no_harm, weakest
 from ulter.evaluation.verdict import Verdict
@@ -32,6 +33,7 @@ from ulter.features import CONTEXT
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.scorer import Scorer
+from ulter.ranking.personal.replay import knows_visitors
 
 PROTECTED = ("conversion", "value")
 TRIED = (
@@ -57,6 +59,7 @@ def compare(
     not_leaks: Sequence[str] = (),
     form: str | None = None,
     protect: Sequence[str] = PROTECTED,
+    personalise: bool = False,
 ) -> Verdict:
     """Judge a challenger on the part of `log` that is later than what either ranker was fitted on.
 
@@ -76,6 +79,8 @@ def compare(
         not_leaks: names or globs of features that the leak guard should accept.
         form: "context" or "features-only", to judge only the form that you will serve. By default both must pass.
         protect: for a challenger that is judged on clicks, the outcomes that it may not be expected to lose.
+        personalise: whether the models will be served with each visitor's history, as under design="auto". By
+            default they are judged as strangers get them.
     """
     protect = [protect] if isinstance(protect, str) else protect
     if set(protect) - set(PROTECTED):
@@ -102,6 +107,7 @@ def compare(
         trained_until=trained_until,
         not_leaks=not_leaks,
         protect=protect,
+        personalise=personalise,
     )
     return if_all_pass(comparison.verdicts(if_all_pass, only=form))
 
@@ -148,6 +154,7 @@ class Comparison:
     as_fitted: Ranker | None = None
     logged_order_is_a_rival: bool = True
     may_be_tried: bool = False
+    personalise: bool = False
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
     _logged: Order = field(default_factory=lambda: Order(LOGGED))
@@ -178,13 +185,23 @@ class Comparison:
     @cached_property
     def _unseen(self) -> tuple[ClickLog, str, list[str]]:
         judged = {role: self._policy(role) or model for role, model in self._models.items()}
-        return unseen_part(self.log, judged, self.trained_until)
+        unseen, kind, notes = unseen_part(self.log, judged, self.trained_until)
+        return unseen.sample(MOST_PERSONAL_ROWS) if self._is_personal else unseen, kind, notes
+
+    @cached_property
+    def _is_personal(self) -> bool:
+        rankers = [model.ranker for model in self._models.values() if model]
+        has_tastes = any(ranker and ranker.tastes for ranker in rankers)
+        return self.personalise and has_tastes and knows_visitors(self.log)
+
+    @cached_property
+    def _events(self) -> ClickLog:
+        return self.log.whole if self.earlier is None else self.log.joined(self.earlier)
 
     def _policy(self, role: str) -> Policy | None:
         if role not in self._policies:
-            events = self.log.whole if self.earlier is None else self.log.joined(self.earlier)
             as_fitted = self.as_fitted if role == "challenger" else None
-            self._policies[role] = Policy.of(self._models[role], events, as_fitted)
+            self._policies[role] = Policy.of(self._models[role], self._events, as_fitted)
         return self._policies[role]
 
     @cached_property
@@ -196,11 +213,12 @@ class Comparison:
     def _order(self, role: str, form: str, model: Scorer | None, depth: int | None) -> Order:
         """`model` is this form of the one in that role."""
         policy = self._policy(role)
+        visitors = self._events if self._is_personal else None
         if form == CONTEXT and policy and self._step_starts is not None:
             return PolicyOrder(
-                f"the {role}", model, depth, policy=policy, step_starts=self._step_starts
+                f"the {role}", model, depth, visitors, policy=policy, step_starts=self._step_starts
             )
-        return Order(f"the {role}", model, depth)
+        return Order(f"the {role}", model, depth, visitors)
 
     @cached_property
     def _ordered(self) -> tuple[ClickLog, list[str]]:
@@ -233,6 +251,7 @@ class Comparison:
                 history=self._history,
                 first_stage=self._first_stage,
                 step_starts=self._step_starts,
+                pages_apart=self._is_personal,
             )
         return self._estimators[part]
 

@@ -10,7 +10,9 @@ from ulter.errors import DataError
 from ulter.evaluation.lift.window import Window
 from ulter.evaluation.policy import Policy
 from ulter.features.first_stage import first_stage_ranks
+from ulter.logs.log import ClickLog
 from ulter.ranking.model.scorer import Scorer
+from ulter.ranking.personal.replay import effects_on_items
 
 LOGGED = "the logged order"
 FIRST_STAGE = "the first stage"
@@ -24,6 +26,8 @@ class Order:
     model: Scorer | None = None
     # How many of the first stage's results the model may move; all by default.
     depth: int | None = None
+    # What the visitors have done, if the model is served with that. It counts in a window whose pages are apart.
+    visitors: ClickLog | None = None
     _scores: dict[Window, Array] = field(default_factory=dict)
     _ranks: dict[Window, Array] = field(default_factory=dict)
 
@@ -45,7 +49,13 @@ class Order:
     def _score(self, window: Window) -> Array:
         if self.model is None:
             return window.logged_order
-        return self.model.score_items(window.log, self.depth)
+        return self.model.score_items(window.log, self.depth, personal=self._personal(window.log))
+
+    def _personal(self, log: ClickLog) -> Array | None:
+        ranker = self.model.ranker if self.model else None
+        if self.visitors is None or "apart" not in log or not (ranker and ranker.tastes):
+            return None
+        return effects_on_items(ranker.tastes, self.visitors, log)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,7 +71,8 @@ class PolicyOrder(Order):
         return Order(self.name, self.model, self.depth)
 
     def _score(self, window: Window) -> Array:
-        return self.policy.score_items(window.log, self.step_starts, self.depth)
+        personal = self._personal(window.log)
+        return self.policy.score_items(window.log, self.step_starts, self.depth, personal)
 
 
 class FirstStage(Order):

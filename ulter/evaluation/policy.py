@@ -91,12 +91,16 @@ class Policy:
             )
         return self._by_moment[moment]
 
-    def score_items(self, log: ClickLog, starts: Array, depth: int | None) -> Array:
+    def score_items(
+        self, log: ClickLog, starts: Array, depth: int | None, personal: Array | None = None
+    ) -> Array:
         """For a log `by_logged_order`. If that was not cut into these steps, all of it is scored as the first is."""
         if "step" not in log:
-            return self.at(starts[0]).score_items(log, depth)
+            return self.at(starts[0]).score_items(log, depth, personal=personal)
         scores = np.empty(len(log.items.candidate))
         for step in np.unique(log["step"]):
             part = log.select(log["step"] == step)
-            scores[log.items_of(part)] = self.at(starts[int(step)]).score_items(part, depth)
+            items = log.items_of(part)
+            own = None if personal is None else personal[items]
+            scores[items] = self.at(starts[int(step)]).score_items(part, depth, personal=own)
         return scores

@@ -373,22 +373,30 @@ class ClickLog:
         clicks = sums.count_clicks(outcomes, self.columns["start"], self.columns["length"])
         return replace(earlier, outcomes=outcomes, columns=self.columns | {"clicks": clicks})
 
-    def by_logged_order(self, step_starts: Array | None = None) -> "ClickLog":
+    def by_logged_order(
+        self, step_starts: Array | None = None, *, apart: bool = False
+    ) -> "ClickLog":
         """A log of its own, in which impressions share a list only if the ranker ordered them alike.
 
         A ranker that orders the same results differently may know something about each impression.
         Pooling such impressions would credit its knowledge to whatever it is compared with.
 
         With `step_starts`, which are rising `moments`, no list spans two steps, and the column "step" says which.
+        With `apart`, each impression is a list of its own, as a personal order needs, and there is a column "apart".
         """
         columns = {name: self[name] for name in self.columns}
-        if step_starts is None:
+        if step_starts is not None:
+            columns["step"] = np.searchsorted(step_starts, self.moments, "right") - 1
+        if apart:
+            used = columns["page"]
+            columns["page"] = np.arange(self.impressions, dtype=np.int32)
+            columns["apart"] = np.ones(self.impressions, bool)
+        elif step_starts is None:
             used = self._shown_pages()
             number = np.zeros(len(self.pages.start), np.int32)
             number[used] = np.arange(len(used))
             columns["page"] = number[columns["page"]]
         else:
-            columns["step"] = np.searchsorted(step_starts, self.moments, "right") - 1
             page_and_step = columns["page"].astype(np.int64) * len(step_starts) + columns["step"]
             distinct, page = np.unique(page_and_step, return_inverse=True)
             used = distinct // len(step_starts)
@@ -409,7 +417,9 @@ class ClickLog:
         columns["topic"] = queries if queries.all() else np.where(queries > 0, queries, results)
         first = first_of(columns["page"], len(used))
         keys = combine(results[first], order)
-        if step_starts is not None:
+        if apart:
+            keys = combine(keys, columns["key"])
+        elif step_starts is not None:
             keys = combine(keys, columns["step"][first])
         lists = number_lists(pages, columns, keys, len(self.candidates), self.explores)
         derived = {name: column[self._selector] for name, column in self.derived.items()}

@@ -30,6 +30,7 @@ from ulter.ranking.model.inputs import choose_inputs
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.model.regressor import Regressor, RegressorRanker
 from ulter.ranking.model.scorer import Seen
+from ulter.ranking.personal.training import with_tastes
 from ulter.ranking.svm.shards import Placement, on_threads, one_blas_thread
 from ulter.ranking.tuning import Folds, Trial, choose, finalist, trial_rows
 from ulter.sources.schema import normalise
@@ -60,6 +61,7 @@ def train(
     clip: float | None = None,
     half_life_days: float | None = None,
     context: bool = True,
+    personalise: bool = True,
     features: Sequence[str] | None = None,
     not_leaks: Sequence[str] = (),
     warm_start: Ranker | None = None,
@@ -81,6 +83,7 @@ def train(
         C, clip: fix the SVM's cost or its least propensity instead of tuning it.
         half_life_days: halve an impression's weight with each such span of age.
         context: also train the context form, which uses the first stage's order, the list and memory.
+        personalise: let the context form use each visitor's tastes, if the log shows that they help.
         features: the names of those to use; all by default.
         not_leaks: names or globs of features that the leak guard should accept.
         warm_start: an earlier SVM, for the solver to start from.
@@ -140,7 +143,7 @@ def train(
             )
             with_context = training.form()
         del training  # it holds a copy of every impression
-    return Ranker(
+    ranker = Ranker(
         **plain.parts(),
         conversions=counted.conversion,
         for_value=bool(counted.value),
@@ -151,6 +154,8 @@ def train(
         rerank_depth=log.depth_in_sight or log.usual_depth,
         sparse=_sparse(log, names),
     )
+    with one_blas_thread():
+        return with_tastes(ranker, untamed) if personalise else ranker
 
 
 def _nothing_to_learn_from(log: ClickLog) -> str:

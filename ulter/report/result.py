@@ -8,6 +8,7 @@ from ulter.bias.bias import Bias
 from ulter.bias.label import CLICKS, Label
 from ulter.evaluation.drift import Drift
 from ulter.evaluation.outages import Outage
+from ulter.evaluation.personal import PersonalGain
 from ulter.evaluation.verdict import Estimate, Verdict
 from ulter.features import CONTEXT
 from ulter.live.status import WrittenStatus
@@ -69,6 +70,8 @@ class RunResult:
     label: Label = CLICKS
     nights: list[Night] = field(default_factory=list)
     verdict: Verdict | None = None
+    personal: PersonalGain | None = None
+    follows_visitors: bool = False  # whether the gate judged pages as personal
     drift: list[Drift] = field(default_factory=list)
     true_ndcg: dict[str, float] = field(default_factory=dict)
     judgments_used: str = ""  # how many of them `true_ndcg` rests on
@@ -194,6 +197,8 @@ class RunResult:
             metrics["clicks_per_impression"] = self.counts["clicks"] / self.counts["impressions"]
         if self.verdict:
             metrics |= self._lift_metrics(self.verdict)
+        for change in self.trusted(self.personal.changes) if self.personal else []:
+            metrics[f"percent_personal/{change.name}"] = 100 * change.relative[0]
         trials = self.model.trials if self.model else []
         for trial in trials:
             if trial["best"]:

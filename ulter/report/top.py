@@ -16,6 +16,7 @@ from ulter.report.result import RunResult
 
 # After the service has stopped. Its last alerts would otherwise head every report from then on.
 LIVE_ALARMS_LAST = timedelta(days=1)
+MOST_SIGNALS_NAMED = 6
 GUESS_WARNING = (
     "This rests on a guess: how much position sways clicks on this site is assumed, not measured. "
     "`ulter plan` says how to measure it."
@@ -45,6 +46,7 @@ def top_of(run: RunResult) -> Top:
         "Why": why,
         "Who sees a change": [_audience(run)],
         "How much": _size(run),
+        "Personalisation": _personalisation(run),
         "On live traffic": _live_figures(run),
         "What to do": live_steps + _next_steps(run),
         "Retention": run.retention,
@@ -56,6 +58,24 @@ def top_of(run: RunResult) -> Top:
         other_reasons,
         reasons=[*alarms, *why, *other_reasons],
     )
+
+
+def _personalisation(run: RunResult) -> list[str]:
+    """What knowing each visitor adds to the new model, from which signals, and who gets that."""
+    gain = run.personal
+    if gain is None:
+        return []
+    if gain.is_a_loss:
+        return ["It did harm on the latest searches, so the new model treats everybody alike."]
+    change = run.in_label(run.trusted(gain.changes))
+    size = [in_percent(change, "the same model gives strangers")] if change else []
+    signals = f"It goes by: {'; '.join(gain.signals[:MOST_SIGNALS_NAMED])}."
+    if run.follows_visitors:
+        return [*size, signals, "The figures above include this."]
+    needs = (
+        'The figures above leave this out. Pages get it from `ulter serve` with design = "auto".'
+    )
+    return [*size, signals, needs]
 
 
 def _live_figures(run: RunResult) -> list[str]:

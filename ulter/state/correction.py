@@ -10,7 +10,7 @@ from ulter.arrays import Array
 from ulter.bias.bias import Bias, Curves
 from ulter.bias.feedback import Response, response_tables
 from ulter.bias.label import Label
-from ulter.logs.log import ClickLog
+from ulter.logs.log import ClickLog, Rows
 from ulter.sources.schema import MAX_POSITION
 
 
@@ -31,6 +31,34 @@ class Outcomes(Protocol):
     def conversion(self) -> Array: ...
     @property
     def value(self) -> Array: ...
+
+
+class RowOutcomes(NamedTuple):
+    """`Outcomes` with an entry for each row of some pages."""
+
+    layout: Array
+    position: Array
+    attention: Array
+    shown: Array
+    click: Array
+    conversion: Array
+    value: Array
+
+    @classmethod
+    def of(cls, log: ClickLog, rows: Rows, correction: "Correction") -> "RowOutcomes":
+        """`rows` are all of the log's."""
+        value = np.zeros(len(rows.click))
+        if log.sales and correction.label.value:
+            value = rows.conversion * log.sales.at(log["key"][rows.impression], rows.position)
+        return cls(
+            layout=correction.bias.layout_of(log)[rows.impression],
+            position=rows.position,
+            attention=correction.bias.attention(rows),
+            shown=np.ones(len(rows.click)),
+            click=rows.click,
+            conversion=rows.conversion,
+            value=correction.tamed(value),
+        )
 
 
 class Showings(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.bias.layouts import Layouts
 from ulter.logs.log import Rows
-from ulter.state.correction import Correction, Showings
+from ulter.state.correction import Correction, RowOutcomes, Showings
 from ulter.state.state import State
 
 MOST_OPEN_PAGES = 200_000  # that can still get an outcome; about 200 MB with 24 results a page
@@ -112,18 +112,6 @@ def _reordered(page: PageShown, doc: Array) -> PageShown:
     return page._replace(doc=doc[slots], position=slots + 1, forecast=None)
 
 
-class _Outcomes(NamedTuple):
-    """The rows of some pages; see `correction.Outcomes`."""
-
-    layout: Array
-    position: Array
-    attention: Array
-    shown: Array
-    click: Array
-    conversion: Array
-    value: Array
-
-
 class Feed:
     """Only the latest pages stay open. An outcome for an older one is passed over here, and waits for training.
 
@@ -202,7 +190,7 @@ def _showings(pages: list[_Page], correction: Correction) -> Showings:
     layout = Layouts(correction.bias.by, correction.bias.layouts).named(
         [page.layout if correction.bias.by == "device" else page.field_layout for page in shown]
     )
-    outcomes = _Outcomes(
+    outcomes = RowOutcomes(
         layout=layout[impression],
         position=position,
         attention=correction.bias.attention(rows),

@@ -32,10 +32,11 @@ def visitor_weights(log: ClickLog) -> Array:
     """Each impression's weight, as the live memory would have given it. It is worked out once for all that was read."""
     if "user_id" not in log and "session_id" not in log:
         return np.ones(log.impressions, np.float32)
-    return log.derived_column("visitor_weight", _weights_in_time_order)
+    return log.derived_column("visitor_weight", weights_in_time_order)
 
 
-def _weights_in_time_order(log: ClickLog) -> Array:
+def weights_in_time_order(log: ClickLog) -> Array:
+    """Each impression's weight, from the earlier impressions of this log alone."""
     person = np.where(log.users > 0, log.users, log.sessions)
     time = log["time"] if "time" in log else (log.moments * UNDATED_SPAN).astype(np.int64)
     # The key settles ties, so that the order of the files changes nothing.

@@ -80,10 +80,11 @@ class LiftEstimator:
     history: History | None  # None if there is no curve
     first_stage: Order
     step_starts: Array | None = None  # if a model is judged as a policy
+    pages_apart: bool = False  # if a model orders a list differently for each visitor
 
     @cached_property
     def log(self) -> ClickLog:
-        return self.judged.by_logged_order(self.step_starts)
+        return self.judged.by_logged_order(self.step_starts, apart=self.pages_apart)
 
     @cached_property
     def curve(self) -> Bias:

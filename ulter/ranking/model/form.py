@@ -10,7 +10,7 @@ from ulter.arrays import Array
 from ulter.logs.candidates import Candidates
 from ulter.ranking.model.compiled import CompiledScorer
 from ulter.ranking.model.inputs import LoggedLists, LogReader
-from ulter.scoring import Input, ResultEffects, StoredForm, StoredState, Term, Tree
+from ulter.scoring import Input, ResultEffects, StoredForm, StoredState, StoredTastes, Term, Tree
 
 Setting = dict[str, float]  # of a learner, such as {"ridge": 300}
 
@@ -87,8 +87,10 @@ class ContextForm(Form):
     Attributes:
         result_effects: what each result is worth across queries, beyond its features.
         state: None in a model that was stored in format 2.
+        tastes: None unless personal signals helped in training.
     """
 
     needs: list[str]
     result_effects: ResultEffects
     state: StoredState | None = None
+    tastes: StoredTastes | None = None

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
 from ulter.arrays import Array
+from ulter.bias.bias import Bias
 from ulter.bias.label import VALUE, Label
 from ulter.errors import DataError, require_format
 from ulter.features import CONTEXT, FEATURES_ONLY
@@ -20,9 +21,14 @@ from ulter.ranking.model.explanation import explained
 from ulter.ranking.model.form import ContextForm, Form
 from ulter.ranking.model.inputs import LogReader
 from ulter.ranking.model.scorer import Scorer, Seen, as_data_errors, as_pandas
-from ulter.scoring import Lists, ModelScorer, Schema, Scores, StateReader, Term, lists_of_frame
+from ulter.ranking.personal.frames import Askers, with_visitors
+from ulter.ranking.personal.replay import as_served
+from ulter.scoring import Lists, ModelScorer, Schema, Scores, StateReader, Term
+from ulter.state.correction import StoredCorrection
+from ulter.state.personal.tastes import Tastes
 from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
+from ulter.state.timeline import StateInTime
 
 # Version 1 has no `effects`, and ends at `seen`. Version 2 has no state, and calls `result_effects` its memory.
 FORMAT_VERSION = 3
@@ -109,12 +115,48 @@ class Ranker(Form, Scorer):
     def score_parts(self, lists: Lists, state: StateReader | None = None) -> Scores:
         return self._both_forms.score_parts(lists, state)
 
-    def explain(self, frame: Any) -> pd.DataFrame:
-        """What each feature, the first stage's rank and memory add to each row's score. A row sums to its score."""
+    @cached_property
+    def tastes(self) -> Tastes | None:
+        """How it reads a visitor's history; None if it treats everybody alike."""
+        if not (self.context and self.context.tastes and self.context.state):
+            return None
+        stored = cast(StoredCorrection, self.context.state["correction"])
+        return Tastes(self.context.tastes, Bias.from_dict(stored["bias"]))
+
+    def without_tastes(self) -> "Ranker":
+        if not (self.context and self.context.tastes):
+            return self
+        return replace(self, context=replace(self.context, tastes=None))
+
+    def lists_and_state(
+        self, frame: pd.DataFrame, history: ClickLog | None
+    ) -> tuple[Lists, StateReader | None]:
+        lists, _ = super().lists_and_state(frame, history)
+        has_context = lists.rows and len(lists.doc)
+        if history is None or not (has_context and self.context and self.context.state):
+            return lists, None
+        askers = Askers.of(frame)
+        lists = lists._replace(time=askers.time)
+        if self.tastes:
+            lists = with_visitors(lists, askers, self.tastes, history)
+
+        state = State.from_dict(self.context.state)
+        later = as_served(history)
+        is_new = self.seen.beyond(later) if self.seen else True
+        later = later.select(is_new & (later["time"] < askers.time.max()))
+        # As in the service, clicks under a curve that was not measured would mislead memory.
+        if not later.impressions or state.correction.bias.assumed:
+            return lists, None
+        return lists, StateInTime(state, later)
+
+    def explain(self, frame: Any, history: ClickLog | None = None) -> pd.DataFrame:
+        """What each feature, the first stage's rank, memory and each taste add to each row's score.
+
+        A row sums to its score. `history` is as for `predict`.
+        """
         frame = as_pandas(frame)
         with as_data_errors():
-            lists = lists_of_frame(frame, self.schema)
-            return self.explain_lists(lists).set_axis(frame.index)
+            return self.explain_lists(*self.lists_and_state(frame, history)).set_axis(frame.index)
 
     def explain_lists(self, lists: Lists, state: StateReader | None = None) -> pd.DataFrame:
         """`state` stands in for the one that was stored."""

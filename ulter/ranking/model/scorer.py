@@ -136,40 +136,70 @@ class Scorer(ABC):
         """One score for each row; higher ranks first. No list's scores depend on another list."""
         return self.score_parts(lists, state).total
 
-    def predict(self, frame: Any) -> Array:
+    def predict(self, frame: Any, history: ClickLog | None = None) -> Array:
         """One score for each row of a pandas or Polars frame; higher ranks first.
 
         A list that has the context that the model was trained with gets the context form.
+
+        Args:
+            history: a log, from `read_log`. Each row is then scored from its events before the row's `timestamp`:
+                those of its `user_id` and `session_id` for their tastes, and everybody's for memory. Without it,
+                every visitor is new.
         """
         with as_data_errors():
-            return self.score(lists_of_frame(as_pandas(frame), self.schema))
+            return self.score(*self.lists_and_state(as_pandas(frame), history))
+
+    def lists_and_state(
+        self, frame: pd.DataFrame, history: ClickLog | None
+    ) -> tuple[Lists, StateReader | None]:
+        """What `predict` scores, and the state that stands in for the stored one, if any does."""
+        if history is not None and not isinstance(history, ClickLog):
+            raise DataError("history must be a log. Make one with ulter.read_log.")
+        if history is not None and "time" not in history:
+            raise DataError(f"{history.name}: a history needs a timestamp column.")
+        return lists_of_frame(frame, self.schema), None
 
     def score_items(
-        self, log: ClickLog, depth: int | None = None, state: StateReader | None = None
+        self,
+        log: ClickLog,
+        depth: int | None = None,
+        state: StateReader | None = None,
+        personal: Array | None = None,
     ) -> Array:
         """One score for each of `log.items`, as the service would give it. Give a log `by_logged_order()`.
 
-        With a `depth`, the results below the first stage's top so many keep their order.
+        With a `depth`, the results below the first stage's top so many keep their order. `personal` is as in `Lists`,
+        with a row for each item.
         """
-        return reranked_to(depth, log, partial(self._score_chosen, log, state))
+        return reranked_to(depth, log, partial(self._score_chosen, log, state, personal))
 
-    def _score_chosen(self, log: ClickLog, state: StateReader | None, chosen: Array) -> Array:
+    def _score_chosen(
+        self, log: ClickLog, state: StateReader | None, personal: Array | None, chosen: Array
+    ) -> Array:
         if not self.schema.needs:
             # Without context a candidate scores the same in every list, so once is enough.
             candidates, of_item = np.unique(log.items.candidate[chosen], return_inverse=True)
             return self._score_logged(log.candidates, LoggedLists.singly(candidates))[of_item]
         logged = LoggedLists(log.items.candidate, log.items.offsets, first_stage_ranks(log))
-        return self._score_logged(log.candidates, logged.where(chosen), state)
+        personal = None if personal is None else personal[chosen]
+        return self._score_logged(log.candidates, logged.where(chosen), state, personal)
 
     def _score_logged(
-        self, candidates: Candidates, logged: LoggedLists, state: StateReader | None = None
+        self,
+        candidates: Candidates,
+        logged: LoggedLists,
+        state: StateReader | None = None,
+        personal: Array | None = None,
     ) -> Array:
         reader = LogReader(candidates, self.schema)
         scores = np.empty(len(logged.candidate))
         width = 2 * len(candidates.names)  # a feature may also be ranked within its list
         with self._reading_a_log():
             for items, run in logged.runs(width):
-                scores[items] = self.score(reader.of_lists(run), state)
+                lists = reader.of_lists(run)
+                if personal is not None:
+                    lists = lists._replace(personal=personal[items])
+                scores[items] = self.score(lists, state)
         return scores
 
     @contextmanager

@@ -1,0 +1,165 @@
+"""Visits: pages that known visitors were shown, with the traits of each result, and their clicks and orders."""
+
+import zlib
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ulter.arrays import Array, hash_text
+from ulter.logs.screening import shared_spellings
+from ulter.scoring import MISSING, Lists, Schema, members
+
+DEEPEST_POSITION = 100  # results below it are left out
+VALUE_CODES = 2**16  # a category's values are told apart by a hash of this range; 0 is no value
+CLICK, CONVERSION = 1, 2
+
+# Ids are hashes, and 0 is none. The visitor is the user, or else the session. `length` counts the page's results.
+PAGE = np.dtype(
+    [
+        ("impression", "<u8"),
+        ("time", "<i8"),
+        ("visitor", "<u8"),
+        ("session", "<u8"),
+        ("layout", "<u4"),
+        ("length", "<i4"),
+    ]
+)
+OUTCOME = np.dtype([("impression", "<u8"), ("time", "<i8"), ("doc", "<u4"), ("kind", "<u4")])
+
+SHARED_IDS = hash_text(shared_spellings())
+
+
+class Fields(NamedTuple):
+    """The features in which a visitor may have a taste, by their plain names.
+
+    Attributes:
+        categories: each with the most values that are kept of one result.
+    """
+
+    categories: tuple[tuple[str, int], ...] = ()
+    numbers: tuple[str, ...] = ()
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(self.numbers, tuple(name for name, _ in self.categories))
+
+    @property
+    def width(self) -> int:
+        """How many columns the categories' values take."""
+        return sum(width for _, width in self.categories)
+
+    def columns(self) -> dict[str, range]:
+        """By category, its columns of `Traits.values`."""
+        columns = {}
+        start = 0
+        for name, width in self.categories:
+            columns[name] = range(start, start + width)
+            start += width
+        return columns
+
+    def joined(self, other: "Fields") -> "Fields":
+        widths = dict(self.categories)
+        for name, width in other.categories:
+            widths[name] = max(width, widths.get(name, 0))
+        return Fields(tuple(widths.items()), tuple(dict.fromkeys(self.numbers + other.numbers)))
+
+
+class Traits(NamedTuple):
+    """Results as they were when they were shown, with a row for each."""
+
+    doc: Array  # uint32: a hash of the id
+    values: Array  # (rows, Fields.width) in uint16
+    numbers: Array  # (rows, numbers) in float32
+
+    @classmethod
+    def unknown(cls, doc: Array, fields: Fields) -> "Traits":
+        values = np.zeros((len(doc), fields.width), np.uint16)
+        numbers = np.full((len(doc), len(fields.numbers)), np.nan, np.float32)
+        return cls(doc.astype(np.uint32), values, numbers)
+
+    @classmethod
+    def of(cls, lists: Lists, fields: Fields) -> "Traits":
+        """A feature that the lists lack is missing."""
+        traits = cls.unknown(lists.doc, fields)
+        for name, columns in fields.columns().items():
+            if name in lists.categories:
+                codes, words = lists.categories[name]
+                packed = b"".join([_value_codes(word, len(columns)) for word in words])
+                by_word = np.frombuffer(packed, np.uint16).reshape(len(words), len(columns))
+                traits.values[:, columns.start : columns.stop] = by_word[codes]
+        for column, name in enumerate(fields.numbers):
+            if name in lists.numeric:
+                traits.numbers[:, column] = lists.numbers[:, lists.numeric.index(name)]
+        return traits
+
+    def take(self, rows: Array | slice) -> "Traits":
+        return Traits(self.doc[rows], self.values[rows], self.numbers[rows])
+
+    def rearranged(self, own: Fields, wanted: Fields) -> "Traits":
+        """From their `own` fields to the `wanted` ones. Those that they lack are missing."""
+        if own == wanted:
+            return self
+        traits = Traits.unknown(self.doc, wanted)
+        own_columns = own.columns()
+        for name, columns in wanted.columns().items():
+            for source, target in zip(own_columns.get(name, ()), columns, strict=False):
+                traits.values[:, target] = self.values[:, source]
+        for target, name in enumerate(wanted.numbers):
+            if name in own.numbers:
+                traits.numbers[:, target] = self.numbers[:, own.numbers.index(name)]
+        return traits
+
+
+@lru_cache(maxsize=100_000)
+def _value_codes(word: str, width: int) -> bytes:
+    """The lowest `width` hashes of a category's values, and then zeros."""
+    values = () if word.lower() in MISSING else members(word)
+    codes = sorted({text_code(value) % (VALUE_CODES - 1) + 1 for value in values})
+    return np.array((codes + [0] * width)[:width], np.uint16).tobytes()
+
+
+def text_code(text: str) -> int:
+    """A short hash, for a layout's name or a category's value."""
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+def visitors_and_sessions(user: Array, session: Array) -> tuple[Array, Array]:
+    """From hashes of the ids. An id that many people share, such as `anonymous`, is nobody's."""
+    user = user.astype(np.uint32)  # a log keeps no more of it
+    user = np.where(np.isin(user, SHARED_IDS.astype(np.uint32)), 0, user)
+    session = np.where(np.isin(session, SHARED_IDS), 0, session)
+    return np.where(user > 0, user, session), session
+
+
+class Visits(NamedTuple):
+    """Some pages, their results from the top and end to end, and outcomes of any pages."""
+
+    fields: Fields
+    pages: Array  # of PAGE
+    position: Array  # uint8, from 1; 0 for a result that nobody saw
+    traits: Traits
+    outcomes: Array  # of OUTCOME
+
+    def where(self, keep: Array) -> "Visits":
+        """Without the pages outside this mask, and without their outcomes."""
+        rows = np.repeat(keep, self.pages["length"])
+        is_dropped = np.isin(self.outcomes["impression"], self.pages["impression"][~keep])
+        return Visits(
+            self.fields,
+            self.pages[keep],
+            self.position[rows],
+            self.traits.take(rows),
+            self.outcomes[~is_dropped],
+        )
+
+    def without_users(self, users: Array) -> "Visits":
+        """Without the pages of these hashed user ids, or of any session of theirs."""
+        return self.where(~of_users(self.pages, users))
+
+
+def of_users(pages: Array, users: Array) -> Array:
+    """Which pages belong to these hashed user ids, or to a session of theirs."""
+    is_theirs = np.isin(pages["visitor"], users.astype(np.uint32))
+    sessions = pages["session"][is_theirs]
+    return is_theirs | np.isin(pages["session"], sessions[sessions > 0])
