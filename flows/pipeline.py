@@ -27,6 +27,7 @@ from ulter.ops.registry import lifecycle, outside, renewal, tracking
 from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry, Version
 from ulter.ops.retention import retain_unattended
+from ulter.ops.visitor_file import write_visitors
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.regressor import Regressor
 from ulter.ranking.training import SOLVED
@@ -244,6 +245,8 @@ class ChallengerRun:
         if study.renewed and not self.supplied.model:
             renew = partial(renewal.renew, self.registry, self.result, self.state, study.renewed)
             self.result.renewal = self.step("renew", lambda: renew(self._recipe(study)))
+        models = [study.model, study.earlier_runs.champion]
+        self.step("visitors", lambda: write_visitors(self.workspace, study.log, models))
         self.step("promote", lambda: lifecycle.decide(self.registry, self.result, self.state))
 
     def _recipe(self, study: Study) -> dict[str, object]:

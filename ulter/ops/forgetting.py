@@ -21,6 +21,7 @@ from ulter.ops.data.pulling import DRAFTS
 from ulter.ops.files import DRAFT_ENDING
 from ulter.ops.registry.registry import ERASED, Registry
 from ulter.ops.stream_files import empty_stream
+from ulter.ops.visitor_file import forget_visitors
 from ulter.ops.workspace import Workspace
 from ulter.sources.owners import id_parts, plain_id, users_in_log
 from ulter.sources.schema import composed
@@ -111,6 +112,8 @@ class Erasure:
         """Store clean data versions first, point the models at them, and only then delete."""
         archive = self.archive
         Forgotten.open(self.workspace).add(self.users, self.traces.impressions)
+        # The file goes first, as a running service reads it again when the stream is emptied.
+        forget_visitors(self.workspace, {*self.users, *self.traces.people})
         empty_stream(self.workspace)
         hide_drafts(self.workspace)
         replacements = self._rewritten_versions()

@@ -24,6 +24,7 @@ from ulter.ops.data.versioning import Listing, Snapshot
 from ulter.ops.files import write_atomically
 from ulter.ops.registry.registry import EXPIRED, Registry
 from ulter.ops.stream_files import trim_stream
+from ulter.ops.visitor_file import trim_visitors
 from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.owners import Keys, among
 from ulter.sources.schema import DAY, NO_TIME
@@ -105,6 +106,7 @@ def retain(
         ingest(workspace, workspace.settings, snapshot, suites)
         if approve(expiry):
             trim_stream(workspace, retention.first_day)
+            trim_visitors(workspace, retention.first_day)
             snapshot = retention.drop_old_records()
             with archive_of(registry) as archive:
                 freed = retention.drop_old_versions(archive, snapshot)

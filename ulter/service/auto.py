@@ -17,6 +17,8 @@ from ulter.live.crediting import PurchaseCrediting
 from ulter.live.memory import LiveMemory, LiveState
 from ulter.live.plan import Event, FeatureSample, PageServed, Plan
 from ulter.live.status import Status
+from ulter.logs.log import ClickLog
+from ulter.ranking.personal.replay import latest_visits
 from ulter.scoring import text_hashes
 from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.page import Served
@@ -24,8 +26,11 @@ from ulter.service.results import Results
 from ulter.service.served_model import ServedModel
 from ulter.sources.purchases import Purchase, counts_as_purchase, people_of
 from ulter.sources.record_format import SHOWN, Feedback
+from ulter.service.visitors import Visitors
 from ulter.sources.schema import normalise
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
+from ulter.state.personal.tastes import Tastes
+from ulter.state.personal.visits import Visits
 from ulter.state.state import State
 
 SAMPLED_AT_FIRST, SAMPLE_EVERY = 1000, 8  # pages whose features are summarised
@@ -40,6 +45,7 @@ class InService(NamedTuple):
     plan: Plan
     model: ServedModel | None = None
     live: LiveState | None = None
+    visitors: Visitors | None = None
 
 
 def champion_of(model: ServedModel, protect: Sequence[str] = ("conversion", "value")) -> Champion:
@@ -49,7 +55,13 @@ def champion_of(model: ServedModel, protect: Sequence[str] = ("conversion", "val
     is_curve_measured = True
     if ranker:
         form = ranker.context or ranker  # the one that a page with a query gets
-        weights = json.dumps([form.inputs, form.terms, form.trees], sort_keys=True)
+        parts = [
+            form.inputs,
+            form.terms,
+            form.trees,
+            *([ranker.tastes.stored] if ranker.tastes else []),
+        ]
+        weights = json.dumps(parts, sort_keys=True)
         policy = hashlib.sha256(weights.encode()).hexdigest()[:16]
         state = ranker.context and ranker.context.state
         is_curve_measured = not (state and State.from_dict(state).correction.bias.assumed)
@@ -78,9 +90,13 @@ class Auto(ABC):
     """The part that every process has. A subclass says where its events go, and calls `take` and `follow`.
 
     Those two must not run at the same time. Requests may run beside them, from any thread.
+
+    Args:
+        personalise: whether to keep a history of the visitors, for a champion that reads their tastes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, personalise: bool) -> None:
+        self._personalise = personalise
         self.in_service = InService(Plan())
         self._memory = LiveMemory()
         self.layout_field: str | None = None  # whose values have a position curve each
@@ -95,12 +111,17 @@ class Auto(ABC):
     @abstractmethod
     def status(self) -> Status: ...
 
+    @abstractmethod
+    def _visitors_for(self, tastes: Tastes) -> Visitors:
+        """All that this process can know of its visitors, for a new champion."""
+
     def before_page(self, time: int) -> None:  # noqa: B027
         """A chance to catch up before a page of this time is served."""
 
     def take(self, events: Sequence[Event]) -> None:
         """Learn from events, whichever process they happened in."""
         events = self._crediting.credited(events)
+        self._tell_visitors(events)
         self._memory.take(events)
         for event in events:
             if isinstance(event, PageServed) and event.shown.impression_id not in self._earlier:
@@ -110,9 +131,16 @@ class Auto(ABC):
         """Serve by this plan, whose model this is. A new model's memory first catches up with the latest pages."""
         if plan.policy != self.in_service.plan.policy:
             self._memory.start_result_effects(are_wanted=_has_result_effects(model))
-        if model is not self.in_service.model:
+        is_new = model is not self.in_service.model
+        if is_new:
             self._follow_memory_of(model)
-        self.in_service = InService(plan, model, self._memory.live)
+        if is_new and model:
+            tastes = model.tastes if self._personalise else None
+            visitors = self._visitors_for(tastes) if tastes else None
+        else:
+            # While the first stage stands in, the history is kept up for the champion's return.
+            visitors = self.in_service.visitors
+        self.in_service = InService(plan, model, self._memory.live, visitors)
 
     def forget_events(self) -> None:
         """Go back to the memory that the model was stored with."""
@@ -180,17 +208,30 @@ class Auto(ABC):
             )
         )
 
+    def note_visit(self, visits: Visits) -> None:
+        self._tell_visitors([visits])
+
     def note_feedback(self, feedback: Feedback, conversion_actions: Sequence[str]) -> None:
         """A step that does not count as a conversion is only for the record."""
         impression, time = feedback.impression_id or "", feedback.timestamp
         doc = hash_of(feedback.doc_id or "")
+        event: Event
         if feedback.type == "click":
             people = people_of(feedback.user_id, feedback.session_id)
-            self.send(Outcome(impression, time, doc, "click", None, people))
+            event = Outcome(impression, time, doc, "click", None, people)
         elif feedback.type == SHOWN:
-            self.send(Reordered(impression, time, text_hashes(feedback.doc_ids or [])))
+            event = Reordered(impression, time, text_hashes(feedback.doc_ids or []))
         elif counts_as_purchase(feedback.type, conversion_actions):
-            self.send(Purchase.of(feedback, doc))
+            event = Purchase.of(feedback, doc)
+        else:
+            return
+        self._tell_visitors([event])  # their next page may come before this process has caught up
+        self.send(event)
+
+    def _tell_visitors(self, events: Sequence[Event | Visits]) -> None:
+        visitors = self.in_service.visitors
+        if visitors:
+            visitors.take(events)
 
     def _note_shown(self, impression_id: str, doc: Array) -> None:
         self._earlier[impression_id] = doc
@@ -201,8 +242,8 @@ class Auto(ABC):
 class AutoInProcess(Auto):
     """For a Reranker that stands alone: it runs the controller itself, and nothing outlives the process."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, personalise: bool = True) -> None:
+        super().__init__(personalise=personalise)
         self._controller = Controller()
         self._models: dict[str | None, ServedModel] = {}  # by policy
         self._waiting: list[Event] = []
@@ -219,10 +260,24 @@ class AutoInProcess(Auto):
             self._controller.offer(champion)
             self._follow_controller()
 
+    def _visitors_for(self, tastes: Tastes) -> Visitors:
+        known = self.in_service.visitors
+        return known.for_tastes(tastes) if known else Visitors(tastes)
+
+    def add_history(self, log: ClickLog) -> None:
+        """Get to know the visitors of this log, if the champion reads their tastes."""
+        visitors = self.in_service.visitors
+        if visitors:
+            tastes = visitors.tastes
+            for visits in latest_visits(log, tastes.fields, tastes.layout_column):
+                visitors.take([visits])
+
     def send(self, event: Event) -> None:
         with self._lock:
             self._waiting.append(event)
-            if len(self._waiting) >= MOST_WAITING:
+            # A purchase reaches its visitor's history only once it has been credited to a page.
+            is_awaited = self.in_service.visitors and isinstance(event, Purchase)
+            if is_awaited or len(self._waiting) >= MOST_WAITING:
                 self._catch_up()
 
     def before_page(self, time: int) -> None:

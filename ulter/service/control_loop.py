@@ -22,7 +22,7 @@ from ulter.service.auto import champion_of
 from ulter.service.deployment import DeployedVersion, served_model
 from ulter.service.plan_files import PlanFiles
 from ulter.service.repeating import repeating
-from ulter.service.stream import StreamReader
+from ulter.service.stream import StreamReader, without_visits
 from ulter.service.web.health import failing_parts, service_status
 from ulter.sources.schema import DAY
 
@@ -101,7 +101,7 @@ class ControlLoop:
             try:
                 for events in self._reader.read():
                     self._has_news = True
-                    self._controller.take(events)
+                    self._controller.take(without_visits(events))
             finally:
                 self._write_files()
 

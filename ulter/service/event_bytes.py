@@ -9,20 +9,23 @@ import numpy as np
 from ulter.live.plan import Event, FeatureSample, PageServed
 from ulter.sources.purchases import Purchase
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
+from ulter.state.personal.visits import Visits
 
-PAGE, OUTCOME, REORDERED, FEATURES, PURCHASE = range(5)
+PAGE, OUTCOME, REORDERED, FEATURES, PURCHASE, VISITS = range(6)
 HASH, POSITION, FIGURE = np.dtype("<u8"), np.dtype("<u2"), np.dtype("<f4")
 
 
-def encoded(events: Sequence[Event]) -> bytes:
+def encoded(events: Sequence[Event | Visits]) -> bytes:
     return msgspec.msgpack.encode([_as_fields(event) for event in events])
 
 
-def decoded(batch: bytes) -> list[Event]:
+def decoded(batch: bytes) -> list[Event | Visits]:
     return [_as_event(fields[0], fields[1:]) for fields in msgspec.msgpack.decode(batch)]
 
 
-def _as_fields(event: Event) -> tuple[object, ...]:
+def _as_fields(event: Event | Visits) -> tuple[object, ...]:
+    if isinstance(event, Visits):
+        return (VISITS, event.to_bytes())
     if isinstance(event, Outcome):
         return (OUTCOME, *event)
     if isinstance(event, Purchase):
@@ -39,7 +42,9 @@ def _as_fields(event: Event) -> tuple[object, ...]:
     return (PAGE, (*page, shown.field_layout), *event[1:])
 
 
-def _as_event(kind: int, fields: list[Any]) -> Event:
+def _as_event(kind: int, fields: list[Any]) -> Event | Visits:
+    if kind == VISITS:
+        return Visits.from_bytes(fields[0])
     if kind == OUTCOME:
         return Outcome._make(_with_people(fields))
     if kind == PURCHASE:

@@ -16,15 +16,17 @@ from ulter.evaluation.outside import as_scorer
 from ulter.live.memory import PageReader
 from ulter.live.plan import Plan
 from ulter.live.status import Status, status_without_a_trial
+from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
-from ulter.ranking.model.scorer import Scorer
+from ulter.ranking.model.scorer import Scorer, require_history
 from ulter.scoring import category_text, text_hashes
 from ulter.service.auto import Auto, AutoInProcess, InService
 from ulter.service.catalogue.catalogue import Catalogue
 from ulter.service.page import Arm, Served, placings, rows_to_log
 from ulter.service.request import View, feedback_of, now, search_of, view_of, with_context
-from ulter.service.results import Results, Search
+from ulter.service.results import Results, Search, checked_id
 from ulter.service.served_model import ServedModel
+from ulter.service.visitors import Asker
 from ulter.serving import Page, draw_order, interleave, no_intervention
 from ulter.sources.schema import DEFAULT_CONVERSION_ACTIONS, ReadOptions
 from ulter.state.feed import Forecast
@@ -55,6 +57,8 @@ class Reranker:
         challenger: another Reranker, to interleave with on a `test_share` of impressions.
         catalogue: a frame or a file with a doc_id and features, for those that results do not have themselves.
         conversion_actions: the types of feedback that count as conversions, beside `conversion` itself.
+        history: a log, from `read_log`. With design="auto" its visitors are known from the start.
+        personalise: False treats every visitor alike, and keeps no history.
         auto: for a worker of `ulter serve`, which is given its plan and its model from outside.
         serving: `design`, `share`, `depth`, `cutoff` and `test_share`, as under [serving].
     """
@@ -69,6 +73,8 @@ class Reranker:
         challenger: "Reranker | None" = None,
         catalogue: Any = None,
         conversion_actions: Sequence[str] = DEFAULT_CONVERSION_ACTIONS,
+        history: ClickLog | None = None,
+        personalise: bool = True,
         auto: Auto | None = None,
         **serving: Any,
     ) -> None:
@@ -84,8 +90,9 @@ class Reranker:
         self.auto = auto
         self._fixed = FIRST_STAGE_ORDER
         if auto is None:
-            self.auto = AutoInProcess() if self.settings.design == "auto" else None
-            self.promote(model, rerank_depth=rerank_depth, version=version)
+            is_auto = self.settings.design == "auto"
+            self.auto = AutoInProcess(personalise=personalise) if is_auto else None
+            self.promote(model, rerank_depth=rerank_depth, version=version, history=history)
         self.catalogue = Catalogue.of(catalogue, self.model.categorical or () if self.model else ())
 
     def __repr__(self) -> str:
@@ -120,11 +127,19 @@ class Reranker:
         return self._in_service.plan.depth
 
     def promote(
-        self, model: Any, *, rerank_depth: int | None = None, version: int | None = None
+        self,
+        model: Any,
+        *,
+        rerank_depth: int | None = None,
+        version: int | None = None,
+        history: ClickLog | None = None,
     ) -> None:
         """Serve another model from now on. With design="auto", what has been measured and learnt is kept."""
         if rerank_depth is not None and rerank_depth < 1:
             raise SettingsError("rerank_depth must be at least 1.")
+        require_history(history)
+        if history is not None and self.settings.design != "auto":
+            raise SettingsError('Only design="auto" keeps a history of the visitors.')
         served = None
         if model is not None:
             scorer = as_scorer(model)
@@ -134,6 +149,8 @@ class Reranker:
         self._fixed = InService(Plan("fixed" if served else None, version, rerank_depth), served)
         if isinstance(self.auto, AutoInProcess):
             self.auto.offer(served)
+            if history is not None:
+                self.auto.add_history(history)
 
     def rerank(
         self,
@@ -167,25 +184,30 @@ class Reranker:
         query_id: Any = None,
         device: Any = None,
         context: Mapping[str, Any] | None = None,
+        user_id: Any = None,
+        session_id: Any = None,
+        timestamp: Any = None,
     ) -> pd.DataFrame:
         """What makes up the score that each result would get now, best first, with a row for each doc_id.
 
         Beside the columns of `Ranker.explain`, design="auto" adds (depth), (trend), (exploration) and
-        sometimes (other queries).
+        sometimes (other queries). With a visitor's id, there is also a column for each of the model's tastes.
         """
-        plan, served, live = self._in_service
+        plan, served, live, visitors = self._in_service
         ranker = served.model.ranker if served else None
         if served is None or ranker is None:
             raise DataError("Only one of ulter's own models can be explained, and none is serving.")
-        search = search_of("explained", query_id, None, device)
-        view = view_of(context=context)
+        search = search_of("explained", query_id, user_id, device, session_id)
+        view = view_of(timestamp, context=context)
         given = self.catalogue.filled(Results.of(_as_records(results)), search, view)
         given = with_context(given, view.context)
         free = np.flatnonzero(~_pinned(given))
         if not len(free):
             return pd.DataFrame()
         reader = PageReader(live) if live else None
-        ordering = served.order(given, search, free, reader, plan.depth)
+        time = now() if view.time is None else view.time
+        asker = visitors.asking(search, time) if visitors else None
+        ordering = served.order(given, search, free, reader, plan.depth, asker)
         doc_ids = np.array(given.doc_ids, object)
         parts = ranker.explain_lists(ordering.lists, reader).set_axis(doc_ids[ordering.top])
         return parts.loc[doc_ids[ordering.order[: len(ordering.top)]]]
@@ -227,6 +249,12 @@ class Reranker:
         given = [rows] if isinstance(rows, Mapping) else _as_records(rows)
         self.catalogue.apply(self.catalogue.checked(given))
 
+    def forget(self, user_id: Any) -> None:
+        """Wipe what this Reranker knows of a user's tastes, and of their sessions'. Their next page is a stranger's."""
+        visitors = self._in_service.visitors
+        if visitors:
+            visitors.forget(checked_id(user_id, "user_id"))
+
     def status(self) -> Status:
         """What is serving. With design="auto", also its lift over the control group, and any alerts."""
         return self.auto.status() if self.auto else status_without_a_trial(self._fixed.plan)
@@ -236,11 +264,13 @@ class Reranker:
         served_at = now()
         results = self.catalogue.filled(results, search, view)
         scored = with_context(results, view.context)
+        time = served_at if view.time is None else view.time
         if self.auto:
-            self.auto.before_page(served_at if view.time is None else view.time)
+            self.auto.before_page(time)
             self.auto.sample_features(scored)
         in_service = self._in_service
         plan = in_service.plan
+        asker = in_service.visitors.asking(search, time) if in_service.visitors else None
         is_tested = self._is_tested(search)
         group, arm = self._arm(plan, search, is_tested=is_tested)
         if arm == "control":
@@ -250,7 +280,8 @@ class Reranker:
         free = (~pinned).nonzero()[0]
         end = self.settings.cutoff if view.limit is None else view.offset + view.limit
         slots = 0 if view.offset or end is None else int(free.searchsorted(end))
-        ranked = _ranked(in_service, scored, search, free, slots)
+        # A challenger in a live test has no history to read, so there the champion does without too.
+        ranked = _ranked(in_service, scored, search, free, slots, None if is_tested else asker)
         order = (
             self._after_earlier_pages(ranked.order, results, search, free)
             if view.offset
@@ -280,6 +311,8 @@ class Reranker:
         )
         if self.auto and len(shown) and not is_tested:
             self.auto.note_page(page, plan, group, ranked.forecast)
+        if self.auto and asker:
+            self.auto.note_visit(asker.visit(page, scored))
         return page
 
     def _arm(self, plan: Plan, search: Search, *, is_tested: bool) -> tuple[int, Arm | None]:
@@ -351,7 +384,7 @@ class Reranker:
 
 
 def _ranked(
-    in_service: InService, results: Results, search: Search, free: Array, slots: int = 0
+    in_service: InService, results: Results, search: Search, free: Array, slots: int = 0, asker: Asker | None = None
 ) -> Ranked:
     """`free` are the places of the results that may move. The first page has room for `slots` of them."""
     count = len(results.doc_ids)
@@ -360,7 +393,7 @@ def _ranked(
     if in_service.model is None or not len(free):
         return Ranked(order, scores)
     reader = PageReader(in_service.live, slots) if in_service.live else None
-    ordering = in_service.model.order(results, search, free, reader, in_service.plan.depth)
+    ordering = in_service.model.order(results, search, free, reader, in_service.plan.depth, asker)
     order[free] = ordering.order
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
     forecast = reader.forecast if reader else None

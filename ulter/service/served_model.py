@@ -10,6 +10,8 @@ from ulter.ranking.model.scorer import Scorer
 from ulter.scoring import Lists, MissingFeatures, StateReader
 from ulter.service.request_lists import lists_of_request
 from ulter.service.results import Results, Search
+from ulter.service.visitors import Asker
+from ulter.state.personal.tastes import Tastes
 
 # What pandas, NumPy and a team's own model raise on values that they cannot take.
 UNSCORABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
@@ -49,6 +51,10 @@ class ServedModel:
         ranker = self.model.ranker
         return (ranker and ranker.seen and ranker.seen.time) or 0
 
+    @property
+    def tastes(self) -> Tastes | None:
+        return self.model.ranker.tastes if self.model.ranker else None
+
     def order(
         self,
         results: Results,
@@ -56,11 +62,14 @@ class ServedModel:
         free: Array,
         state: StateReader | None,
         depth: int | None,
+        asker: Asker | None = None,
     ) -> Ordering:
         """`free` are the places of the results that may move; there must be one. `state` stands in for the model's."""
         top = free[:depth]
         try:
             lists = lists_of_request(results, search, top, self._schema, self._sparse)
+            if asker:
+                lists = asker.with_tastes(lists)
             parts = self.model.score_parts(lists, state)
         except DataError:
             raise

@@ -18,6 +18,7 @@ from ulter.live.plan import Event, FeatureSample, PageServed
 from ulter.ops.stream_files import last_emptying, new_segment_name, segments
 from ulter.service.event_bytes import decoded, encoded
 from ulter.sources.schema import DAY
+from ulter.state.personal.visits import Visits
 
 FLUSH_SECONDS = 0.1
 SEGMENT_BYTES = 4 * 2**20
@@ -38,14 +39,14 @@ class StreamWriter:
     def __init__(self, folder: Path) -> None:
         self.failure: str | None = None
         self._folder = folder
-        self._waiting: deque[Event] = deque(maxlen=MOST_WAITING)
+        self._waiting: deque[Event | Visits] = deque(maxlen=MOST_WAITING)
         self._segments: dict[int, Path] = {}  # by day, the one to append to
         self._day = 0  # of the latest event that had a time
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
-    def send(self, event: Event) -> None:
+    def send(self, event: Event | Visits) -> None:
         self._waiting.append(event)
 
     def close(self) -> None:
@@ -76,11 +77,13 @@ class StreamWriter:
         while not self._stopping.wait(FLUSH_SECONDS):
             self.flush()
 
-    def _by_day(self, events: list[Event]) -> dict[int, list[Event]]:
+    def _by_day(self, events: list[Event | Visits]) -> dict[int, list[Event | Visits]]:
         by_day = defaultdict(list)
         for event in events:
             if isinstance(event, PageServed):
                 self._day = event.shown.time // DAY
+            elif isinstance(event, Visits):
+                self._day = int(event.pages["time"][0]) // DAY
             elif not isinstance(event, FeatureSample):
                 self._day = event.time // DAY
             by_day[self._day].append(event)
@@ -112,9 +115,9 @@ class StreamReader:
         if from_now:
             self._new_batches()
 
-    def read(self) -> Iterator[list[Event]]:
+    def read(self) -> Iterator[list[Event | Visits]]:
         """The events that have come since the last call, in the order of their writing, some at a time."""
-        events: list[Event] = []
+        events: list[Event | Visits] = []
         for _, batch in self._new_batches():
             events += decoded(batch)
             if len(events) >= READ_AT_ONCE:
@@ -161,3 +164,12 @@ def _whole_batches(path: Path, offset: int) -> Iterator[tuple[int, bytes]]:
             if zlib.crc32(batch) != checksum:
                 return
             yield written, batch
+
+
+def without_visits(events: list[Event | Visits]) -> list[Event]:
+    """Visits are only for each worker's history of its visitors."""
+    return [event for event in events if not isinstance(event, Visits)]
+
+
+def only_visits(events: list[Event | Visits]) -> list[Visits]:
+    return [event for event in events if isinstance(event, Visits)]

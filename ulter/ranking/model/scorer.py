@@ -153,10 +153,7 @@ class Scorer(ABC):
         self, frame: pd.DataFrame, history: ClickLog | None
     ) -> tuple[Lists, StateReader | None]:
         """What `predict` scores, and the state that stands in for the stored one, if any does."""
-        if history is not None and not isinstance(history, ClickLog):
-            raise DataError("history must be a log. Make one with ulter.read_log.")
-        if history is not None and "time" not in history:
-            raise DataError(f"{history.name}: a history needs a timestamp column.")
+        require_history(history)
         return lists_of_frame(frame, self.schema), None
 
     def score_items(
@@ -214,6 +211,16 @@ class Scorer(ABC):
                 raise DataError(
                     f"The model needs the {kind} feature {name}, which the log does not have."
                 ) from None
+
+
+def require_history(history: object) -> None:
+    """Refuse what cannot say who had done what before a page."""
+    if history is None:
+        return
+    if not isinstance(history, ClickLog):
+        raise DataError("history must be a log. Make one with ulter.read_log.")
+    if "time" not in history:
+        raise DataError(f"{history.name}: a history needs a timestamp column.")
 
 
 def as_pandas(frame: Any) -> pd.DataFrame:

@@ -15,6 +15,8 @@ from ulter.state.personal.visits import (
     DEEPEST_POSITION,
     OUTCOME,
     PAGE,
+    REFUND,
+    CONVERSION,
     Fields,
     Traits,
     Visits,
@@ -25,6 +27,7 @@ MOST_PAGES = 3_000_000
 MOST_RESULT_BYTES = 800 * 2**20
 OUTCOMES_A_PAGE = 1.5  # that there is room for in a full history
 PAGES_AT_A_TIME = 50_000
+NEVER = 2**63 - 1  # the time of a conversion that has been refunded
 
 BY_VISITOR, BY_SESSION, BY_IMPRESSION, OUTCOME_CHAIN = range(4)  # the columns of `Rings.heads`
 PAGES, RESULTS, OUTCOMES = range(3)  # the entries of `Rings.written`
@@ -233,6 +236,8 @@ def _link(rings: Rings, number: int, chain: int, key: np.uint64) -> None:
 def _add_outcomes(rings: Rings, outcomes: Array) -> None:
     size = len(rings.outcomes)
     for outcome in outcomes:
+        is_refund = outcome["kind"] == REFUND
+        kind = CONVERSION if is_refund else outcome["kind"]
         latest = first_in_chain(rings, OUTCOME_CHAIN, outcome["impression"])
         number = latest
         while has_outcome(rings, number):
@@ -240,11 +245,11 @@ def _add_outcomes(rings: Rings, outcomes: Array) -> None:
             is_same_result = (
                 known["impression"] == outcome["impression"] and known["doc"] == outcome["doc"]
             )
-            if is_same_result and known["kind"] == outcome["kind"]:
-                known["time"] = min(known["time"], outcome["time"])
+            if is_same_result and known["kind"] == kind:
+                known["time"] = NEVER if is_refund else min(known["time"], outcome["time"])
                 break
             number = rings.earlier_outcome[number % size]
-        if has_outcome(rings, number):
+        if is_refund or has_outcome(rings, number):
             continue
         number = rings.written[OUTCOMES] + 1
         rings.written[OUTCOMES] = number

@@ -84,8 +84,7 @@ def personal_inputs(
     for page in pages:
         rows = slice(end, end + page["length"])
         end += page["length"]
-        for scope in range(SCOPES):
-            slots = _earlier_pages(rings, page, scope, scales.span)
+        for scope, slots in enumerate(_pages_by_scope(rings, page, scales.span)):
             if not len(slots):
                 continue
             past = _past(rings, scales, slots, page["time"], scope)
@@ -108,14 +107,20 @@ def personal_inputs(
 
 
 @kernel()
-def _earlier_pages(rings: Rings, page: np.void, scope: int, span: int) -> Array:
-    """The slots of the latest pages before this one, newest first."""
-    by_session = scope == BY_SESSION and page["session"] != 0
-    chain = BY_SESSION if by_session else BY_VISITOR
-    key = page["session"] if by_session else page["visitor"]
-    if scope == BY_SESSION and not by_session:
-        span = SESSION_SPAN
+def _pages_by_scope(rings: Rings, page: np.void, span: int) -> tuple[Array, Array]:
+    """The visitor's earlier pages, and the session's."""
+    of_visitor = _earlier_pages(rings, page, BY_VISITOR, span)
+    if page["session"]:
+        return of_visitor, _earlier_pages(rings, page, BY_SESSION, span)
+    is_recent = [page["time"] - rings.pages[slot]["time"] <= SESSION_SPAN for slot in of_visitor]
+    return of_visitor, of_visitor[: sum(is_recent)]
 
+
+@kernel()
+def _earlier_pages(rings: Rings, page: np.void, chain: int, span: int) -> Array:
+    """The slots of the latest pages before this one in a chain, newest first. A crowd has none."""
+    by_session = chain == BY_SESSION
+    key = page["session"] if by_session else page["visitor"]
     slots = np.empty(MOST_PAGES_READ, np.int64)
     count = 0
     number = first_in_chain(rings, chain, key) if key else 0

@@ -4,6 +4,7 @@ import zlib
 from functools import lru_cache
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ulter.arrays import Array, hash_text
@@ -12,7 +13,7 @@ from ulter.scoring import MISSING, Lists, Schema, members
 
 DEEPEST_POSITION = 100  # results below it are left out
 VALUE_CODES = 2**16  # a category's values are told apart by a hash of this range; 0 is no value
-CLICK, CONVERSION = 1, 2
+CLICK, CONVERSION, REFUND = 1, 2, 3
 
 # Ids are hashes, and 0 is none. The visitor is the user, or else the session. `length` counts the page's results.
 PAGE = np.dtype(
@@ -27,7 +28,11 @@ PAGE = np.dtype(
 )
 OUTCOME = np.dtype([("impression", "<u8"), ("time", "<i8"), ("doc", "<u4"), ("kind", "<u4")])
 
-SHARED_IDS = hash_text(shared_spellings())
+NO_OUTCOMES = np.zeros(0, OUTCOME)
+
+USER_HASHES = 2**32  # a log keeps no more of a user's hash
+SHARED_SESSIONS = frozenset(hash_text(shared_spellings()).tolist())
+SHARED_USERS = frozenset(key % USER_HASHES for key in SHARED_SESSIONS)
 
 
 class Fields(NamedTuple):
@@ -124,11 +129,21 @@ def text_code(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def visitors_and_sessions(user: Array, session: Array) -> tuple[Array, Array]:
+def visitor_and_session(user: int, session: int) -> tuple[int, int]:
     """From hashes of the ids. An id that many people share, such as `anonymous`, is nobody's."""
-    user = user.astype(np.uint32)  # a log keeps no more of it
-    user = np.where(np.isin(user, SHARED_IDS.astype(np.uint32)), 0, user)
-    session = np.where(np.isin(session, SHARED_IDS), 0, session)
+    user %= USER_HASHES
+    if user in SHARED_USERS:
+        user = 0
+    if session in SHARED_SESSIONS:
+        session = 0
+    return user or session, session
+
+
+def visitors_and_sessions(user: Array, session: Array) -> tuple[Array, Array]:
+    """`visitor_and_session` for many."""
+    user = user.astype(np.uint32)
+    user[np.isin(user, np.fromiter(SHARED_USERS, np.uint32))] = 0
+    session = np.where(np.isin(session, np.fromiter(SHARED_SESSIONS, np.uint64)), 0, session)
     return np.where(user > 0, user, session), session
 
 
@@ -153,9 +168,22 @@ class Visits(NamedTuple):
             self.outcomes[~is_dropped],
         )
 
-    def without_users(self, users: Array) -> "Visits":
-        """Without the pages of these hashed user ids, or of any session of theirs."""
-        return self.where(~of_users(self.pages, users))
+    def to_bytes(self) -> bytes:
+        """MessagePack: the fields, and then each array's raw bytes."""
+        arrays = (self.pages, self.position, *self.traits, self.outcomes)
+        return msgspec.msgpack.encode([self.fields, *(array.tobytes() for array in arrays)])
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> "Visits":
+        (categories, number_names), *contents = msgspec.msgpack.decode(stored)
+        fields = Fields(tuple(map(tuple, categories)), tuple(number_names))
+        kinds = (PAGE, "u1", "<u4", "<u2", "<f4", OUTCOME)
+        # Numba would compile its code a second time for arrays that are read-only.
+        writable = map(bytearray, contents)
+        pages, position, doc, values, numbers, outcomes = map(np.frombuffer, writable, kinds)
+        values = values.reshape(len(doc), fields.width)
+        numbers = numbers.reshape(len(doc), len(fields.numbers))
+        return cls(fields, pages, position, Traits(doc, values, numbers), outcomes)
 
 
 def of_users(pages: Array, users: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Personalisation: RankLens, a simulated shop with tastes, and a million visitors."""

@@ -1,0 +1,154 @@
+"""The visitors that a serving process knows, if its champion reads their tastes."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ulter.arrays import Array
+from ulter.errors import DataError
+from ulter.live.plan import Event
+from ulter.scoring import Lists, category_text
+from ulter.service.hashes import hash_of, hashes_of
+from ulter.service.page import Served
+from ulter.service.request_lists import lists_of_request
+from ulter.service.results import Results, Search
+from ulter.sources.schema import normalise
+from ulter.state.feed import Outcome, Reordered
+from ulter.state.personal.history import History
+from ulter.state.personal.inputs import KEPT_DAYS
+from ulter.state.personal.tastes import Tastes
+from ulter.state.personal.visits import (
+    CLICK,
+    CONVERSION,
+    DEEPEST_POSITION,
+    NO_OUTCOMES,
+    OUTCOME,
+    PAGE,
+    REFUND,
+    Traits,
+    Visits,
+    text_code,
+    visitor_and_session,
+)
+
+KINDS = {"click": CLICK, "conversion": CONVERSION, "refund": REFUND}
+MOST_EARLY_ORDERS = 10_000  # `shown` events that wait for their pages
+
+
+class Visitors:
+    """Any thread may call it. Events count at once, and one that comes twice counts once.
+
+    Args:
+        days: how long a page counts, if that is less than usual.
+    """
+
+    def __init__(
+        self, tastes: Tastes, days: int | None = None, history: History | None = None
+    ) -> None:
+        self.tastes = tastes
+        self.history = history or History(tastes.fields)
+        self._days = days or KEPT_DAYS
+        self._lock = threading.Lock()
+        self._early_orders: OrderedDict[int, Array] = OrderedDict()
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Run the compiled code on nothing, so that no request waits for Numba."""
+        pages = np.zeros(0, PAGE)
+        traits = Traits.unknown(np.zeros(0), self.tastes.fields)
+        self.tastes.inputs(self.history, pages, traits)
+        self.history.add(
+            Visits(self.tastes.fields, pages, np.zeros(0, np.uint8), traits, NO_OUTCOMES)
+        )
+        self.history.add_outcomes(NO_OUTCOMES)
+        self.history.reorder(0, np.zeros(0))
+
+    def for_tastes(self, tastes: Tastes) -> "Visitors":
+        """The same people, for another model."""
+        with self._lock:
+            other = Visitors(tastes, self._days, self.history.with_fields(tastes.fields))
+        other._lock = self._lock  # the two may share one history
+        return other
+
+    def asking(self, search: Search, time: int) -> "Asker | None":
+        """None if the request names nobody."""
+        visitor, session = visitor_and_session(hash_of(search.user_id), hash_of(search.session_id))
+        if not visitor:
+            return None
+        return Asker(self, hash_of(search.impression_id), time, visitor, session)
+
+    def inputs(self, pages: Array, traits: Traits) -> Array:
+        return self.tastes.inputs(self.history, pages, traits, self._days)
+
+    def take(self, events: Iterable[Event | Visits]) -> None:
+        outcomes = []
+        with self._lock:
+            for event in events:
+                if isinstance(event, Visits):
+                    self._add(event)
+                elif isinstance(event, Outcome) and event.type in KINDS:
+                    impression = hash_of(event.impression_id)
+                    outcomes.append((impression, event.time, event.doc % 2**32, KINDS[event.type]))
+                elif isinstance(event, Reordered):
+                    self._reorder(hash_of(event.impression_id), event.doc)
+            if outcomes:
+                self.history.add_outcomes(np.array(outcomes, OUTCOME))
+
+    def forget(self, user_id: str) -> None:
+        with self._lock:
+            self.history.forget(np.array([hash_of(user_id)], np.uint64))
+
+    def _add(self, visits: Visits) -> None:
+        self.history.add(visits)
+        if not self._early_orders:
+            return
+        for impression in visits.pages["impression"].tolist():
+            if impression in self._early_orders:
+                self.history.reorder(impression, self._early_orders.pop(impression))
+
+    def _reorder(self, impression: int, doc: Array) -> None:
+        """It may have come through another worker, ahead of its page."""
+        if not self.history.reorder(impression, doc):
+            self._early_orders[impression] = doc
+        if len(self._early_orders) > MOST_EARLY_ORDERS:
+            self._early_orders.popitem(last=False)
+
+
+class Asker(NamedTuple):
+    """The visitor behind one request. Ids are hashes."""
+
+    visitors: Visitors
+    impression: int
+    time: int
+    visitor: int
+    session: int
+
+    def _page(self, length: int, layout: str = "") -> Array:
+        fields = (self.impression, self.time, self.visitor, self.session, text_code(layout), length)
+        return np.array([fields], PAGE)
+
+    def with_tastes(self, lists: Lists) -> Lists:
+        """The request's list, with its `personal` effects."""
+        tastes = self.visitors.tastes
+        inputs = self.visitors.inputs(self._page(lists.rows), Traits.of(lists, tastes.fields))
+        return lists._replace(personal=tastes.effects(inputs))
+
+    def visit(self, page: Served, results: Results) -> Visits:
+        """What the visitor was shown. `results` are the page's, with its context."""
+        fields = self.visitors.tastes.fields
+        slots = np.flatnonzero(~page.pinned[: max(DEEPEST_POSITION - page.view.offset, 0)])
+        shown = page.shown[slots]
+        doc = hashes_of(tuple(results.doc_ids))[shown]
+        try:
+            lists = lists_of_request(results, page.search, shown, fields.schema, ())
+            traits = Traits.of(lists._replace(doc=doc), fields)
+        except (DataError, ValueError):
+            # No model has read these values, as in the control group, and they must not fail the page.
+            traits = Traits.unknown(doc, fields)
+        position = (page.view.offset + slots + 1).astype(np.uint8)
+        column = self.visitors.tastes.layout_column
+        pages = self._page(len(slots), page.label(column) if column else "")
+        return Visits(fields, pages, position, traits, NO_OUTCOMES)
