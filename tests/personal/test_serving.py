@@ -5,6 +5,7 @@ import heapq
 import numpy as np
 import pandas as pd
 import pytest
+from filelock import FileLock
 
 import ulter
 from benchmarks.personal.shop import CATEGORIES, ids_of
@@ -92,7 +93,7 @@ def test_served_inputs_equal_those_replayed_from_the_record(site, tmp_path, monk
     monkeypatch.setattr(Visitors, "inputs", noted)
     rng = np.random.default_rng(0)
     reranker = reranker_of(site)
-    recorder = Recorder(tmp_path)
+    recorder = Recorder(tmp_path / "served", FileLock(tmp_path / "lock"), lambda *counts: None)
     visits = site.shop.visits(150, days=2).assign(user=lambda pages: pages["user"] % 20)
     coming = []
     for query, page in zip(visits["query"], ids_of(visits).itertuples(), strict=True):
@@ -121,7 +122,7 @@ def test_served_inputs_equal_those_replayed_from_the_record(site, tmp_path, monk
                 heapq.heappush(coming, (clicked_at + 3 * MINUTE, page.impression_id, doc_id, "conversion"))
     recorder.close()
 
-    log = ulter.read_log(tmp_path, categorical=CATEGORIES)
+    log = ulter.read_log(tmp_path / "served", categorical=CATEGORIES)
     pages, rows = pages_of(log), log.rows()
     traits = VisitReader(log, site.model.tastes.fields, None).traits(rows.candidate)
     keys = list(zip(pages["impression"][rows.impression], traits.doc, strict=True))
@@ -133,7 +134,7 @@ def test_served_inputs_equal_those_replayed_from_the_record(site, tmp_path, monk
     ]
     as_served, replayed = np.array(pairs).swapaxes(0, 1)
     assert np.count_nonzero(as_served.any(axis=1)) > 1000
-    np.testing.assert_array_equal(as_served, replayed)
+    np.testing.assert_allclose(as_served, replayed, atol=1e-6)  # a page that was changed is summed in another order
 
 
 def inputs_after(site, parts, kept=None):

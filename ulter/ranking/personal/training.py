@@ -115,8 +115,8 @@ class TasteSearch:
         sample = self.log.sample(SAMPLE_ROWS)
         frame = candidates.decode(candidates.features[sample.rows().candidate])
 
-        categories = {}
-        numbers = {}
+        categories: dict[str, int] = {}
+        numbers: dict[str, list[float]] = {}
         for name in used:
             known = frame[name].dropna()
             if known.nunique() < 2:

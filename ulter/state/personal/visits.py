@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ulter.arrays import Array, hash_text
 from ulter.logs.screening import shared_spellings
@@ -177,10 +178,12 @@ class Visits(NamedTuple):
     def from_bytes(cls, stored: bytes) -> "Visits":
         (categories, number_names), *contents = msgspec.msgpack.decode(stored)
         fields = Fields(tuple(map(tuple, categories)), tuple(number_names))
-        kinds = (PAGE, "u1", "<u4", "<u2", "<f4", OUTCOME)
+        kinds: list[DTypeLike] = [PAGE, "u1", "<u4", "<u2", "<f4", OUTCOME]
         # Numba would compile its code a second time for arrays that are read-only.
-        writable = map(bytearray, contents)
-        pages, position, doc, values, numbers, outcomes = map(np.frombuffer, writable, kinds)
+        arrays = [
+            np.frombuffer(bytearray(own), kind) for own, kind in zip(contents, kinds, strict=True)
+        ]
+        pages, position, doc, values, numbers, outcomes = arrays
         values = values.reshape(len(doc), fields.width)
         numbers = numbers.reshape(len(doc), len(fields.numbers))
         return cls(fields, pages, position, Traits(doc, values, numbers), outcomes)
