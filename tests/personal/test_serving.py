@@ -34,6 +34,7 @@ def click_on(site, reranker, impression="first", **ids):
     page = reranker.rerank(site.shop.results(0), impression_id=impression, query_id="query-0", timestamp=NOON, **ids)
     doc_id = page.results[4]["doc_id"]
     reranker.feedback(impression_id=impression, doc_id=doc_id, type="click", timestamp=NOON)
+    return doc_id
 
 
 @pytest.mark.parametrize("name", ["user_id", "session_id"])
@@ -42,6 +43,17 @@ def test_a_click_changes_that_visitors_next_page_and_nobody_elses(site, name):
     click_on(site, reranker, **{name: "ann"})
     assert personal_part(site, reranker, **{name: "ann"}).any()
     assert not personal_part(site, reranker, **{name: "bob"}).any()
+
+
+def test_an_order_that_names_only_its_user_counts_until_it_is_refunded(site):
+    reranker = reranker_of(site)
+    doc_id = click_on(site, reranker, user_id="ann")
+    after_the_click = personal_part(site, reranker, user_id="ann").sort_index()
+    order = {"user_id": "ann", "doc_id": doc_id, "order_id": "o1", "timestamp": NOON}
+    reranker.feedback(type="conversion", **order)
+    assert personal_part(site, reranker, user_id="ann").abs().sum() > 1.2 * after_the_click.abs().sum()
+    reranker.feedback(type="refund", **order)
+    np.testing.assert_allclose(personal_part(site, reranker, user_id="ann").sort_index(), after_the_click, atol=0.005)
 
 
 def test_a_shared_id_gets_no_profile(site):
@@ -94,15 +106,18 @@ def test_served_inputs_equal_those_replayed_from_the_record(site, tmp_path, monk
     rng = np.random.default_rng(0)
     reranker = reranker_of(site)
     recorder = Recorder(tmp_path / "served", FileLock(tmp_path / "lock"), lambda *counts: None)
+
+    def tell(**fields):
+        recorder.add_event(feedback_of((), **fields))
+        reranker.feedback(**fields)
+
     visits = site.shop.visits(150, days=2).assign(user=lambda pages: pages["user"] % 20)
     coming = []
     for query, page in zip(visits["query"], ids_of(visits).itertuples(), strict=True):
         # Those that have happened by now arrive, in any order.
         due = [heapq.heappop(coming) for _ in range(sum(time < page.timestamp for time, *_ in coming))]
         for time, impression, doc_id, kind in rng.permutation(np.array(due * 2, object)):
-            feedback = feedback_of(impression, kind, doc_id, None, None, time)
-            recorder.add_event(feedback)
-            reranker.auto.note_feedback(feedback)
+            tell(impression_id=impression, type=kind, doc_id=doc_id, timestamp=time)
         changed = site.shop.results(query)[rng.integers(10)]["doc_id"]
         reranker.update_items([{"doc_id": changed, "price": rng.uniform(5, 90), "colour": f"colour-{rng.integers(6)}"}])
 
@@ -112,9 +127,7 @@ def test_served_inputs_equal_those_replayed_from_the_record(site, tmp_path, monk
         doc_ids = [answer.results.doc_ids[place] for place in answer.shown]
         if rng.random() < 0.2:
             doc_ids = doc_ids[:0:-1]
-            feedback = feedback_of(page.impression_id, "shown", None, None, doc_ids, page.timestamp)
-            recorder.add_event(feedback)
-            reranker.auto.note_feedback(feedback)
+            tell(impression_id=page.impression_id, type="shown", doc_ids=doc_ids, timestamp=page.timestamp)
         for doc_id in rng.choice(doc_ids, rng.integers(3), replace=False).tolist():
             clicked_at = page.timestamp + pd.Timedelta(seconds=int(rng.choice([5, 200, 20_000])))
             heapq.heappush(coming, (clicked_at, page.impression_id, doc_id, "click"))

@@ -24,9 +24,9 @@ from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.page import Served
 from ulter.service.results import Results
 from ulter.service.served_model import ServedModel
+from ulter.service.visitors import Visitors
 from ulter.sources.purchases import Purchase, counts_as_purchase, people_of
 from ulter.sources.record_format import SHOWN, Feedback
-from ulter.service.visitors import Visitors
 from ulter.sources.schema import normalise
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 from ulter.state.personal.tastes import Tastes

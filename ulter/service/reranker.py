@@ -311,7 +311,7 @@ class Reranker:
         )
         if self.auto and len(shown) and not is_tested:
             self.auto.note_page(page, plan, group, ranked.forecast)
-        if self.auto and asker:
+        if self.auto and asker and len(shown):
             self.auto.note_visit(asker.visit(page, scored))
         return page
 
@@ -384,7 +384,12 @@ class Reranker:
 
 
 def _ranked(
-    in_service: InService, results: Results, search: Search, free: Array, slots: int = 0, asker: Asker | None = None
+    in_service: InService,
+    results: Results,
+    search: Search,
+    free: Array,
+    slots: int = 0,
+    asker: Asker | None = None,
 ) -> Ranked:
     """`free` are the places of the results that may move. The first page has room for `slots` of them."""
     count = len(results.doc_ids)

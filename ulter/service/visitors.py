@@ -10,12 +10,11 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.live.plan import Event
-from ulter.scoring import Lists, category_text
+from ulter.scoring import Lists
 from ulter.service.hashes import hash_of, hashes_of
 from ulter.service.page import Served
 from ulter.service.request_lists import lists_of_request
 from ulter.service.results import Results, Search
-from ulter.sources.schema import normalise
 from ulter.state.feed import Outcome, Reordered
 from ulter.state.personal.history import History
 from ulter.state.personal.inputs import KEPT_DAYS
@@ -150,5 +149,6 @@ class Asker(NamedTuple):
             traits = Traits.unknown(doc, fields)
         position = (page.view.offset + slots + 1).astype(np.uint8)
         column = self.visitors.tastes.layout_column
-        pages = self._page(len(slots), page.label(column) if column else "")
+        layout = page.search.device if column in (None, "device") else page.label(str(column))
+        pages = self._page(len(slots), layout)
         return Visits(fields, pages, position, traits, NO_OUTCOMES)

@@ -12,11 +12,11 @@ import numpy as np
 from ulter.arrays import Array, blocks, ranges
 from ulter.compilation import kernel
 from ulter.state.personal.visits import (
+    CONVERSION,
     DEEPEST_POSITION,
     OUTCOME,
     PAGE,
     REFUND,
-    CONVERSION,
     Fields,
     Traits,
     Visits,
