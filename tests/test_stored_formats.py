@@ -63,6 +63,18 @@ def test_a_version_3_ranker_scores_as_its_numbers_say():
     assert json.loads(json.dumps(ranker.to_dict())) == sample("ranker", 3)
 
 
+def test_a_version_3_rankers_tastes_score_as_their_numbers_say():
+    ranker = OPENERS["ranker"](sample("ranker", 3))
+    page = pd.DataFrame({"price": [5, 20], "tags": ["sale", "rare"], "doc_id": ["a", "b"], "user_id": "ann"})
+    earlier = page.assign(impression_id=1, position=[1, 2], click=[0, 1], timestamp="1970-01-02")
+    history = ulter.read_log(earlier, feature_columns=["price"])
+    asked = page.assign(query_id="unknown", first_stage_position=[2, 1], timestamp="1970-02-01")
+    for_strangers = ranker.without_tastes().predict(asked, history)
+    # One click that is a half-life old counts 0.5, and levels off to 0.5 / 1.5.
+    added = (for_strangers + 0.25) * np.expm1([0, 1 / 3])
+    np.testing.assert_allclose(ranker.predict(asked, history), for_strangers + added, rtol=1e-6)
+
+
 def test_a_version_1_bias_opens_whole():
     bias = OPENERS["bias"](sample("bias"))
     assert bias.to_frame()[["device", "propensity", "offset"]].to_numpy().tolist() == [

@@ -48,12 +48,13 @@ def test_a_click_changes_that_visitors_next_page_and_nobody_elses(site, name):
 def test_an_order_that_names_only_its_user_counts_until_it_is_refunded(site):
     reranker = reranker_of(site)
     doc_id = click_on(site, reranker, user_id="ann")
+    reranker.status()  # so that memory has the click too
     after_the_click = personal_part(site, reranker, user_id="ann").sort_index()
     order = {"user_id": "ann", "doc_id": doc_id, "order_id": "o1", "timestamp": NOON}
     reranker.feedback(type="conversion", **order)
     assert personal_part(site, reranker, user_id="ann").abs().sum() > 1.2 * after_the_click.abs().sum()
     reranker.feedback(type="refund", **order)
-    np.testing.assert_allclose(personal_part(site, reranker, user_id="ann").sort_index(), after_the_click, atol=0.005)
+    np.testing.assert_allclose(personal_part(site, reranker, user_id="ann").sort_index(), after_the_click)
 
 
 def test_a_shared_id_gets_no_profile(site):
