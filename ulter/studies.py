@@ -22,7 +22,7 @@ from ulter.evaluation.outside import Outside, as_scorer
 from ulter.evaluation.personal import PersonalGain, personal_gain
 from ulter.evaluation.verdict import Verdict
 from ulter.features import CONTEXT, FEATURES_ONLY
-from ulter.features.changes import lost_features
+from ulter.features.changes import constant_features, lost_features
 from ulter.features.first_stage import with_first_stage
 from ulter.features.leaks import find_leaks, refuse
 from ulter.features.served import trial_features, unsent_features
@@ -161,6 +161,8 @@ class Study:
         usable = [name for name in self.log.feature_names if name not in passed_over]
         named = self.settings.gate.serving_features
         if named is None:
+            constant = constant_features(self.log)
+            usable = [name for name in usable if name not in constant] or usable
             # If the service is sent none, a model is still trained, and waits for a person.
             return [name for name in usable if name not in self.unsent] or usable
         if usable and not any(matches(name, named) for name in usable):

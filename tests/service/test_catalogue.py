@@ -10,15 +10,19 @@ from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
 import ulter
-from tests.helpers import ROOT
+from tests.helpers import ROOT, corpus
 from tests.service.traffic import table
+from ulter.config import Settings
 from ulter.errors import DataError
 from ulter.features.served import unsent_features
+from ulter.ops.data.proposal import propose
 from ulter.ops.workspace import Workspace
 from ulter.service.catalogue.in_workspace import WorkspaceCatalogue
 from ulter.service.request import view_of
 from ulter.service.results import Results, Search
 from ulter.service.web.endpoints import Service
+from ulter.simulation import simulate
+from ulter.studies import Study
 
 ITEMS = pd.DataFrame(
     {
@@ -201,6 +205,7 @@ def test_metarank_item_events_are_the_catalogue(tmp_path):
     catalogue = WorkspaceCatalogue(workspace)
     assert looked_up(catalogue, "price") == [2, None]
     assert looked_up(catalogue, "genres") == ["drama|war", None]
+    assert 'categorical = ["genres"]' in propose(tmp_path / "data/clicks/events.jsonl")[0]
 
 
 @pytest.mark.parametrize("feature_columns", [[], ["bm25"]])
@@ -251,3 +256,9 @@ def test_changes_that_cannot_be_stored_are_refused(workspace):
     (workspace.private("serving") / "items-1.sqlite").mkdir()
     assert client.post("/items", json={"doc_id": "a", "price": 9}).status_code == 503
     assert looked_up(catalogue, "price") == [1.5, 2.5]
+
+
+def test_a_feature_that_never_varied_is_not_asked_of_callers():
+    of = corpus(24)
+    log = ulter.read_log(simulate(of, 500).assign(relevancy=0), of.frame(), feature_columns=["relevancy"])
+    assert Study(log, Settings()).features == of.names

@@ -1,8 +1,8 @@
-"""Features that a log had, and has lost in its newest part."""
+"""Features that a log had, and has lost in its newest part; and those that never change."""
 
 import numpy as np
 
-from ulter.arrays import Array
+from ulter.arrays import Array, blocks
 from ulter.budget import CELL_BUDGET
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import normalise
@@ -32,6 +32,15 @@ def lost_features(log: ClickLog) -> list[str]:
         found = newest_first[:window].sum(axis=0)
         lost |= (expected >= FEWEST_EXPECTED) & (found <= LEFT_OVER * expected)
     return [name for name, is_lost in zip(log.feature_names, lost, strict=True) if is_lost]
+
+
+def constant_features(log: ClickLog) -> list[str]:
+    """Those with one value on every row. A model learns nothing from them, so it should not ask callers for them."""
+    features = log.candidates.features
+    columns = np.arange(len(log.feature_names))
+    for rows in blocks(len(features), SAMPLE_CELLS // max(len(columns), 1)):
+        columns = columns[(features[rows, columns] == features[0, columns]).all(axis=0)]
+    return [log.feature_names[column] for column in columns]
 
 
 def _has_value(log: ClickLog) -> Array:

@@ -26,7 +26,8 @@ from ulter.service.repeating import repeating
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.watcher import RegistryWatcher
 from ulter.service.web.metrics import METRICS_VARIABLE
-from ulter.service.web.worker import PLAN_VARIABLE, RECORD_FOLDER, TOKEN_VARIABLE, WorkerSettings
+from ulter.service.web.worker import PLAN_VARIABLE, TOKEN_VARIABLE, WorkerSettings
+from ulter.sources.record_format import RECORD_FOLDER
 
 Announce = Callable[[str, int | None, int | None], None]  # the address, the champion and its depth
 # Where a service that listens on every address finds itself.

@@ -22,6 +22,7 @@ from ulter.arrays import Array, combine, hash_text
 from ulter.sources.schema import ARM, COLUMNS, INTERNAL_PREFIX, normalise
 from ulter.sources.source import Source, reading
 
+RECORD_FOLDER = "data/clicks/served"
 # How the files' names begin.
 PAGES = "ulter-pages"
 UNSHOWN = "ulter-unshown"

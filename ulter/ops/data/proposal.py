@@ -3,6 +3,8 @@
 import itertools
 import json
 import re
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +13,10 @@ import pandas as pd
 import pyarrow as pa
 
 from ulter.errors import DataError
-from ulter.sources.events.json_events import records
+from ulter.sources.events.json_events import MISSHAPEN, records
+from ulter.sources.events.metarank import item_fields
 from ulter.sources.events.ubi import HIT_LISTS, fields_of
-from ulter.sources.schema import REQUIRED, Intervention, normalise, require_encoding
+from ulter.sources.schema import COLUMNS, REQUIRED, Intervention, normalise, require_encoding
 from ulter.sources.tables import values
 from ulter.sources.tables.batches import Batch, Source, read_batches, sources_of
 from ulter.sources.tables.times import times
@@ -51,6 +54,8 @@ CLICKED_SHARE = 0.9  # of the rows where an outcome has a value
 FEWEST_ROWS = 10
 MOST_DISTINCT_SHARE = 0.2  # of the rows; text with more values is a title or an id
 SAMPLE_RECORDS = 20  # enough to get past bulk instructions, and see a format's fields
+SAMPLE_ITEMS = 10_000  # events, among which to look for items
+MOST_DISTINCT_OF_ITEMS = 0.8  # an item comes once, so its words repeat less than those of a log
 MOST_VALUES = 20  # of a column, to list for the user to map
 NO_RANDOMISATION = (
     "randomised traffic (`intervention`) or two rankers (`ranker`, `query_id`) to measure the "
@@ -96,7 +101,8 @@ def propose(path: Path, encoding: str = "utf-8") -> tuple[str, list[str]]:
 def _for_file(source: Source, encoding: str) -> Proposal:
     event_format = _event_format(source, encoding)
     if event_format:
-        return _for_events(event_format)
+        categories = _item_categories(source, encoding) if event_format == "metarank" else []
+        return _for_events(event_format, categories)
 
     expected = list(USUAL_NAMES)
     for names in USUAL_NAMES.values():
@@ -133,14 +139,33 @@ def _columns_section(found: Columns) -> list[str]:
     return lines
 
 
-def _for_events(kind: str) -> Proposal:
+def _for_events(kind: str, categories: list[str]) -> Proposal:
     lines = [
         f'format = "{kind}"',
         '# click_actions = ["click"]',
         '# intervention = "shuffle"   # if every list was shuffled',
     ]
+    if categories:
+        lines.append(f"categorical = [{_listed(categories)}]   # fields of the items")
     note = f"possibly {NO_RANDOMISATION} docs/logs.md says where {kind} events record them."
     return Proposal(lines, [note])
+
+
+def _item_categories(source: Source, encoding: str) -> list[str]:
+    """The fields of the first of Metarank's item events that hold lists of words, or words that repeat."""
+    lists = set()
+    words: dict[str, list[str]] = defaultdict(list)
+    for _, record in itertools.islice(records(source, encoding), SAMPLE_ITEMS):
+        with suppress(*MISSHAPEN):  # a run names the event that is wrong
+            for name, value in item_fields(record).items():
+                if isinstance(value, list) and any(isinstance(member, str) for member in value):
+                    lists.add(name)
+                elif isinstance(value, str):
+                    words[name].append(value)
+    repeating = [
+        name for name, own in words.items() if len(set(own)) <= MOST_DISTINCT_OF_ITEMS * len(own)
+    ]
+    return sorted(name for name in {*lists, *repeating} if normalise(name) not in COLUMNS)
 
 
 def _for_lists(found: Columns, shown: str) -> Proposal:

@@ -3,21 +3,23 @@
 import logging
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from ulter.errors import DataError, SettingsError
-from ulter.ops.workspace import Workspace
+from ulter.ops.workspace import ROLES, Workspace
 from ulter.service.catalogue.catalogue import Catalogue
 from ulter.service.catalogue.changes import ItemChange
 from ulter.service.catalogue.store import ItemStore, StoredItem
 from ulter.service.catalogue.tables import read_tables
 from ulter.sources.events.items import item_table, read_updates
 from ulter.sources.formats import FORMATS_WITH_ITEMS
-from ulter.sources.record_format import is_recorded
+from ulter.sources.record_format import RECORD_FOLDER, is_recorded
 from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.source import Source
+from ulter.sources.tables.batches import is_stray
 
 STORE_FOLDER = ".ulter/serving"
 LOGGER = logging.getLogger("ulter.service")
@@ -110,14 +112,27 @@ class WorkspaceCatalogue:
         self.catch_up()
 
     def _inputs(self) -> Inputs:
-        workspace = Workspace(self._root)  # a new one reads the settings afresh
-        options = workspace.settings.read_options()
-        events = workspace.sources("clicks") if options.format in FORMATS_WITH_ITEMS else []
-        return Inputs(
-            options,
-            [FileState.of(source) for source in workspace.sources("features")],
-            [FileState.of(source) for source in events if not is_recorded(source.name)],
-        )
+        options = Workspace(self._root).settings.read_options()  # a new one reads them afresh
+        events = self._files("clicks") if options.format in FORMATS_WITH_ITEMS else []
+        return Inputs(options, self._files("features"), events)
+
+    def _files(self, role: str) -> list[FileState]:
+        """Those that `Workspace.sources` gives, less the record's. That walks all of data/, which takes too long."""
+        prefixes = tuple(prefix for prefix, own in ROLES.items() if own == role)
+        waiting = [
+            top for top in self._root.glob("data/*") if top.name.lower().startswith(prefixes)
+        ]
+        files = []
+        while waiting:
+            path = waiting.pop()
+            name = path.relative_to(self._root)
+            if is_stray(name) or name == Path(RECORD_FOLDER) or is_recorded(path.name):
+                continue
+            if path.is_file():
+                files.append(FileState.of(Source(name.as_posix(), path)))
+            elif path.is_dir() and not path.is_symlink():
+                waiting += path.iterdir()
+        return sorted(files, key=lambda file: file.source.name)
 
     def _read(self, inputs: Inputs) -> None:
         """Files that cannot be read are not tried again until they change."""
@@ -127,11 +142,13 @@ class WorkspaceCatalogue:
         self._tried = inputs
         try:
             sources = [file.source for file in inputs.tables] + self._item_events(inputs)
-            catalogue = Catalogue(read_tables(sources, options), options.categorical)
-        except (DataError, SettingsError) as error:
+            self._take_up(Catalogue(read_tables(sources, options), options.categorical))
+            self._reading_failure = None
+        except (DataError, SettingsError, OSError) as error:
             self._reading_failure = str(error)
-            return
-        self._reading_failure = None
+
+    def _take_up(self, catalogue: Catalogue) -> None:
+        """Serve new tables, once they have the stored changes. Those that come meanwhile are all newer than they."""
         serial = 0
         for items in self._store.read(0):
             catalogue.apply(map(_change_of, self._still_newest(items, catalogue)))

@@ -71,9 +71,14 @@ class ItemStore:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with closing(sqlite3.connect(self._path, LOCK_SECONDS)) as database, database:
-            database.execute(SCHEMA)
-            yield database
+        try:
+            with closing(sqlite3.connect(self._path, LOCK_SECONDS)) as database, database:
+                database.execute(SCHEMA)
+                yield database
+        except sqlite3.Error as error:
+            raise OSError(
+                f"{self._path.name}, which holds the changes from /items: {error}"
+            ) from error
 
 
 def _as_json(fields: dict[str, tuple[Value, Value]]) -> str:

@@ -96,13 +96,19 @@ def read_tables(sources: Sequence[Source], options: ReadOptions) -> list[LookupT
             if not REQUEST_KEYS.issuperset(piece.facts["keys"]):
                 break
             pieces.append(piece)
+    _release_memory()
     tables = stack(pieces)
     for table in tables:
         table.refuse_unjoined_keys(())
     found = [LookupTable(table) for table in tables]
     del pieces, tables
-    pa.default_memory_pool().release_unused()
+    _release_memory()
     return found
+
+
+def _release_memory() -> None:
+    """Arrow would keep what reading took, which is more than the tables need."""
+    pa.default_memory_pool().release_unused()
 
 
 def tables_of(given: Any, categorical: Sequence[str]) -> list[LookupTable]:

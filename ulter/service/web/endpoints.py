@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hmac
-import sqlite3
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -235,7 +234,7 @@ class Service:
         change = self.catalogue.change if self.catalogue else self.reranker.update_items
         try:
             await asyncio.to_thread(change, rows)  # pages must not wait for the disk
-        except (OSError, sqlite3.Error) as error:
+        except OSError as error:
             message = f"The changes cannot be stored, so none was taken: {error}."
             raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, message) from error
         return answer({"items": len(rows)})

@@ -21,10 +21,10 @@ from ulter.service.recorder import LOGGER, Recorder
 from ulter.service.repeating import repeating
 from ulter.service.reranker import SALT_VARIABLE
 from ulter.service.web.endpoints import Service
+from ulter.sources.record_format import RECORD_FOLDER
 
 PLAN_VARIABLE = "ULTER_SERVICE"
 TOKEN_VARIABLE = "ULTER_TOKEN"
-RECORD_FOLDER = "data/clicks/served"
 LOOK_SECONDS = 0.1
 CATCH_UP_SECONDS = 0.2  # each batch of events has a fixed cost
 TABLES_SECONDS = 1.0  # between looks at the feature tables

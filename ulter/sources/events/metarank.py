@@ -11,6 +11,8 @@ from ulter.sources.events.staging import Action, Event, Origin, Request, Update
 from ulter.sources.events.stream import EventFormat
 from ulter.sources.schema import RESERVED, ReadOptions, normalise
 
+ITEM_EVENTS = ("item", "metadata")  # the second is its older name
+
 
 def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
     kind = normalise(record["event"])
@@ -22,7 +24,7 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
         name, item = as_text(record["type"]) or "", as_text(record["item"])
         request, time = as_text(record.get("ranking")), as_text(record["timestamp"])
         yield Action(request, time, name, item, _position(record), origin=_origin(record))
-    elif kind in ("item", "metadata"):  # the second is its older name
+    elif kind in ITEM_EVENTS:
         yield Update(
             as_text(record["item"]) or "",
             as_text(record["timestamp"]),
@@ -30,6 +32,11 @@ def _events(record: Record, options: ReadOptions) -> Iterator[Event]:
         )
     else:
         raise ValueError(f"there is no kind of event called {kind!r}")
+
+
+def item_fields(record: Record) -> Record:
+    """The fields of an item event; none for any other event."""
+    return _fields(record) if normalise(record["event"]) in ITEM_EVENTS else {}
 
 
 def _origin(record: Record) -> Origin:

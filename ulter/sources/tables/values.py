@@ -16,7 +16,8 @@ from ulter.sources.batch import Batch
 from ulter.sources.schema import composed
 from ulter.sources.tables.separators import refuse_doubtful_marks
 
-LISTS_AT_ONCE = 100_000  # which bounds the memory that a column of lists takes to read
+# Lists to join or texts to hash. It bounds the memory that takes, and how long other threads wait.
+VALUES_AT_ONCE = 50_000
 
 
 class Text(NamedTuple):
@@ -27,7 +28,9 @@ class Text(NamedTuple):
 
     def hashes(self) -> Array:
         """One hash for each distinct value, with 0 for the missing one."""
-        hashed = hash_text(self.distinct.to_numpy(zero_copy_only=False))
+        hashed = np.empty(len(self.distinct), np.uint64)
+        for part in blocks(len(hashed), VALUES_AT_ONCE):
+            hashed[part] = hash_text(self.distinct[part].to_numpy(zero_copy_only=False))
         return np.where(self.is_blank(), np.uint64(0), hashed)
 
     def row_hashes(self) -> Array:
@@ -133,7 +136,7 @@ def categories(batch: Batch, column: str, *, compose: bool = True) -> Text:
     member = getattr(batch.table[column].type, "value_type", None)
     if is_compound(batch.table[column].type) and member is not None and not is_compound(member):
         cells = batch.table[column]
-        parts = [_list_categories(cells[rows]) for rows in blocks(len(cells), LISTS_AT_ONCE)]
+        parts = [_list_categories(cells[rows]) for rows in blocks(len(cells), VALUES_AT_ONCE)]
         joined = pa.chunked_array(parts, pa.string())
         batch = replace(batch, table=pa.table({column: joined}))
     return text(batch, column, compose=compose)
