@@ -75,7 +75,7 @@ def _ledger_of(
             ledger.take_purchase(waiting.pop())
         if impression in people_of_page:
             people = people_of_page[impression] + people_of(click.user_id, click.session_id)
-            ledger.take_click((click.impression_id, doc), click.timestamp, people)
+            ledger.take_click((click.impression_id or "", doc), click.timestamp, people)
     for purchase in reversed(waiting):
         ledger.take_purchase(purchase)
     return ledger

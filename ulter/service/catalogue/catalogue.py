@@ -1,6 +1,7 @@
 """Catalogue: gives a request's results the fields that the caller did not send."""
 
 import glob
+import math
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -119,8 +120,8 @@ class Catalogue:
             if field is None:
                 found[name] = [None] * len(doc_ids)
             elif field.is_number:
-                column = numbers[:, field.column]
-                found[name] = np.where(np.isnan(column), None, column.astype(object)).tolist()
+                column = numbers[:, field.column].tolist()
+                found[name] = [None if math.isnan(number) else number for number in column]
             else:
                 found[name] = texts[:, field.column].tolist()
         return found

@@ -51,7 +51,7 @@ class LookupTable:
         self._last_change = int(table.index.changes[-1]) if table.dated else 0
 
         spelling: dict[str, str] = {}
-        categories = set()
+        categories: set[str] = set()
         for piece in table.pieces:
             for name in piece.facts["features"]:
                 spelling.setdefault(normalise(name), name)
