@@ -1,5 +1,7 @@
 """Purchases, steps and refunds count alike in the record, the live lift and the live memory."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -150,3 +152,12 @@ def test_forget_reaches_purchases_that_name_no_page(recorder):
     feedback = pd.read_parquet(next(recorder.folder.glob("*feedback*")))
     assert feedback["order_id"].dropna().tolist() == ["o3"]
     assert feedback["impression_id"].dropna().tolist() == ["nameless", "others", "shared"]
+
+
+def test_a_step_counts_beside_a_teams_own_events_that_lack_it(recorder):
+    record(recorder, [event("add_to_cart", 500)])
+    shown = {"event": "ranking", "id": "old", "timestamp": START, "items": [{"id": "a"}, {"id": "b"}]}
+    click = {"event": "interaction", "id": "c", "timestamp": START + 1, "ranking": "old", "item": "a", "type": "click"}
+    (recorder.folder / "events.json").write_text(json.dumps([shown, click]))
+    log = ulter.read_log(recorder.folder, format="metarank", conversion_actions=["add_to_cart"])
+    assert table(log)["conversion"].sum() == 1

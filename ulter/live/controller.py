@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from ulter.errors import require_format
 from ulter.live.counting import TrialCounter
-from ulter.live.crediting import PurchaseCrediting
 from ulter.live.depth import DepthSteps
 from ulter.live.judgement import HEAD_START, LARGEST_SHARE, Judgement
 from ulter.live.plan import GROUPS, Event, FeatureSample, PageServed, Plan
@@ -87,7 +86,6 @@ class Controller:
         self.features = FeatureWatch()
         self.swaps = SwapSchedule()
         self.counter = TrialCounter()
-        self._crediting = PurchaseCrediting()
         self._steps: DepthSteps | None = None
         self._failures: dict[str, int] = {}  # by policy
         self._candidates = 0  # the most that a page of this trial has had
@@ -127,8 +125,8 @@ class Controller:
         self._serve(champion)
 
     def take(self, events: Iterable[Event]) -> None:
-        """In the order of their arrival."""
-        events = self._crediting.credited(events)
+        """In the order of their arrival, and with their purchases credited; see `PurchaseCrediting`."""
+        events = list(events)
         for event in events:
             if isinstance(event, PageServed):
                 self.pages += 1

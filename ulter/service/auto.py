@@ -118,14 +118,15 @@ class Auto(ABC):
     def before_page(self, time: int) -> None:  # noqa: B027
         """A chance to catch up before a page of this time is served."""
 
-    def take(self, events: Sequence[Event]) -> None:
-        """Learn from events, whichever process they happened in."""
+    def take(self, events: Sequence[Event]) -> list[Event]:
+        """Learn from events, whichever process they happened in. Returns them with their purchases credited."""
         events = self._crediting.credited(events)
         self._tell_visitors(events)
         self._memory.take(events)
         for event in events:
             if isinstance(event, PageServed) and event.shown.impression_id not in self._earlier:
                 self._note_shown(event.shown.impression_id, event.shown.doc)
+        return events
 
     def follow(self, plan: Plan, model: ServedModel | None) -> None:
         """Serve by this plan, whose model this is. A new model's memory first catches up with the latest pages."""
@@ -293,8 +294,7 @@ class AutoInProcess(Auto):
 
     def _catch_up(self) -> None:
         events, self._waiting = self._waiting, []
-        self._controller.take(events)
-        self.take(events)
+        self._controller.take(self.take(events))
         self._follow_controller()
 
     def _follow_controller(self) -> None:

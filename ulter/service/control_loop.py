@@ -12,6 +12,7 @@ from filelock import Timeout
 from ulter import progress
 from ulter.errors import DataError
 from ulter.live.controller import Champion, Change, Controller
+from ulter.live.crediting import PurchaseCrediting
 from ulter.live.plan import Plan
 from ulter.live.status import Status
 from ulter.ops.files import write_atomically
@@ -55,6 +56,7 @@ class ControlLoop:
         self._lock = threading.RLock()
 
         self._controller = Controller()
+        self._crediting = PurchaseCrediting()
         self._reader: StreamReader | None = None
         self._in_registry: int | None = None  # the champion there, as far as is known
         self._seen_until = 0  # where the latest champion's stored memory ends
@@ -98,10 +100,11 @@ class ControlLoop:
                 # Its stored form names no visitor, query or page.
                 stored = json.dumps(self._controller.to_dict())
                 self._controller = Controller.from_dict(json.loads(stored))
+                self._crediting = PurchaseCrediting()
             try:
                 for events in self._reader.read():
                     self._has_news = True
-                    self._controller.take(without_visits(events))
+                    self._controller.take(self._crediting.credited(without_visits(events)))
             finally:
                 self._write_files()
 

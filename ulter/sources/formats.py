@@ -36,7 +36,8 @@ def as_tables(files: Tables, work: WorkFolder) -> Tables:
     recorded = [source for source in files.clicks if is_recorded(source.name)]
     if not recorded:
         return log_format(files, work)
-    own = replace(files, clicks=[source for source in files.clicks if not is_recorded(source.name)])
-    tables = log_format(own, work) if own.clicks else own
-    pages, accounting = read_record(recorded, files.options, is_whole_log=not own.clicks)
+    teams_own = [source for source in files.clicks if not is_recorded(source.name)]
+    pages, accounting = read_record(recorded, files.options, is_whole_log=not teams_own)
+    own = replace(files, clicks=teams_own, record=accounting)
+    tables = log_format(own, work) if teams_own else own
     return replace(tables, clicks=[*tables.clicks, *pages], record=accounting)

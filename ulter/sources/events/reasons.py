@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ulter.errors import DataError
 from ulter.sources.accounting import Accounting
+from ulter.sources.log_format import Tables
 from ulter.sources.schema import (
     DEFAULT_CLICK_ACTIONS,
     DEFAULT_CONVERSION_ACTIONS,
@@ -31,8 +32,12 @@ def names_seen(counts: Counter[str]) -> str:
     return ", ".join(f"{action} ({count:,})" for action, count in counts.most_common(12)) or "none"
 
 
-def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> None:
-    """Some event must be a click, and every name that the user added to the defaults must occur."""
+def require_actions(counts: Counter[str], files: Tables, name: str) -> None:
+    """Some event must be a click, and every name that the user added to the defaults must occur.
+
+    Beside the service's record, a conversion's name may be that of a step which only the service is sent.
+    """
+    options = files.options
     present = set(map(normalise, counts))
 
     def refuse(setting: str, absent: Sequence[str]) -> None:
@@ -45,6 +50,8 @@ def require_actions(counts: Counter[str], options: ReadOptions, name: str) -> No
     if not present & set(map(normalise, options.click_actions)):
         refuse("click_actions", options.click_actions)
     excused = {*present, *DEFAULT_CLICK_ACTIONS, *DEFAULT_CONVERSION_ACTIONS}
+    if files.record:
+        excused.update(map(normalise, options.conversion_actions))
     for setting in ("click_actions", "conversion_actions"):
         refuse(
             setting,

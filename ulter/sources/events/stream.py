@@ -68,7 +68,7 @@ class EventFormat:
         join = Join([(source.name, part) for source, part in parts], options, rows.parent)
         with join.database:
             self._require_requests(staged, join.action_names(), options, name)
-            require_actions(join.action_names(), options, name)
+            require_actions(join.action_names(), files, name)
             join.label_actions(self.sighting)
             join.settle_requests(self.client)
             if self.sighting:

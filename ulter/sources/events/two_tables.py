@@ -184,7 +184,7 @@ def join_tables(clicked: list[Source], files: Tables, work: WorkFolder) -> Table
         names = database.sql(
             "SELECT action::VARCHAR, count(*) FROM events GROUP BY 1 ORDER BY min(row), 1"
         ).fetchall()
-        reasons.require_actions(Counter(dict(names)), options, name_of(clicked))
+        reasons.require_actions(Counter(dict(names)), files, name_of(clicked))
         database.execute(JOIN)
         database.execute("COPY (FROM marks ORDER BY file, row) TO ? (FORMAT parquet)", [str(marks)])
         hashes = dict(
