@@ -11,6 +11,7 @@ from starlette.testclient import TestClient
 
 import ulter
 from tests.helpers import ROOT, corpus
+from tests.service.test_odd_requests import ODD_NAMES, ODD_VALUES, post
 from tests.service.traffic import table
 from ulter.config import Settings
 from ulter.errors import DataError
@@ -262,3 +263,15 @@ def test_a_feature_that_never_varied_is_not_asked_of_callers():
     of = corpus(24)
     log = ulter.read_log(simulate(of, 500).assign(relevancy=0), of.frame(), feature_columns=["relevancy"])
     assert Study(log, Settings()).features == of.names
+
+
+def test_no_odd_item_gets_a_500_or_stops_pages_or_their_record(workspace, recorder):
+    client, _ = client_of(workspace, recorder)
+    for number, value in enumerate(ODD_VALUES):
+        for name in ("doc_id", "price", f"new{number}", ODD_NAMES[number % len(ODD_NAMES)]):
+            assert post(client, "/items", [{"doc_id": "a", name: value}]).status_code in (200, 400)
+        client.post("/rerank", json={"impression_id": number, "results": ids("a", "b")}).raise_for_status()
+    client.post("/feedback", json={"impression_id": 0, "doc_id": "a", "type": "click"})
+    recorder.flush()
+    assert len(ulter.read_log(recorder.folder)) == 2 * len(ODD_VALUES)
+    assert WorkspaceCatalogue(workspace).failure is None
