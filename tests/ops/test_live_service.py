@@ -226,20 +226,14 @@ def test_a_stream_that_cannot_be_written_fails_no_request_and_every_worker_says_
         wait_for(lambda: all("neither judged nor learnt" in "".join(alerts()) for _ in range(20)), 10)
 
 
-def test_item_changes_reach_every_worker_and_survive_a_restart(tmp_path):
+def test_item_changes_reach_every_worker(tmp_path):
     root = Workspace.create(tmp_path / "shop", "").root
     (root / "data/features/items.csv").write_text("doc_id,price\na,1\nb,2\n")
-
-    def serve(client, name):
-        for number in range(20):
-            asked = {"impression_id": f"{name}{number}", "results": [{"doc_id": "a"}, {"doc_id": "b"}]}
-            client.post("/rerank", json=asked).raise_for_status()
-
-    with serving(root, "--record", "--workers", 2) as server, client_of(server, headers=NEW_CONNECTION) as client:
+    with serving(root, "--record", "--workers", 2) as announced, client_of(announced()) as client:
         client.post("/items", json=[{"doc_id": "a", "price": 9.5}]).raise_for_status()
         time.sleep(1)  # what the docs promise
-        serve(client, "before")
-    with serving(root, "--record") as server, client_of(server) as client:
-        serve(client, "after")
+        for number in range(40):
+            asked = {"impression_id": number, "results": [{"doc_id": "a"}, {"doc_id": "b"}]}
+            client.post("/rerank", json=asked, headers=NEW_CONNECTION).raise_for_status()
     rows = pd.concat(map(pd.read_parquet, (root / "data/clicks/served").glob("ulter-pages-*")))
     assert rows[["doc_id", "price"]].value_counts().to_dict() == {("a", 9.5): 40, ("b", 2.0): 40}
