@@ -17,6 +17,8 @@ from ulter.sources.schema import DAY
 SLOTS = 2**20
 QUERY_SLOTS = SLOTS // 8
 REPEAT_HALF_LIFE = 5 * DAY  # a repeat counts half after so long
+# Pages that have no query mostly show other results each time, so about this many of one person's a day are no repeats.
+PAGES_WITHOUT_A_QUERY = 5
 NEW_FOR = DAY
 TIMES_THE_USUAL = 2.0
 LEAST_WEIGHT = 1e-4  # so that a result which only such pages showed still has a rate and a position
@@ -87,7 +89,7 @@ def _weights(
         if person[page]:
             of_person = _row_of(people, person[page], now)
             of_visit = _row_of(visits, visit[page], now)
-            is_repeat = of_visit[PAGES] > 0
+            is_repeat = of_visit[PAGES] > (0 if query[page] else PAGES_WITHOUT_A_QUERY)
             elapsed = max(now - of_visit[LAST_TIME], 0.0)
             _count_page(of_person, now)
             _count_page(of_visit, now)
