@@ -28,7 +28,7 @@ PLACES = {
         "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
         "control_loop._write_files plan_files.keep_only plan_files.write_model plan_files.write_plan stream._append "
         "stream_files.empty_stream stream_files.trim_stream workspace.fresh_scratch live_status.write_status "
-        "visitor_file._delete visitor_file._write"
+        "visitor_file._delete visitor_file.write_visits"
     ),
     "a path that the user names, or by default a file of ulter's own naming in exports/": (
         "letor.write_proprank models.labels ranker.save registry.export"

@@ -110,12 +110,14 @@ class StoredTastes(TypedDict):
     Attributes:
         categories: by feature, the most values that are kept of one result.
         numbers: by feature, the edges of its bins.
+        appeal: for much-shown results, the logarithm of their relevance over that of the others on their pages.
         weights: by signal, one for each of its inputs.
         level, least: a score plus `level` is a relevance, which is taken to be at least `least`.
     """
 
     categories: dict[str, int]
     numbers: dict[str, list[float]]
+    appeal: ResultEffects
     weights: dict[str, list[float]]
     level: float
     least: float
@@ -646,6 +648,11 @@ def _looked_up(wanted: Array, keys: Array, values: Array) -> Array:
     return np.asarray(found)
 
 
+def stored_effects(effects: ResultEffects) -> tuple[Array, Array]:
+    """The keys, and the effect of each."""
+    return _decoded(effects["keys"], "<u8"), _decoded(effects["offsets"], "<f4")
+
+
 def stored_sums(signal: StoredSignal) -> tuple[Array, Array]:
     """The keys, and (keys, 2) of clicks and exposure."""
     sums = _decoded(signal["sums"], "<f4")
@@ -727,8 +734,7 @@ class FormScorer:
             liked = Schema(tuple(self.tastes["numbers"]), tuple(self.tastes["categories"]))
             self.schema = self.schema.joined(liked)
         stored = form.get("result_effects", ResultEffects(keys="", offsets=""))
-        self._result_keys = _decoded(stored["keys"], "<u8")
-        self._result_effects = _decoded(stored["offsets"], "<f4")
+        self._result_keys, self._result_effects = stored_effects(stored)
 
     @cached_property
     def state(self) -> StateReader | None:

@@ -16,6 +16,7 @@ import ulter
 from benchmarks.common import DATA, show
 from benchmarks.personal.by_hand import lightgbm_scores, with_features
 from ulter.arrays import offsets_of
+from ulter.logs.log import ClickLog
 from ulter.ranks import ndcg
 
 FOLDER = DATA / "ranklens"
@@ -49,7 +50,7 @@ def main(*, earlier: bool) -> None:
     rows = rows.sort_values(["timestamp", "impression_id", "position"], ignore_index=True)
     rows = rows.assign(first_stage_position=rows["position"], session_id=rows["user_id"], relevancy=0.0)
 
-    def parts(log):
+    def parts(log: ClickLog) -> tuple[ClickLog, ClickLog]:
         past, recent = log.split()
         return past.split(0.25) if earlier else (past, recent)
 

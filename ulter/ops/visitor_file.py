@@ -34,7 +34,7 @@ def write_visitors(workspace: Workspace, log: ClickLog, models: Iterable[Scorer 
     fields = Fields()
     for own in tastes:
         fields = fields.joined(own.fields)
-    _write(path, latest_visits(log, fields, tastes[0].layout_column))
+    write_visits(path, latest_visits(log, fields, tastes[0].layout_column))
 
 
 def read_visitors(workspace: Workspace) -> Iterator[Visits]:
@@ -67,7 +67,7 @@ def forget_visitors(workspace: Workspace, user_ids: Iterable[str]) -> None:
     parts = [visits.pages for visits in read_visitors(workspace)]
     pages = np.concatenate([np.zeros(0, PAGE), *parts])
     theirs = pages["impression"][of_users(pages, hash_text(list(user_ids)))]
-    _write(
+    write_visits(
         path,
         (own.where(~np.isin(own.pages["impression"], theirs)) for own in read_visitors(workspace)),
     )
@@ -78,10 +78,10 @@ def trim_visitors(workspace: Workspace, first_day: int) -> None:
     path = workspace.own_path(VISITOR_FILE)
     if path.exists():
         first = first_day * DAY
-        _write(path, (own.where(own.pages["time"] >= first) for own in read_visitors(workspace)))
+        write_visits(path, (own.where(own.pages["time"] >= first) for own in read_visitors(workspace)))
 
 
-def _write(path: Path, parts: Iterable[Visits]) -> None:
+def write_visits(path: Path, parts: Iterable[Visits]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with draft_for(path) as draft:
         with draft.open("wb") as file:

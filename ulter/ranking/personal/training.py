@@ -13,18 +13,20 @@ import pandas as pd
 from scipy import stats
 
 from ulter import progress
-from ulter.arrays import Array, Salt, combine, uniform
+from ulter.arrays import Array, Salt, centred, combine, uniform
+from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import evidence_weight
 from ulter.features.first_stage import with_first_stage
 from ulter.logs.log import ClickLog
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.personal.choices import RIDGE, Choices
 from ulter.ranking.personal.replay import VisitReader, knows_visitors, pages_of, replayed_inputs
-from ulter.scoring import FIRST_STAGE, StoredTastes, members, plain
+from ulter.scoring import FIRST_STAGE, ResultEffects, StoredTastes, members, plain
 from ulter.state.correction import RowOutcomes
 from ulter.state.personal.inputs import BINS
 from ulter.state.personal.tastes import PersonalSignal, Tastes
 from ulter.state.replay import replay, storable_queries
+from ulter.state.signal import encoded
 from ulter.state.state import State
 
 MOST_CATEGORIES, MOST_NUMBERS = 16, 16  # that are tried: those that matter most to the model
@@ -41,14 +43,16 @@ LEAST_Z = 2.5  # of the gain on the later pages
 LEAST_GAIN = 0.002  # in log-likelihood for each click; less is not worth keeping anybody's history
 LEAST_RELEVANCE = 0.1  # as a share of the mean
 MEMORY_FOLDS = 3
+MOST_APPEALS, FEWEST_SHOWINGS = 50_000, 3  # results whose appeal to everybody is stored
 
 
 class Sample(NamedTuple):
-    """The pages that the search learns from, and the visitor and time of each."""
+    """The pages that the search learns from, the visitor and time of each, and the appeal of their results."""
 
     choices: Choices
     visitor: Array
     time: Array
+    appeal: ResultEffects
 
 
 def with_tastes(ranker: Ranker, log: ClickLog) -> Ranker:
@@ -85,7 +89,7 @@ class TasteSearch:
         choices = sample.choices.of_columns(_columns(signals))
         if not signals or not _gains_later(choices, sample.visitor, is_later):
             return None
-        return self._stored(signals, choices.fitted())
+        return self._stored(signals, choices.fitted(), sample.appeal)
 
     @cached_property
     def _state(self) -> State:
@@ -132,6 +136,7 @@ class TasteSearch:
         stored = StoredTastes(
             categories=categories,
             numbers=numbers,
+            appeal=ResultEffects(keys="", offsets=""),
             weights={},
             level=self._state.signals[0].settings["level"],
             least=LEAST_RELEVANCE * max(float(clicks.sum() / exposure.sum()), 1e-9),
@@ -168,19 +173,30 @@ class TasteSearch:
         log = log.select(has_label)
 
         pages = pages_of(log)
-        candidate = log.rows().candidate
-        reader = VisitReader(log, self._tried.fields, None)
-        inputs = np.zeros((len(candidate), 1 + self._tried.width), np.float32)
-        for results, own in replayed_inputs(
-            self._tried, self.log, pages, lambda results: reader.traits(candidate[results])
-        ):
-            inputs[results, 1:] = own
+        rows = log.rows()
         stored = self._tried.stored
         relevance = self._strangers_scores(log, pages["visitor"]) + stored["level"]
-        inputs[:, 0] = np.log(np.maximum(relevance, stored["least"]))
+        log_relevance = np.log(np.maximum(relevance, stored["least"]))
+        appeal = _appeal(
+            log.candidates.doc[rows.candidate], centred(log_relevance, rows.impression)
+        )
+
+        tastes = Tastes(stored | {"appeal": appeal}, self._state.correction.bias)
+        reader = VisitReader(log, tastes.fields, None)
+        inputs = np.zeros((len(relevance), 1 + tastes.width), np.float32)
+        inputs[:, 0] = log_relevance
+        for results, own in replayed_inputs(
+            tastes, self.log, pages, lambda results: reader.traits(rows.candidate[results])
+        ):
+            inputs[results, 1:] = own
+
+        # Each page is one choice, so that those who click much of a page do not outweigh the rest.
+        weight = 1 / log["clicks"]
+        weight *= evidence_scale(weight, log["clicks"])
         clicks, exposure = self._outcomes(log)
+        clicks *= weight[rows.impression]
         choices = Choices(inputs, clicks, np.maximum(exposure, 1e-9), log["length"])
-        return Sample(choices, pages["visitor"], pages["time"])
+        return Sample(choices, pages["visitor"], pages["time"], appeal)
 
     @cached_property
     def _with_first_stage(self) -> ClickLog:
@@ -205,7 +221,9 @@ class TasteSearch:
             scores[np.repeat(is_in_fold, log["length"])] = by_item[part.rows().item]
         return scores
 
-    def _stored(self, signals: list[PersonalSignal], fitted: Array) -> StoredTastes:
+    def _stored(
+        self, signals: list[PersonalSignal], fitted: Array, appeal: ResultEffects
+    ) -> StoredTastes:
         """With only the features that these signals read."""
         tried = self._tried.stored
         read = {signal.feature for signal in signals}
@@ -214,10 +232,22 @@ class TasteSearch:
         return StoredTastes(
             categories={name: size for name, size in tried["categories"].items() if name in read},
             numbers={name: edges for name, edges in tried["numbers"].items() if name in read},
+            appeal=appeal,
             weights={own.name: part.tolist() for own, part in zip(signals, by_signal, strict=True)},
             level=tried["level"],
             least=tried["least"],
         )
+
+
+def _appeal(doc: Array, log_relevance: Array) -> ResultEffects:
+    """The shrunk mean for each of the results that are shown most, by the short hash that a history keeps."""
+    docs, of_row, showings = np.unique(
+        doc.astype(np.uint32), return_inverse=True, return_counts=True
+    )
+    means = np.bincount(of_row, log_relevance) / (showings + 1)
+    kept = np.sort(np.argsort(-showings, kind="stable")[:MOST_APPEALS])
+    kept = kept[showings[kept] >= FEWEST_SHOWINGS]
+    return ResultEffects(keys=encoded(docs[kept], "<u8"), offsets=encoded(means[kept], "<f4"))
 
 
 def _columns(signals: list[PersonalSignal]) -> list[int]:

@@ -1,8 +1,8 @@
 """The personal inputs of a list's results, from what its visitor did before its time.
 
-Each earlier page shares out its own clicks among its results, by how often their positions are clicked. That is what a
-result was expected to get, and a taste is how far some kind of result got more. So neither position, nor a page that
-nobody clicked, nor a keen clicker makes a taste.
+Each earlier page shares out its own clicks among its results, by how often their positions are clicked and by how much
+they appeal to everybody. That is what a result was expected to get, and a taste is how far some kind of result got
+more. So neither position, nor a best seller, nor a page that nobody clicked, nor a keen clicker makes a taste.
 
 Every input is made twice: from the visitor's pages, and from this session's. With no history, all are 0.
 """
@@ -31,7 +31,7 @@ HALF_LIFE = 30 * DAY
 SESSION_FADING = 0.8  # for each later page with a click
 SESSION_SPAN = DAY // 48  # stands in for the session of a page that names none
 CROWD_PAGES = 300  # in a day; an id with more is a robot's, or is shared
-PRIOR_CLICKS = 2.0  # a taste is half believed once so many clicks were expected
+PRIOR_CLICKS = 3.0  # a taste is half believed once so many clicks were expected
 BINS = 32  # of a number, with equal shares of the results
 NEARBY_BINS = 4.0  # a click says about half as much for a number so far away
 
@@ -49,6 +49,7 @@ class Scales(NamedTuple):
         rate: (layouts, positions from 0): how often an average result is clicked there, against the top.
         value_columns: where each category's columns begin, and then where the last one's end.
         edges: (numbers, BINS - 1).
+        docs, appeal: sorted hashes of results, and how much each appeals to everybody. Any other has 1.
         span: how long a page counts, in microseconds.
     """
 
@@ -56,6 +57,8 @@ class Scales(NamedTuple):
     rate: Array
     value_columns: Array
     edges: Array
+    docs: Array
+    appeal: Array
     span: int
 
 
@@ -67,7 +70,7 @@ class Past(NamedTuple):
     clicked: Array
     bought: Array
     interest: Array  # 1 for a click, and 2 for an order
-    expected: Array  # the interest that its position would give it
+    expected: Array  # the interest that its position and its appeal would give it
 
 
 @kernel()
@@ -168,12 +171,23 @@ def _past(rings: Rings, scales: Scales, slots: Array, now: int, scope: int) -> P
         if scope == BY_SESSION:
             weight = session_weight
             session_weight *= SESSION_FADING if interest else 1.0
-        share = interest / past.seen[first:end].sum() if interest else 0.0
+        if interest:
+            for place in range(first, end):
+                past.expected[place] = past.seen[place] * _appeal(
+                    scales, rings.doc[past.row[place]]
+                )
+            past.expected[first:end] *= interest / past.expected[first:end].sum()
         for place in range(first, end):
-            past.expected[place] = share * past.seen[place]
             for figure in range(len(figures)):
                 figures[figure, place] *= weight
     return past
+
+
+@kernel(inline="always")
+def _appeal(scales: Scales, doc: np.uint32) -> float:
+    place = np.searchsorted(scales.docs, doc)
+    is_known = place < len(scales.docs) and scales.docs[place] == doc
+    return float(scales.appeal[place]) if is_known else 1.0
 
 
 @kernel()

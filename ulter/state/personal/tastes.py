@@ -6,7 +6,7 @@ import numpy as np
 
 from ulter.arrays import Array
 from ulter.bias.bias import Bias, extend
-from ulter.scoring import StoredTastes
+from ulter.scoring import StoredTastes, stored_effects
 from ulter.sources.schema import DAY
 from ulter.state.personal.history import History
 from ulter.state.personal.inputs import (
@@ -41,11 +41,14 @@ class Tastes:
         positions = np.arange(DEEPEST_POSITION + 1)
         rate = extend(bias.positions, bias.rate, positions) * bias.reach(positions)
         rate[:, 0] = 0
+        docs, log_appeal = stored_effects(stored["appeal"])
         self._scales = Scales(
             layouts=np.array(list(map(text_code, bias.layouts)), np.uint32),
             rate=np.ascontiguousarray(rate, float),
             value_columns=np.cumsum([0, *stored["categories"].values()]),
             edges=np.array(list(stored["numbers"].values()), np.float32).reshape(-1, BINS - 1),
+            docs=docs.astype(np.uint32),
+            appeal=np.exp(log_appeal),
             span=KEPT_DAYS * DAY,
         )
 

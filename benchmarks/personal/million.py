@@ -1,0 +1,120 @@
+"""`ulter serve --record` with a catalogue of a million items and a million known visitors. Requests hold 100 ids.
+
+python -m benchmarks.personal.million [VISITORS_AND_ITEMS]
+
+Each known visitor has one page of 24 results with a click. Each request is a random one's, with random items.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import orjson
+import pandas as pd
+import psutil
+
+import ulter
+from benchmarks.common import show
+from benchmarks.personal.shop import CATEGORIES, TasteShop
+from benchmarks.serving import Caller
+from ulter.arrays import blocks, hash_text
+from ulter.ops.processes.processes import free_port
+from ulter.ops.registry import tracking
+from ulter.ops.registry.packaging import package
+from ulter.ops.registry.registry import Registry
+from ulter.ops.visitor_file import VISITOR_FILE, write_visits
+from ulter.ops.workspace import Workspace
+from ulter.scoring import lists_of_frame
+from ulter.state.personal.visits import CLICK, OUTCOME, PAGE, Traits, Visits, visitors_and_sessions
+
+CANDIDATES, SHOWN = 100, 24
+WARM_UP, REQUESTS = 3000, 4000
+SETTINGS = f'categorical = {orjson.dumps(CATEGORIES).decode()}\n[serving]\ndesign = "auto"\n'
+
+
+def trained_model() -> ulter.Ranker:
+    shop = TasteShop(0, taste=1.5, users=1000)
+    log = shop.read(shop.browse(shop.visits(6000)))
+    return replace(ulter.train(log, ulter.calibrate(log)), rerank_depth=CANDIDATES)
+
+
+def earlier_visits(model: ulter.Ranker, catalogue: pd.DataFrame, count: int) -> Iterator[Visits]:
+    rng = np.random.default_rng(0)
+    fields = model.tastes.fields
+    lists = lists_of_frame(catalogue, fields.schema)._replace(doc=hash_text(catalogue["doc_id"]))
+    traits = Traits.of(lists, fields)
+    for part in blocks(count, 5000):
+        users = hash_text([f"user-{number}" for number in range(part.start, part.stop)])
+        pages = np.zeros(len(users), PAGE)
+        pages["impression"] = rng.integers(2**63, size=len(users))
+        pages["time"] = time.time_ns() // 1000
+        pages["visitor"], pages["session"] = visitors_and_sessions(users, users)
+        pages["length"] = SHOWN
+        shown = traits.take(rng.integers(len(catalogue), size=SHOWN * len(users)))
+        clicks = np.zeros(len(users), OUTCOME)
+        clicks[["impression", "time"]] = pages[["impression", "time"]]
+        clicks["doc"], clicks["kind"] = shown.doc[::SHOWN], CLICK
+        yield Visits(fields, pages, np.tile(np.arange(1, SHOWN + 1, dtype=np.uint8), len(users)), shown, clicks)
+
+
+@contextmanager
+def service(model: ulter.Ranker, count: int) -> Iterator[tuple[int, psutil.Process]]:
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = Workspace.create(folder, SETTINGS)
+        catalogue = TasteShop(0, items=count, queries=1).catalogue()
+        catalogue.to_parquet(workspace.root / "data/features/items.parquet")
+        write_visits(workspace.own_path(VISITOR_FILE), earlier_visits(model, catalogue, count))
+        registry, port = Registry(workspace), free_port()
+        run = tracking.start_run(registry.client, workspace, "none")
+        registry.client.log_artifacts(run, str(package(model, {}, workspace.private(run))), "model")
+        registry.add(run, {"data_version": "none", "rerank_depth": str(CANDIDATES)}, "")
+        registry.promote(1, "")
+        command = [sys.executable, "-m", "ulter", "-C", folder, "serve", "--record", "--port", str(port)]
+        with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                process.stdout.readline()
+                yield port, process
+            finally:
+                process.terminate()
+
+
+def request(rng: np.random.Generator, number: int, count: int) -> dict[str, object]:
+    items = rng.choice(count, CANDIDATES, replace=False).tolist()
+    matches = np.sort(rng.standard_normal(CANDIDATES))[::-1].round(3).tolist()
+    results = [{"doc_id": f"item-{item}", "match": match} for item, match in zip(items, matches, strict=True)]
+    user = f"user-{rng.integers(count)}"
+    ids = {"impression_id": f"page-{number}", "query_id": f"query-{number % 150}", "user_id": user, "session_id": user}
+    return ids | {"limit": SHOWN, "results": results}
+
+
+def main(count: int) -> None:
+    model = trained_model()
+    print(model.context.learner, list(model.tastes.stored["weights"]))
+    rng = np.random.default_rng(1)
+    waits = []
+    with service(model, count) as (port, process):
+        caller = Caller(port)
+        for number in range(WARM_UP + REQUESTS):
+            body = orjson.dumps(request(rng, number, count))
+            began = time.perf_counter()
+            answer = caller.post(b"/rerank", body)
+            waited = time.perf_counter() - began
+            page = orjson.loads(answer)
+            if page["version"] and number >= WARM_UP:  # the control group's pages are quicker
+                waits.append(1000 * waited)
+            if page["version"] or number % 2:
+                click = {"impression_id": f"page-{number}", "doc_id": page["results"][0]["doc_id"], "type": "click"}
+                caller.post(b"/feedback", orjson.dumps(click))
+            time.sleep(0.004)
+        sizes = [own.memory_full_info().pss >> 20 for own in (process, *process.children(recursive=True))]
+    row = {f"p{share}": f"{np.percentile(waits, share):.2f} ms" for share in (50, 99)}
+    show(f"{len(waits):,} personal pages", [row | {"MB in all": sum(sizes), "MB in the worker": max(sizes)}])
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000)
