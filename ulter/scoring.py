@@ -12,14 +12,15 @@ import base64
 import re
 import unicodedata
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+from functools import cached_property, lru_cache, partial
+from typing import Any, Literal, NamedTuple, NotRequired, Protocol, TypedDict, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Reading = TypeVar("Reading")
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 # How numbers are written, in lower case. The log's reader uses these too.
@@ -28,6 +29,7 @@ TRUTH = {"true": "1", "false": "0", "t": "1", "f": "0", "yes": "1", "no": "0"}
 NUMBER = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)"
 COMMA_NUMBER = r"[-+]?[0-9]*,[0-9]+(?:e[-+]?[0-9]+)?"
 DOUBTFUL_COMMA = r"[-+]?[1-9][0-9]{0,2},[0-9]{3}"  # 1,500 could be 1.5 or 1500
+WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0+$")
 
 SEPARATOR = "|"  # between the values of a list-valued category
 FIRST_STAGE = "first_stage_position"
@@ -36,6 +38,7 @@ PAIRING = np.uint64(0x9E3779B97F4A7C15)  # odd, so that multiplying by it loses 
 BLOCK_ROWS = 128  # whose work on every split still fits in the processor's cache
 LEVEL_PRIOR = 1.0  # how many well-measured results a list's level must outweigh to leave the site's
 MOST_TASTE = 3.0  # tastes multiply a relevance by at most e to this power
+MOST_WORDS, LONGEST_WORD = 50_000, 300  # texts of one category whose reading is kept
 MOST_HEADERS = 64  # sets of column names whose reading is kept
 
 
@@ -316,8 +319,30 @@ def category_text(cell: Any) -> str:
     """A category's text, however it was typed: 3.0 is "3", True is "true", and a list "a|b"."""
     if isinstance(cell, list | tuple | set | np.ndarray):
         return SEPARATOR.join(filter(None, map(category_text, cell)))
-    text = "" if pd.isna(cell) else re.sub(r"^(-?\d+)\.0+$", r"\1", str(cell).strip())
+    if cell is None or (type(cell) is not str and pd.isna(cell)):
+        return ""
+    text = str(cell).strip()
+    if text.endswith("0"):
+        text = WHOLE_NUMBER.sub(r"\1", text)
     return text.lower() if text.lower() in ("true", "false") else text
+
+
+class WordTable(dict[str, Reading]):
+    """What `read` makes of each text, worked out once. Requests bring the same few again and again."""
+
+    def __init__(self, read: Callable[[str], Reading]) -> None:
+        self._read = read
+
+    def __missing__(self, word: str) -> Reading:
+        if len(self) >= MOST_WORDS:
+            self.clear()
+        reading = self._read(word)
+        if len(word) <= LONGEST_WORD:
+            self[word] = reading
+        return reading
+
+    def of(self, words: Iterable[str]) -> list[Reading]:
+        return list(map(self.__getitem__, words))
 
 
 def coded(cells: Iterable[Any], spell: Callable[[Any], str] = category_text) -> Category:
@@ -330,7 +355,9 @@ def coded(cells: Iterable[Any], spell: Callable[[Any], str] = category_text) -> 
 
 def members(category: str) -> set[str]:
     """The values in a category's text: one, or several if it is a list."""
-    return {_composed(part.strip()) for part in category.split(SEPARATOR)} - {""}
+    values = set(map(str.strip, _composed(category).split(SEPARATOR)))
+    values.discard("")
+    return values
 
 
 def id_text(value: Any) -> str:
@@ -495,6 +522,12 @@ class InputBuilder:
                 self.numeric[index] = item["feature"]
         self.schema = Schema(_distinct(self.numeric.values()), tuple(self.levels))
         self._sources: dict[tuple[str, ...], Array] = {}
+        self._flags = {name: WordTable(partial(self._flags_of, name)) for name in self.levels}
+        self._columns = {name: np.array(list(own.values())) for name, own in self.levels.items()}
+        self._places = {
+            name: {level: place for place, level in enumerate(own)}
+            for name, own in self.levels.items()
+        }
 
     def matrix(self, lists: Lists) -> Array:
         """(rows, inputs) in float32. NaN is a missing value."""
@@ -502,8 +535,8 @@ class InputBuilder:
             matrix = lists.numbers.take(self._source(lists.numeric), axis=1)
         else:
             matrix = np.empty((lists.rows, self.width), np.float32)
-        for name, levels in self.levels.items():
-            matrix[:, list(levels.values())] = self._indicators(name, category_in(lists, name))
+        for name, columns in self._columns.items():
+            matrix[:, columns] = self._indicators(name, category_in(lists, name))
         for index in self.first_stage:
             matrix[:, index] = np.log(lists.first_stage.astype(float))
         if len(self.ranked):
@@ -535,15 +568,19 @@ class InputBuilder:
 
     def _indicators(self, name: str, category: Category) -> Array:
         """(rows, the category's levels): whether the row has that level."""
-        column_of = {level: column for column, level in enumerate(self.levels[name])}
-        by_word = np.zeros((len(category.words), len(column_of)), bool)
-        for code, word in enumerate(category.words):
-            spelt = word if word in column_of else _composed(word)
-            values = members(word) if name in self.list_valued else {spelt}
-            for value in values:
-                if value in column_of:
-                    by_word[code, column_of[value]] = True
-        return np.asarray(by_word[category.codes])
+        flags = b"".join(self._flags[name].of(category.words))
+        by_word = np.frombuffer(flags, bool).reshape(-1, len(self.levels[name]))
+        return by_word.take(category.codes, axis=0)
+
+    def _flags_of(self, name: str, word: str) -> bytes:
+        """A byte for each of the category's levels."""
+        place_of = self._places[name]
+        spelt = word if word in place_of else _composed(word)
+        flags = bytearray(len(place_of))
+        for value in members(word) if name in self.list_valued else [spelt]:
+            if value in place_of:
+                flags[place_of[value]] = 1
+        return bytes(flags)
 
 
 _plain_feature = lru_cache(maxsize=4096)(plain)
@@ -727,6 +764,9 @@ class FormScorer:
         self.form = form
         self.inputs = self.input_builder(form["inputs"])
         self.effects = form.get("effects", {})
+        self._effect_of = {
+            name: WordTable(partial(effect_of, own)) for name, own in self.effects.items()
+        }
         self.needs = tuple(form.get("needs", ()))
         self.schema = self.inputs.schema.joined(Schema((), tuple(self.effects), self.needs))
         self.tastes = form.get("tastes")
@@ -762,9 +802,9 @@ class FormScorer:
     def category_effects(self, lists: Lists) -> dict[str, Array]:
         """By category, what those of its values add that have no input of their own."""
         added = {}
-        for name, effects in self.effects.items():
+        for name, effects in self._effect_of.items():
             codes, words = category_in(lists, name)
-            by_word = np.array([effect_of(effects, word) for word in words], float)
+            by_word = np.array(effects.of(words), float)
             added[name] = by_word[codes]
         return added
 

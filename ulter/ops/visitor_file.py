@@ -78,7 +78,9 @@ def trim_visitors(workspace: Workspace, first_day: int) -> None:
     path = workspace.own_path(VISITOR_FILE)
     if path.exists():
         first = first_day * DAY
-        write_visits(path, (own.where(own.pages["time"] >= first) for own in read_visitors(workspace)))
+        write_visits(
+            path, (own.where(own.pages["time"] >= first) for own in read_visitors(workspace))
+        )
 
 
 def write_visits(path: Path, parts: Iterable[Visits]) -> None:

@@ -12,10 +12,12 @@ from ulter.scoring import (
     FIRST_STAGE,
     MISSING,
     MOST_HEADERS,
+    Category,
     Lists,
     Schema,
+    WordTable,
     as_float32,
-    coded,
+    category_text,
     numbers_in,
 )
 from ulter.service.hashes import hash_of, hashes_of, query_hash
@@ -65,7 +67,7 @@ def lists_of_request(
     def cells(feature: str) -> Sequence[Any]:
         if feature in fields.spelling:
             column = results.cells(fields.spelling[feature])
-            return [column[place] for place in top.tolist()]
+            return list(map(column.__getitem__, top.tolist()))
         if feature == FIRST_STAGE:
             return list((top + 1).tolist())
         return [search.device if feature == "device" else None] * len(top)
@@ -78,7 +80,7 @@ def lists_of_request(
         name = fields.numeric[index]
         numbers[:, index] = _as_numbers(name, cells(name))
     numbers = as_float32(numbers)
-    categories = {name: coded(cells(name)) for name in fields.categorical}
+    categories = {name: _category(cells(name)) for name in fields.categorical}
     frame = partial(_frame, results, search, top, "device" in schema.needs)
     if not schema.needs:
         return Lists(fields.numeric, numbers, categories, frame=frame)
@@ -94,6 +96,15 @@ def lists_of_request(
         first_stage=top + 1.0,
         frame=frame,
     )
+
+
+_SPELLINGS = WordTable(category_text)
+
+
+def _category(cells: Sequence[Any]) -> Category:
+    """A request is short, so it is quicker to give each row a word of its own than to find those that repeat."""
+    words = [_SPELLINGS[cell] if type(cell) is str else category_text(cell) for cell in cells]
+    return Category(np.arange(len(words)), words)
 
 
 def _as_numbers(name: str, cells: Sequence[Any]) -> Array:

@@ -69,7 +69,7 @@ class ServedModel:
         try:
             lists = lists_of_request(results, search, top, self._schema, self._sparse)
             if asker:
-                lists = asker.with_tastes(lists)
+                lists = asker.with_tastes(lists, top)
             parts = self.model.score_parts(lists, state)
         except DataError:
             raise

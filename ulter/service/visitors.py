@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -116,7 +116,8 @@ class Visitors:
             self._early_orders.popitem(last=False)
 
 
-class Asker(NamedTuple):
+@dataclass
+class Asker:
     """The visitor behind one request. Ids are hashes."""
 
     visitors: Visitors
@@ -124,31 +125,41 @@ class Asker(NamedTuple):
     time: int
     visitor: int
     session: int
+    _scored: tuple[Array, Traits] | None = (
+        None  # the places of the results that were scored, and their traits
+    )
 
     def _page(self, length: int, layout: str = "") -> Array:
         fields = (self.impression, self.time, self.visitor, self.session, text_code(layout), length)
         return np.array([fields], PAGE)
 
-    def with_tastes(self, lists: Lists) -> Lists:
-        """The request's list, with its `personal` effects."""
+    def with_tastes(self, lists: Lists, places: Array) -> Lists:
+        """The request's list, which holds the results at these rising places, with its `personal` effects."""
         tastes = self.visitors.tastes
-        inputs = self.visitors.inputs(self._page(lists.rows), Traits.of(lists, tastes.fields))
+        traits = Traits.of(lists, tastes.fields)
+        self._scored = (places, traits)
+        inputs = self.visitors.inputs(self._page(lists.rows), traits)
         return lists._replace(personal=tastes.effects(inputs))
 
     def visit(self, page: Served, results: Results) -> Visits:
         """What the visitor was shown. `results` are the page's, with its context."""
+        tastes = self.visitors.tastes
+        slots = (~page.pinned[: max(DEEPEST_POSITION - page.view.offset, 0)]).nonzero()[0]
+        position = (slots + (page.view.offset + 1)).astype(np.uint8)
+        column = tastes.layout_column or "device"
+        layout = page.search.device if column == "device" else page.label(column)
+        traits = self._traits(results, page.search, page.shown[slots])
+        return Visits(tastes.fields, self._page(len(slots), layout), position, traits, NO_OUTCOMES)
+
+    def _traits(self, results: Results, search: Search, shown: Array) -> Traits:
+        if self._scored and shown.max(initial=0) <= self._scored[0][-1]:
+            places, traits = self._scored
+            return traits.take(places.searchsorted(shown))
         fields = self.visitors.tastes.fields
-        slots = np.flatnonzero(~page.pinned[: max(DEEPEST_POSITION - page.view.offset, 0)])
-        shown = page.shown[slots]
         doc = hashes_of(tuple(results.doc_ids))[shown]
         try:
-            lists = lists_of_request(results, page.search, shown, fields.schema, ())
-            traits = Traits.of(lists._replace(doc=doc), fields)
+            lists = lists_of_request(results, search, shown, fields.schema, ())
         except (DataError, ValueError):
             # No model has read these values, as in the control group, and they must not fail the page.
-            traits = Traits.unknown(doc, fields)
-        position = (page.view.offset + slots + 1).astype(np.uint8)
-        column = self.visitors.tastes.layout_column
-        layout = page.search.device if column in (None, "device") else page.label(str(column))
-        pages = self._page(len(slots), layout)
-        return Visits(fields, pages, position, traits, NO_OUTCOMES)
+            return Traits.unknown(doc, fields)
+        return Traits.of(lists._replace(doc=doc), fields)

@@ -1,7 +1,8 @@
 """Visits: pages that known visitors were shown, with the traits of each result, and their clicks and orders."""
 
 import zlib
-from functools import lru_cache
+from array import array
+from functools import cache, partial
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from ulter.arrays import Array, hash_text
 from ulter.logs.screening import shared_spellings
-from ulter.scoring import MISSING, Lists, Schema, members
+from ulter.scoring import MISSING, Lists, Schema, WordTable, members
 
 DEEPEST_POSITION = 100  # results below it are left out
 VALUE_CODES = 2**16  # a category's values are told apart by a hash of this range; 0 is no value
@@ -91,7 +92,7 @@ class Traits(NamedTuple):
         for name, columns in fields.columns().items():
             if name in lists.categories:
                 codes, words = lists.categories[name]
-                packed = b"".join([_value_codes(word, len(columns)) for word in words])
+                packed = b"".join(_codes_of_words(len(columns)).of(words))
                 by_word = np.frombuffer(packed, np.uint16).reshape(len(words), len(columns))
                 traits.values[:, columns.start : columns.stop] = by_word[codes]
         for column, name in enumerate(fields.numbers):
@@ -117,12 +118,16 @@ class Traits(NamedTuple):
         return traits
 
 
-@lru_cache(maxsize=100_000)
-def _value_codes(word: str, width: int) -> bytes:
+@cache
+def _codes_of_words(width: int) -> WordTable[bytes]:
+    return WordTable(partial(_value_codes, width))
+
+
+def _value_codes(width: int, word: str) -> bytes:
     """The lowest `width` hashes of a category's values, and then zeros."""
     values = () if word.lower() in MISSING else members(word)
     codes = sorted({text_code(value) % (VALUE_CODES - 1) + 1 for value in values})
-    return np.array((codes + [0] * width)[:width], np.uint16).tobytes()
+    return array("H", codes[:width]).tobytes().ljust(2 * width, b"\0")
 
 
 def text_code(text: str) -> int:
@@ -172,7 +177,7 @@ class Visits(NamedTuple):
     def to_bytes(self) -> bytes:
         """MessagePack: the fields, and then each array's raw bytes."""
         arrays = (self.pages, self.position, *self.traits, self.outcomes)
-        return msgspec.msgpack.encode([self.fields, *(array.tobytes() for array in arrays)])
+        return msgspec.msgpack.encode([self.fields, *(own.tobytes() for own in arrays)])
 
     @classmethod
     def from_bytes(cls, stored: bytes) -> "Visits":
