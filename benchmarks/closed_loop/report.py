@@ -23,9 +23,10 @@ Groups = dict[tuple[str, int, str, str], list[Run]]
 
 
 def published_runs() -> list[Run]:
-    """The cached runs of full length, at the default settings, on seeds that were not used for tuning."""
+    """The cached runs at the default settings, on seeds that were not used for tuning. Only a variant may be short."""
     runs = [Run.load(path) for path in sorted(CACHE.glob("*.json"))]
-    return [run for run in runs if run.case.days == DAYS and run.case.seed < TUNING_SEED and not run.case.settings]
+    usual = [run for run in runs if run.case.seed < TUNING_SEED and not run.case.settings]
+    return [run for run in usual if run.case.days == DAYS or run.case.variant != "plain"]
 
 
 def _grouped(runs: list[Run]) -> Groups:
@@ -64,8 +65,13 @@ def _trend_cells(runs: list[Run]) -> dict[str, str]:
 
 
 def _fraud_cells(runs: list[Run], plain_runs: list[Run]) -> dict[str, str]:
-    plain_clicks = {run.case.seed: sum(run.clicks) for run in plain_runs}
-    changes = [sum(run.clicks) / plain_clicks[run.case.seed] - 1 for run in runs if run.case.seed in plain_clicks]
+    """Over as many days as the runs with fraud have."""
+    plain_clicks = {run.case.seed: run.clicks for run in plain_runs}
+    changes = [
+        sum(run.clicks) / sum(plain_clicks[run.case.seed][: run.case.days]) - 1
+        for run in runs
+        if run.case.seed in plain_clicks
+    ]
     return {"Clicks against no fraud": ", ".join(f"{change:+.1%}" for change in changes)}
 
 
@@ -81,6 +87,7 @@ def show_table(runs: list[Run]) -> None:
             "Variant": variant,
             "Pipeline": PIPELINES[pipeline],
             "Seeds": len(seeds),
+            "Days": seeds[0].case.days,
             "NDCG@10": f"{np.mean([run.ndcg for run in seeds]):.3f}",
             "Gain": _with_error(gains.mean(axis=1).tolist(), ".3f"),
             "Worst day of any seed": f"{gains.min():+.3f}",

@@ -71,7 +71,11 @@ def labels(
 @app.command()
 def explain(
     context: typer.Context,
-    file: Path,
+    file: Annotated[Path | None, typer.Argument()] = None,
+    impression: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A page that the service recorded, in place of a file."),
+    ] = None,
     version: Annotated[int | None, typer.Option(help="Another version than the champion.")] = None,
     between: Annotated[
         tuple[str, str] | None,
@@ -82,11 +86,20 @@ def explain(
     """What each feature, the first stage's rank and memory add to each row's score, as CSV."""
     with command(context, as_json) as session, registry_of(session) as registry:
         from ulter.export.spreadsheet import as_csv
+        from ulter.service.past_pages import PastPage
+        from ulter.sources.record_format import RECORD_FOLDER
 
-        chosen = registry.version(version)
-        model = registry.ranker(chosen, "explained")
-        ids, rows = rows_for(session, model, file)
-        parts = model.explain(rows)
+        if impression and not file and version is None:
+            page = PastPage.find(session.workspace.root / RECORD_FOLDER, impression)
+            chosen = registry.version(page.version)
+            ids, parts = page.explained(registry.ranker(chosen, "explained"))
+        elif file and not impression:
+            chosen = registry.version(version)
+            model = registry.ranker(chosen, "explained")
+            ids, rows = rows_for(session, model, file)
+            parts = model.explain(rows)
+        else:
+            raise SettingsError("Give a file, or else --impression, which takes no --version.")
         scores = parts.sum(axis=1)
         if between is None:
             found = {
@@ -105,7 +118,7 @@ def explain(
             count = int((ids["doc_id"] == doc).sum())
             if count != 1:
                 raise DataError(
-                    f"{file} has {count} rows for {doc}. Give it the one page that holds both results."
+                    f"{file or impression} has {count} rows for {doc}. Give it the one page that holds both results."
                 )
         first, second = between
         first_parts = parts[ids["doc_id"] == first].iloc[0]

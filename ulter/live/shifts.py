@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Collection, Mapping
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -61,8 +61,8 @@ class FeatureWatch:
     def _alert(self, name: str) -> str | None:
         if len(self.usual.get(name, ())) < FEWEST_USUAL_PAGES:
             return None
-        usual_means, usual_missing = np.array(self.usual[name], float).T
-        means, missing = np.array([page.get(name, ABSENT) for page in self._recent], float).T
+        usual_means, usual_missing = _columns(self.usual[name])
+        means, missing = _columns([page.get(name, ABSENT) for page in self._recent])
         # An alert ends on less than it begins on, so that it does not come and go.
         slack = 0.5 if name in self.alerts else 1.0
         if missing.mean() > usual_missing.mean() + slack * MORE_MISSING:
@@ -79,6 +79,11 @@ class FeatureWatch:
         if low - margin <= now <= high + margin:
             return None
         return f"The feature {name} has shifted: it is now about {now:,.4g}, and used to be {low:,.4g} to {high:,.4g}."
+
+
+def _columns(summaries: list[Summary]) -> Array:
+    """Their means, and their missing shares. NumPy is slow to read a list of pairs by itself."""
+    return np.fromiter(chain.from_iterable(summaries), float).reshape(-1, 2).T
 
 
 def _finite(values: Array) -> Array:

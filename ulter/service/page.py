@@ -7,12 +7,19 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ulter.arrays import Array
-from ulter.scoring import category_text
+from ulter.scoring import Scores, category_text
 from ulter.service.request import View
 from ulter.service.results import Results, Search
 from ulter.sources.schema import COLUMNS, composed, normalise
 
 Arm = Literal["control", "champion"]
+
+
+class ScoreParts(NamedTuple):
+    """`top` holds the places of the results that were scored, and `scores` has a row for each of those."""
+
+    top: Array
+    scores: Scores
 
 
 class Served(NamedTuple):
@@ -31,6 +38,7 @@ class Served(NamedTuple):
     teams: list[str | None] | None = None
     view: View = View()
     arm: Arm | None = None  # if there is a control group
+    parts: ScoreParts | None = None
 
     @property
     def shown_at(self) -> int:

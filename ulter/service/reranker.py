@@ -22,7 +22,7 @@ from ulter.ranking.model.scorer import Scorer, require_history
 from ulter.scoring import category_text, text_hashes
 from ulter.service.auto import Auto, AutoInProcess, InService
 from ulter.service.catalogue.catalogue import Catalogue
-from ulter.service.page import Arm, Served, placings, rows_to_log
+from ulter.service.page import Arm, ScoreParts, Served, placings, rows_to_log
 from ulter.service.request import View, feedback_of, now, search_of, view_of, with_context
 from ulter.service.results import Results, Search, checked_id
 from ulter.service.served_model import ServedModel
@@ -38,11 +38,12 @@ FIRST_STAGE_ORDER = InService(Plan())
 
 
 class Ranked(NamedTuple):
-    """All of a request's results. `order` holds their places, best first; the other two are by place."""
+    """All of a request's results. `order` holds their places, best first; the next two are by place."""
 
     order: Array
     scores: Array
     forecast: Forecast | None = None
+    parts: ScoreParts | None = None
 
 
 class Reranker:
@@ -308,6 +309,7 @@ class Reranker:
             teams=teams and teams[view.offset : end],
             view=view,
             arm=arm,
+            parts=ranked.parts,
         )
         if self.auto and len(shown) and not is_tested:
             self.auto.note_page(page, plan, group, ranked.forecast)
@@ -402,7 +404,8 @@ def _ranked(
     order[free] = ordering.order
     scores[ordering.order[: len(ordering.scores)]] = ordering.scores
     forecast = reader.forecast if reader else None
-    return Ranked(order, scores, forecast and forecast.spread(ordering.top, count))
+    parts = ScoreParts(ordering.top, ordering.parts)
+    return Ranked(order, scores, forecast and forecast.spread(ordering.top, count), parts)
 
 
 def _with_looked_up_fields(page: Served, shown: list[Any]) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.errors import DataError
 from ulter.ranking.model.scorer import Scorer
-from ulter.scoring import Lists, MissingFeatures, StateReader
+from ulter.scoring import Lists, MissingFeatures, Scores, StateReader
 from ulter.service.request_lists import lists_of_request
 from ulter.service.results import Results, Search
 from ulter.service.visitors import Asker
@@ -24,15 +24,14 @@ class Ordering(NamedTuple):
         order: the places of the results that may move, in their new order.
         scores: those of the first ones in `order`, which are the ones that it scored.
         top: the places of the results that it scored, in the first stage's order.
-        lists, prior, added: what it scored and the parts of each score, with a row for each of `top`.
+        lists, parts: what it scored and the parts of each score, with a row for each of `top`.
     """
 
     order: Array
     scores: Array
     top: Array
     lists: Lists
-    prior: Array
-    added: dict[str, Array]
+    parts: Scores
 
 
 class ServedModel:
@@ -84,7 +83,7 @@ class ServedModel:
         scores = parts.total
         best_first = (-scores).argsort(kind="stable")
         order = np.concatenate([top[best_first], free[len(top) :]])
-        return Ordering(order, scores[best_first], top, lists, parts.prior, parts.added)
+        return Ordering(order, scores[best_first], top, lists, parts)
 
     def warm_up(self) -> None:
         """Score a made-up list with each form. That compiles and builds all that a request needs, or raises."""

@@ -15,6 +15,7 @@ from ulter.budget import CELL_BUDGET
 from ulter.scoring import MOST_HEADERS, category_text
 from ulter.service.page import Served, page_columns, slot_columns
 from ulter.sources.record_format import (
+    ADDED,
     CHALLENGER,
     CONTEXT,
     LOOKED_UP,
@@ -22,6 +23,7 @@ from ulter.sources.record_format import (
     OF_A_RESULT,
     OF_AN_UNSHOWN_PAGE,
     OFFSET,
+    SCORE,
     SERVED_AT,
     TEAM,
     is_own_column,
@@ -41,6 +43,7 @@ def shown_tables(pages: Sequence[Served]) -> list[pa.Table]:
         columns = _repeated_columns(group, shown, list(OF_A_PAGE))
         columns["doc_id"] = _doc_ids(group, shown)
         columns |= _placing_columns(group)
+        columns |= _score_columns(group, shown, with_parts=True)
         columns |= _context_columns(group, shown)
         columns |= _field_columns(group, shown)
         tables.append(pa.table(columns))
@@ -56,6 +59,7 @@ def unshown_tables(pages: Sequence[Served]) -> list[pa.Table]:
         columns = _repeated_columns(group, unshown, OF_AN_UNSHOWN_PAGE)
         columns["doc_id"] = _doc_ids(group, unshown)
         columns["first_stage_position"] = pa.array(np.concatenate(unshown) + 1, pa.int32())
+        columns |= _score_columns(group, unshown, with_parts=False)
         columns |= _field_columns(group, unshown)
         tables.append(pa.table(columns))
     return stacked(tables)
@@ -181,6 +185,25 @@ def _placing_columns(pages: Sequence[Served]) -> dict[str, pa.Array]:
     teams = chain.from_iterable(page.teams or [None] * len(page.shown) for page in pages)
     placings = {name: pa.array(cells, OF_A_RESULT[name]) for name, cells in columns.items()}
     return placings | {TEAM: pa.array(list(teams), OF_A_RESULT[TEAM])}
+
+
+def _score_columns(
+    pages: Sequence[Served], places: Sequence[Array], *, with_parts: bool
+) -> dict[str, pa.Array]:
+    """What `past_pages` cannot work out again. A result that was not scored has NaN."""
+    first = offsets_of(np.array([len(page.results.doc_ids) for page in pages]))
+    # These have a cell for every candidate of every page, end to end.
+    by_name: dict[str, Array] = defaultdict(lambda: np.full(first[-1], np.nan, np.float32))
+    for page, start in zip(pages, first.tolist(), strict=False):
+        if page.parts is None:
+            continue
+        scored = start + page.parts.top
+        by_name[SCORE][scored] = page.parts.scores.total
+        if with_parts:
+            for name, added in page.parts.scores.added.items():
+                by_name[ADDED + name][scored] = added
+    rows = first[_page_of_row(places)] + np.concatenate(places)
+    return {name: pa.array(cells[rows]) for name, cells in by_name.items()}
 
 
 def _context_columns(pages: Sequence[Served], places: Sequence[Array]) -> dict[str, pa.Array]:

@@ -38,6 +38,9 @@ SERVED_AT = INTERNAL_PREFIX + "served_at"
 CONTEXT = INTERNAL_PREFIX + "context"
 # The names of the fields that the catalogue filled in, as a JSON list.
 LOOKED_UP = INTERNAL_PREFIX + "looked_up"
+# The score that a result had, if a model gave it one; and before its name, each part that a state or a taste added.
+SCORE = INTERNAL_PREFIX + "score"
+ADDED = INTERNAL_PREFIX + "added."
 # The type of feedback that says in which order a page's results were really shown.
 SHOWN = "shown"
 

@@ -50,9 +50,8 @@ class PageShown(NamedTuple):
     position: Array
     weight: float = 1.0
     forecast: Forecast | None = None
-    field_layout: str = (
-        ""  # its value of the field that the curves are `by`, if that is not the device
-    )
+    # Its value of the field that the curves are `by`, if that is not the device.
+    field_layout: str = ""
 
 
 class Reordered(NamedTuple):
@@ -180,9 +179,11 @@ def _showings(pages: list[_Page], correction: Correction) -> Showings:
     for page, length in zip(pages, lengths, strict=True):
         if page.clicked or page.values:
             for row, result in enumerate(doc[start : start + length].tolist(), start):
-                click[row] = result in page.clicked
-                conversion[row] = result in page.values
-                value[row] = page.values.get(result, 0.0)
+                if result in page.clicked:
+                    click[row] = 1
+                if result in page.values:
+                    conversion[row] = 1
+                    value[row] = page.values[result]
         start += length
 
     none = np.zeros(len(doc), np.int8)
