@@ -1,4 +1,4 @@
-"""`ulter serve --record` with a catalogue of a million items and a million known visitors. Requests hold 100 ids.
+"""A Reranker and the service, with a catalogue of a million items and a million known visitors. Requests hold 100 ids.
 
 python -m benchmarks.personal.million [VISITORS_AND_ITEMS]
 
@@ -92,9 +92,17 @@ def request(rng: np.random.Generator, number: int, count: int) -> dict[str, obje
     return ids | {"limit": SHOWN, "results": results}
 
 
-def main(count: int) -> None:
-    model = trained_model()
-    print(model.context.learner, list(model.tastes.stored["weights"]))
+def figures(waits: list[float], megabytes: int) -> dict[str, object]:
+    shares = {f"p{share}": f"{1000 * np.percentile(waits, share):.2f} ms" for share in (50, 99)}
+    return shares | {"Memory": f"{megabytes:,} MB"}
+
+
+def click_on(page: int, doc_id: str) -> dict[str, object]:
+    return {"impression_id": f"page-{page}", "doc_id": doc_id, "type": "click"}
+
+
+def over_http(model: ulter.Ranker, count: int) -> dict[str, object]:
+    """The time that a caller waits, and the memory of all the service's processes."""
     rng = np.random.default_rng(1)
     waits = []
     with service(model, count) as (port, process):
@@ -106,14 +114,40 @@ def main(count: int) -> None:
             waited = time.perf_counter() - began
             page = orjson.loads(answer)
             if page["version"] and number >= WARM_UP:  # the control group's pages are quicker
-                waits.append(1000 * waited)
+                waits.append(waited)
             if page["version"] or number % 2:
-                click = {"impression_id": f"page-{number}", "doc_id": page["results"][0]["doc_id"], "type": "click"}
-                caller.post(b"/feedback", orjson.dumps(click))
+                caller.post(b"/feedback", orjson.dumps(click_on(number, page["results"][0]["doc_id"])))
             time.sleep(0.004)
-        sizes = [own.memory_full_info().pss >> 20 for own in (process, *process.children(recursive=True))]
-    row = {f"p{share}": f"{np.percentile(waits, share):.2f} ms" for share in (50, 99)}
-    show(f"{len(waits):,} personal pages", [row | {"MB in all": sum(sizes), "MB in the worker": max(sizes)}])
+        size = sum(own.memory_full_info().pss for own in (process, *process.children(recursive=True)))
+    return figures(waits, size >> 20)
+
+
+def in_python(model: ulter.Ranker, count: int) -> dict[str, object]:
+    """The CPU time of a call, and the memory of this process."""
+    catalogue = TasteShop(0, items=count, queries=1).catalogue()
+    reranker = ulter.Reranker(model, design="auto", salt="benchmark", version=1, catalogue=catalogue)
+    for visits in earlier_visits(model, catalogue, count):
+        reranker.auto.note_visit(visits)
+    rng = np.random.default_rng(1)
+    waits = []
+    for number in range(WARM_UP + REQUESTS):
+        asked = request(rng, number, count)
+        began = time.thread_time()
+        page = reranker.rerank(**asked)
+        waited = time.thread_time() - began
+        is_personal = page.rows[0]["model_version"]
+        if is_personal and number >= WARM_UP:
+            waits.append(waited)
+        if is_personal or number % 2:
+            reranker.feedback(**click_on(number, page.results[0]["doc_id"]))
+    return figures(waits, psutil.Process().memory_info().rss >> 20)
+
+
+def main(count: int) -> None:
+    model = trained_model()
+    print(model.context.learner, list(model.tastes.stored["weights"]))
+    ways = {"`Reranker.rerank`, with the rows to log": in_python, "`/rerank`, recording": over_http}
+    show("Personal pages", [{"Way": name} | measure(model, count) for name, measure in ways.items()])
 
 
 if __name__ == "__main__":

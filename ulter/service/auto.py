@@ -210,7 +210,9 @@ class Auto(ABC):
         )
 
     def note_visit(self, visits: Visits) -> None:
-        self._tell_visitors([visits])
+        visitors = self.in_service.visitors
+        if visitors:
+            visitors.add([visits])
 
     def note_feedback(self, feedback: Feedback, conversion_actions: Sequence[str]) -> None:
         """A step that does not count as a conversion is only for the record."""
@@ -229,7 +231,7 @@ class Auto(ABC):
         self._tell_visitors([event])  # their next page may come before this process has caught up
         self.send(event)
 
-    def _tell_visitors(self, events: Sequence[Event | Visits]) -> None:
+    def _tell_visitors(self, events: Sequence[Event]) -> None:
         visitors = self.in_service.visitors
         if visitors:
             visitors.take(events)
@@ -271,7 +273,7 @@ class AutoInProcess(Auto):
         if visitors:
             tastes = visitors.tastes
             for visits in latest_visits(log, tastes.fields, tastes.layout_column):
-                visitors.take([visits])
+                visitors.add([visits])
 
     def send(self, event: Event) -> None:
         with self._lock:

@@ -52,7 +52,8 @@ class AutoInWorker(Auto):
             if last_change(self._workspace) != self._visitors_read_at:
                 self._read_visitors_again()
             for events in self._reader.read():
-                self._tell_visitors(only_visits(events))
+                if self.in_service.visitors:
+                    self.in_service.visitors.add(only_visits(events))
                 self.take(without_visits(events))
         finally:
             self._follow_the_plan()  # a fall-back must get through even if learning fails
@@ -84,13 +85,13 @@ class AutoInWorker(Auto):
         self._visitors_read_at = last_change(self._workspace)
         try:
             for visits in read_visitors(self._workspace):
-                visitors.take([visits])
+                visitors.add([visits])
         except (OSError, ValueError, struct.error) as error:
             warning = "Earlier visitors are unknown until the next run, as %s cannot be read: %s"
             LOGGER.warning(warning, VISITOR_FILE, error)
         crediting = PurchaseCrediting()
         for events in StreamReader(self._workspace.own_path(STREAM_FOLDER)).read():
-            visitors.take(only_visits(events))
+            visitors.add(only_visits(events))
             visitors.take(crediting.credited(without_visits(events)))
 
     def _follow_the_plan(self) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from ulter.service.hashes import hash_of, hashes_of
 from ulter.service.page import Served
 from ulter.service.request_lists import lists_of_request
 from ulter.service.results import Results, Search
+from ulter.sources.purchases import keep_latest
 from ulter.state.feed import Outcome, Reordered
 from ulter.state.personal.history import History
 from ulter.state.personal.inputs import KEPT_DAYS
@@ -82,38 +83,40 @@ class Visitors:
     def inputs(self, pages: Array, traits: Traits) -> Array:
         return self.tastes.inputs(self.history, pages, traits, self._days)
 
-    def take(self, events: Iterable[Event | Visits]) -> None:
-        outcomes = []
+    def add(self, parts: Sequence[Visits]) -> None:
+        if not parts:
+            return
+        # Many at once cost far less, and a request may be waiting for the lock.
+        visits = parts[0] if len(parts) == 1 else Visits.joined(parts, self.tastes.fields)
         with self._lock:
-            for event in events:
-                if isinstance(event, Visits):
-                    self._add(event)
-                elif isinstance(event, Outcome) and event.type in KINDS:
-                    impression = hash_of(event.impression_id)
-                    outcomes.append((impression, event.time, event.doc % 2**32, KINDS[event.type]))
-                elif isinstance(event, Reordered):
-                    self._reorder(hash_of(event.impression_id), event.doc)
-            if outcomes:
+            self.history.add(visits)
+            if self._early_orders:
+                for impression in self._early_orders.keys() & visits.pages["impression"].tolist():
+                    self.history.reorder(impression, self._early_orders.pop(impression))
+
+    def take(self, events: Iterable[Event]) -> None:
+        """Those that are about a page: clicks, credited orders and refunds, and what was really shown."""
+        outcomes = []
+        for event in events:
+            if isinstance(event, Outcome) and event.type in KINDS:
+                impression = hash_of(event.impression_id)
+                outcomes.append((impression, event.time, event.doc % 2**32, KINDS[event.type]))
+            elif isinstance(event, Reordered):
+                self._reorder(hash_of(event.impression_id), event.doc)
+        if outcomes:
+            with self._lock:
                 self.history.add_outcomes(np.array(outcomes, OUTCOME))
 
     def forget(self, user_id: str) -> None:
         with self._lock:
             self.history.forget(np.array([hash_of(user_id)], np.uint64))
 
-    def _add(self, visits: Visits) -> None:
-        self.history.add(visits)
-        if not self._early_orders:
-            return
-        for impression in visits.pages["impression"].tolist():
-            if impression in self._early_orders:
-                self.history.reorder(impression, self._early_orders.pop(impression))
-
     def _reorder(self, impression: int, doc: Array) -> None:
         """It may have come through another worker, ahead of its page."""
-        if not self.history.reorder(impression, doc):
-            self._early_orders[impression] = doc
-        if len(self._early_orders) > MOST_EARLY_ORDERS:
-            self._early_orders.popitem(last=False)
+        with self._lock:
+            if not self.history.reorder(impression, doc):
+                self._early_orders[impression] = doc
+            keep_latest(self._early_orders, MOST_EARLY_ORDERS)
 
 
 @dataclass

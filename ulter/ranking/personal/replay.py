@@ -153,12 +153,12 @@ def replayed_inputs(
 
 def _concerning(events: ClickLog, pages: Array) -> ClickLog:
     """Only the events that one of these pages might read."""
-    own = pages_of(events)
-    is_theirs = np.isin(own["visitor"], pages["visitor"])
-    is_theirs |= np.isin(own["session"], pages["session"][pages["session"] > 0])
-    is_in_time = own["time"] < pages["time"].max()
-    is_in_time &= own["time"] >= pages["time"].min() - KEPT_DAYS * DAY
-    return events.select(is_theirs & is_in_time & (own["visitor"] > 0))
+    visitor, session = visitors_and_sessions(events.users, events.sessions)
+    is_theirs = np.isin(visitor, pages["visitor"])
+    is_theirs |= np.isin(session, pages["session"][pages["session"] > 0])
+    is_in_time = events["time"] < pages["time"].max()
+    is_in_time &= events["time"] >= pages["time"].min() - KEPT_DAYS * DAY
+    return events.select(is_theirs & is_in_time & (visitor > 0))
 
 
 def replayed_effects(

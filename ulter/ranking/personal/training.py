@@ -18,6 +18,7 @@ from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import evidence_weight
 from ulter.features.first_stage import with_first_stage
 from ulter.logs.log import ClickLog
+from ulter.logs.sums import CONVERTED, count_clicks
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.personal.choices import RIDGE, Choices
 from ulter.ranking.personal.replay import VisitReader, knows_visitors, pages_of, replayed_inputs
@@ -25,6 +26,7 @@ from ulter.scoring import FIRST_STAGE, ResultEffects, StoredTastes, members, pla
 from ulter.state.correction import RowOutcomes
 from ulter.state.personal.inputs import BINS
 from ulter.state.personal.tastes import PersonalSignal, Tastes
+from ulter.state.personal.visits import visitors_and_sessions
 from ulter.state.replay import replay, storable_queries
 from ulter.state.signal import encoded
 from ulter.state.state import State
@@ -33,10 +35,11 @@ MOST_CATEGORIES, MOST_NUMBERS = 16, 16  # that are tried: those that matter most
 MOST_VALUES = 12  # of one result, in a list of categories
 SAMPLE_ROWS = 20_000  # that tell a number's bins, and how long a category's lists are
 FEWEST_PAGES = 200  # with a click, of visitors who have been before
-# A first look at so many rows must show some sign of a taste, or the search ends there.
-FIRST_LOOK_ROWS, FIRST_LOOK_CHANCE = 100_000, 0.01
+# A first look at so many pages, or rows if those are fewer, must show some sign of a taste, or the search ends there.
+FIRST_LOOK_PAGES, FIRST_LOOK_ROWS, FIRST_LOOK_CHANCE = 3000, 100_000, 0.01
 MOST_ROWS, MOST_CELLS = 1_000_000, 30_000_000
 MOST_PAGES_OF_ONE = 200  # so that a few busy ids do not fill the sample
+SPARE_SAMPLE = 4
 LATER_SHARE = 0.3
 SIGNAL_CHANCE = 0.02  # that a useless signal looks useful on the earlier pages
 LEAST_Z = 2.5  # of the gain on the later pages
@@ -76,10 +79,12 @@ class TasteSearch:
         if np.count_nonzero(self._is_telling) < FEWEST_PAGES:
             return None
         progress.say("looking for personal tastes")
-        sample = self._sample(FIRST_LOOK_ROWS)
+        lengths = self.log["length"][self._is_telling]
+        first_rows = min(int(FIRST_LOOK_PAGES * lengths.mean()), FIRST_LOOK_ROWS)
+        sample = self._sample(first_rows)
         if sample is None or not _shows_any_sign(sample):
             return None
-        if self.log["length"][self._is_telling].sum() > FIRST_LOOK_ROWS:
+        if lengths.sum() > first_rows:
             sample = self._sample(min(MOST_ROWS, MOST_CELLS // self._tried.width)) or sample
 
         is_later = sample.time > np.quantile(sample.time, 1 - LATER_SHARE)
@@ -98,15 +103,22 @@ class TasteSearch:
 
     @cached_property
     def _visitor(self) -> Array:
-        return pages_of(self.log)["visitor"]
+        return visitors_and_sessions(self.log.users, self.log.sessions)[0]
 
     @cached_property
     def _is_telling(self) -> Array:
-        """The impressions with a click whose visitor has been before."""
-        is_known = self._visitor > 0
-        times = pd.Series(self.log["time"]).groupby(self._visitor)
-        is_return = self.log["time"] > times.transform("min").to_numpy()
-        return np.asarray(is_known & is_return & (self.log["clicks"] > 0))
+        """The impressions whose visitor has been before, with a click, or an order if that is what the model is for."""
+        visitor, distinct = pd.factorize(self._visitor)
+        first_time = np.full(len(distinct), self.log["time"].max())
+        np.minimum.at(first_time, visitor, self.log["time"])
+        is_return = self.log["time"] > first_time[visitor]
+        is_telling = (self._visitor > 0) & is_return & (self.log["clicks"] > 0)
+        if not self.ranker.label.click:
+            converted = count_clicks(
+                self.log.outcomes, self.log["start"], self.log["length"], CONVERTED
+            )
+            is_telling &= converted > 0
+        return np.asarray(is_telling)
 
     @cached_property
     def _tried(self) -> Tastes:
@@ -156,6 +168,10 @@ class TasteSearch:
         """Whole visitors' telling pages, with about so many rows."""
         telling = np.flatnonzero(self._is_telling)
         draw = combine(self._visitor[telling], Salt.TASTE_SAMPLE)
+        # Sorting is slow, so first drop all but a few times as many visitors as are needed.
+        is_near = uniform(draw) <= SPARE_SAMPLE * rows / self.log["length"][telling].sum()
+        telling = telling[is_near]
+        draw = draw[is_near]
         order = np.lexsort((self.log["key"][telling], draw))
         place_of_own = pd.Series(order).groupby(draw[order]).cumcount().to_numpy()
         telling = telling[order[place_of_own < MOST_PAGES_OF_ONE]]
@@ -164,6 +180,8 @@ class TasteSearch:
     def _sample(self, rows: int) -> Sample | None:
         """None if too few of its pages have the outcome that the model is trained for."""
         log = self._sampled_pages(rows)
+        if log.impressions < FEWEST_PAGES:
+            return None
         clicks, _ = self._outcomes(log)
         has_label = np.bincount(np.repeat(np.arange(log.impressions), log["length"]), clicks) > 0
         if "query_id" in self.ranker.schema.needs and not self.ranker.refused:

@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -161,6 +162,17 @@ class Visits(NamedTuple):
     position: Array  # uint8, from 1; 0 for a result that nobody saw
     traits: Traits
     outcomes: Array  # of OUTCOME
+
+    @classmethod
+    def joined(cls, parts: Sequence["Visits"], fields: Fields) -> "Visits":
+        traits = [part.traits.rearranged(part.fields, fields) for part in parts]
+        return cls(
+            fields,
+            np.concatenate([part.pages for part in parts], dtype=PAGE),
+            np.concatenate([part.position for part in parts]),
+            Traits(*map(np.concatenate, zip(*traits, strict=True))),
+            np.concatenate([part.outcomes for part in parts], dtype=OUTCOME),
+        )
 
     def where(self, keep: Array) -> "Visits":
         """Without the pages outside this mask, and without their outcomes."""
