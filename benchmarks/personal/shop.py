@@ -94,14 +94,15 @@ class TasteShop:
         personal = 1.5 * is_favourite + 0.7 * liked_tags - 0.7 * (off_budget - 1) + 1.4 * is_wanted - 0.4
         return expit(self.worth[query] + self.taste * personal)
 
-    def browse(self, visits: pd.DataFrame, swapped: float = 0.15) -> pd.DataFrame:
-        """The click table of these visits under the first stage, with each row's true `appeal`."""
+    def browse(self, visits: pd.DataFrame, swapped: float = 0.15, live: Array | None = None) -> pd.DataFrame:
+        """The click table, with each row's true `appeal`. `live` is each page's order, if not the first stage's."""
         pages = len(visits)
         is_swapped = self.rng.random(pages) < swapped
         partner = np.where(is_swapped, self.rng.integers(self.shown, size=pages), 0)
-        order = np.tile(np.arange(self.shown), (pages, 1))
-        order[np.arange(pages), partner] = 0
-        order[:, 0] = partner
+        original = np.tile(np.arange(self.shown), (pages, 1))
+        original[np.arange(pages), partner] = 0
+        original[:, 0] = partner
+        order = original if live is None else np.take_along_axis(live, original, axis=1)
         appeal = np.take_along_axis(self.appeal(visits), order, axis=1)
         query = visits["query"].to_numpy()[:, None]
 
@@ -113,7 +114,7 @@ class TasteShop:
                 doc_id=self.catalogue()["doc_id"].to_numpy()[self.candidates[query, order].ravel()],
                 match=self.match[query, order].ravel(),
                 position=np.tile(np.arange(1, self.shown + 1), pages),
-                original_position=order.ravel() + 1,
+                original_position=original.ravel() + 1,
                 first_stage_position=order.ravel() + 1,
                 click=(self.rng.random(appeal.shape) < self.looked_at * appeal).ravel().astype(int),
                 appeal=appeal.ravel(),

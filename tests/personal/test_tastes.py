@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import ulter
+from benchmarks.personal.shop import TasteShop
 from tests.personal.conftest import small_shop
 from ulter.config import Settings
 from ulter.report.result import RunResult
@@ -36,6 +37,19 @@ def test_the_signals_that_are_kept_are_the_true_ones(site):
 @pytest.mark.parametrize("seed", [1, 2, 3])
 def test_a_site_without_tastes_gets_none(seed):
     assert small_shop(seed, taste=0, sessions=700).model.tastes is None
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_pages_that_were_ordered_by_tastes_do_not_spoil_the_next_model(seed):
+    """Their top results are good for their visitor, which must not be taken for an error in the curve."""
+    shop = TasteShop(seed, 1.5, users=250, items=300, queries=30, shown=10)
+    visits = shop.visits(800)
+    by_taste = shop.browse(visits, swapped=0.4, live=np.argsort(-shop.appeal(visits), axis=1))
+    model = ulter.train(shop.read(by_taste.assign(model_version=1)), ulter.calibrate(shop.read(by_taste)), "linear")
+    rows = shop.browse(shop.visits(300)).merge(shop.catalogue(), on="doc_id")
+    first_stage = shop.true_clicks(rows, -rows["first_stage_position"]).mean()
+    assert not any(model.context.state["correction"]["position_errors"])
+    assert shop.true_clicks(rows, model.predict(rows)).mean() > 1.02 * first_stage
 
 
 def test_without_a_history_it_scores_as_a_model_that_is_not_personal(site):

@@ -135,27 +135,39 @@ def train(
         plain = with_importance(plain, data)
     del data  # its matrix may be large, and the context form makes its own
 
-    with_context = None
-    if wants_context:
-        with one_blas_thread():
-            training = ContextTraining(
-                untamed, correction, plain, names, preparation, half_life_days, options
-            )
-            with_context = training.form()
-        del training  # it holds a copy of every impression
     ranker = Ranker(
         **plain.parts(),
         conversions=counted.conversion,
         for_value=bool(counted.value),
         seen=Seen.of(log),
         fitted_on=Seen.of(log),
-        context=with_context,
         refused=None if has_features else NO_FEATURES,
         rerank_depth=log.depth_in_sight or log.usual_depth,
         sparse=_sparse(log, names),
     )
-    with one_blas_thread():
-        return with_tastes(ranker, untamed) if personalise else ranker
+    if not wants_context:
+        return ranker
+
+    def with_context(*, pages_were_personal: bool) -> Ranker:
+        with one_blas_thread():
+            form = ContextTraining(
+                untamed,
+                correction,
+                plain,
+                names,
+                preparation,
+                half_life_days,
+                options,
+                pages_were_personal,
+            ).form()
+            for_strangers = replace(ranker, context=form)
+            return with_tastes(for_strangers, untamed) if personalise else for_strangers
+
+    trained = with_context(pages_were_personal=False)
+    # Where there are tastes, our own earlier versions will have ordered their pages by them.
+    if trained.tastes and log.versions.any() and not click_model.assumed:
+        return with_context(pages_were_personal=True)
+    return trained
 
 
 def _nothing_to_learn_from(log: ClickLog) -> str:

@@ -81,7 +81,12 @@ class Tuned(NamedTuple):
 
 @dataclass(frozen=True)
 class ContextTraining:
-    """`plain` is the features-only form, trained on the same log."""
+    """`plain` is the features-only form, trained on the same log.
+
+    Attributes:
+        pages_were_personal: whether a model placed results by each visitor's tastes. A high position then really goes
+            with more relevance than a result has for everybody, and that is no error in the curve.
+    """
 
     whole: ClickLog
     correction: Correction
@@ -90,6 +95,7 @@ class ContextTraining:
     preparation: str
     half_life_days: float | None
     options: Options
+    pages_were_personal: bool = False
 
     def form(self) -> ContextForm:
         progress.say("fitting the context form")
@@ -176,7 +182,7 @@ class ContextTraining:
             unit = relevance_unit(data, fit.scores(data))
             yield FittedModel(unit * fit.coef), 0.0, setting | {"duality_gap": fit.gap or 0.0}
             return
-        prior = fit_prior(data, self._curve_doubt, trust)
+        prior = fit_prior(data, 0.0 if self.pages_were_personal else self._curve_doubt, trust)
         if 0 in rounds:
             yield FittedModel(prior.coef), prior.curve_error, {"ridge": prior.ridge}
         # The trees must not learn back what the prior put down to the curve.
@@ -202,11 +208,17 @@ class ContextTraining:
         slopes, _ = np.polyfit(log_positions, log_curves.T, 1)
         return float(slopes.std())
 
+    def _position_errors(self, data: Dataset, scores: Array, slope: float) -> Array:
+        deepest = self.log.positions[-1]
+        if self.pages_were_personal:
+            return np.zeros(deepest + 1)
+        return position_errors(data, scores, slope, deepest)
+
     def _with_effects(
         self, prior: Form, data: Dataset, scores: Array, curve_error: float, strength: float
     ) -> tuple[ContextForm, State]:
         """The prior with effects for rare categories and for results, and an empty state that suits it."""
-        errors = position_errors(data, scores, curve_error, self.log.positions[-1])
+        errors = self._position_errors(data, scores, curve_error)
         expected = scores + errors[usual_position(data)]
         # `strength` is in expected clicks, and memory counts in exposure.
         half_exposure = strength / max(data.mean_relevance, 1e-12)
@@ -282,9 +294,7 @@ class ContextTraining:
         )
         linear = next(priors)
         linear_fit, slope_error, _ = linear
-        errors = position_errors(
-            earlier, linear_fit.scores(earlier), slope_error, self.log.positions[-1]
-        )
+        errors = self._position_errors(earlier, linear_fit.scores(earlier), slope_error)
         expected = [
             linear_fit.scores(part) + errors[usual_position(part)] for part in (earlier, later)
         ]
