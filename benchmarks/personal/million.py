@@ -33,7 +33,7 @@ from ulter.scoring import lists_of_frame
 from ulter.state.personal.visits import CLICK, OUTCOME, PAGE, Traits, Visits, visitors_and_sessions
 
 CANDIDATES, SHOWN = 100, 24
-WARM_UP, REQUESTS = 3000, 4000
+WARM_UP, REQUESTS = 2000, 3000
 SETTINGS = f'categorical = {orjson.dumps(CATEGORIES).decode()}\n[serving]\ndesign = "auto"\n'
 
 
@@ -107,7 +107,10 @@ def over_http(model: ulter.Ranker, count: int) -> dict[str, object]:
     waits = []
     with service(model, count) as (port, process):
         caller = Caller(port)
+        processes = [process, *process.children(recursive=True)]
         for number in range(WARM_UP + REQUESTS):
+            if number == WARM_UP:
+                used_before = cpu_seconds(processes)
             body = orjson.dumps(request(rng, number, count))
             began = time.perf_counter()
             answer = caller.post(b"/rerank", body)
@@ -118,8 +121,13 @@ def over_http(model: ulter.Ranker, count: int) -> dict[str, object]:
             if page["version"] or number % 2:
                 caller.post(b"/feedback", orjson.dumps(click_on(number, page["results"][0]["doc_id"])))
             time.sleep(0.004)
-        size = sum(own.memory_full_info().pss for own in (process, *process.children(recursive=True)))
-    return figures(waits, size >> 20)
+        used = cpu_seconds(processes) - used_before
+        size = sum(own.memory_full_info().pss for own in processes)
+    return figures(waits, size >> 20) | {"CPU for a page and its click": f"{1000 * used / REQUESTS:.2f} ms"}
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(own.cpu_times()[:2]) for own in processes)
 
 
 def in_python(model: ulter.Ranker, count: int) -> dict[str, object]:

@@ -16,6 +16,7 @@ from ulter import progress
 from ulter.arrays import Array, Salt, centred, combine, uniform
 from ulter.bias.evidence import evidence_scale
 from ulter.bias.feedback import evidence_weight
+from ulter.bias.label import CONVERSIONS, Label
 from ulter.features.first_stage import with_first_stage
 from ulter.logs.log import ClickLog
 from ulter.logs.sums import CONVERTED, count_clicks
@@ -144,7 +145,7 @@ class TasteSearch:
                 shares = np.arange(1, BINS) / BINS
                 numbers[plain(name)] = np.quantile(known, shares, method="lower").tolist()
 
-        clicks, exposure = self._outcomes(sample)
+        clicks, exposure = self._outcomes(sample, self.ranker.label)
         stored = StoredTastes(
             categories=categories,
             numbers=numbers,
@@ -155,9 +156,14 @@ class TasteSearch:
         )
         return Tastes(stored, self._state.correction.bias)
 
-    def _outcomes(self, log: ClickLog) -> tuple[Array, Array]:
+    @property
+    def _counted(self) -> Label:
+        """For a model of value, each order counts alike here. Their sizes would only add noise to a taste."""
+        return CONVERSIONS if self.ranker.label.value else self.ranker.label
+
+    def _outcomes(self, log: ClickLog, label: Label) -> tuple[Array, Array]:
         """The corrected clicks and the exposure of each row."""
-        correction = replace(self._state.correction, position_errors=[])
+        correction = replace(self._state.correction, label=label, position_errors=[])
         clicks, exposure = correction.clicks_and_exposure(
             RowOutcomes.of(log, log.rows(), correction)
         )
@@ -177,12 +183,12 @@ class TasteSearch:
         telling = telling[order[place_of_own < MOST_PAGES_OF_ONE]]
         return self.log.select(telling[np.cumsum(self.log["length"][telling]) <= rows])
 
-    def _sample(self, rows: int) -> Sample | None:
+    def _sample(self, most_rows: int) -> Sample | None:
         """None if too few of its pages have the outcome that the model is trained for."""
-        log = self._sampled_pages(rows)
+        log = self._sampled_pages(most_rows)
         if log.impressions < FEWEST_PAGES:
             return None
-        clicks, _ = self._outcomes(log)
+        clicks, _ = self._outcomes(log, self._counted)
         has_label = np.bincount(np.repeat(np.arange(log.impressions), log["length"]), clicks) > 0
         if "query_id" in self.ranker.schema.needs and not self.ranker.refused:
             has_label &= log.queries > 0  # the others get the features-only form
@@ -210,8 +216,8 @@ class TasteSearch:
 
         # Each page is one choice, so that those who click much of a page do not outweigh the rest.
         weight = 1 / log["clicks"]
-        weight *= evidence_scale(weight, log["clicks"])
-        clicks, exposure = self._outcomes(log)
+        weight = weight * evidence_scale(weight, log["clicks"])
+        clicks, exposure = self._outcomes(log, self._counted)
         clicks *= weight[rows.impression]
         choices = Choices(inputs, clicks, np.maximum(exposure, 1e-9), log["length"])
         return Sample(choices, pages["visitor"], pages["time"], appeal)
