@@ -156,10 +156,12 @@ def pin(process: psutil.Process, core: int) -> None:
 
 @contextmanager
 def recording_service(
-    versions: list[ulter.Ranker], design: str = "swap"
+    versions: list[ulter.Ranker], design: str = "swap", prepare: Callable[[Workspace], None] | None = None
 ) -> Iterator[tuple[int, psutil.Process, Registry]]:
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace.create(folder, f'[serving]\ndesign = "{design}"\n')
+        if prepare:
+            prepare(workspace)
         registry, port = Registry(workspace), free_port()
         for model in versions:
             run = tracking.start_run(registry.client, workspace, "none")

@@ -5,13 +5,11 @@ python -m benchmarks.personal.million [VISITORS_AND_ITEMS]
 Each known visitor has one page of 24 results with a click. Each request is a random one's, with random items.
 """
 
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import orjson
@@ -21,12 +19,8 @@ import psutil
 import ulter
 from benchmarks.common import show
 from benchmarks.personal.shop import CATEGORIES, TasteShop
-from benchmarks.serving import Caller
+from benchmarks.serving import Caller, recording_service
 from ulter.arrays import blocks, hash_text
-from ulter.ops.processes.processes import free_port
-from ulter.ops.registry import tracking
-from ulter.ops.registry.packaging import package
-from ulter.ops.registry.registry import Registry
 from ulter.ops.visitor_file import VISITOR_FILE, write_visits
 from ulter.ops.workspace import Workspace
 from ulter.scoring import lists_of_frame
@@ -62,25 +56,12 @@ def earlier_visits(model: ulter.Ranker, catalogue: pd.DataFrame, count: int) -> 
         yield Visits(fields, pages, np.tile(np.arange(1, SHOWN + 1, dtype=np.uint8), len(users)), shown, clicks)
 
 
-@contextmanager
-def service(model: ulter.Ranker, count: int) -> Iterator[tuple[int, psutil.Process]]:
-    with tempfile.TemporaryDirectory() as folder:
-        workspace = Workspace.create(folder, SETTINGS)
-        catalogue = TasteShop(0, items=count, queries=1).catalogue()
-        catalogue.to_parquet(workspace.root / "data/features/items.parquet")
-        write_visits(workspace.own_path(VISITOR_FILE), earlier_visits(model, catalogue, count))
-        registry, port = Registry(workspace), free_port()
-        run = tracking.start_run(registry.client, workspace, "none")
-        registry.client.log_artifacts(run, str(package(model, {}, workspace.private(run))), "model")
-        registry.add(run, {"data_version": "none", "rerank_depth": str(CANDIDATES)}, "")
-        registry.promote(1, "")
-        command = [sys.executable, "-m", "ulter", "-C", folder, "serve", "--record", "--port", str(port)]
-        with psutil.Popen(command, stdout=subprocess.PIPE) as process:
-            try:
-                process.stdout.readline()
-                yield port, process
-            finally:
-                process.terminate()
+def fill(model: ulter.Ranker, count: int, workspace: Workspace) -> None:
+    """Give a workspace its catalogue and its visitors."""
+    (workspace.root / "ulter.toml").write_text(SETTINGS)
+    catalogue = TasteShop(0, items=count, queries=1).catalogue()
+    catalogue.to_parquet(workspace.root / "data/features/items.parquet")
+    write_visits(workspace.own_path(VISITOR_FILE), earlier_visits(model, catalogue, count))
 
 
 def request(rng: np.random.Generator, number: int, count: int) -> dict[str, object]:
@@ -105,7 +86,7 @@ def over_http(model: ulter.Ranker, count: int) -> dict[str, object]:
     """The time that a caller waits, and the memory of all the service's processes."""
     rng = np.random.default_rng(1)
     waits = []
-    with service(model, count) as (port, process):
+    with recording_service([model], "auto", partial(fill, model, count)) as (port, process, _):
         caller = Caller(port)
         processes = [process, *process.children(recursive=True)]
         for number in range(WARM_UP + REQUESTS):
