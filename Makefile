@@ -4,18 +4,18 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-tools lint test-faults test-solr test-opensearch test-sources test-lowest benchmarks
+.PHONY: demo test test-tools lint test-faults test-solr test-opensearch test-sources test-stream test-deployment test-lowest benchmarks
 
 demo: $(READY)
 	$(BIN)/ulter demo
 	$(BIN)/ulter demo --live
 
-# Every test is in exactly one of test, test-tools, test-faults, test-solr, test-opensearch and test-sources.
+# Every test is in exactly one of the targets from here to test-deployment.
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not (tools or exhaustive or solr or opensearch or sources)'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not (tools or exhaustive or solr or opensearch or sources or stream or deployment)'
 
 test-tools: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'tools and not (exhaustive or solr or opensearch or sources)'
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'tools and not (exhaustive or solr or opensearch or sources or stream or deployment)'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -n 2 -m exhaustive
 
-# These three need micromamba, for conda-forge's builds of the servers.
+# These five need micromamba, for conda-forge's builds of the servers.
 test-solr: $(READY) .solr/bin/solr
 	$(BIN)/pytest -m solr tests/export
 
@@ -36,6 +36,12 @@ test-opensearch: $(READY) .opensearch/bin/opensearch
 
 test-sources: $(READY) .sources/bin/mysqld
 	$(BIN)/pytest -m sources tests/ops
+
+test-stream: $(READY) .stream/bin/valkey-server
+	$(BIN)/pytest -m stream tests/stream
+
+test-deployment: $(READY) .stream/bin/valkey-server
+	$(BIN)/pytest -m deployment tests/deployment
 
 # The demo, installed as a user would, with each dependency at the bound that pyproject.toml gives it.
 test-lowest: | $(UV)
@@ -47,10 +53,10 @@ test-lowest: | $(UV)
 	.lowest/bin/ulter -C .lowest/demo reproduce 1
 	.lowest/bin/ulter -C .lowest/demo export --to solr
 
-benchmarks: $(READY)
+benchmarks: $(READY) .stream/bin/valkey-server
 	$(UV) sync --compile-bytecode --frozen --all-groups
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
-	for name in events dated_join tomorrow personal.ranklens personal.tastes personal.million first_day no_repeats solver calibration learners paper gate sites labels revenue stopping control_group closed_loop serving catalogue overhead scale; do \
+	for name in events dated_join tomorrow personal.ranklens personal.tastes personal.million first_day no_repeats solver calibration learners paper gate sites labels revenue stopping control_group closed_loop serving catalogue replicas overhead scale; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 	$(BIN)/python -m benchmarks.closed_loop --report
 
@@ -70,3 +76,6 @@ $(UV):
 
 .sources/bin/mysqld:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.sources --override-channels --channel conda-forge postgresql minio-server mysql-server
+
+.stream/bin/valkey-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.stream --override-channels --channel conda-forge valkey-server docker-compose

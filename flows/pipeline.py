@@ -22,11 +22,12 @@ from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import Suites, ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
 from ulter.ops.files import write_atomically
-from ulter.ops.live_status import has_control_group, read_status
+from ulter.ops.live_status import has_control_group, status_and_store_alerts
 from ulter.ops.registry import lifecycle, outside, renewal, tracking
 from ulter.ops.registry.lifecycle import RegistryState
 from ulter.ops.registry.registry import Registry, Version
 from ulter.ops.retention import retain_unattended
+from ulter.ops.shared.opening import has_stream
 from ulter.ops.visitor_file import write_visitors
 from ulter.ops.workspace import Workspace
 from ulter.ranking.model.regressor import Regressor
@@ -65,7 +66,7 @@ def run_steps(
 
     files = sorted(snapshot.hashes)
     result = RunResult(snapshot.version, files, nights=state.nights, retention=retention)
-    result.live = read_status(workspace)
+    result.live, result.stream_alerts = status_and_store_alerts(workspace)
     result.champion = state.champion
     result.previous_champion = state.champion
     fingerprint = lifecycle.fingerprint(snapshot, settings, suites, supplied.identity)
@@ -119,7 +120,7 @@ def _supplied(
 def _version_data(step: Steps, workspace: Workspace, suites: Suites) -> tuple[Snapshot, list[str]]:
     """Bring data/ up to date and record its version. Also returns what retention has to report."""
     protect_bare_hashes(workspace)
-    if workspace.settings.source.is_set:
+    if workspace.settings.source.is_set or has_stream():
         step("pull", lambda: pulling.pull(workspace))
     snapshot = step("version", lambda: versioning.record(workspace))
     if workspace.settings.retention.days:

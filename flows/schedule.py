@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from subprocess import TimeoutExpired
 
 from filelock import Timeout
 from prefect import flow
@@ -17,9 +19,13 @@ from prefect.types.entrypoint import EntrypointType
 from ulter.flows.launch import require_prefect
 from ulter.flows.server import prefect_server
 
-from ulter.errors import SettingsError
+from ulter import progress
+from ulter.errors import SettingsError, UlterError
+from ulter.ops.data.pulled_record import pull_record
 from ulter.ops.processes.processes import tethered
 from ulter.ops.workspace import Workspace
+
+PULL_SECONDS = 600
 
 
 @flow(name="ulter", persist_result=False)
@@ -98,8 +104,19 @@ def serve_on_schedule(
             cwd=workspace.private("logs"),
         ) as runner:
             announce(url)
-            runner.process.wait()
+            while runner.process.poll() is None:
+                _try_to_pull_record(workspace)
+                with suppress(TimeoutExpired):
+                    runner.process.wait(PULL_SECONDS)
             raise runner.failure()
+
+
+def _try_to_pull_record(workspace: Workspace) -> None:
+    """Between runs too, since a day of a busy site's record would not fit in the stream's server."""
+    try:
+        pull_record(workspace)
+    except (UlterError, OSError) as error:
+        progress.warn(f"The record waits in the stream. {error}")
 
 
 def poll(folder: str, cron: str, timezone: str) -> None:

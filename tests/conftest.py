@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from ulter.environment import apply_defaults
 
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "ULTER_STREAM"):
     os.environ.pop(name, None)  # a test must never reach the developer's own services
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
 apply_defaults()
@@ -21,8 +21,13 @@ TESTS = Path(__file__).parent
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(items):
-    """A test in tests/ops/, or one that needs the Prefect server, goes to `make test-tools`."""
+    """A test in tests/ops/, or one that needs the Prefect server, goes to `make test-tools`.
+
+    One in tests/stream/ goes to `make test-stream`.
+    """
     for item in items:
+        if item.path.is_relative_to(TESTS / "stream"):
+            item.add_marker(pytest.mark.stream)
         if item.path.is_relative_to(TESTS / "ops") or "prefect_url" in item.fixturenames:
             item.add_marker(pytest.mark.tools)
     # Each worker of `make test` starts with half of this list. The solver's tests read no log, so with them first,

@@ -17,18 +17,19 @@ ALWAYS = {
 PLACES = {
     "whatever its caller names, which is listed here too": (
         "files.add_lines files.draft_for files.move_into_place files.write_atomically erasure.rewrite "
-        "sieve._sift_parquet sieve._sift_text"
+        "erasure.leave_out record_files.write_record_file sieve._sift_parquet sieve._sift_text"
     ),
     "memory, or a folder that ulter has just made for its work": (
         "cluster.on_cluster database.write_parts gather._flush gather.gather judgment_lists._parquet "
-        "packaging.package pieces.save remote.download source.in_utf8 staging.stage staging.write two_tables._stage"
+        "packaging.package pieces.save remote.download source.in_utf8 staging.stage staging.write two_tables._stage "
+        "record_files.bytes_of_table"
     ),
     ".ulter/, which holds only ulter's own files, and is never reached through a link": (
         "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
         "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
-        "control_loop._write_files plan_files.keep_only plan_files.write_model plan_files.write_plan stream._append "
-        "stream_files.empty_stream stream_files.trim_stream workspace.fresh_scratch live_status.write_status "
-        "visitor_file._delete visitor_file.write_visits"
+        "in_workspace.delete_parts in_workspace.empty_events in_workspace.publish in_workspace.withdraw "
+        "in_workspace.write_parts segments.append segments.trim_segments workspace.fresh_scratch "
+        "visitor_file.forget_visitors visitor_file.write_visitors"
     ),
     "a path that the user names, or by default a file of ulter's own naming in exports/": (
         "letor.write_proprank models.labels ranker.save registry.export"
@@ -54,7 +55,10 @@ PLACES = {
     ),
     "expired records of a validated log; nothing behind a link": "retention.drop_old_records",
     "copies in data/clicks/pulled/ that the source has replaced, and drafts of them; nothing behind a link": (
-        "pulling._drafts pulling._leave_out pulling._objects pulling.put"
+        "pulling._drafts pulling._objects pulling.put"
+    ),
+    "drafts of the stream's record, new files made of them, and their journal": (
+        "pulled_record._commit pulled_record._move_drafts"
     ),
     "files of the record that this process wrote": "recorder._write recorder.merge",
     "mlruns/: a draft of its database, and models that are moved there from .ulter/": (

@@ -21,7 +21,8 @@ from benchmarks.common import show
 from benchmarks.personal.shop import CATEGORIES, TasteShop
 from benchmarks.serving import Caller, recording_service
 from ulter.arrays import blocks, hash_text
-from ulter.ops.visitor_file import VISITOR_FILE, write_visits
+from ulter.ops.shared.in_workspace import WorkspaceStore
+from ulter.ops.visitor_file import write_visits
 from ulter.ops.workspace import Workspace
 from ulter.scoring import lists_of_frame
 from ulter.state.personal.visits import CLICK, OUTCOME, PAGE, Traits, Visits, visitors_and_sessions
@@ -61,7 +62,7 @@ def fill(model: ulter.Ranker, count: int, workspace: Workspace) -> None:
     (workspace.root / "ulter.toml").write_text(SETTINGS)
     catalogue = TasteShop(0, items=count, queries=1).catalogue()
     catalogue.to_parquet(workspace.root / "data/features/items.parquet")
-    write_visits(workspace.own_path(VISITOR_FILE), earlier_visits(model, catalogue, count))
+    write_visits(WorkspaceStore(workspace), earlier_visits(model, catalogue, count))
 
 
 def request(rng: np.random.Generator, number: int, count: int) -> dict[str, object]:

@@ -6,15 +6,18 @@ from pathlib import Path
 from tests.helpers import add_days, answer, cli
 from tests.live.statuses import status
 from tests.ops.test_service import client_of, request, serving
-from ulter.ops.live_status import STATUS_FILE, read_status, write_status
+from ulter.ops.live_status import STATUS, read_status, write_status
 from ulter.ops.registry.registry import Registry
+from ulter.ops.shared.in_workspace import FOLDER, WorkspaceStore
 from ulter.ops.workspace import Workspace
 
 
 def test_status_and_the_run_give_what_the_service_last_wrote(workspace):
     assert answer(workspace, "status")["live"] is None
     answer(workspace, "run")
-    write_status(Workspace.open(workspace), status("proven") | {"alerts": ["A feature \x1b[2Jhas shifted."]})
+    write_status(
+        WorkspaceStore(Workspace.open(workspace)), status("proven") | {"alerts": ["A feature \x1b[2Jhas shifted."]}
+    )
     assert answer(workspace, "status")["lift"] == status("proven")["lift"]
     printed = cli(workspace, "status").stdout
     assert printed.startswith("A feature")
@@ -29,10 +32,10 @@ def test_status_and_the_run_give_what_the_service_last_wrote(workspace):
     assert tracked.metrics["percent_live/clicks"] > 0
 
     stopped = status("proven") | {"written": "2026-01-01T00:00:00+00:00"}
-    (workspace / STATUS_FILE).write_text(json.dumps(stopped))
+    (workspace / FOLDER / STATUS).write_text(json.dumps(stopped))
     assert cli(workspace, "status").stdout.startswith("`ulter serve` seems to have stopped")
-    (workspace / STATUS_FILE).write_text('{"serving": "cham')
-    assert read_status(Workspace.open(workspace)) is None
+    (workspace / FOLDER / STATUS).write_text('{"serving": "cham')
+    assert read_status(WorkspaceStore(Workspace.open(workspace))) is None
 
 
 def test_rollback_from_the_first_champion_returns_to_the_first_stage(workspace):

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,9 @@ import pytest
 
 import ulter
 from tests.helpers import answer, cli, wait_for
+from tests.ops.test_servers import running
 from tests.ops.test_service import client_of, serving
-from ulter.ops.processes.processes import free_port
+from ulter.ops.processes.processes import answers, free_port
 from ulter.ops.registry.history import rejected
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
@@ -210,6 +212,30 @@ def test_memory_is_shared_survives_a_restart_and_is_forgotten(folder, shop):
         wait_for(lambda: scores(client) == pytest.approx(stored), 10)
     kept = b"".join(path.read_bytes() for path in (folder / ".ulter/serving/stream").iterdir())
     assert asked["impression_id"].encode() not in kept
+
+
+def test_a_second_service_takes_over_the_deciding_when_the_first_stops(folder, shop):
+    with ExitStack() as first:
+        first.enter_context(serving(folder))()
+        with serving(folder) as announced, client_of(announced()) as client:
+            counted = shop.browse([client], until=lambda status: status["pages"] > 200)["pages"]
+            first.close()
+            assert client.get("/status").json()["pages"] >= counted
+            shop.browse([client], until=has_fallen_back, price_unit=100)
+            wait_for(lambda: moves(folder)[1:] == [("fallback", 1, None)])
+
+
+def test_with_no_model_a_service_is_ready_only_once_the_registry_has_answered(tmp_path):
+    folder, port = Workspace.create(tmp_path / "shop").root, free_port()
+    # A file stands where the registry's folder is to be, so it cannot be opened until that has gone.
+    (tmp_path / "registry").touch()
+    away = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/registry/mlflow.db"}
+    with running(folder, "serve", "--port", port, "--watch", 0, env=away) as announced:
+        wait_for(lambda: answers(port, "/health"))
+        assert not answers(port, "/ready")
+        (tmp_path / "registry").unlink()
+        assert announced()["version"] is None
+        assert answers(port, "/ready")
 
 
 def test_a_stream_that_cannot_be_written_fails_no_request_and_every_worker_says_so(tmp_path):

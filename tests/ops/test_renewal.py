@@ -10,6 +10,7 @@ from tests.ops.test_life_cycle import configure, registry
 from ulter.ops import live_status
 from ulter.ops.registry import lifecycle, renewal
 from ulter.ops.registry.history import Move, Policies, rejected, succession
+from ulter.ops.shared.in_workspace import FOLDER, WorkspaceStore
 from ulter.ops.workspace import Workspace
 from ulter.report.result import RunResult
 
@@ -79,7 +80,7 @@ def test_there_is_a_control_group_only_where_the_service_runs_with_one(tmp_path,
     (tmp_path / "ulter.toml").write_text(f'[serving]\ndesign = "{design}"\n')
     workspace = Workspace.open(tmp_path)
     if written != "never":
-        live_status.write_status(workspace, {})
+        live_status.write_status(WorkspaceStore(workspace), {})
     if written == "long ago":
-        (tmp_path / live_status.STATUS_FILE).write_text(json.dumps({"written": "2020-01-01T00:00:00+00:00"}))
+        (tmp_path / FOLDER / live_status.STATUS).write_text(json.dumps({"written": "2020-01-01T00:00:00+00:00"}))
     assert live_status.has_control_group(workspace) == expected

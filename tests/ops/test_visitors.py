@@ -10,6 +10,7 @@ from benchmarks.personal.shop import TasteShop
 from tests.helpers import answer, cli, wait_for
 from tests.ops.test_service import client_of, serving
 from ulter.arrays import hash_text
+from ulter.ops.shared.in_workspace import FOLDER, WorkspaceStore
 from ulter.ops.visitor_file import VISITOR_FILE, read_visitors, trim_visitors
 from ulter.ops.workspace import Workspace
 from ulter.sources.schema import DAY
@@ -95,8 +96,8 @@ def test_no_model_or_report_names_a_visitor(trained):
 def test_retention_takes_old_pages_out_of_the_file(folder):
     workspace = Workspace.open(folder)
     first_day = NOW.value // 1000 // DAY - 5
-    trim_visitors(workspace, first_day)
-    times = np.concatenate([visits.pages["time"] for visits in read_visitors(workspace)])
+    trim_visitors(WorkspaceStore(workspace), first_day)
+    times = np.concatenate([visits.pages["time"] for visits in read_visitors(WorkspaceStore(workspace))])
     assert times.min() // DAY == first_day
 
 
@@ -107,4 +108,4 @@ def test_one_setting_turns_it_off(folder):
         regular = with_the_champion(client, REGULARS)[0]
         assert not is_known(client, regular, with_the_champion(client, map(str, range(12)))[0])
     answer(folder, "run")
-    assert not (folder / VISITOR_FILE).exists()
+    assert not (folder / FOLDER / VISITOR_FILE).exists()

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from ulter.live.plan import FeatureSample, PageServed
-from ulter.ops import stream_files
-from ulter.ops.stream_files import STREAM_FOLDER, empty_stream, segments, trim_stream
+from ulter.ops.shared import segments as files
+from ulter.ops.shared.in_workspace import STREAM_FOLDER, WorkspaceStore
+from ulter.ops.shared.segments import segments
 from ulter.ops.workspace import Workspace
 from ulter.service import stream
+from ulter.service.earlier_pages import LaterPage
 from ulter.service.stream import StreamReader, StreamWriter
 from ulter.sources.purchases import Purchase
 from ulter.sources.schema import DAY
@@ -20,6 +22,10 @@ from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "FLUSH_SECONDS", 3600)  # the tests flush when they choose
     return tmp_path / STREAM_FOLDER
+
+
+def store_of(folder):
+    return WorkspaceStore(Workspace(folder.parents[2]))
 
 
 def write(writer, *events):
@@ -46,68 +52,69 @@ def test_every_kind_of_event_arrives_whole(folder):
         PageServed(shown._replace(forecast=None), 0, 0, 0, 0, False, 2),
         Outcome("é", 8, 2**64 - 1, "conversion", 59.9),
         Reordered("é", 9, doc),
+        LaterPage("é", 9, 24, doc),
         FeatureSample({"price": (np.nan, 1.0)}),
     ]
-    write(StreamWriter(folder), *events)
-    np.testing.assert_equal(next(StreamReader(folder).read()), events)
+    write(StreamWriter(store_of(folder)), *events)
+    np.testing.assert_equal(next(StreamReader(store_of(folder)).read()), events)
 
 
 def test_each_reader_gets_every_writers_events_once_and_in_order(folder, monkeypatch):
-    monkeypatch.setattr(stream, "SEGMENT_BYTES", 100)
-    writers, early = [StreamWriter(folder), StreamWriter(folder)], StreamReader(folder)
+    monkeypatch.setattr(files, "SEGMENT_BYTES", 100)
+    writers, early = [StreamWriter(store_of(folder)), StreamWriter(store_of(folder))], StreamReader(store_of(folder))
     sent, seen = [str(number) for number in range(30)], []
     for number, name in enumerate(sent):
         write(writers[number % 2], click(name, day=number // 10))
         if number % 7 == 0:
             seen += names(early)
     assert seen + names(early) == sent
-    assert names(StreamReader(folder)) == sent
-    assert names(StreamReader(folder, from_now=True)) == []
+    assert names(StreamReader(store_of(folder))) == sent
+    assert names(StreamReader(store_of(folder), store_of(folder).end_of_events())) == []
 
 
 @pytest.mark.parametrize("damage", [lambda end: end[:5], lambda end: end[:-1], lambda end: bytes(len(end))])
 def test_a_torn_last_batch_is_passed_over(folder, damage):
-    killed = StreamWriter(folder)
+    killed = StreamWriter(store_of(folder))
     write(killed, click("whole"))
     (path,) = folder.iterdir()
     whole = path.read_bytes()
     write(killed, click("torn"))
     path.write_bytes(whole + damage(path.read_bytes()[len(whole) :]))
-    write(StreamWriter(folder), click("later"))
-    assert names(StreamReader(folder)) == ["whole", "later"]
+    write(StreamWriter(store_of(folder)), click("later"))
+    assert names(StreamReader(store_of(folder))) == ["whole", "later"]
 
 
 def test_a_failure_is_noted_until_writing_works_again(folder):
     folder.parent.mkdir(parents=True)
     folder.touch()
-    writer = StreamWriter(folder)
+    writer = StreamWriter(store_of(folder))
     write(writer, click("lost"))
     assert writer.failure
     folder.unlink()
     write(writer, click("kept"))
     assert writer.failure is None
-    assert names(StreamReader(folder)) == ["kept"]
+    assert names(StreamReader(store_of(folder))) == ["kept"]
 
 
-def test_trimming_goes_by_the_events_days_and_then_by_size(folder, tmp_path, monkeypatch):
-    write(StreamWriter(folder), *(click(str(day), day) for day in range(5)))
-    trim_stream(Workspace(tmp_path), first_day=2)
+def test_trimming_goes_by_the_events_days_and_then_by_size(folder, monkeypatch):
+    write(StreamWriter(store_of(folder)), *(click(str(day), day) for day in range(5)))
+    store_of(folder).trim_events(first_day=2)
     assert len(segments(folder)) == 5  # some worker may not have read them yet
     for path in folder.iterdir():
         os.utime(path, (0, 0))
-    trim_stream(Workspace(tmp_path), first_day=2)
-    assert names(StreamReader(folder)) == ["2", "3", "4"]
-    monkeypatch.setattr(stream_files, "MOST_BYTES", 2 * segments(folder)[0].size)
-    trim_stream(Workspace(tmp_path), first_day=0)
-    assert names(StreamReader(folder)) == ["3", "4"]
+    store_of(folder).trim_events(first_day=2)
+    assert names(StreamReader(store_of(folder))) == ["2", "3", "4"]
+    monkeypatch.setattr(files, "MOST_EVENT_BYTES", 2 * segments(folder)[0].size)
+    store_of(folder).trim_events(first_day=0)
+    assert names(StreamReader(store_of(folder))) == ["3", "4"]
 
 
-def test_readers_notice_an_emptying_and_writers_go_on(folder, tmp_path):
-    writer, reader = StreamWriter(folder), StreamReader(folder)
+def test_readers_notice_an_emptying_and_writers_go_on(folder):
+    writer, reader = StreamWriter(store_of(folder)), StreamReader(store_of(folder))
     write(writer, click("before"))
     assert names(reader) == ["before"]
-    empty_stream(Workspace(tmp_path))
+    store_of(folder).empty_events()
     write(writer, click("after"))
     assert [reader.was_emptied(), reader.was_emptied()] == [True, False]
     assert names(reader) == ["after"]
-    assert names(StreamReader(folder)) == ["after"]
+    assert names(StreamReader(store_of(folder))) == ["after"]

@@ -20,7 +20,7 @@ from rich.text import Text
 
 from ulter import progress
 from ulter.environment import redact
-from ulter.errors import PassingError, UlterError
+from ulter.errors import PassingError, SettingsError, UlterError
 from ulter.interrupts import honouring_stops
 
 if TYPE_CHECKING:
@@ -31,6 +31,13 @@ TABLE_WIDTH = 10_000  # wider than any terminal, so that a row stays one line fo
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 SECONDS_BETWEEN_DETAILS = 10  # of a step's progress, when the output is not a terminal
 FULL_BELOW_BYTES = 2**16
+# By module, the tools that the service's small install leaves out.
+PIPELINE_TOOLS = {
+    "prefect": "Prefect",
+    "dvc": "DVC",
+    "dvc_data": "DVC",
+    "great_expectations": "Great Expectations",
+}
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
 
 
@@ -130,6 +137,19 @@ class Session:
             self.out.write(text)
 
 
+@contextmanager
+def _naming_missing_tools() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in PIPELINE_TOOLS:
+            raise
+        raise SettingsError(
+            f"This command needs {PIPELINE_TOOLS[error.name]}, which the service's small install leaves out. "
+            "Run it where ulter is installed in full, with `pip install .` or in the image `pipeline`."
+        ) from None
+
+
 def _user_can_correct(error: BaseException) -> bool:
     return isinstance(error, UlterError) and not isinstance(error, PassingError)
 
@@ -159,7 +179,7 @@ def command(context: typer.Context, as_json: bool) -> Iterator[Session]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # Whatever a tool prints is not our output.
-        with honouring_stops(), redirect_stdout(sys.stderr):
+        with honouring_stops(), redirect_stdout(sys.stderr), _naming_missing_tools():
             yield session
     except (typer.Exit, BrokenPipeError):
         raise

@@ -30,7 +30,7 @@ def pull(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Fetch new days from the database or the object store under [source]."""
+    """Fetch new days from the database or the object store under [source], and the record from ULTER_STREAM."""
     with command(context, as_json) as session:
         from ulter.ops.data import pulling
 
@@ -111,6 +111,7 @@ def expire(
         from ulter.ops import retention
         from ulter.ops.data import versioning
         from ulter.ops.data.ingest import trim_cache
+        from ulter.ops.data.pulled_record import pull_record
         from ulter.ops.data.validation import load_suites
         from ulter.ops.registry import store
 
@@ -122,6 +123,7 @@ def expire(
             return _confirmed([f"Delete {expiry.size}."], yes=yes, dry_run=dry_run)
 
         with store.reaching(), workspace.lock("run"):
+            pull_record(workspace)  # what waits in the stream may have expired too
             snapshot = versioning.record(workspace)
             _, expiry = retention.retain(workspace, snapshot, load_suites(workspace), approve)
             if expiry and expiry.deleted:

@@ -60,7 +60,7 @@ def rows_for(session: Session, model: Any, file: Path) -> tuple["pd.DataFrame", 
 def status(context: typer.Context, as_json: JsonFlag = False) -> None:
     """Any alert, the champion, its live lift, and recent decisions."""
     with command(context, as_json) as session, registry_of(session) as registry:
-        from ulter.ops.live_status import read_status
+        from ulter.ops.live_status import status_and_store_alerts
         from ulter.ops.registry.registry import NOT_PROMOTED
 
         moves = registry.history()
@@ -70,8 +70,9 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
         tags = tags_by_version.get(champion, {}) if champion else {}
         decisions = [_decision_row(version) for version in versions[:RECENT]]
 
-        live = read_status(registry.workspace)
+        live, store_alerts = status_and_store_alerts(registry.workspace)
         alarms, figures = _live_lines(live)
+        alarms = [*store_alerts, *alarms]
 
         lines = ["There is no champion now." if moves else "There is no champion yet."]
         if champion:
@@ -248,7 +249,8 @@ def serve(
         float, typer.Option(min=0, help="Seconds between looks for a new champion; 0 never looks.")
     ] = 5,
     record: Annotated[
-        bool, typer.Option("--record", help="Log pages and feedback into data/clicks/.")
+        bool,
+        typer.Option("--record", help="Log pages and feedback into data/clicks/, or ULTER_STREAM."),
     ] = False,
     workers: Annotated[
         int, typer.Option(min=1, help="Processes that answer; one for each core is plenty.")

@@ -17,10 +17,11 @@ from ulter.ops.data import versioning
 from ulter.ops.data.archive import Archive, archive_of
 from ulter.ops.data.erasure import Traces, hide_drafts, is_linked, rewrite, sifted
 from ulter.ops.data.forgotten import Forgotten
+from ulter.ops.data.pulled_record import JOURNAL, pull_record
 from ulter.ops.data.pulling import DRAFTS
 from ulter.ops.files import DRAFT_ENDING
 from ulter.ops.registry.registry import ERASED, Registry
-from ulter.ops.stream_files import empty_stream
+from ulter.ops.shared.opening import every_store, has_stream
 from ulter.ops.visitor_file import forget_visitors
 from ulter.ops.workspace import Workspace
 from ulter.sources.owners import id_parts, plain_id, users_in_log
@@ -57,11 +58,13 @@ def forget(
             f"{min(shared)!r} stands for everyone whose id is unknown, and not for one user."
         )
     with workspace.lock("run"), workspace.lock("data"):
+        pull_record(workspace)  # so that the stream's record is erased like any other
         with archive_of(Registry(workspace)) as archive:
             erasure = Erasure(archive, users)
             if not approve(erasure.plan):
                 return erasure.plan, False
             erasure.carry_out()
+        pull_record(workspace)  # what has come meanwhile, which now leaves them out
         erasure.check()
         if (workspace.root / "data.dvc").exists() and workspace.sources("clicks"):
             versioning.record(workspace)
@@ -113,8 +116,9 @@ class Erasure:
         archive = self.archive
         Forgotten.open(self.workspace).add(self.users, self.traces.impressions)
         # The file goes first, as a running service reads it again when the stream is emptied.
-        forget_visitors(self.workspace, {*self.users, *self.traces.people})
-        empty_stream(self.workspace)
+        for store in every_store(self.workspace):
+            forget_visitors(store, {*self.users, *self.traces.people})
+            store.empty_events()
         hide_drafts(self.workspace)
         replacements = self._rewritten_versions()
         archive.share(replacements)
@@ -204,6 +208,11 @@ class Erasure:
         ]
         for folder in versioning.linked_folders(self.workspace):
             places.append(f"{folder} is a link to a folder, which was not searched.")
+        if (self.workspace.root / JOURNAL).exists() and not has_stream():
+            places.append(
+                "This workspace pulls from replicas, which were not reached. Set ULTER_STREAM and run this again, "
+                f"or delete {JOURNAL} if they are gone."
+            )
         shared = [
             source for source in self.stored if source.digest in self.archive.needed_by_others
         ]

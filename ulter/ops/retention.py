@@ -23,7 +23,7 @@ from ulter.ops.data.validation import Suites
 from ulter.ops.data.versioning import Listing, Snapshot
 from ulter.ops.files import write_atomically
 from ulter.ops.registry.registry import EXPIRED, Registry
-from ulter.ops.stream_files import trim_stream
+from ulter.ops.shared.opening import every_store
 from ulter.ops.visitor_file import trim_visitors
 from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.owners import Keys, among
@@ -105,8 +105,9 @@ def retain(
     if expiry and expiry.is_due:
         ingest(workspace, workspace.settings, snapshot, suites)
         if approve(expiry):
-            trim_stream(workspace, retention.first_day)
-            trim_visitors(workspace, retention.first_day)
+            for store in every_store(workspace):
+                store.trim_events(retention.first_day)
+                trim_visitors(store, retention.first_day)
             snapshot = retention.drop_old_records()
             with archive_of(registry) as archive:
                 freed = retention.drop_old_versions(archive, snapshot)

@@ -78,6 +78,7 @@ class RunResult:
     # Sentences on what was deleted, or waits to be.
     retention: list[str] = field(default_factory=list)
     live: WrittenStatus | None = None  # what `ulter serve` had last written when the run began
+    stream_alerts: list[str] = field(default_factory=list)  # about the server of ULTER_STREAM
 
     def describe(self, log: ClickLog) -> None:
         """Note the log's size, and what was read and dropped."""
@@ -289,4 +290,5 @@ class RunResult:
             "learner": self.learner or None,
             "counts": self.counts,
             "live": self.live,
+            "stream_alerts": self.stream_alerts,
         }

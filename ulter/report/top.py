@@ -37,7 +37,7 @@ class Top:
 def top_of(run: RunResult) -> Top:
     """The decision and why, who sees a change, its size, and what to do. An alarm comes before all of them."""
     alarms = [str(outage) for outage in run.outages] + _losing_champion(run)
-    live_alarms = _live_alarms(run)
+    live_alarms = run.stream_alerts + _live_alarms(run)
     decisive, others = _reasons(run)
     why = [reason for reason in decisive if reason not in alarms]
     other_reasons = [reason for reason in others if reason not in alarms]

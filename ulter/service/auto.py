@@ -4,14 +4,12 @@ import hashlib
 import json
 import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array
 from ulter.live.controller import Champion, Controller
 from ulter.live.crediting import PurchaseCrediting
 from ulter.live.memory import LiveMemory, LiveState
@@ -20,6 +18,7 @@ from ulter.live.status import Status
 from ulter.logs.log import ClickLog
 from ulter.ranking.personal.replay import latest_visits
 from ulter.scoring import text_hashes
+from ulter.service.earlier_pages import EarlierPages, LaterPage
 from ulter.service.hashes import hash_of, hashes_of, query_hash
 from ulter.service.page import Served
 from ulter.service.results import Results
@@ -34,7 +33,6 @@ from ulter.state.personal.visits import Visits
 from ulter.state.state import State
 
 SAMPLED_AT_FIRST, SAMPLE_EVERY = 1000, 8  # pages whose features are summarised
-MOST_EARLIER_PAGES = 50_000  # impressions whose next page can leave out what they have shown
 # Events are taken in together, as that costs far less. They wait until there are so many, or this much later one.
 MOST_WAITING, LONGEST_WAIT = 200, 1_000_000
 
@@ -102,7 +100,7 @@ class Auto(ABC):
         self.layout_field: str | None = None  # whose values have a position curve each
         self._crediting = PurchaseCrediting()
         self._pages = 0
-        self._earlier: OrderedDict[str, Array] = OrderedDict()
+        self.earlier_pages = EarlierPages()
 
     @abstractmethod
     def send(self, event: Event) -> None:
@@ -118,14 +116,19 @@ class Auto(ABC):
     def before_page(self, time: int) -> None:  # noqa: B027
         """A chance to catch up before a page of this time is served."""
 
+    def _pass_on(self, page: LaterPage) -> None:  # noqa: B027
+        """Tell the other processes, if there are any."""
+
     def take(self, events: Sequence[Event]) -> list[Event]:
         """Learn from events, whichever process they happened in. Returns them with their purchases credited."""
         events = self._crediting.credited(events)
         self._tell_visitors(events)
         self._memory.take(events)
         for event in events:
-            if isinstance(event, PageServed) and event.shown.impression_id not in self._earlier:
-                self._note_shown(event.shown.impression_id, event.shown.doc)
+            if isinstance(event, PageServed) and not self.earlier_pages.has_first(
+                event.shown.impression_id
+            ):
+                self.earlier_pages.note(event.shown.impression_id, 0, event.shown.doc)
         return events
 
     def follow(self, plan: Plan, model: ServedModel | None) -> None:
@@ -148,7 +151,7 @@ class Auto(ABC):
         self._memory = LiveMemory()
         self._memory.start_result_effects(are_wanted=_has_result_effects(self.in_service.model))
         self._crediting = PurchaseCrediting()
-        self._earlier = OrderedDict()
+        self.earlier_pages = EarlierPages()
         self._follow_memory_of(self.in_service.model)
         self.in_service = self.in_service._replace(live=self._memory.live)
 
@@ -161,10 +164,6 @@ class Auto(ABC):
         else:
             self._memory.follow(None, 0, None)
 
-    def shown_earlier(self, impression_id: str) -> Array | None:
-        """The hashes of the results on this impression's pages so far."""
-        return self._earlier.get(impression_id)
-
     def sample_features(self, results: Results) -> None:
         """This comes before scoring, so that a feature that is missing is named even if requests are refused."""
         self._pages += 1
@@ -175,12 +174,10 @@ class Auto(ABC):
         """`forecast` has a row for each of the page's results. A later page is counted with its first."""
         search, doc_ids = page.search, page.results.doc_ids
         doc = hashes_of(tuple(doc_ids))[page.shown]
-        earlier = self._earlier.get(search.impression_id)
+        self.earlier_pages.note(search.impression_id, page.view.offset, doc)
         if page.view.offset:
-            if earlier is not None:
-                self._note_shown(search.impression_id, np.union1d(earlier, doc))
+            self._pass_on(LaterPage(search.impression_id, page.shown_at, page.view.offset, doc))
             return
-        self._note_shown(search.impression_id, doc)
 
         slots = (~page.pinned).nonzero()[0]
         shown = PageShown(
@@ -235,11 +232,6 @@ class Auto(ABC):
         visitors = self.in_service.visitors
         if visitors:
             visitors.take(events)
-
-    def _note_shown(self, impression_id: str, doc: Array) -> None:
-        self._earlier[impression_id] = doc
-        if len(self._earlier) > MOST_EARLIER_PAGES:
-            self._earlier.popitem(last=False)
 
 
 class AutoInProcess(Auto):

@@ -24,11 +24,15 @@ class DeployedVersion(TypedDict):
 
 
 class Deployment(NamedTuple):
-    """The champion, and the challenger of a live test. `generation` rises with every change."""
+    """The champion, and the challenger of a live test. `generation` rises with every change.
+
+    `is_known` is false while there is no champion only because the registry has not been reached.
+    """
 
     champion: DeployedVersion | None = None
     challenger: DeployedVersion | None = None
     generation: int = 0
+    is_known: bool = True
 
     @classmethod
     def read(cls, path: Path) -> "Deployment":

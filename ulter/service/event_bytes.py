@@ -7,25 +7,30 @@ import msgspec
 import numpy as np
 
 from ulter.live.plan import Event, FeatureSample, PageServed
+from ulter.service.earlier_pages import LaterPage
 from ulter.sources.purchases import Purchase
 from ulter.state.feed import Forecast, Outcome, PageShown, Reordered
 from ulter.state.personal.visits import Visits
 
-PAGE, OUTCOME, REORDERED, FEATURES, PURCHASE, VISITS = range(6)
+Message = Event | Visits | LaterPage
+
+PAGE, OUTCOME, REORDERED, FEATURES, PURCHASE, VISITS, LATER_PAGE = range(7)
 HASH, POSITION, FIGURE = np.dtype("<u8"), np.dtype("<u2"), np.dtype("<f4")
 
 
-def encoded(events: Sequence[Event | Visits]) -> bytes:
+def encoded(events: Sequence[Message]) -> bytes:
     return msgspec.msgpack.encode([_as_fields(event) for event in events])
 
 
-def decoded(batch: bytes) -> list[Event | Visits]:
+def decoded(batch: bytes) -> list[Message]:
     return [_as_event(fields[0], fields[1:]) for fields in msgspec.msgpack.decode(batch)]
 
 
-def _as_fields(event: Event | Visits) -> tuple[object, ...]:
+def _as_fields(event: Message) -> tuple[object, ...]:
     if isinstance(event, Visits):
         return (VISITS, event.to_bytes())
+    if isinstance(event, LaterPage):
+        return (LATER_PAGE, *event[:-1], event.doc.astype(HASH).tobytes())
     if isinstance(event, Outcome):
         return (OUTCOME, *event)
     if isinstance(event, Purchase):
@@ -42,9 +47,12 @@ def _as_fields(event: Event | Visits) -> tuple[object, ...]:
     return (PAGE, (*page, shown.field_layout), *event[1:])
 
 
-def _as_event(kind: int, fields: list[Any]) -> Event | Visits:
+def _as_event(kind: int, fields: list[Any]) -> Message:
     if kind == VISITS:
         return Visits.from_bytes(fields[0])
+    if kind == LATER_PAGE:
+        impression_id, time, offset, doc = fields
+        return LaterPage(impression_id, time, offset, np.frombuffer(doc, HASH))
     if kind == OUTCOME:
         return Outcome._make(_with_people(fields))
     if kind == PURCHASE:

@@ -1,14 +1,13 @@
-"""Write what was served, and the feedback on it, into data/. `sources.record` reads it back.
+"""Write what was served, and the feedback on it, into data/ or into the stream. `sources.record` reads it back.
 
 A request only adds to a queue. Twice a second a thread writes the queue as a whole Parquet file, under a name of its
 own, so a kill loses little, no reader sees a part, and workers need not agree on anything. Small files are merged.
+With ULTER_STREAM the same tables go there, and `ulter pull` makes the files.
 """
 
 import logging
-import os
 import threading
-import time
-import uuid
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,9 +18,13 @@ import pyarrow.parquet
 from filelock import FileLock, Timeout
 
 from ulter.budget import CELL_BUDGET
+from ulter.ops.shared.valkey_streams import RECORD, Outbox
 from ulter.service.page import Served
-from ulter.service.tables import shown_tables, stacked, unshown_tables
+from ulter.service.tables import shown_tables, unshown_tables
+from ulter.sources.record_files import bytes_of_table, new_name, stacked, write_record_file
 from ulter.sources.record_format import FEEDBACK, OF_FEEDBACK, PAGES, UNSHOWN, Feedback
+
+OnChange = Callable[[str, int, int], None]
 
 FLUSH_SECONDS = 0.5
 # 400 MB of features; beyond that the disk is not keeping up.
@@ -34,23 +37,17 @@ PARTIAL = ".partial"
 LOGGER = logging.getLogger("ulter.service")
 
 
-class Recorder:
-    """Queues pages and feedback, and writes them from threads of its own.
+class RecordQueue(ABC):
+    """Queues pages and feedback, and writes them from a thread of its own. A subclass says where they go.
 
     Args:
-        folder: where the files go.
-        data_lock: held while files are merged, so that no run reads them meanwhile.
         on_change: called with "page" or "feedback", how many were written, and how many were lost.
 
     Attributes:
         failure: why recording has stopped, if it has.
     """
 
-    def __init__(
-        self, folder: Path, data_lock: FileLock, on_change: Callable[[str, int, int], None]
-    ) -> None:
-        self.folder = folder
-        self.data_lock = data_lock
+    def __init__(self, on_change: OnChange) -> None:
         self.on_change = on_change
         self.failure: str | None = None
         self._pages: deque[Served] = deque()
@@ -58,16 +55,23 @@ class Recorder:
         # Only one thread changes each of these two counts, so they need no lock.
         self._cells_in = 0
         self._cells_out = 0
-        self._real_folder = folder.resolve()
         self._stopping = threading.Event()
-        # The files written, by their kind and by how often they have been merged.
-        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(list)
-        self._threads = [
-            threading.Thread(target=self._keep_writing, daemon=True),
-            threading.Thread(target=self._keep_merging, daemon=True),
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        self._repeat(self.flush)
+
+    @abstractmethod
+    def _write_new(self, kind: str, tables: Sequence[pa.Table]) -> None: ...
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        """In a thread, until `close`."""
+
+        def repeat() -> None:
+            while not self._stopping.wait(FLUSH_SECONDS):
+                step()
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def add_page(self, page: Served) -> None:
         """Record a page. Its slots are the part that was shown, and its other results are kept as unshown."""
@@ -114,48 +118,58 @@ class Recorder:
                 self.failure = None
                 LOGGER.warning("Recording has started again.")
 
-    def _write_new(self, kind: str, tables: Sequence[pa.Table]) -> None:
-        for table in tables:
-            self._tiers[kind, 0].append(self._write(kind, table))
-
     def _lose(self, kind: str, count: int, cause: str) -> None:
         if self.failure is None:
             LOGGER.error("RECORDING HAS STOPPED, though serving goes on: %s.", cause)
         self.failure = cause
         self.on_change(kind, 0, count)
 
+
+class StreamRecorder(RecordQueue):
+    """For a replica. A table counts as written once it is in the outbox."""
+
+    def __init__(self, outbox: Outbox, on_change: OnChange) -> None:
+        self._outbox = outbox
+        super().__init__(on_change)
+
+    def _write_new(self, kind: str, tables: Sequence[pa.Table]) -> None:
+        for table in tables:
+            self._outbox.add(RECORD, kind, bytes_of_table(table))
+
+
+class Recorder(RecordQueue):
+    """Writes files into `folder`. `data_lock` is held while they are merged, so that no run reads them meanwhile."""
+
+    def __init__(self, folder: Path, data_lock: FileLock, on_change: OnChange) -> None:
+        self.folder = folder
+        self.data_lock = data_lock
+        self._real_folder = folder.resolve()
+        # The files written, by their kind and by how often they have been merged.
+        self._tiers: dict[tuple[str, int], list[Path]] = defaultdict(list)
+        super().__init__(on_change)
+        self._repeat(self._try_to_merge)
+
+    def _write_new(self, kind: str, tables: Sequence[pa.Table]) -> None:
+        for table in tables:
+            self._tiers[kind, 0].append(self._write(kind, table))
+
     def _write(self, kind: str, table: pa.Table, compression: str = "none") -> Path:
         """Compressing costs more than writing, so it waits for the merge, which a busy service skips."""
-        now = time.strftime("%Y%m%dT%H%M%S", time.gmtime())
-        path = self.folder / f"{kind}-{now}-{uuid.uuid4().hex[:12]}.parquet"
+        path = self.folder / new_name(kind)
         partial = path.with_name(f".{path.name}{PARTIAL}")
-        repetitive = [own.name for own in table.schema if not pa.types.is_floating(own.type)]
         if self.folder.resolve() != self._real_folder:
             raise OSError(f"{self.folder} has become a link to another folder")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            pyarrow.parquet.write_table(
-                table,
-                partial,
-                use_dictionary=repetitive,
-                compression=compression,
-                write_statistics=["timestamp"],
-            )
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            write_record_file(table, partial, compression)
             return partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 
-    def _keep_writing(self) -> None:
-        while not self._stopping.wait(FLUSH_SECONDS):
-            self.flush()
-
-    def _keep_merging(self) -> None:
-        while not self._stopping.wait(FLUSH_SECONDS):
-            # With a run reading data/, or no room, the files are as good unmerged.
-            with suppress(Timeout, OSError):
-                self.merge()
+    def _try_to_merge(self) -> None:
+        # With a run reading data/, or no room, the files are as good unmerged.
+        with suppress(Timeout, OSError):
+            self.merge()
 
     def merge(self) -> None:
         """Only files that this recorder wrote. If it is killed before it deletes them, their pages count once."""

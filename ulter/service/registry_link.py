@@ -18,7 +18,7 @@ class RegistryLink:
 
     Args:
         control: None unless the design is "auto". The link then only looks for new champions.
-        watch_seconds: between those looks; 0 never looks.
+        watch_seconds: between those looks; 0 looks only until the registry has answered.
     """
 
     def __init__(
@@ -26,12 +26,13 @@ class RegistryLink:
     ) -> None:
         self._watcher = watcher
         self._control = control
-        self._watch_seconds = watch_seconds
+        self._is_watching = bool(watch_seconds)
+        self._look_seconds = watch_seconds or RETRY_SECONDS
         self._described: tuple[DeployedVersion | None, Champion | None] = (None, None)
         self._tagged: tuple[int, dict[str, str]] | None = None
         self._complaint = ""
         # By the monotonic clock.
-        self._next_look = time.monotonic() + watch_seconds
+        self._next_look = time.monotonic() + self._look_seconds
         self._next_telling = self._next_tagging = 0.0
 
     def start(self) -> None:
@@ -44,14 +45,17 @@ class RegistryLink:
         control = self._control
         if control and control.is_deciding and time.monotonic() >= self._next_telling:
             self._tell(control)
-        if self._watch_seconds and time.monotonic() >= self._next_look:
+        if control and not control.is_informed:
+            self._offer(control)
+        must_look = self._is_watching or not self._watcher.deployment.is_known
+        if must_look and time.monotonic() >= self._next_look:
             self._watcher.look()
-            self._next_look = time.monotonic() + self._watch_seconds
+            self._next_look = time.monotonic() + self._look_seconds
             if control and self._watcher.is_current:
                 self._offer(control)
 
     def _offer(self, control: ControlLoop) -> None:
-        if not control.is_deciding:
+        if not (control.is_deciding and self._watcher.deployment.is_known):
             return
         deployed = self._watcher.deployment.champion
         if deployed is not self._described[0]:

@@ -284,7 +284,7 @@ class Reranker:
         # A challenger in a live test has no history to read, so there the champion does without too.
         ranked = _ranked(in_service, scored, search, free, slots, None if is_tested else asker)
         order = (
-            self._after_earlier_pages(ranked.order, results, search, free)
+            self._after_earlier_pages(ranked.order, results, search, free, view.offset)
             if view.offset
             else ranked.order
         )
@@ -327,10 +327,12 @@ class Reranker:
         return group, "control" if group < plan.control_groups else "champion"
 
     def _after_earlier_pages(
-        self, order: Array, results: Results, search: Search, free: Array
+        self, order: Array, results: Results, search: Search, free: Array, offset: int
     ) -> Array:
         """Memory may have moved since the first page, so what has been shown goes first, and is not shown again."""
-        earlier = self.auto.shown_earlier(search.impression_id) if self.auto else None
+        earlier = (
+            self.auto.earlier_pages.before(search.impression_id, offset) if self.auto else None
+        )
         if earlier is None:
             return order
         is_new = ~np.isin(text_hashes(results.doc_ids), earlier)

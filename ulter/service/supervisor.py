@@ -17,7 +17,9 @@ from ulter import progress
 from ulter.errors import SettingsError
 from ulter.ops.files import write_atomically
 from ulter.ops.processes.processes import LOOPBACK, answers, free_port, tethered
+from ulter.ops.shared.opening import has_stream, shared_store, valkey_store
 from ulter.ops.workspace import Workspace
+from ulter.service.agreement import agreeing, terms_of
 from ulter.service.control_loop import ControlLoop
 from ulter.service.deployment import Deployment
 from ulter.service.recorder import PARTIAL
@@ -54,20 +56,25 @@ def run_service(
         )
     port = free_port(port, host)
     watcher = RegistryWatcher(workspace, _salt(workspace))
-    watcher.start()
-    if record:
+    in_valkey = valkey_store(workspace)
+    if record and not in_valkey:
         workspace.own_path(RECORD_FOLDER)  # a link is refused here, before any worker starts
         workspace.hide_from_dvc(f".*{PARTIAL}")
     own_address = OWN_ADDRESSES.get(host, host)
     url = f"http://[{own_address}]:{port}" if ":" in own_address else f"http://{own_address}:{port}"
     with ExitStack() as stack:
+        if in_valkey:
+            terms = terms_of(workspace.settings, watcher.salt, record=record)
+            stack.enter_context(agreeing(in_valkey.valkey, terms))
+        watcher.start()
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=workspace.private("serving")))
         deployment_file = Path(folder, "deployment.json")
         published = watcher.deployment
         write_atomically(deployment_file, json.dumps(published))
 
-        is_auto = watcher.settings.design == "auto"
-        control = ControlLoop(workspace, Path(folder), record=record) if is_auto else None
+        control = None
+        if watcher.settings.design == "auto":
+            control = ControlLoop(workspace, shared_store(workspace), Path(folder), record=record)
         link = RegistryLink(watcher, control, watch_seconds)
         link.start()
         if control:
@@ -107,7 +114,7 @@ def run_service(
 def _serving(deployment: Deployment, control: ControlLoop | None) -> tuple[int | None, int | None]:
     """The version that the workers are to serve, and its depth."""
     if control:
-        plan = control.files.plan()
+        plan = control.plan
         return plan.version, plan.depth
     if deployment.champion:
         return deployment.champion["version"], deployment.champion["depth"]
@@ -154,6 +161,13 @@ def _salt(workspace: Workspace) -> str:
     given = os.environ.get(SALT_VARIABLE)
     if given:
         return given
+    if has_stream():
+        serving = workspace.settings.serving
+        if serving.design == "none" and serving.challenger is None:
+            return ""
+        raise SettingsError(
+            f"Replicas must randomise alike. Set {SALT_VARIABLE} to the same secret for all of them."
+        )
     with workspace.lock("serving"):
         path = workspace.private("serving") / "salt"
         if not path.exists() or not path.stat().st_size:

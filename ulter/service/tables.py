@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain
 
@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ulter.arrays import Array, offsets_of
-from ulter.budget import CELL_BUDGET
 from ulter.scoring import MOST_HEADERS, category_text
 from ulter.service.page import Served, page_columns, slot_columns
+from ulter.sources.record_files import stacked
 from ulter.sources.record_format import (
     ADDED,
     CHALLENGER,
@@ -32,7 +32,6 @@ from ulter.sources.schema import ARM, normalise
 from ulter.sources.tables.batches import UNNAMED_INDEX
 
 LONGEST_TEXT = 1000  # characters; anything longer is a description, and no category
-SPARE_CELLS = CELL_BUDGET // 40  # empty cells that any table may have
 
 
 def shown_tables(pages: Sequence[Served]) -> list[pa.Table]:
@@ -63,52 +62,6 @@ def unshown_tables(pages: Sequence[Served]) -> list[pa.Table]:
         columns |= _field_columns(group, unshown)
         tables.append(pa.table(columns))
     return stacked(tables)
-
-
-def stacked(tables: Sequence[pa.Table]) -> list[pa.Table]:
-    """As few tables as can be had without giving many rows the empty columns of a few very wide ones."""
-    if len(tables) <= 1:
-        return list(tables)
-    tables = list(_spelt_alike(tables))
-    narrowest_first = sorted(range(len(tables)), key=lambda place: tables[place].num_columns)
-    groups: list[list[int]] = []
-    # The column names, rows and filled cells of the latest group.
-    names: set[str] = set()
-    rows = 0
-    cells = 0
-    for place in narrowest_first:
-        table = tables[place]
-        padded_cells = (rows + len(table)) * len(names.union(table.column_names))
-        own_cells = len(table) * table.num_columns
-        if not groups or padded_cells > 2 * (cells + own_cells) + SPARE_CELLS:
-            groups.append([])
-            names = set()
-            rows = 0
-            cells = 0
-        groups[-1].append(place)
-        names.update(table.column_names)
-        rows += len(table)
-        cells += own_cells
-    return [_concatenated([tables[place] for place in sorted(group)]) for group in groups]
-
-
-def _spelt_alike(tables: Sequence[pa.Table]) -> Iterator[pa.Table]:
-    """`Price` and `price` are one field, under its first spelling."""
-    spelling: dict[str, str] = {}
-    for table in tables:
-        names = [spelling.setdefault(normalise(name), name) for name in table.column_names]
-        yield table.rename_columns(names)
-
-
-def _concatenated(tables: Sequence[pa.Table]) -> pa.Table:
-    """A field that is a number in one table and text in another becomes text."""
-    columns = [column for table in tables for column in table.schema]
-    texts = {column.name for column in columns if column.type == pa.string()}
-    alike = []
-    for table in tables:
-        types = {own.name: pa.string() if own.name in texts else own.type for own in table.schema}
-        alike.append(table.cast(pa.schema(types)))
-    return pa.concat_tables(alike, promote_options="default")
 
 
 def _with_the_same_fields(pages: Sequence[Served]) -> list[list[Served]]:

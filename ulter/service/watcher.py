@@ -33,7 +33,8 @@ class RegistryWatcher:
         except SettingsError:
             raise
         except Exception as error:
-            self.deployment = Deployment.read(self.last) if self.last.exists() else Deployment()
+            last = Deployment.read(self.last) if self.last.exists() else Deployment()
+            self.deployment = last._replace(is_known=last.champion is not None)
             self._complain(error)
 
     def look(self) -> None:
@@ -83,7 +84,8 @@ class RegistryWatcher:
             champion = self._deployed(registry, champions_number)
             challenger = self._deployed(registry, challengers_number)
         self.complaint = ""
-        if champion == self.deployment.champion and challenger == self.deployment.challenger:
+        is_same = champion == self.deployment.champion and challenger == self.deployment.challenger
+        if is_same and self.deployment.is_known:
             return
         deployment = Deployment(champion, challenger, self.deployment.generation + 1)
         deployment.reranker(self.settings, self.salt)

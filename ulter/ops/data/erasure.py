@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from ulter.arrays import Array
+from ulter.ops.data.forgotten import Forgotten
 from ulter.ops.files import DRAFT_ENDING, draft_for, move_into_place
 from ulter.ops.workspace import Workspace, role_of
-from ulter.sources.owners import Keys, among
+from ulter.sources.owners import Keys, among, plain_id
 from ulter.sources.schema import ReadOptions
 from ulter.sources.sieve import Choice, Counts, sift
 from ulter.sources.source import Source
@@ -138,3 +139,23 @@ class Traces:
         self.impressions -= set(keys.impression[others & keys.is_page])
         if keys.session is not None:
             self.sessions -= set(keys.session[others & keys.names_a_user])
+
+
+def leave_out(
+    forgotten: Forgotten, drafts: Sequence[Source], options: ReadOptions, *, clicks_come_apart: bool
+) -> None:
+    """Take erased users out of downloads, since their source may still hold them.
+
+    If clicks may come in another file than their pages, those users' pages are noted too.
+    """
+
+    def is_theirs(user: str) -> bool:
+        return forgotten.holds_user(user) or forgotten.holds_user(plain_id(user))
+
+    traces = Traces(is_theirs, forgotten.holds_page if clicks_come_apart else None)
+    traces.gather(drafts, options)
+    if clicks_come_apart:
+        forgotten.add([], traces.impressions)
+    if traces.people or clicks_come_apart:
+        for draft in drafts:
+            rewrite(draft, options, traces.stays)

@@ -1,4 +1,4 @@
-"""`ulter pull`: new days from a database or an object store, into data/clicks/pulled/.
+"""`ulter pull`: new days from a database or an object store, into data/clicks/pulled/. See also `pulled_record`.
 
 Each file appears whole, under a name that a second try would give it too. So a kill leaves nothing half-written, and
 nothing twice.
@@ -18,13 +18,14 @@ import pyarrow.parquet
 
 from ulter import progress
 from ulter.errors import SettingsError, count_of
-from ulter.ops.data.erasure import Traces, hide_drafts, rewrite
+from ulter.ops.data.erasure import hide_drafts, leave_out
 from ulter.ops.data.forgotten import Forgotten
+from ulter.ops.data.pulled_record import pull_record
 from ulter.ops.data.rewritten_days import replaced_copies
 from ulter.ops.files import move_into_place, write_atomically
+from ulter.ops.shared.opening import has_stream
 from ulter.ops.workspace import Workspace
 from ulter.sources.events.two_tables import holds_impressions
-from ulter.sources.owners import plain_id
 from ulter.sources.remote import Bucket, is_object_store, write_query
 from ulter.sources.schema import normalise
 from ulter.sources.source import Source
@@ -40,10 +41,17 @@ ORDER_COLUMNS = ("conversion", "conversion_value", "converted", "conversions")
 
 def pull(workspace: Workspace, since: date | None = None) -> list[str]:
     """Fetch what is new, and return the names of the files that changed. Hold the workspace's run lock."""
+    files = pull_record(workspace)
+    if workspace.settings.source.is_set or not has_stream():
+        files += _pull_source(workspace, since)
+    return files
+
+
+def _pull_source(workspace: Workspace, since: date | None) -> list[str]:
     source = workspace.settings.source
     address = source.address or os.environ.get(source.address_variable or "")
     if not address:
-        cause = "[source] names none"
+        cause = "[source] names none, and ULTER_STREAM is not set"
         if source.is_set:
             cause = f"the variable {source.address_variable} is not set"
         raise SettingsError(f"There is no source to pull from: {cause}.")
@@ -84,7 +92,10 @@ class Copies:
         """Make the draft the copy of this name, and say whether that changed anything."""
         target = self.path(name)
         if self.forgotten:
-            self._leave_out(self.forgotten, Source(f"{FOLDER}/{name}", draft))
+            options = self.workspace.settings.read_options()
+            download = Source(f"{FOLDER}/{name}", draft)
+            clicks_come_apart = options.format not in ("table", "lists")
+            leave_out(self.forgotten, [download], options, clicks_come_apart=clicks_come_apart)
         if not draft.exists():
             return False
         if target.exists() and filecmp.cmp(draft, target, shallow=False):
@@ -97,24 +108,6 @@ class Copies:
         target.parent.mkdir(parents=True, exist_ok=True)
         move_into_place(draft, target)
         return True
-
-    def _leave_out(self, forgotten: Forgotten, draft: Source) -> None:
-        """Take erased users out of a download, since the source may still hold them.
-
-        Their pages are noted too, as the clicks on those may come in another file.
-        """
-        options = self.workspace.settings.read_options()
-        clicks_come_apart = options.format not in ("table", "lists")
-
-        def is_theirs(user: str) -> bool:
-            return forgotten.holds_user(user) or forgotten.holds_user(plain_id(user))
-
-        traces = Traces(is_theirs, forgotten.holds_page if clicks_come_apart else None)
-        traces.gather([draft], options)
-        if clicks_come_apart:
-            forgotten.add([], traces.impressions)
-        if traces.people or clicks_come_apart:
-            rewrite(draft, options, traces.stays)
 
 
 def _rows(path: Path) -> int:

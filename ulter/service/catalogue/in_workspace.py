@@ -3,17 +3,21 @@
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from ulter.errors import DataError, SettingsError
+from ulter.errors import DataError, PassingError, SettingsError
+from ulter.ops.shared.in_workspace import FOLDER
+from ulter.ops.shared.opening import valkey_store
 from ulter.ops.workspace import ROLES, Workspace
 from ulter.service.catalogue.catalogue import Catalogue
 from ulter.service.catalogue.changes import ItemChange
-from ulter.service.catalogue.store import ItemStore, StoredItem
+from ulter.service.catalogue.store import ItemStore, StoredItem, WorkspaceItemStore
 from ulter.service.catalogue.tables import read_tables
+from ulter.service.catalogue.valkey_store import ValkeyItemStore
 from ulter.sources.events.items import item_table, read_updates
 from ulter.sources.formats import FORMATS_WITH_ITEMS
 from ulter.sources.record_format import RECORD_FOLDER, is_recorded
@@ -21,7 +25,6 @@ from ulter.sources.schema import ReadOptions, normalise
 from ulter.sources.source import Source
 from ulter.sources.tables.batches import is_stray
 
-STORE_FOLDER = ".ulter/serving"
 LOGGER = logging.getLogger("ulter.service")
 
 
@@ -46,6 +49,11 @@ class Inputs(NamedTuple):
     tables: list[FileState]
     events: list[FileState]  # of a format that has item events
 
+    @property
+    def changed(self) -> int:
+        """When the newest file was written, in nanoseconds since 1970."""
+        return max((file.changed for file in self.tables + self.events), default=0)
+
 
 class WorkspaceCatalogue:
     """One thread calls `look` now and then, and one calls `catch_up` often. Any may call `change`.
@@ -62,7 +70,7 @@ class WorkspaceCatalogue:
         self.current = Catalogue()
         self.failure: str | None = None
         self._root = workspace.root
-        self._store = ItemStore(workspace.own_path(STORE_FOLDER))
+        self._store = _item_store(workspace)
         self._serial = 0  # of the last stored change that `current` has
         self._seen: Inputs | None = None
         self._tried: Inputs | None = None
@@ -109,7 +117,8 @@ class WorkspaceCatalogue:
             both = {normalise(name): (own, in_tables[name][row]) for name, own in fields.items()}
             items.append(StoredItem(doc_id, both))
         self._store.send(items)
-        self.catch_up()
+        with suppress(PassingError):  # they are stored, and the next `catch_up` brings them
+            self.catch_up()
 
     def _inputs(self) -> Inputs:
         options = Workspace(self._root).settings.read_options()  # a new one reads them afresh
@@ -142,16 +151,20 @@ class WorkspaceCatalogue:
         self._tried = inputs
         try:
             sources = [file.source for file in inputs.tables] + self._item_events(inputs)
-            self._take_up(Catalogue(read_tables(sources, options), options.categorical))
+            catalogue = Catalogue(read_tables(sources, options), options.categorical)
+            self._take_up(catalogue, inputs.changed)
             self._reading_failure = None
+        except PassingError:
+            self._tried = None  # the files are not at fault
+            raise
         except (DataError, SettingsError, OSError) as error:
             self._reading_failure = str(error)
 
-    def _take_up(self, catalogue: Catalogue) -> None:
+    def _take_up(self, catalogue: Catalogue, tables_changed: int) -> None:
         """Serve new tables, once they have the stored changes. Those that come meanwhile are all newer than they."""
         serial = 0
         for items in self._store.read(0):
-            catalogue.apply(map(_change_of, self._still_newest(items, catalogue)))
+            catalogue.apply(map(_change_of, self._still_newest(items, catalogue, tables_changed)))
             serial = items[-1].serial
         with self._applying:
             for items in self._store.read(serial):
@@ -175,7 +188,9 @@ class WorkspaceCatalogue:
         items, _ = item_table(pa.concat_tables(self._updates.values()), options)
         return [] if items is None else [Source("the item events", table=items)]
 
-    def _still_newest(self, items: list[StoredItem], catalogue: Catalogue) -> list[StoredItem]:
+    def _still_newest(
+        self, items: list[StoredItem], catalogue: Catalogue, tables_changed: int
+    ) -> list[StoredItem]:
         """The items without the changes that the tables have overtaken, which also leave the store."""
         names = {name for item in items for name in item.fields}
         in_tables = catalogue.in_tables([item.doc_id for item in items], names)
@@ -189,8 +204,15 @@ class WorkspaceCatalogue:
             kept.append(item._replace(fields=fields))
         overtaken = [own for own, item in zip(kept, items, strict=True) if own != item]
         if overtaken:
-            self._store.keep_only(overtaken)
+            self._store.keep_only(overtaken, tables_changed)
         return kept
+
+
+def _item_store(workspace: Workspace) -> ItemStore:
+    shared = valkey_store(workspace)
+    if shared:
+        return ValkeyItemStore(shared.valkey)
+    return WorkspaceItemStore(workspace.own_path(FOLDER))
 
 
 def _change_of(item: StoredItem) -> ItemChange:

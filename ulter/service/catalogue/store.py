@@ -1,10 +1,11 @@
 """Where the changes that `/items` took are kept, for the other workers and for the next start.
 
 The event stream would not do: it is trimmed, `ulter forget` empties it, and it drops what it cannot write.
-This is an SQLite file with one row for each changed item, so it does not grow as an item changes again.
+A store has one entry for each changed item, so it does not grow as an item changes again.
 """
 
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -37,21 +38,38 @@ class StoredItem(NamedTuple):
     serial: int = 0
 
 
-class ItemStore:
-    """Any process may `send`. The file is made by the first change."""
+class ItemStore(ABC):
+    """Any process may call it. A failure is an OSError, or a PassingError from a server."""
+
+    @abstractmethod
+    def send(self, items: Sequence[StoredItem]) -> None:
+        """All of them are stored, or else none is."""
+
+    @abstractmethod
+    def read(self, after: int) -> Iterator[list[StoredItem]]:
+        """The items that have changed since this serial number, in that order, some at a time."""
+
+    @abstractmethod
+    def keep_only(self, items: Sequence[StoredItem], tables_changed: int) -> None:
+        """Leave these items with only the fields that they have here, unless they have changed again.
+
+        `tables_changed` is when the tables that overtook the others were written, in nanoseconds since 1970.
+        """
+
+
+class WorkspaceItemStore(ItemStore):
+    """An SQLite file, which the first change makes."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
 
     def send(self, items: Sequence[StoredItem]) -> None:
-        """All of them are on disk when this returns, or else none is."""
         rows = [{"doc_id": item.doc_id, "fields": _as_json(item.fields)} for item in items]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._transaction() as database:
             database.executemany(MERGE, rows)
 
     def read(self, after: int) -> Iterator[list[StoredItem]]:
-        """The items that have changed since this serial number, in that order, some at a time."""
         query = "SELECT doc_id, fields, serial FROM items WHERE serial > ? ORDER BY serial LIMIT ?"
         decode = msgspec.json.Decoder(dict[str, tuple[Value, Value]]).decode
         while self._path.exists():
@@ -63,8 +81,7 @@ class ItemStore:
             yield items
             after = items[-1].serial
 
-    def keep_only(self, items: Sequence[StoredItem]) -> None:
-        """Leave these items with only the fields that they have here, unless they have changed again."""
+    def keep_only(self, items: Sequence[StoredItem], tables_changed: int) -> None:
         rows = [(_as_json(item.fields), item.serial) for item in items]
         with self._transaction() as database:
             database.executemany("UPDATE items SET fields = ? WHERE serial = ?", rows)

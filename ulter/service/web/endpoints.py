@@ -15,12 +15,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from ulter.errors import DataError
+from ulter.errors import DataError, PassingError, SettingsError
 from ulter.live.status import ServiceStatus
 from ulter.service.auto_in_worker import AutoInWorker
 from ulter.service.catalogue.in_workspace import WorkspaceCatalogue
 from ulter.service.page import placings
-from ulter.service.recorder import Recorder
+from ulter.service.recorder import RecordQueue
 from ulter.service.reranker import Reranker
 from ulter.service.served_model import UNSCORABLE
 from ulter.service.web import invocations
@@ -29,12 +29,14 @@ from ulter.service.web.health import CATALOGUE, RECORD, STREAM, recording_state,
 from ulter.service.web.metrics import Metrics
 from ulter.service.web.schema import MOST_BYTES, MOST_EVENT_BYTES, openapi, openapi_page
 from ulter.service.web.status_page import status_page
+from ulter.service.web.stream_link import StreamLink
 from ulter.sources.schema import DEFAULT_CONVERSION_ACTIONS
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 # A browser sends a password again by itself, even for another site's request. So it opens only what changes nothing.
 BROWSER_PATHS = ("/", "/status")
 ASK_FOR_PASSWORD = 'Basic realm="ulter", charset="UTF-8"'
+NOT_READY = "The service is not ready: it has no model, and the registry has not been reached."
 
 
 class Refused(Exception):
@@ -105,17 +107,20 @@ class Service:
         self.conversion_actions = conversion_actions
         self.reranker = Reranker()
         self.generation = -1
+        self._is_deployment_known = True
         self.metrics = Metrics()
-        self.recorder: Recorder | None = None
+        self.recorder: RecordQueue | None = None
+        self.stream_link: StreamLink | None = None
         self.auto: AutoInWorker | None = None
         self.catalogue: WorkspaceCatalogue | None = None
         self._decoder = RerankDecoder()
         self._token = token.encode()
 
-    def swap(self, reranker: Reranker, generation: int) -> None:
-        """Serve with this reranker from the next request on."""
+    def swap(self, reranker: Reranker, generation: int, *, is_known: bool = True) -> None:
+        """Serve with this reranker from the next request on. The other two are its Deployment's."""
         self.reranker = reranker
         self.generation = generation
+        self._is_deployment_known = is_known
         self.update_gauges()
 
     def update_gauges(self) -> None:
@@ -134,7 +139,17 @@ class Service:
 
     def _status(self) -> ServiceStatus:
         is_recording = self.recorder is not None
-        return service_status(self.reranker.status(), self._failing(), is_recording=is_recording)
+        status = service_status(self.reranker.status(), self._failing(), is_recording=is_recording)
+        if self.stream_link:
+            status["alerts"] += self.stream_link.alerts
+        if not self._knows_what_to_serve():
+            status["alerts"].append(NOT_READY)
+        return status
+
+    def _knows_what_to_serve(self) -> bool:
+        """The first stage's order will do only if the registry, and the controller if there is one, have said so."""
+        has_plan = self.auto is None or self.auto.has_plan
+        return self.reranker.model is not None or (self._is_deployment_known and has_plan)
 
     def routes(self) -> list[Route]:
         posts = {
@@ -237,6 +252,9 @@ class Service:
         except OSError as error:
             message = f"The changes cannot be stored, so none was taken: {error}."
             raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, message) from error
+        except (PassingError, SettingsError) as error:
+            message = f"Send these changes again, as they may not have been stored. {error}"
+            raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, message) from error
         return answer({"items": len(rows)})
 
     async def status(self, _: Request) -> Response:
@@ -279,6 +297,7 @@ class Service:
         """The supervisor adds a `generation` and a `version`, to learn when they have been taken up."""
         actual = {"generation": str(self.generation), "version": str(self.reranker.version)}
         asked = request.query_params
-        is_ready = all(asked.get(name, value) == value for name, value in actual.items())
+        is_as_asked = all(asked.get(name, value) == value for name, value in actual.items())
+        is_ready = is_as_asked and self._knows_what_to_serve()
         status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
         return answer({"ready": is_ready, "version": self.reranker.version}, status)

@@ -16,10 +16,13 @@ FAILURE_GAUGE = "ulter_last_failure_timestamp_seconds"
 RECORD, STREAM, CATALOGUE = "record", "stream", "catalogue"
 FAILING_SECONDS = 2  # a worker sets the gauge far more often than this, for as long as it fails
 ALERTS = {
-    RECORD: "Recording has stopped, so training will miss these pages. The disk may be full: see the service's log.",
+    RECORD: (
+        "Recording has stopped, so training will miss these pages. "
+        "The disk, or the buffer for ULTER_STREAM, may be full: see the service's log."
+    ),
     STREAM: (
-        "Events cannot be written to .ulter/serving/stream/, so they are neither judged nor learnt from. "
-        "The disk may be full: see the service's log."
+        "Events cannot be written to the stream, so they are neither judged nor learnt from. "
+        "The disk, or the buffer for ULTER_STREAM, may be full: see the service's log."
     ),
     CATALOGUE: (
         "The catalogue's files cannot be read, so it stays as it was. The service's log names the file and the cause."

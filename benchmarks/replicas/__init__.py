@@ -1,0 +1,1 @@
+"""Replicas that share no disk, on a real valkey-server."""

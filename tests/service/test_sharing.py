@@ -1,0 +1,70 @@
+"""Workers and services that share a workspace, in one process and on real files."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ulter
+from ulter.live.plan import PageServed
+from ulter.ops.shared.in_workspace import WorkspaceStore
+from ulter.ops.workspace import Workspace
+from ulter.service import stream
+from ulter.service.auto_in_worker import AutoInWorker
+from ulter.service.control_loop import ControlLoop
+from ulter.service.published import CONTROLLER
+from ulter.service.stream import StreamWriter
+from ulter.state.feed import PageShown
+
+HOLD_THE_LOCK = (
+    "import sys, filelock; lock = filelock.FileLock(sys.argv[1]); lock.acquire(); print(flush=True); input()"
+)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "FLUSH_SECONDS", 3600)  # the tests flush when they choose
+    return Workspace.create(tmp_path)
+
+
+def test_a_third_page_from_another_worker_repeats_nothing(workspace):
+    workers = [AutoInWorker(workspace, WorkspaceStore(workspace)) for _ in range(3)]
+    shown = []
+    # The order moves between the pages, as it does when memory learns.
+    for number, order in enumerate(["abcdef", "abefcd", "abcdef"]):
+        workers[number].catch_up()
+        reranker = ulter.Reranker(design="auto", salt="s", auto=workers[number])
+        page = reranker.rerank([{"doc_id": doc} for doc in order], impression_id="r1", offset=2 * number, limit=2)
+        shown += [result["doc_id"] for result in page.results]
+        workers[number].writer.flush()
+    assert shown == list("abefcd")
+
+
+def serve_pages(workspace, names):
+    writer = StreamWriter(WorkspaceStore(workspace))
+    for name in names:
+        shown = PageShown(name, 1, 1, "", np.ones(1, np.uint64), np.ones(1, int))
+        writer.send(PageServed(shown, 0, 0, 0, 0, False, 1))
+    writer.close()
+
+
+def test_the_next_decider_counts_what_came_after_the_last_save_once(workspace, tmp_path):
+    store = WorkspaceStore(workspace)
+    first = ControlLoop(workspace, store, tmp_path, record=False)
+    first.offer(None, None, by_a_person=False)
+    with first.running():
+        serve_pages(workspace, "ab")
+    serve_pages(workspace, "cde")
+
+    command = [sys.executable, "-c", HOLD_THE_LOCK, workspace.lock("controller").lock_file]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        second = ControlLoop(workspace, WorkspaceStore(workspace), tmp_path, record=False)
+        second.step()
+        assert not second.is_deciding
+        holder.kill()
+    with second.running():
+        assert second.is_deciding
+    assert json.loads(store.read(CONTROLLER))["counts"][0] == 5
