@@ -20,7 +20,7 @@ from ulter.flows.launch import require_prefect
 from ulter.flows.server import prefect_server
 
 from ulter import progress
-from ulter.errors import SettingsError, UlterError
+from ulter.errors import SettingsError
 from ulter.ops.data.pulled_record import pull_record
 from ulter.ops.processes.processes import tethered
 from ulter.ops.workspace import Workspace
@@ -115,7 +115,7 @@ def _try_to_pull_record(workspace: Workspace) -> None:
     """Between runs too, since a day of a busy site's record would not fit in the stream's server."""
     try:
         pull_record(workspace)
-    except (UlterError, OSError) as error:
+    except Exception as error:  # whatever it is, the schedule must go on
         progress.warn(f"The record waits in the stream. {error}")
 
 

@@ -19,7 +19,7 @@ from ulter.sources.record_format import FEEDBACK, PAGES
 
 CLICKS_TIMED = 20
 PHASE_SECONDS = 10
-RISE = 0.02  # in a score; other people's clicks, which are for other queries, move it by far less
+RISE = 0.008  # in a score; a click adds about 0.016, and the clicks for other queries move it by about 0.001
 
 
 def seconds_for_a_click(replicas: list[Replica], number: int) -> float:
@@ -80,9 +80,10 @@ def under_faults(site: Site, replicas: list[Replica], rate: float) -> dict[str, 
         lost_pages = load.pages.keys() - set(pages)
         lost_clicks = load.clicks.keys() - set(clicks)
         lost.append([*map(load.pages.get, lost_pages), *map(load.clicks.get, lost_clicks)])
+    answered = set(pages).union(*(load.pages for load in loads))  # the timed clicks had pages too
     seconds = np.concatenate([load.seconds for load in loads[1:]])
     return {
-        "Pages and clicks answered": f"{sum(len(load.pages) + len(load.clicks) for load in loads):,}",
+        "Pages and clicks of the load": f"{sum(len(load.pages) + len(load.clicks) for load in loads):,}",
         "Requests that failed on the other two": f"{loads[1].failures + loads[2].failures}",
         "Their time for a page: median, 99%, longest": ", ".join(
             f"{1000 * own:.0f} ms" for own in np.quantile(seconds, [0.5, 0.99, 1])
@@ -90,7 +91,7 @@ def under_faults(site: Site, replicas: list[Replica], rate: float) -> dict[str, 
         "Lost from the other two": f"{len(lost[1]) + len(lost[2])}",
         "Lost from the killed one": f"{len(lost[0])}, in its last {killed_at - min(lost[0], default=killed_at):.2f} s",
         "In the record twice": f"{pages.duplicated().sum() + clicks.duplicated().sum()}",
-        "First pages in the record; counted by the controller": f"{len(pages):,}; {site.pages_at_last_save():,}",
+        "Pages answered; counted by the controller": f"{len(answered):,}; {site.pages_at_last_save():,}",
         "Until another replica decides": f"{takeover:.1f} s",
         "Until a click has changed pages at both others: median, longest": (
             f"{np.median(waits):.2f} s, {max(waits):.2f} s"

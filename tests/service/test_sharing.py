@@ -52,7 +52,7 @@ def serve_pages(workspace, names):
 
 def test_the_next_decider_counts_what_came_after_the_last_save_once(workspace, tmp_path):
     store = WorkspaceStore(workspace)
-    first = ControlLoop(workspace, store, tmp_path, record=False)
+    first = ControlLoop(workspace, store, tmp_path, record=False, has_reached_registry=True)
     first.offer(None, None, by_a_person=False)
     with first.running():
         serve_pages(workspace, "ab")
@@ -61,10 +61,16 @@ def test_the_next_decider_counts_what_came_after_the_last_save_once(workspace, t
     command = [sys.executable, "-c", HOLD_THE_LOCK, workspace.lock("controller").lock_file]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        second = ControlLoop(workspace, WorkspaceStore(workspace), tmp_path, record=False)
+        second = ControlLoop(workspace, WorkspaceStore(workspace), tmp_path, record=False, has_reached_registry=True)
         second.step()
         assert not second.is_deciding
         holder.kill()
     with second.running():
         assert second.is_deciding
     assert json.loads(store.read(CONTROLLER))["counts"][0] == 5
+
+
+def test_a_service_that_knows_no_champion_leaves_the_deciding_to_others(workspace, tmp_path):
+    control = ControlLoop(workspace, WorkspaceStore(workspace), tmp_path, record=False, has_reached_registry=False)
+    with control.running():
+        assert not control.is_deciding

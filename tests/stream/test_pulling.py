@@ -7,15 +7,20 @@ import pandas as pd
 import pytest
 
 import ulter
-from tests.helpers import answer, cli, contents
+from tests.helpers import answer, cli, contents, make_workspace, wait_for
+from tests.ops.test_service import client_of, serving
 from tests.service.traffic import serve, tell
+from ulter.errors import PassingError
 from ulter.ops.data import pulled_record
 from ulter.ops.data.pulled_record import pull_record
 from ulter.ops.shared import valkey_streams
 from ulter.ops.shared.opening import shared_store
 from ulter.ops.workspace import Workspace
 from ulter.service.recorder import StreamRecorder
+from ulter.service.request import view_of
+from ulter.service.results import Results, Search
 
+EVENTS_KEY = "ulter:ulter-ranker:events-1"
 RECORD_KEY = "ulter:ulter-ranker:record-1"
 
 
@@ -116,6 +121,48 @@ def test_a_full_stream_warns_first_and_is_loud_about_what_it_drops(nightly, monk
     record(store, "y", results=wide[1])
     assert "PAGES AND FEEDBACK WERE LOST" in cli(nightly.root, "pull").stderr
     assert cli(nightly.root, "status").stdout.startswith("PAGES AND FEEDBACK WERE LOST")
+
+
+def test_a_pull_frees_a_server_that_is_out_of_memory(nightly, valkey):
+    store = shared_store(nightly)
+    pull_record(nightly)
+    record(store, "x")
+    valkey.client.config_set("maxmemory", 1)
+    with pytest.raises(PassingError, match="maxmemory"):
+        record(store, "y")
+    pull_record(nightly)
+    assert valkey.client.xlen(RECORD_KEY) == 0
+    valkey.client.config_set("maxmemory", 0)
+    store.outbox.send()
+    pull_record(nightly)
+    assert ids_in(nightly, "pages") == ["x", "y"]
+
+
+def test_a_replica_with_no_design_records_to_the_stream_and_loses_nothing_at_a_stop(nightly, tmp_path):
+    replica = Workspace.create(tmp_path / "replica", "").root
+    with serving(replica, "--record") as announced, client_of(announced()) as client:
+        client.post("/rerank", json={"impression_id": "x", "results": [{"doc_id": "a"}]}).raise_for_status()
+    assert contents(replica / "data") == {}
+    pull_record(nightly)
+    assert ids_in(nightly, "pages") == ["x"]
+
+
+def test_retention_reaches_the_events_and_the_unpulled_record(valkey, tmp_path):
+    workspace = Workspace.open(make_workspace(tmp_path / "shop", "[retention]\ndays = 5"))
+    store = shared_store(workspace)
+    store.append_events(0, b"old")
+    store.append_events(10**5, b"new")
+    store.outbox.send()
+    wait_for(lambda: valkey.client.time()[0] - 6 > int(valkey.client.xrange(EVENTS_KEY)[0][0][:10]))
+    recorder = StreamRecorder(store.outbox, lambda *counts: None)
+    results, long_ago = Results.of([{"doc_id": "a"}]), view_of("2025-01-01T00:00:00Z")
+    recorder.add_page(ulter.Reranker().serve(results, Search("expired-page"), long_ago))
+    recorder.close()
+    record(store, "x")
+    assert answer(workspace.root, "expire", "--yes")["deleted"]
+    assert list(store.cursor().read()) == [[b"new"]]
+    assert ids_in(workspace, "pages") == ["x"]
+    assert valkey.client.xlen(RECORD_KEY) == 0
 
 
 def test_a_second_workspace_may_not_take_the_record(nightly, tmp_path):

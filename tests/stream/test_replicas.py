@@ -66,7 +66,7 @@ def test_a_click_and_an_item_change_reach_the_others(replicas):
     doc_id = list(page)[-1]
     before = scores(replicas[2], "lamp")[doc_id]
     replicas[1].client.post("/feedback", json=click(asked, doc_id))
-    wait_for(lambda: scores(replicas[2], "lamp").get(doc_id, np.inf) > before + 0.02, 30)
+    wait_for(lambda: scores(replicas[2], "lamp").get(doc_id, np.inf) > before + 0.005, 30)
     replicas[0].client.post("/items", json=[{"doc_id": doc_id, "stock": 7}]).raise_for_status()
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from ulter import progress
 from ulter.config import Settings
 from ulter.errors import PassingError, SettingsError
+from ulter.ops.registry.store import shared_uri
 from ulter.ops.shared.in_valkey import DISAGREEMENT
 from ulter.ops.shared.valkey import Valkey, when_reachable
 from ulter.service.repeating import repeating
@@ -50,6 +51,8 @@ def terms_of(settings: Settings, salt: str, *, record: bool) -> dict[str, object
         "[train] personalise": settings.train.personalise,
         "conversion_actions": list(settings.conversion_actions),
         "--record": record,
+        # A replica that lacks it has an empty registry of its own, and would take the champion off for all.
+        "MLFLOW_TRACKING_URI": shared_uri() is not None,
     }
 
 

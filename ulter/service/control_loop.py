@@ -46,15 +46,23 @@ class ControlLoop:
 
     Attributes:
         plan: the latest that has been published, by any service.
+        has_reached_registry: whether this service has, now or before a restart. Its registry link sets it.
         is_informed: whether it knows what the registry's champion is or was. Until then it publishes nothing.
     """
 
     def __init__(
-        self, workspace: Workspace, store: SharedStore, metrics_folder: Path, *, record: bool
+        self,
+        workspace: Workspace,
+        store: SharedStore,
+        metrics_folder: Path,
+        *,
+        record: bool,
+        has_reached_registry: bool,
     ) -> None:
         self.plan = Plan()
         self.is_deciding = False
         self.is_informed = False
+        self.has_reached_registry = has_reached_registry
         self._workspace = workspace
         self._store = store
         self._metrics_folder = metrics_folder
@@ -73,6 +81,7 @@ class ControlLoop:
         self._has_news = False
         # When each was last done, by the monotonic clock.
         self._saved_at = self._trimmed_at = self._status_at = self._copied_at = -float("inf")
+        when_reachable(self._copy.refresh)
         when_reachable(self._try_to_decide)
 
     @property
@@ -178,6 +187,8 @@ class ControlLoop:
             return self._controller.status()
 
     def _try_to_decide(self) -> None:
+        if not (self.has_reached_registry or self._copy.content):
+            return  # it has nothing to decide by, and must not keep the lease from a service that has
         try:
             lease = self._store.claim_lease()
             is_unbroken = lease is Lease.KEPT and self.is_deciding

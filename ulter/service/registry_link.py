@@ -52,6 +52,7 @@ class RegistryLink:
             self._watcher.look()
             self._next_look = time.monotonic() + self._look_seconds
             if control and self._watcher.is_current:
+                control.has_reached_registry = True
                 self._offer(control)
 
     def _offer(self, control: ControlLoop) -> None:

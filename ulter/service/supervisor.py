@@ -74,7 +74,13 @@ def run_service(
 
         control = None
         if watcher.settings.design == "auto":
-            control = ControlLoop(workspace, shared_store(workspace), Path(folder), record=record)
+            control = ControlLoop(
+                workspace,
+                shared_store(workspace),
+                Path(folder),
+                record=record,
+                has_reached_registry=published.is_known,
+            )
         link = RegistryLink(watcher, control, watch_seconds)
         link.start()
         if control:

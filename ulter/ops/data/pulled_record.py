@@ -106,8 +106,7 @@ class RecordPull:
 
     def _require_only_puller(self, puller: str) -> None:
         """A pull deletes what it takes, so one from a laptop or from a replica's own folder would lose data."""
-        self._valkey.call("SET", PULLER, puller, "NX")
-        if self._valkey.call("GET", PULLER) != puller.encode():
+        if self._valkey.first_value(PULLER, puller) != puller:
             raise SettingsError(
                 "Another workspace pulls this stream's record, and each page can be taken only once. Run this "
                 f"command there. If this workspace replaces it, first delete the key {self._valkey.key(PULLER)}."

@@ -29,8 +29,9 @@ local function microseconds()
     return time[1] * 1000000 + time[2]
 end
 """
-IDENTIFY = """
-redis.call('SET', KEYS[1], ARGV[1], 'NX')
+# It reads first, since a server that is out of memory refuses every SET, and a pull must still be able to free it.
+FIRST_VALUE = """
+if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('SET', KEYS[1], ARGV[1]) end
 return redis.call('GET', KEYS[1])
 """
 
@@ -75,7 +76,11 @@ class Valkey:
 
     def identity(self) -> str:
         """It changes if the server loses its data."""
-        return str(self.run(IDENTIFY, ["identity"], uuid.uuid4().hex).decode())
+        return self.first_value("identity", uuid.uuid4().hex)
+
+    def first_value(self, name: str, value: str) -> str:
+        """The key's value, which becomes this one if it has none."""
+        return str(self.run(FIRST_VALUE, [name], value).decode())
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
