@@ -41,16 +41,6 @@ def seconds_for_a_click(replicas: list[Replica], number: int) -> float:
     return time.monotonic() - began
 
 
-def three_replicas(site: Site) -> list[Replica]:
-    """The first decides."""
-    first = site.replica()
-    seconds_until(site.lease)
-    replicas = [first, site.replica(), site.replica()]
-    for replica in replicas:
-        replica.wait_for()
-    return replicas
-
-
 def under_faults(site: Site, replicas: list[Replica], rate: float) -> dict[str, str]:
     loads = [Load(replica, rate) for replica in replicas]
     waits = [seconds_for_a_click(replicas, number) for number in range(CLICKS_TIMED)]
@@ -102,7 +92,7 @@ def under_faults(site: Site, replicas: list[Replica], rate: float) -> dict[str, 
 def main() -> None:
     rate = float(sys.argv[1]) if len(sys.argv) > 1 else 30
     with tempfile.TemporaryDirectory() as folder, running_site(Path(folder)) as site:
-        figures = under_faults(site, three_replicas(site), rate)
+        figures = under_faults(site, site.three_replicas(), rate)
     rows = [{"": name, "Measured": figure} for name, figure in figures.items()]
     show(f"Three replicas, with {rate:g} pages a second each", rows)
 

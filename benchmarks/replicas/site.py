@@ -18,7 +18,7 @@ import pandas as pd
 
 import ulter
 from benchmarks.personal.shop import CATEGORIES, TasteShop
-from benchmarks.replicas.servers import Replica, ValkeyServer
+from benchmarks.replicas.servers import Replica, ValkeyServer, seconds_until
 from ulter.ops.data.pulling import pull
 from ulter.ops.registry import tracking
 from ulter.ops.registry.packaging import package
@@ -68,6 +68,15 @@ class Site:
         SHOP.catalogue().to_csv(folder / "data/features/items.csv", index=False)
         self._stack.callback(replica.start().stop)
         return replica
+
+    def three_replicas(self) -> list[Replica]:
+        """All are ready, and the first decides."""
+        first = self.replica()
+        seconds_until(self.lease)
+        replicas = [first, self.replica(), self.replica()]
+        for replica in replicas:
+            replica.wait_for()
+        return replicas
 
     def pulled(self, kind: str) -> pd.DataFrame:
         """Every row of the record's files of this kind, after a pull. Nothing is joined, so a repeat would show."""

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import ulter
-from ulter.live.plan import PageServed
+from ulter.errors import PassingError, SettingsError
+from ulter.live.plan import PageServed, Plan
 from ulter.ops.shared.in_workspace import WorkspaceStore
 from ulter.ops.workspace import Workspace
 from ulter.service import stream
 from ulter.service.auto_in_worker import AutoInWorker
 from ulter.service.control_loop import ControlLoop
-from ulter.service.published import CONTROLLER
+from ulter.service.published import CONTROLLER, model_name, read_model
 from ulter.service.stream import StreamWriter
 from ulter.state.feed import PageShown
 
@@ -74,3 +75,16 @@ def test_a_service_that_knows_no_champion_leaves_the_deciding_to_others(workspac
     control = ControlLoop(workspace, WorkspaceStore(workspace), tmp_path, record=False, has_reached_registry=False)
     with control.running():
         assert not control.is_deciding
+
+
+def test_an_outside_model_comes_from_the_services_own_folder_and_only_if_it_is_named(workspace):
+    store, plan = WorkspaceStore(workspace), Plan("version 2", 2)
+    deployed = {"version": 2, "depth": 10, "ranker": {"folder": "/on/another/machine/abc", "about": {}}}
+    store.publish(model_name(plan), json.dumps(deployed).encode())
+    with pytest.raises(PassingError, match="has not come from the registry"):
+        read_model(store, plan, workspace)
+    own = workspace.private("models/abc")
+    with pytest.raises(SettingsError, match="would run its code"):
+        read_model(store, plan, workspace)
+    (workspace.root / "named-models.txt").write_text("abc\n")
+    assert read_model(store, plan, workspace)["ranker"]["folder"] == str(own)

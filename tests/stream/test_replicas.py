@@ -22,13 +22,7 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replicas(site):
-    """The first decides."""
-    first = site.replica()
-    wait_for(site.lease)
-    made = [first, site.replica(), site.replica()]
-    for replica in made:
-        replica.wait_for()
-    return made
+    return site.three_replicas()
 
 
 def visitors_scores(replica, user):

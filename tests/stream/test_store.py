@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -119,6 +120,7 @@ def test_emptying_also_drops_the_events_that_were_waiting(nightly):
     store.append_events(0, b"waiting")
     shared_store(nightly).empty_events()
     store.outbox.send()
+    time.sleep(2 * valkey_streams.AGE_MARGIN_SECONDS)
     send(store, b"new")
     assert read(store.cursor()) == [b"new"]
     assert store.last_emptying()

@@ -20,6 +20,8 @@ RECORD_TRIMMED = "alert:record-trimmed"
 LOSS_ALERT_SECONDS = 3 * 24 * 3600  # long enough for a nightly report and a weekend
 WRITER_SECONDS = 7 * 24 * 3600  # how long a writer's last number is kept
 MOST_WAITING_BYTES = 256 * 2**20
+# A batch counts as this much older than it is: its events were queued before, and it takes time to arrive.
+AGE_MARGIN_SECONDS = 0.25
 BEFORE_ALL = "0-0"
 ENTRIES_AT_ONCE = 100
 
@@ -171,7 +173,8 @@ class Outbox:
         for _ in range(len(self._waiting)):
             stream, label, content, number, since = self._waiting[0]
             names = [*keys_of(stream), f"writer:{self._writer}", EMPTIED, RECORD_TRIMMED]
-            age = round((time.monotonic() - since) * 1e6)
+            seconds = time.monotonic() - since + AGE_MARGIN_SECONDS
+            age = round(seconds * 1e6)
             most_bytes = self._most_bytes[stream]
             self._valkey.run(
                 APPEND, names, self._writer, number, label, content, age, most_bytes, stream
