@@ -3,6 +3,8 @@
 The tests tell one story, in order, since starting replicas is what takes the time.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -116,6 +118,20 @@ def test_forget_reaches_the_running_replicas(site, replicas):
     for replica in replicas:
         wait_for(lambda: scores(replica, "lamp") == pytest.approx(scores(replica, "never asked")), 30)  # noqa: B023
         assert not is_known(replica, user)
+
+
+def test_forget_leaves_the_users_page_in_none_of_valkeys_files(site, replicas):
+    def is_on_disk():
+        files = site.nightly.root.parent.glob("valkey-*/**/*.*")
+        with suppress(FileNotFoundError):  # Valkey is replacing them
+            return any(b"their-last-page" in path.read_bytes() for path in files if path.is_file())
+        return True
+
+    asked = request("leaving-user") | {"impression_id": "their-last-page"}
+    replicas[1].client.post("/rerank", json=asked).raise_for_status()
+    wait_for(is_on_disk)
+    assert answer(site.nightly.root, "forget", "leaving-user", "--yes")["done"]
+    wait_for(lambda: not is_on_disk())
 
 
 def test_the_lift_and_the_champion_outlast_a_valkey_that_comes_back_empty(site, replicas):

@@ -25,8 +25,7 @@ def trial_features(log: ClickLog) -> list[str]:
 def _in_catalogue(log: ClickLog) -> set[str]:
     """The normalised names of the features in the tables whose keys a request has."""
     tables = [own for own in log.candidates.tables if REQUEST_KEYS.issuperset(own.key_columns)]
-    pieces = [piece for table in tables for piece in table.pieces]
-    return {normalise(name) for piece in pieces for name in piece.facts["features"]}
+    return {normalise(name) for table in tables for name in table.feature_names}
 
 
 def _record_speaks_for_callers(log: ClickLog) -> bool:

@@ -182,6 +182,10 @@ class FeatureTable:
         self.content = self.column("content")
         self._refuse_contradictions()
 
+    @property
+    def feature_names(self) -> set[str]:
+        return {name for piece in self.pieces for name in piece.facts["features"]}
+
     def column(self, name: str) -> Array:
         """One part of all the pieces, end to end."""
         return np.concatenate([piece[name] for piece in self.pieces])

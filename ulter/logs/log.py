@@ -166,6 +166,11 @@ class ClickLog:
         return int(self["clicks"].sum())
 
     @property
+    def has_conversion(self) -> Array:
+        """For each impression."""
+        return sums.count_clicks(self.outcomes, self["start"], self["length"], CONVERTED) > 0
+
+    @property
     def times(self) -> Array | None:
         """Each impression's microseconds since 1970, in UTC; None in an undated log."""
         return self["time"] if "time" in self else None
@@ -352,6 +357,20 @@ class ClickLog:
         member = self.sound.copy()
         member[self.chosen] = False
         return replace(self, chosen=np.flatnonzero(member).astype(np.int32))
+
+    def with_set_aside(self) -> "ClickLog":
+        """With the impressions of its period that screening set aside, such as a robot's. It must be dated."""
+        set_aside = ~self.sound
+        if not set_aside.any() or not self.impressions:
+            return self
+        if self.impressions < np.count_nonzero(self.sound):
+            time = self.columns["time"]
+            set_aside &= (time >= self["time"].min()) & (time <= self["time"].max())
+        return self.joined(replace(self, chosen=np.flatnonzero(set_aside)))
+
+    def same_impressions_as(self, other: "ClickLog") -> "ClickLog":
+        """`other` is a selection from what was read with this log."""
+        return replace(self, chosen=other.chosen)
 
     @property
     def sound(self) -> Array:

@@ -65,6 +65,8 @@ def forget(
                 return erasure.plan, False
             erasure.carry_out()
         pull_record(workspace)  # what has come meanwhile, which now leaves them out
+        for store in every_store(workspace):
+            store.purge()
         erasure.check()
         if (workspace.root / "data.dvc").exists() and workspace.sources("clicks"):
             versioning.record(workspace)

@@ -28,7 +28,13 @@ class OutcomeClock:
             self._keys = keys[order]
             self._times = log.outcome_times.time[order]
 
-    def times(self, log: ClickLog, bit: int) -> Array:
+    def click_times(self, log: ClickLog) -> Array:
+        return self._times(log, CLICKED)
+
+    def conversion_times(self, log: ClickLog) -> Array:
+        return self._times(log, CONVERTED)
+
+    def _times(self, log: ClickLog, bit: int) -> Array:
         """For each row of a part of that log. An outcome with no time of its own, or an earlier one, has its page's."""
         times = np.repeat(log["time"], log["length"])
         if not len(self._keys):
@@ -87,8 +93,8 @@ def _changes(
     corrected as a whole, since a click may change how far people are taken to have read.
     """
     rows = log.rows()
-    clicked_at = clock.times(log, CLICKED)
-    converted_at = clock.times(log, CONVERTED)
+    clicked_at = clock.click_times(log)
+    converted_at = clock.conversion_times(log)
     moments = {"page": np.tile(rows.impression, 2), "time": np.append(clicked_at, converted_at)}
     shown = pd.DataFrame({"page": np.arange(log.impressions), "time": log["time"]})
     versions = (

@@ -99,6 +99,9 @@ class ValkeyStore(SharedStore):
     def empty_events(self) -> None:
         streams.remove_all_events(self.valkey)
 
+    def purge(self) -> None:
+        self.valkey.rewrite_files()
+
     def last_emptying(self) -> str | None:
         mark = self.valkey.call("GET", streams.EMPTIED)
         return mark.decode() if mark else None

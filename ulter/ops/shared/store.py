@@ -100,6 +100,9 @@ class SharedStore(ABC):
     def last_change(self, name: str) -> str | None:
         """A mark that changes whenever a file in parts does; None if there is no such file."""
 
+    def purge(self) -> None:  # noqa: B027
+        """Clear what has been deleted out of any files that still hold it."""
+
     def alerts(self) -> list[str]:
         """A sentence for each thing that is amiss with the store itself."""
         return []

@@ -74,6 +74,18 @@ class Valkey:
         with self._reaching():
             return self._client.register_script(LUA_HELPERS + script)(keys, arguments)
 
+    def rewrite_files(self) -> None:
+        """Have the server write its append-only file afresh, so that what has been deleted leaves its disk too."""
+        with self._reaching():
+            try:
+                if self._client.info("persistence")["aof_enabled"]:
+                    self._client.bgrewriteaof()
+            except self._errors.ResponseError as error:  # a managed server keeps that to itself
+                progress.warn(
+                    f"The server that {STREAM_VARIABLE} names keeps erased data in its own files until it next "
+                    f"rewrites them, which it would not do now: {redact(str(error))}"
+                )
+
     def identity(self) -> str:
         """It changes if the server loses its data."""
         return self.first_value("identity", uuid.uuid4().hex)

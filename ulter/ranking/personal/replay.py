@@ -1,13 +1,11 @@
 """Feed a log to a history, and read it as each page would have. Training, the gate and `predict` all do it here."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ulter.arrays import Array, blocks, offsets_of, ranges, runs_of
 from ulter.logs.log import ClickLog
-from ulter.logs.sums import CLICKED, CONVERTED
 from ulter.ranking.model.inputs import LogReader
 from ulter.sources.schema import DAY
 from ulter.state.personal.history import MOST_PAGES, History, most_results
@@ -37,13 +35,7 @@ def knows_visitors(log: ClickLog) -> bool:
 
 def as_served(log: ClickLog) -> ClickLog:
     """With the pages of its period that screening set aside. A service cannot know yet who will prove to be a robot."""
-    set_aside = ~log.sound
-    if not set_aside.any() or not log.impressions:
-        return log
-    if log.impressions < np.count_nonzero(log.sound):
-        time = log.columns["time"]
-        set_aside &= (time >= log["time"].min()) & (time <= log["time"].max())
-    return log.joined(replace(log, chosen=np.flatnonzero(set_aside)))
+    return log.with_set_aside()
 
 
 def pages_of(log: ClickLog, layout_column: str | None = None) -> Array:
@@ -80,16 +72,16 @@ class VisitReader:
         pages = pages_of(log, self._layout_column)
         rows = log.rows()
         outcomes = []
-        for kind, bit, flags in (
-            (CLICK, CLICKED, rows.click),
-            (CONVERSION, CONVERTED, rows.conversion),
+        for kind, flags, times in (
+            (CLICK, rows.click, self._clock.click_times(log)),
+            (CONVERSION, rows.conversion, self._clock.conversion_times(log)),
         ):
             hits = np.flatnonzero(flags)
             own = np.zeros(len(hits), OUTCOME)
             own["impression"] = pages["impression"][rows.impression[hits]]
             own["doc"] = self._candidates.doc[rows.candidate[hits]]
             own["kind"] = kind
-            own["time"] = self._clock.times(log, bit)[hits]
+            own["time"] = times[hits]
             outcomes.append(own)
 
         rows = rows.where(rows.position <= DEEPEST_POSITION)

@@ -19,7 +19,6 @@ from ulter.bias.feedback import evidence_weight
 from ulter.bias.label import CONVERSIONS, Label
 from ulter.features.first_stage import with_first_stage
 from ulter.logs.log import ClickLog
-from ulter.logs.sums import CONVERTED, count_clicks
 from ulter.ranking.model.ranker import Ranker
 from ulter.ranking.personal.choices import RIDGE, Choices
 from ulter.ranking.personal.replay import VisitReader, knows_visitors, pages_of, replayed_inputs
@@ -115,10 +114,7 @@ class TasteSearch:
         is_return = self.log["time"] > first_time[visitor]
         is_telling = (self._visitor > 0) & is_return & (self.log["clicks"] > 0)
         if not self.ranker.label.click:
-            converted = count_clicks(
-                self.log.outcomes, self.log["start"], self.log["length"], CONVERTED
-            )
-            is_telling &= converted > 0
+            is_telling &= self.log.has_conversion
         return np.asarray(is_telling)
 
     @cached_property
@@ -240,7 +236,8 @@ class TasteSearch:
             state = State.from_dict(self.ranker.context.state)
             theirs = self.log.select(np.isin(self._visitor, visitor[is_in_fold]))
             replay(state, theirs, self._queries, take_back=True)
-            part = replace(self._with_first_stage, chosen=log.chosen[is_in_fold]).by_logged_order()
+            part = self._with_first_stage.same_impressions_as(log.select(is_in_fold))
+            part = part.by_logged_order()
             by_item = self.ranker.score_items(part, state=state)
             scores[np.repeat(is_in_fold, log["length"])] = by_item[part.rows().item]
         return scores
