@@ -29,12 +29,12 @@ class OutcomeClock:
             self._times = log.outcome_times.time[order]
 
     def click_times(self, log: ClickLog) -> Array:
-        return self._times(log, CLICKED)
+        return self._times_of(log, CLICKED)
 
     def conversion_times(self, log: ClickLog) -> Array:
-        return self._times(log, CONVERTED)
+        return self._times_of(log, CONVERTED)
 
-    def _times(self, log: ClickLog, bit: int) -> Array:
+    def _times_of(self, log: ClickLog, bit: int) -> Array:
         """For each row of a part of that log. An outcome with no time of its own, or an earlier one, has its page's."""
         times = np.repeat(log["time"], log["length"])
         if not len(self._keys):
