@@ -26,7 +26,14 @@ def published_runs() -> list[Run]:
     """The cached runs at the default settings, on seeds that were not used for tuning. Only a variant may be short."""
     runs = [Run.load(path) for path in sorted(CACHE.glob("*.json"))]
     usual = [run for run in runs if run.case.seed < TUNING_SEED and not run.case.settings]
-    return [run for run in usual if run.case.days == DAYS or run.case.variant != "plain"]
+    whole = [run for run in usual if run.case.days == DAYS or run.case.variant != "plain"]
+    # Seeds differ more than pipelines do, so a peer's run counts only beside ours.
+    ours = {_site_of(run) for run in whole if run.case.pipeline == "ulter"}
+    return [run for run in whole if _site_of(run) in ours]
+
+
+def _site_of(run: Run) -> tuple[str, int, str, int]:
+    return run.case.site, run.case.pages, run.case.variant, run.case.seed
 
 
 def _grouped(runs: list[Run]) -> Groups:

@@ -92,7 +92,8 @@ def solr(tmp_path_factory):
         "SOLR_LOGS_DIR": str(home / "logs"),
         "SOLR_PID_DIR": str(home),
         "STOP_PORT": str(free_port()),
-        "SOLR_OPTS": "-XX:TieredStopAtLevel=1",
+        # Over HTTP/2, an update from one shard to the others can hang.
+        "SOLR_OPTS": "-XX:TieredStopAtLevel=1 -Dsolr.http1=true",
     }
     command = [prefix / "bin/solr", "start", "--foreground", "--force", "--port", str(port), "--solr-home", home]
     with (home / "out.log").open("w") as log:
