@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from math import isnan
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ def rows_to_log(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[s
     dropped = [name for name in fields if normalise(name) in COLUMNS]
     by_slot = {name: cells.astype(int).tolist() for name, cells in slot_columns([page]).items()}
     rows = []
-    for slot, result in enumerate(shown):
+    for slot, result in enumerate(_with_looked_up_fields(page, shown)):
         row = {**page.view.context, **result}
         for name in dropped:
             row.pop(name, None)
@@ -111,4 +112,20 @@ def rows_to_log(page: Served, shown: Sequence[Mapping[str, Any]]) -> list[dict[s
         if page.teams:
             row["team"] = page.teams[slot]
         rows.append(row)
+    return rows
+
+
+def _with_looked_up_fields(
+    page: Served, shown: Sequence[Mapping[str, Any]]
+) -> Sequence[Mapping[str, Any]]:
+    """The caller's results that are shown, with the values that they were scored with."""
+    if not page.results.looked_up:
+        return shown
+    rows = [dict(result) for result in shown]
+    places = page.shown.tolist()
+    for name in page.results.looked_up:
+        is_number = name not in page.results.others
+        cells = page.results.cells(name) if is_number else page.results.others[name]
+        for row, place in zip(rows, places, strict=True):
+            row[name] = None if is_number and isnan(cells[place]) else cells[place]
     return rows

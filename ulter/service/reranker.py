@@ -3,7 +3,6 @@
 import hmac
 import os
 from collections.abc import Mapping, Sequence
-from math import isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,7 +175,7 @@ class Reranker:
         page = self.serve(Results.of(given), search, view_of(timestamp, offset, limit, context))
         shown = [given[place] for place in page.shown.tolist()]
         placed = [{**result, **place} for result, place in zip(shown, placings(page), strict=True)]
-        return Page(placed, rows_to_log(page, _with_looked_up_fields(page, shown)))
+        return Page(placed, rows_to_log(page, shown))
 
     def explain(
         self,
@@ -408,20 +407,6 @@ def _ranked(
     forecast = reader.forecast if reader else None
     parts = ScoreParts(ordering.top, ordering.parts)
     return Ranked(order, scores, forecast and forecast.spread(ordering.top, count), parts)
-
-
-def _with_looked_up_fields(page: Served, shown: list[Any]) -> list[Any]:
-    """The caller's results that are shown, with the values that they were scored with."""
-    if not page.results.looked_up:
-        return shown
-    rows = [dict(result) for result in shown]
-    places = page.shown.tolist()
-    for name in page.results.looked_up:
-        is_number = name not in page.results.others
-        cells = page.results.cells(name) if is_number else page.results.others[name]
-        for row, place in zip(rows, places, strict=True):
-            row[name] = None if is_number and isnan(cells[place]) else cells[place]
-    return rows
 
 
 def _as_records(results: Any) -> list[Any]:
