@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ import ulter
 from tests.helpers import corpus, simulated, true_ndcg
 from ulter import scoring
 from ulter.ranking.learners import svm as learners
+from ulter.ranking.learners import trees
 from ulter.ranking.learners.boosting import start_booster, stored_trees
 from ulter.ranking.model.compiled import CompiledScorer
 from ulter.ranking.svm.solver import solve
@@ -186,6 +188,24 @@ def test_stored_trees_score_as_lightgbm_does():
     ours = CompiledScorer(form).score_inputs(X)
     np.testing.assert_allclose(scoring.FormScorer(form).score_inputs(X), ours, atol=1e-12)
     np.testing.assert_allclose(ours, booster.predict(X), atol=1e-12)
+    assert stored_trees(booster, start=15) == form["trees"][15:]
+
+
+def with_an_interaction(of):
+    """Grades that no sum of single features can follow."""
+    return replace(of, grades=np.digitize(of.features[:, 0] * of.features[:, 1], [0.2, 0.8]).astype(float))
+
+
+@pytest.mark.parametrize(("many_results", "most_leaves"), [(5, 12), (10**9, 31)])
+def test_the_trees_of_a_large_log_learn_an_interaction(monkeypatch, many_results, most_leaves):
+    monkeypatch.setattr(trees, "MANY_ITEMS", 1000)
+    monkeypatch.setattr(trees, "MANY_RESULTS", many_results)
+    seen = with_an_interaction(corpus(1000))
+    log = simulated(10_000, of=seen, rankers=seen.features[:, 2])
+    model = ulter.train(log, ulter.Bias.assume(eta=1), "trees", context=False)
+    unseen = with_an_interaction(corpus(500, seed=99))
+    assert ndcg(model.predict(unseen.frame()), unseen.grades, unseen.offsets).mean() > 0.9
+    assert max(len(tree["leaves"]) for tree in model.trees) == most_leaves
 
 
 def test_dcg_shares_tied_ranks():

@@ -5,6 +5,7 @@ impressions. Either way `validate` measures a setting, `search` goes through the
 chooses among them, and `trial_rows` records them in the model.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,7 +25,7 @@ FOLDS = 4
 MOST_CELLS = CELL_BUDGET // 8
 FEWEST_QUERIES = 40
 LARGE_LOG_CLICKS = 30_000
-MANY_ITEMS = 120_000
+MANY_ITEMS = 120_000  # from here one fold is held out, from half as many two, and so on
 # The usual ridge for each column. The features together explain about as much however many they are.
 USUAL_RIDGE = 25.0
 # The standard errors within which two trials tie. With several rivals, one would often lead by one error through luck.
@@ -141,10 +142,10 @@ def _impression_groups(
 
 
 def _folds_needed(feedback: Feedback, most_items: int) -> int:
-    """A small log is cross-validated. Two folds are evidence enough with many clicks, and one with many lists too."""
+    """A small log is cross-validated. With many clicks or many items, fewer folds are evidence enough."""
     if feedback.labels.sum() > LARGE_LOG_CLICKS:
         return 1 if len(feedback) > most_items / 2 else 2
-    return 1 if len(feedback) > MANY_ITEMS else FOLDS
+    return min(math.ceil(MANY_ITEMS / len(feedback)), FOLDS)
 
 
 def best_of(trials: Sequence[Trial]) -> Trial:

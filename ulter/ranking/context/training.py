@@ -361,7 +361,8 @@ class ContextTraining:
     def _earlier_and_later(self, data: Dataset) -> tuple[Dataset, Dataset] | None:
         """The same sample of queries in both. None if there is nothing to tune, or too little to tune on."""
         repeats = len(self._queries) > 1 or not self.log.queries.all()
-        if not repeats and self.plain.learner != "trees":
+        if not repeats:
+            # Memory has nothing to hold, and held-out queries have already chosen the number of trees.
             return None
         try:
             parts = self.log.split(LATER_SHARE)

@@ -1,15 +1,16 @@
 """LightGBM trees, and their translation into the stored model's own form."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import lightgbm
 import numpy as np
 
 from ulter.arrays import Array
 from ulter.ranking.dataset import Dataset
+from ulter.ranking.model.form import Form
 from ulter.ranking.preparation import median
-from ulter.scoring import FLOAT32_MAX, Tree
+from ulter.scoring import FLOAT32_MAX, Term, Tree
 
 THREADED_CELLS = 8_000_000
 MEDIAN_ROWS = 20_000
@@ -21,6 +22,10 @@ COMMON = {
     "bin_construct_sample_cnt": 20_000,  # ample for 63 bins; the default ten times as many take a second to sort
     "feature_pre_filter": False,
 }
+NO_TERM: Term = {"edges": [], "values": [0.0], "missing": 0.0}
+# The bits of a split's `decision_type` in LightGBM's model text.
+MISSING_GOES_LEFT = 0b0010
+SAW_MISSING = 0b1000
 
 
 class _Scored(NamedTuple):
@@ -45,7 +50,10 @@ class Booster(lightgbm.Booster):
             known = _Scored(data, data.raw(), trees=0, scores=np.zeros(len(data.feedback)))
         trees = self.current_iteration()
         if trees > known.trees:
-            added = self.predict(known.matrix, start_iteration=known.trees, num_threads=1)
+            # Our own scorer is several times as fast as `predict`.
+            inputs = data.preparation.inputs
+            new_trees = stored_trees(self, start=known.trees)
+            added = Form("", inputs, [NO_TERM] * len(inputs), new_trees).score_matrix(known.matrix)
             known = known._replace(trees=trees, scores=known.scores + added)
         self.scored[id(data)] = known
         return known.scores
@@ -65,40 +73,40 @@ def start_booster(
     return booster
 
 
-def stored_trees(booster: Booster, *, without: int | None = None) -> list[Tree]:
-    """The booster's trees as the model stores them. `without` drops the trees that split on that column."""
+def stored_trees(booster: Booster, *, start: int = 0, without: int | None = None) -> list[Tree]:
+    """The booster's trees from number `start`, as the model stores them.
+
+    `without` drops the trees that split on that column.
+    """
+    # The text is far quicker to write and to read than the JSON of `dump_model`.
+    text = booster.model_to_string(start_iteration=start).partition("end of trees")[0]
     trees = []
-    for dumped in booster.dump_model()["tree_info"]:
-        tree = Tree(
-            input=[], threshold=[], missing_left=[], left=[], right=[], leaves=[], counts=[]
-        )
-        _add(dumped["tree_structure"], tree, booster.medians)
-        if tree["input"] and without not in tree["input"]:
-            trees.append(tree)
-    return trees
+    for block in text.split("\nTree=")[1:]:
+        lines = [line.partition("=") for line in block.splitlines()]
+        fields = {name: values.split() for name, _, values in lines}
+        if fields["split_feature"]:
+            trees.append(_tree(fields, np.array(booster.medians)))
+    return [tree for tree in trees if without not in tree["input"]]
 
 
-def _add(node: dict[str, Any], tree: Tree, medians: list[float]) -> int:
-    """Append a node of LightGBM's JSON dump, and all below it, to `tree`. Returns its index, negative for a leaf."""
-    if "leaf_value" in node:
-        tree["leaves"].append(node["leaf_value"])
-        tree["counts"].append(node.get("leaf_count", 0))
-        return -len(tree["leaves"])
-    index = len(tree["input"])
-    threshold = node["threshold"]
+def _tree(fields: Mapping[str, list[str]], medians: Array) -> Tree:
+    """One tree of LightGBM's model text, which numbers nodes and leaves as we do."""
+    column = np.array(fields["split_feature"], int)
+    threshold = np.array(fields["threshold"], float)
+    decision = np.array(fields["decision_type"], int)
+
     # LightGBM goes left on x <= a double; we go left on x < the next float32 above it.
-    rounded = np.float32(np.clip(threshold, -FLOAT32_MAX, FLOAT32_MAX / 2))
-    if float(rounded) <= threshold:
-        rounded = np.nextafter(rounded, np.float32(np.inf))
-    tree["threshold"].append(float(rounded))
-    tree["input"].append(node["split_feature"])
+    rounded = threshold.clip(-FLOAT32_MAX, FLOAT32_MAX / 2).astype(np.float32)
+    above = np.where(rounded <= threshold, np.nextafter(rounded, np.float32(np.inf)), rounded)
     # For a feature that was never missing in training, LightGBM would read a missing value as 0.
-    as_median = medians[node["split_feature"]] <= threshold
-    tree["missing_left"].append(
-        node["default_left"] if node["missing_type"] == "NaN" else as_median
+    as_median = medians[column] <= threshold
+    as_trained = (decision & MISSING_GOES_LEFT) > 0
+    return Tree(
+        input=column.tolist(),
+        threshold=above.tolist(),
+        missing_left=np.where(decision & SAW_MISSING, as_trained, as_median).tolist(),
+        left=list(map(int, fields["left_child"])),
+        right=list(map(int, fields["right_child"])),
+        leaves=list(map(float, fields["leaf_value"])),
+        counts=list(map(int, fields["leaf_count"])),
     )
-    tree["left"].append(0)
-    tree["right"].append(0)
-    tree["left"][index] = _add(node["left_child"], tree, medians)
-    tree["right"][index] = _add(node["right_child"], tree, medians)
-    return index

@@ -80,7 +80,7 @@ class LogReader:
         )
 
     def of_lists(self, logged: LoggedLists) -> Lists:
-        lists = self.of_features(self.candidates.features[logged.candidate])
+        lists = self.of_features(self.candidates.features.take(logged.candidate, axis=0))
         lists = lists._replace(frame=lambda: self._frame(logged))
         return with_context(lists, self.candidates, logged) if self._reads_context else lists
 
