@@ -33,6 +33,7 @@ class Salt(IntEnum):
     WINDOW_SKETCH = 10
     CLICK_MODEL = 11
     TASTE_SAMPLE = 12
+    FAKED = 20
 
 
 def hash_text(values: Any) -> Array:

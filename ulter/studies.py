@@ -245,7 +245,7 @@ class Study:
     def _renewed_champion(self) -> Ranker | None:
         """The champion, remembering the whole log. It is the champion itself if that adds nothing."""
         champion = _ranker_of(self.judged_champion)
-        return champion.remember(self.past.joined(self.recent)) if champion else None
+        return champion.renewed(self.past.joined(self.recent)) if champion else None
 
     @property
     def _renews(self) -> bool:

@@ -8,12 +8,14 @@ from scipy import stats
 
 from ulter.arrays import Array, centred, hash_text
 from ulter.budget import CELL_BUDGET
+from ulter.logs.faked_clicks import faked
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY, SHARED_NAMES
 
 WRONG_CLOCK = "dated far from the rest of the log"
 CLICKS_EVERYTHING = "from users who click far more than people do"
 BUSY_AND_UNLIKE = "from a very busy user id that clicks unlike the rest"
+FAKED = "from fresh ids that click one result far more than people do"
 
 THIN_TRAFFIC = 0.05  # of a usual day's: less than this is not the site's own traffic
 MOST_MISDATED = 0.2  # of the log; more than this is a second period, not a fault
@@ -39,6 +41,7 @@ def screened(log: ClickLog) -> ClickLog:
         (WRONG_CLOCK, _misdated),
         (CLICKS_EVERYTHING, _greedy),
         (BUSY_AND_UNLIKE, _busy_and_unlike),
+        (FAKED, faked),
     )
     for reason, rule in rules:
         aside = rule(log)

@@ -38,6 +38,20 @@ def with_bots(
     return table.assign(click=clicks, user_id=users.mask(taken, bot_ids))
 
 
+def with_faked_searches(
+    table: pd.DataFrame, share: float, targets: Array, *, ids: int | None = None, seed: int = 0
+) -> pd.DataFrame:
+    """Give a `share` of the impressions that show a row of `targets` to fresh ids, who click only that row.
+
+    Each has an id of its own, unless they share so many `ids`.
+    """
+    impression, taken = _some_impressions(table, share, [seed, 8])
+    taken &= np.bincount(impression, targets)[impression] > 0
+    fresh_ids = np.char.add("fresh", (impression % (ids or len(table))).astype(str))
+    clicks = table["click"].mask(taken, targets.astype(table["click"].dtype))
+    return table.assign(click=clicks, user_id=table["user_id"].astype(str).mask(taken, fresh_ids))
+
+
 def with_wrong_clocks(
     table: pd.DataFrame, share: float, days: float = 365, *, seed: int = 0
 ) -> pd.DataFrame:

@@ -98,7 +98,7 @@ def _rebuilt(study: Study, registry: Registry, renewed_from: int | None) -> Rank
     """A renewal was not trained: it is the champion of that day, after taking in the log."""
     if renewed_from:
         champion = registry.ranker(registry.version(renewed_from))
-        return champion.remember(study.past.joined(study.recent))
+        return champion.renewed(study.past.joined(study.recent))
     study.calibrate()
     study.train()
     assert study.model.ranker  # its recipe is that of one of ulter's own learners

@@ -183,6 +183,16 @@ class Ranker(Form, Scorer):
             seen=self.seen.with_later(later),
         )
 
+    def renewed(self, log: ClickLog) -> "Ranker":
+        """Like `remember`, but memory is built afresh if the log still holds what it was built from.
+
+        Those pages may since have had an order, or have turned out to be faked.
+        """
+        has_memory = self.context and self.context.state
+        if has_memory and self.seen and self.seen.beyond(log).any() and self.seen.is_mostly_in(log):
+            return self.with_memory_of(log)
+        return self.remember(log)
+
     def with_memory_of(self, log: ClickLog) -> "Ranker":
         """A copy that remembers the pages of `log`, and no others."""
         if not (self.context and self.context.state):

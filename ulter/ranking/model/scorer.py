@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ulter.ranking.model.ranker import Ranker
 
 SKETCH = 256  # impressions that stand for an undated log
+MOSTLY = 0.75
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Seen:
     @property
     def until(self) -> pd.Timestamp | None:
         return None if self.time is None else pd.Timestamp(self.time, unit="us", tz="UTC")
+
+    def is_mostly_in(self, log: ClickLog) -> bool:
+        """Whether the log holds most of those impressions."""
+        keys = combine(log["key"], Salt.SEEN_SKETCH)
+        is_held = np.isin(np.array(self.sketch, np.uint64), keys)
+        return bool(is_held.sum() > MOSTLY * len(is_held))
 
     def beyond(self, log: ClickLog) -> Array:
         """Which impressions of `log` come after all of it."""
