@@ -9,9 +9,7 @@ from ulter.arrays import Array
 from ulter.compilation import kernel
 
 # Exposure here is that of about the last day; see `Trend`.
-ENOUGH_EXPOSURE = (
-    2.5  # a result that nearly everybody now wants would have had a click from so much
-)
+ENOUGH_EXPOSURE = 2.5  # a result that nearly everybody wants would have had a click by then
 MOST_SHARE = 0.02  # of the query's exposure, for all the results below its page together
 # A query with this much exposure has the whole of that share, and a quieter one less. It is about 700 pages a day.
 BUSY_EXPOSURE = 1500.0

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Mapping
 from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +19,26 @@ MARGIN = 0.1  # of that range's width
 MORE_MISSING = 0.3  # of the results
 ABSENT = (math.nan, 1.0)
 
-Summary = tuple[
-    float, float
-]  # of one field on one page: its mean, and the share of results that lack it
+# Of one field on one page: its mean, and the share of results that lack it.
+Summary = tuple[float, float]
+
+
+class UsualRange(NamedTuple):
+    """What one field was like on so many `pages`. `low` and `high` are NaN if too few of them had a number."""
+
+    pages: int
+    missing: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, summaries: list[Summary]) -> "UsualRange":
+        means, missing = _columns(summaries)
+        means = _finite(means)
+        low = high = math.nan
+        if len(means) >= FEWEST_USUAL_PAGES / 2:
+            low, high = (_quantile(means, share) for share in USUAL_RANGE)
+        return cls(len(summaries), float(missing.mean()), low, high)
 
 
 class FeatureWatch:
@@ -29,6 +47,7 @@ class FeatureWatch:
     def __init__(self) -> None:
         self.alerts: dict[str, str] = {}
         self.usual: dict[str, list[Summary]] = {}
+        self._ranges: dict[str, UsualRange] = {}
         self._recent: deque[Mapping[str, Summary]] = deque()
         self._pages = 0
 
@@ -56,29 +75,38 @@ class FeatureWatch:
         """Take the features as they are now to be usual."""
         for name in self.alerts:
             del self.usual[name]
+            self._ranges.pop(name, None)
         self.alerts = {}
 
     def _alert(self, name: str) -> str | None:
         if len(self.usual.get(name, ())) < FEWEST_USUAL_PAGES:
             return None
-        usual_means, usual_missing = _columns(self.usual[name])
+        usual = self._usual_range(name)
         means, missing = _columns([page.get(name, ABSENT) for page in self._recent])
         # An alert ends on less than it begins on, so that it does not come and go.
         slack = 0.5 if name in self.alerts else 1.0
-        if missing.mean() > usual_missing.mean() + slack * MORE_MISSING:
+        if missing.mean() > usual.missing + slack * MORE_MISSING:
             return (
                 f"The feature {name} is missing from {missing.mean():.0%} of results, and used to be missing from "
-                f"{usual_missing.mean():.0%}."
+                f"{usual.missing:.0%}."
             )
-        usual_means, means = _finite(usual_means), _finite(means)
-        if len(usual_means) < FEWEST_USUAL_PAGES / 2 or len(means) < RECENT_PAGES / 2:
+        means = _finite(means)
+        low, high = usual.low, usual.high
+        if math.isnan(low) or len(means) < RECENT_PAGES / 2:
             return None
-        low, high = (_quantile(usual_means, share) for share in USUAL_RANGE)
         margin = slack * MARGIN * (high - low) + 1e-6 * abs(high)
         now = _quantile(means, 0.5)
         if low - margin <= now <= high + margin:
             return None
         return f"The feature {name} has shifted: it is now about {now:,.4g}, and used to be {low:,.4g} to {high:,.4g}."
+
+    def _usual_range(self, name: str) -> UsualRange:
+        """It is slow to work out, so it stands until the number of usual pages has changed by a third."""
+        summaries = self.usual[name]
+        known = self._ranges.get(name)
+        if known is None or abs(len(summaries) - known.pages) > known.pages / 3:
+            known = self._ranges[name] = UsualRange.of(summaries)
+        return known
 
 
 def _columns(summaries: list[Summary]) -> Array:

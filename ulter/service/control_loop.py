@@ -25,14 +25,13 @@ from ulter.service.stream import StreamReader, only_events
 from ulter.service.web.health import failing_parts, service_status
 from ulter.sources.schema import DAY
 
-STEP_SECONDS = 0.1
+STEP_SECONDS = 0.4  # each batch of events has a fixed cost
 SAVE_SECONDS = 30
 TRIM_SECONDS = 5
-COPY_SECONDS = (
-    1  # between the looks that a service which does not decide takes at the saved controller
-)
+# Between the looks that a service which does not decide takes at the saved controller.
+COPY_SECONDS = 1
 # The status is written this often while events come, and this often while none do.
-BUSY_STATUS_SECONDS, IDLE_STATUS_SECONDS = 0.4, 2
+BUSY_STATUS_SECONDS, IDLE_STATUS_SECONDS = 0.3, 2
 
 
 class ControlLoop:
@@ -103,9 +102,8 @@ class ControlLoop:
                 if self.is_deciding:
                     self._saved = None
                     self._status_at = -float("inf")
-                    with suppress(
-                        OSError, UlterError
-                    ):  # the last save stands, and the loop has warned
+                    # The last save stands, and the loop has warned.
+                    with suppress(OSError, UlterError):
                         self.step()
                 self.is_deciding = False
                 with suppress(UlterError):  # the lease then runs out by itself

@@ -31,7 +31,7 @@ from ulter.sources.record_format import RECORD_FOLDER
 PLAN_VARIABLE = "ULTER_SERVICE"
 TOKEN_VARIABLE = "ULTER_TOKEN"
 LOOK_SECONDS = 0.1
-CATCH_UP_SECONDS = 0.2  # each batch of events has a fixed cost
+CATCH_UP_SECONDS = 0.4  # each batch of events has a fixed cost
 TABLES_SECONDS = 1.0  # between looks at the feature tables
 
 
