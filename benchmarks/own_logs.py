@@ -7,9 +7,7 @@ stage's order, with as many swaps.
 """
 
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -38,18 +36,16 @@ class Logs:
     def __init__(self) -> None:
         self.day = next(SITE.days(0))
         self.appeal = pd.Series(self.day.appeal.ravel(), [f"d{doc}" for doc in self.day.doc_ids.ravel()])
-        with tempfile.TemporaryDirectory() as folder:
-            pipeline = LiveUlter({}, Path(folder), seed=0)
-            pipeline.serve(traffic_of(self.day, 0, SITE.curve, FIRST_DAY_PAGES, 0, None))
-            pipeline.night()
+        pipeline = LiveUlter({}, seed=0)
+        pipeline.serve(traffic_of(self.day, 0, SITE.curve, FIRST_DAY_PAGES, 0, None))
+        pipeline.night()
         self.champion = pipeline.champions[0]
 
     def served(self, seed: int, serving: dict[str, object], champion: ulter.Ranker | None) -> pd.DataFrame:
-        with tempfile.TemporaryDirectory() as folder:
-            pipeline = LiveUlter({"serving": serving}, Path(folder), seed)
-            pipeline.reranker.promote(champion, version=1 if champion else None)
-            pipeline.serve(traffic_of(self.day, 1, SITE.curve, PAGES, seed, None))
-            return pd.read_parquet(folder)
+        pipeline = LiveUlter({"serving": serving}, seed)
+        pipeline.reranker.promote(champion, version=1 if champion else None)
+        pipeline.serve(traffic_of(self.day, 1, SITE.curve, PAGES, seed, None))
+        return pipeline.last_day
 
     def challenger(self, holdout: pd.DataFrame, lift: float, seed: int) -> Callable[[pd.DataFrame], Array]:
         """Noise, with as much of the true appeal mixed in as gives it this lift on the holdout's pages."""

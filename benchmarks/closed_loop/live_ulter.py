@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,15 @@ import pandas as pd
 import ulter
 from benchmarks.closed_loop.sites import Day
 from benchmarks.closed_loop.traffic import Traffic
-from ulter.arrays import Array
+from ulter.arrays import Array, Scratch
 from ulter.config import Settings
 from ulter.evaluation.attempts import window_of
+from ulter.logs.assemble import assemble
+from ulter.logs.log import ClickLog
+from ulter.logs.pieces import Piece, click_pieces
 from ulter.ranking.model.ranker import Ranker
+from ulter.sources.schema import ReadOptions
+from ulter.sources.tables.batches import sources_of
 from ulter.studies import EarlierRuns, Study
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -24,13 +28,14 @@ Row = dict[str, object]
 
 
 class LiveUlter:
-    """`settings` has the tables of ulter.toml. Each day's log is written to `folder`."""
+    """`settings` has the tables of ulter.toml. `last_day` is the click table of the day that was last served."""
 
-    def __init__(self, settings: dict[str, Row], folder: Path, seed: int) -> None:
+    def __init__(self, settings: dict[str, Row], seed: int) -> None:
         serving = {"design": "auto", **settings.get("serving", {})}
         self.settings = Settings(**{**settings, "serving": serving})
         self.reranker = ulter.Reranker(None, salt=f"closed loop {seed}", **serving)
-        self.folder = folder
+        self.last_day = pd.DataFrame()
+        self._pieces: list[Piece] = []
         self.version = 0
         self.feature_names: list[str] = []
         self.champions: list[Ranker] = []
@@ -62,7 +67,7 @@ class LiveUlter:
                 rows += page.rows
             self._send_feedback(rows, traffic.clicks(shown[burst], burst), timestamp)
             log += rows
-        pd.DataFrame(log).to_parquet(self.folder / f"day-{traffic.number:03}.parquet")
+        self.last_day = pd.DataFrame(log)
         return shown
 
     def _results(self, day: Day, query: int, order: Array) -> list[Row]:
@@ -83,9 +88,15 @@ class LiveUlter:
                     impression_id=row["impression_id"], doc_id=row["doc_id"], type="click", timestamp=timestamp
                 )
 
+    def _log_so_far(self) -> ClickLog:
+        """As in `ulter run`, only the new day is read."""
+        options = ReadOptions(feature_columns=self.feature_names, segments=[])
+        (source,) = sources_of(self.last_day, f"day {len(self._pieces) + 1}")
+        self._pieces += click_pieces(source, options)
+        return assemble(self._pieces, [], options, source="the site", scratch=Scratch()).checked()
+
     def night(self) -> None:
-        log = ulter.read_log(self.folder, feature_columns=self.feature_names, segments=[])
-        study = Study(log, self.settings, self.earlier_runs).run()
+        study = Study(self._log_so_far(), self.settings, self.earlier_runs).run()
         self.earlier_runs = replace(self.earlier_runs, windows=[*self.earlier_runs.windows, window_of(study.recent)])
         self.held_because = [] if study.verdict.promote else list(study.verdict.reasons)
         champion = study.model if study.verdict.promote else study.renewed

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 import time
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
@@ -131,8 +130,7 @@ def run_of(case: Case, again: bool = False) -> Run:
     if case.pipeline in PEERS:
         run = _serve_days(case, PEERS[case.pipeline](case.leaves))
     else:
-        with tempfile.TemporaryDirectory(prefix="closed-loop-") as folder:
-            run = _serve_days(case, LiveUlter(case.settings, Path(folder), case.seed))
+        run = _serve_days(case, LiveUlter(case.settings, case.seed))
     run.save()
     return run
 
