@@ -52,9 +52,9 @@ class Keys(NamedTuple):
     query: Array
     time: Array  # NO_TIME if it has none, or was not asked for
     is_page: Array  # whether it says what was shown, and not only what became of it
-    session: Array | None = (
-        None  # only in the service's record, where a purchase may name nothing else
-    )
+    # Only the service's record has these. A purchase there may name only its session, and a refund only its order.
+    session: Array | None = None
+    order: Array | None = None
 
     @property
     def names_a_user(self) -> Array:
@@ -107,7 +107,7 @@ class KeyReader:
         """The keys of each row."""
         options = self.options
         batch = self._batch(with_partitions(table, self.source))
-        return Keys(
+        keys = Keys(
             users=self._users(batch, _column(batch, options.their_name("user_id"), "user_id")),
             impression=_ids(
                 batch, _column(batch, options.their_name("impression_id"), "impression_id")
@@ -118,9 +118,12 @@ class KeyReader:
             ),
             time=self._times(batch, _column(batch, options.their_name("timestamp"))),
             is_page=np.full(len(table), self._lists_pages()),
-            session=_ids(batch, _column(batch, "session_id"))
-            if is_recorded(self.source.name)
-            else None,
+        )
+        if not is_recorded(self.source.name):
+            return keys
+        return keys._replace(
+            session=_ids(batch, _column(batch, "session_id")),
+            order=_ids(batch, _column(batch, "order_id")),
         )
 
     def of_records(self, records: Sequence[Record]) -> Keys:

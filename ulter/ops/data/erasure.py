@@ -12,6 +12,7 @@ from ulter.ops.data.forgotten import Forgotten
 from ulter.ops.files import DRAFT_ENDING, draft_for, move_into_place
 from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.owners import Keys, among, plain_id
+from ulter.sources.record_format import FEEDBACK, is_recorded
 from ulter.sources.schema import ReadOptions
 from ulter.sources.sieve import Choice, Counts, sift
 from ulter.sources.source import Source
@@ -83,6 +84,7 @@ class Traces:
     people: set[str] = field(default_factory=set)  # the ids that matched
     impressions: set[str] = field(default_factory=set)
     sessions: set[str] = field(default_factory=set)
+    orders: set[str] = field(default_factory=set)
     queries: set[str] = field(default_factory=set)
     named_in: set[Path] = field(default_factory=set)  # the files that name one of them
     any_user_named: bool = False  # whether any record has a user's id at all
@@ -92,9 +94,14 @@ class Traces:
         for source in sources:
             if sifted(source, options, self._note_own).dropped and source.path:
                 self.named_in.add(source.path)
-        for source in sources:
-            if self.people and role_of(source.name) == "clicks":
-                scan(source, options, self._spare_what_others_share)
+        if not self.people:
+            return
+        logs = [source for source in sources if role_of(source.name) == "clicks"]
+        for source in logs:
+            scan(source, options, self._spare_what_others_share)
+        for source in logs:
+            if is_recorded(source.name, FEEDBACK):
+                scan(source, options, self._note_orders)
 
     def stays(self, keys: Keys) -> Array:
         """For each record, whether it is none of these traces."""
@@ -107,16 +114,16 @@ class Traces:
         return names_them
 
     def _by_them(self, keys: Keys) -> Array:
-        """The records that name them, and those of their impressions or sessions that name nobody."""
+        """The records that name them, and those of their impressions, sessions or orders that name nobody."""
         nameless_impression = np.where(keys.names_a_user, "", keys.impression)
         of_their_page = among(nameless_impression, self.impressions)
         if self.was_their_page:
             of_their_page = of_their_page | matching(nameless_impression, self.was_their_page)
-        if keys.session is not None:
-            names_only_a_session = ~keys.names_a_user & (keys.impression == "")
-            of_their_page = of_their_page | (
-                names_only_a_session & among(keys.session, self.sessions)
-            )
+        if keys.session is not None and keys.order is not None:
+            names_no_page = ~keys.names_a_user & (keys.impression == "")
+            of_their_visit = among(keys.session, self.sessions)
+            of_their_order = (keys.session == "") & among(keys.order, self.orders)
+            of_their_page = of_their_page | (names_no_page & (of_their_visit | of_their_order))
         return self._names_them(keys) | of_their_page
 
     def _note_own(self, keys: Keys) -> Array:
@@ -131,6 +138,11 @@ class Traces:
         self.queries |= set(keys.query[own]) - {""}
         self.any_user_named |= bool(keys.names_a_user.any())
         return ~own
+
+    def _note_orders(self, keys: Keys) -> None:
+        """An order may be theirs only through its page or its session, so this comes once those are settled."""
+        if keys.order is not None:
+            self.orders |= set(keys.order[self._by_them(keys)]) - {""}
 
     def _spare_what_others_share(self, keys: Keys) -> None:
         """Someone else may have made the same query, or been given the same impression or session id."""
