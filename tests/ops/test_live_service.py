@@ -18,6 +18,7 @@ from ulter.ops.processes.processes import answers, free_port
 from ulter.ops.registry.history import rejected
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
+from ulter.sources.record_format import PAGES, RECORD_FOLDER, SCORE
 
 QUERIES, RESULTS = 40, 8
 START = 1_767_225_600  # 2026-01-01
@@ -147,6 +148,11 @@ def test_promote_break_a_feature_fall_back_restart_mend_and_recover(folder, shop
     assert moves(folder) == [("gate", None, 1), ("fallback", 1, None)]
     assert "price has shifted" in answer(folder, "status")["history"][-1]["why"]
     assert rejected(registry.history()) == {1}
+
+    recorded = pd.concat(map(pd.read_parquet, folder.glob(f"{RECORD_FOLDER}/{PAGES}-*")))
+    impression = recorded[recorded["model_version"] == 1]["impression_id"].iloc[0]
+    scores = recorded[recorded["impression_id"] == impression].sort_values("position")[SCORE]
+    assert answer(folder, "explain", "--impression", impression)["scores"] == pytest.approx(list(scores), abs=1e-4)
 
     with serving(folder, "--workers", 2, "--record") as announced:
         server = announced()
