@@ -16,8 +16,9 @@ from ulter.evaluation.attempts import window_of
 from ulter.evaluation.drift import drift, profile
 from ulter.ops.data import pulling, versioning
 from ulter.ops.data.archive import claim_data
+from ulter.ops.data.cache import trim_cache
 from ulter.ops.data.forgotten import protect_bare_hashes
-from ulter.ops.data.ingest import ingest, trim_cache
+from ulter.ops.data.ingest import ingest
 from ulter.ops.data.judgments import graded_results
 from ulter.ops.data.validation import Suites, ValidationError, load_suites
 from ulter.ops.data.versioning import Snapshot
@@ -277,9 +278,12 @@ class ChallengerRun:
 
     def _trim_cache(self) -> None:
         settings = self.workspace.settings
+        started = self.result.started.timestamp()
         # Under a retention limit, what this run did not use is made of days that have gone.
-        unused_since = self.result.started.timestamp() if settings.retention.days else 0
-        trim_cache(self.workspace, settings.compute.cache_gb, unused_since)
+        unused_since = started if settings.retention.days else 0
+        # Without its seals, a long log would be read whole every night.
+        needed_since = started if self.result.sample_note else None
+        trim_cache(self.workspace, settings.compute.cache_gb, unused_since, needed_since)
 
 
 def _publish(workspace: Workspace, registry: Registry, result: RunResult) -> None:

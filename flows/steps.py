@@ -16,7 +16,7 @@ from ulter.config import ComputeSettings
 from ulter.environment import redact
 from ulter.errors import PassingError, SettingsError, UlterError
 from ulter.interrupts import honouring_stops
-from ulter.ops.data.ingest import Job, Runner
+from ulter.ops.data.jobs import Runner, Work
 from ulter.ops.processes.cluster import on_cluster
 from ulter.ops.registry import store
 from ulter.ops.workspace import Workspace
@@ -109,7 +109,7 @@ def compute(
         # Prefect sends a task its caller's context. The flow's can be pickled, and a step's closure cannot.
         in_flow = copy_context().run
 
-        def read(jobs: Sequence[Job]) -> Iterator[object]:
+        def read(jobs: Sequence[Work]) -> Iterator[object]:
             futures = [in_flow(runner.submit, _read_file, {"run": job.run}) for job in jobs]
             for future in futures:
                 yield future.result()

@@ -22,10 +22,11 @@ PLACES = {
     "memory, or a folder that ulter has just made for its work": (
         "cluster.on_cluster database.write_parts gather._flush gather.gather judgment_lists._parquet "
         "packaging.package pieces.save remote.download source.in_utf8 staging.stage staging.write two_tables._stage "
-        "record_files.bytes_of_table"
+        "record_files.bytes_of_table record_packs.rewritten"
     ),
     ".ulter/, which holds only ulter's own files, and is never reached through a link": (
-        "ingest._ensure ingest._fill ingest.trim_cache outside.kept processes.tethered retention.save "
+        "cache._note_checksum cache.fill cache.is_usable cache.trim_cache seals._write seals.thinned "
+        "stamps.write_stamps versioning._take_stamps outside.kept processes.tethered retention.save "
         "server.prefect_server watcher._follow supervisor._publish supervisor._salt supervisor.run_service "
         "in_workspace.delete_parts in_workspace.empty_events in_workspace.publish in_workspace.withdraw "
         "in_workspace.write_parts segments.append segments.trim_segments workspace.fresh_scratch "

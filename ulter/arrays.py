@@ -34,6 +34,9 @@ class Salt(IntEnum):
     CLICK_MODEL = 11
     TASTE_SAMPLE = 12
     FAKED = 20
+    NIGHTS_SAMPLE = 21
+    USER = 22
+    SESSION = 23
 
 
 def hash_text(values: Any) -> Array:

@@ -25,6 +25,7 @@ from ulter.sources.schema import ReadOptions, normalise
 
 # Marks a setting whose value is one of a few words, in any case and with any separators.
 Keyword = BeforeValidator(normalise)
+FEWEST_SAMPLE_ROWS = 1000
 
 
 def _known_format(name: str) -> str:
@@ -52,6 +53,12 @@ def _known_learner(name: str) -> str:
             f"must be auto, {', '.join(LEARNERS)}, position, or your own as module:name"
         )
     return normalise(name)
+
+
+def _enough_rows(rows: int) -> int:
+    if rows and rows < FEWEST_SAMPLE_ROWS:
+        raise ValueError(f"must be at least {FEWEST_SAMPLE_ROWS:,}, or 0 to train on every row")
+    return rows
 
 
 def _picks_one_day(query: str) -> bool:
@@ -206,6 +213,7 @@ class Settings(Section):
     judgment_features: list[str] = []
     padding: list[str | int] = []
     list_separator: str | None = Field(None, min_length=1)
+    sample_rows: Annotated[int, AfterValidator(_enough_rows)] = 3_000_000
     columns: dict[str, str | list[str]] = {}
     where: dict[str, str | int | bool | list[str | int | bool]] = {}
     values: dict[str, dict[str, str | int]] = {}

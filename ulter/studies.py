@@ -203,8 +203,9 @@ class Study:
         self.model = self.model.remember(self.recent)
 
     def _unless_tastes_lose(self, ranker: Ranker) -> Ranker:
-        events = self.past.joined(self.recent)
-        self.personal = personal_gain(ranker, self.recent, events, self.bias, self.settings.gate.k)
+        events = self.past.joined(self.recent).by_chance_alone
+        holdout = self.recent.by_chance_alone
+        self.personal = personal_gain(ranker, holdout, events, self.bias, self.settings.gate.k)
         return ranker.without_tastes() if self.personal and self.personal.is_a_loss else ranker
 
     @property
@@ -315,6 +316,11 @@ class Study:
             notes.append(
                 f"holdout_days = {gate.holdout_days:g} leaves only {share:.1%} of the log to judge by. Raise it, or "
                 "remove it."
+            )
+        if verdict.outcome == "not enough evidence" and self.log.unsampled:
+            notes.append(
+                "It was judged on a sample of the log, so more traffic will not narrow the interval. Raising "
+                "sample_rows will."
             )
         if self.lost and not self.outside:
             notes.append(

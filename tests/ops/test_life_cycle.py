@@ -17,7 +17,7 @@ from tests.helpers import add_days, answer, cli, contents, corpus, public
 from tests.ranking.test_no_features import CLICKS
 from ulter.arrays import Scratch
 from ulter.logs.assemble import assemble
-from ulter.ops.data.ingest import Job
+from ulter.ops.data.jobs import Job, Workers
 from ulter.ops.registry.history import Move, rejected, succession
 from ulter.ops.registry.registry import Registry
 from ulter.ops.workspace import Workspace
@@ -326,7 +326,7 @@ def test_the_cache_takes_any_column_name_and_notices_a_lost_empty_file(tmp_path)
     job = Job(Source("log.csv", tmp_path / "log.csv"), ReadOptions(), [], tmp_path / "job")
     job.run()
     next(path for path in job.folder.glob("*/*") if not path.stat().st_size).unlink()
-    job.mend()
+    Workers(memory_gb=1).read([job])
     log = assemble(job.pieces(), [], job.options, source="log.csv", scratch=Scratch()).checked()
     assert log.labels == {"button_text": ["add", "buy"]}
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,6 +157,26 @@ def test_the_flow_on_dask_gives_the_same_curve_and_decision(workspace, tmp_path,
     )
     done = cluster.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.task_prefixes))
     assert {"evaluate", "curvature"} <= done and any("read" in name for name in done)
+
+
+@pytest.mark.xdist_group("dask")
+def test_dask_seals_a_long_log_and_one_machine_reproduces_it_from_a_cold_cache(workspace, cluster):
+    add_days(workspace, 2)
+    settings = workspace / "ulter.toml"
+    usual = "sample_rows = 30_000\n" + settings.read_text() + "cache_gb = 0\n"
+    settings.write_text(usual + f'dask = "{cluster.scheduler.address}"')
+    cluster.get_task_stream()  # which begins to record
+    run = answer(workspace, "run")
+    assert run["counts"]["rows"] == 100_000
+    assert run["counts"]["sampled_rows"] <= 30_000
+    assert "weighted sample of" in Path(run["report"]).read_text()
+    seals = list((workspace / ".ulter/cache").glob("*/summary.json"))
+    assert len(seals) == 2
+    assert len([task for task in cluster.get_task_stream() if "read" in str(task["key"])]) >= 2 + len(seals)
+
+    settings.write_text(usual.replace("30_000", "0"))
+    shutil.rmtree(workspace / ".ulter/cache")
+    assert answer(workspace, "reproduce", 1)["largest_difference"] < 1e-6
 
 
 @pytest.mark.xdist_group("dask")

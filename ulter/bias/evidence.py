@@ -57,9 +57,14 @@ def common_queries(log: ClickLog, queries: Array, fewest_people: int) -> Array:
 
     An impression with no user id counts as a person.
     """
+    return common_among(log.users, queries, fewest_people)
+
+
+def common_among(people: Array, queries: Array, fewest_people: int) -> Array:
+    """`common_queries`, from the user and the query of each impression."""
     query, distinct = pd.factorize(queries)
-    known = log.users > 0
-    query_and_user = combine(queries[known], log.users[known])
+    known = people > 0
+    query_and_user = combine(queries[known], people[known])
     visit, visits = pd.factorize(query_and_user)
     query_of_visit = query[known][first_of(visit, len(visits))]
     users = np.bincount(query_of_visit, minlength=len(distinct))

@@ -110,7 +110,7 @@ def expire(
     with command(context, as_json) as session:
         from ulter.ops import retention
         from ulter.ops.data import versioning
-        from ulter.ops.data.ingest import trim_cache
+        from ulter.ops.data.cache import trim_cache
         from ulter.ops.data.pulled_record import pull_record
         from ulter.ops.data.validation import load_suites
         from ulter.ops.registry import store

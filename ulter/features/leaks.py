@@ -64,7 +64,7 @@ def find_leaks(
         found += rates_from_the_holdout(past, recent, bias or Bias.assume(eta=0), columns)
     for log in (past,) if recent is None else (past.joined(recent), recent):
         found += _copies_position(log, columns)
-        found += _follows_the_click(log, bias, columns)
+        found += _follows_the_click(log.by_chance_alone, bias, columns)
     return dict(found)
 
 

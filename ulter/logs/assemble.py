@@ -42,6 +42,8 @@ PER_IMPRESSION = (
     "recorded",
     "arm",
     "callers_clock",
+    "chance",
+    "is_extra",
 )
 OUTCOME_COLUMNS = {"conversion": {"conversion", "conversion_value"}, "value": {"conversion_value"}}
 FAULTS = {
@@ -68,12 +70,15 @@ FAULTS = {
 }
 
 
+Faults = dict[str, tuple[int, str]]  # a count and a message for each kind
+
+
 @dataclass(frozen=True)
 class Assembly:
-    """A log, and the faults that make it unusable: a count and a message for each kind."""
+    """A log, and the faults that make it unusable."""
 
     log: ClickLog
-    faults: dict[str, tuple[int, str]] = field(default_factory=dict)
+    faults: Faults = field(default_factory=dict)
 
     def checked(self) -> ClickLog:
         """The log, or an error that lists its faults."""
@@ -95,14 +100,22 @@ def assemble(
 ) -> Assembly:
     """`accounting` and `record` are as in `Tables`: what was done before these pieces were made.
 
-    `whole` says that these are all the files that the settings describe. The steps:
-
-    1. Fragments with one id become an impression. `columns` has a value for each impression.
-    2. Impressions that show the same candidates in the same places share a page. `page` is (impressions,),
-       and `sample` is (pages,): one impression that shows each.
-    3. Only the samples' rows are read, joined to their features, rid of repeats, and checked.
-    4. Outcomes differ from showing to showing, so every impression keeps its own.
+    `whole` says that these are all the files that the settings describe.
     """
+    require_readable(pieces, feature_pieces, options, source, whole=whole)
+    counted = accounted(pieces, accounting, record)
+    return finished(joined_pieces(pieces, feature_pieces, options, source, scratch, counted))
+
+
+def require_readable(
+    pieces: Sequence[Piece],
+    feature_pieces: Sequence[Piece],
+    options: ReadOptions,
+    source: str,
+    *,
+    whole: bool,
+) -> None:
+    """Refuse pieces that cannot make a log under these settings."""
     if not pieces:
         raise DataError(
             f"{source}: there are 0 rows to read. If you set `where`, check its values: case matters."
@@ -111,6 +124,29 @@ def assemble(
     require_log_columns(pieces, options)
     if whole:
         require_other_names(pieces, feature_pieces, options)
+
+
+def finished(joined: Assembly) -> Assembly:
+    """Screened, and checked for clicks."""
+    return Assembly(screened(joined.log), joined.faults | _click_faults(joined.log))
+
+
+def joined_pieces(
+    pieces: Sequence[Piece],
+    feature_pieces: Sequence[Piece],
+    options: ReadOptions,
+    source: str,
+    scratch: Scratch,
+    accounting: Accounting,
+) -> Assembly:
+    """The log of every impression in these pieces, and the faults of its pages. The steps:
+
+    1. Fragments with one id become an impression. `columns` has a value for each impression.
+    2. Impressions that show the same candidates in the same places share a page. `page` is (impressions,),
+       and `sample` is (pages,): one impression that shows each.
+    3. Only the samples' rows are read, joined to their features, rid of repeats, and checked.
+    4. Outcomes differ from showing to showing, so every impression keeps its own.
+    """
     teams_own = [piece.facts for piece in pieces if not piece.facts["recorded"]]
     lowest = [(facts["source"], facts["lowest_position"]) for facts in teams_own]
     bases = position_bases(lowest, options.position_base)
@@ -166,11 +202,11 @@ def assemble(
         has_unseen=bool(outcomes.max() >= UNSEEN),
         cut_short=cut_short,
         feature_coverage=int(covered.take(page).sum()) / used,
-        accounting=_accounted(pieces, accounting, record).with_repeats(read - used),
+        accounting=accounting.with_repeats(read - used),
         name=source,
         scratch=scratch,
     )
-    return Assembly(screened(log), faults | _click_faults(log))
+    return Assembly(log, faults)
 
 
 def _settle_short_pages(fault: Array, kinds: Array) -> bool:
@@ -229,7 +265,7 @@ def _mark_two_values(
         shared[at_fault] = position[is_disputed]
 
 
-def _accounted(
+def accounted(
     pieces: Sequence[Piece], events: Accounting | None, record: Accounting | None
 ) -> Accounting:
     """What was read, and what was set aside on the way to the pieces."""
@@ -361,9 +397,7 @@ def _encode_segments(pieces: Sequence[Piece], columns: dict[str, Array]) -> dict
     return labels
 
 
-def _describe_faults(
-    fault: Array, shared: Array, page: Array, impressions: Impressions
-) -> dict[str, tuple[int, str]]:
+def _describe_faults(fault: Array, shared: Array, page: Array, impressions: Impressions) -> Faults:
     """For each kind of fault that some page has: how many impressions have it, and a message."""
     faults = {}
     for code, (name, problem, advice) in FAULTS.items():
@@ -381,7 +415,7 @@ def _describe_faults(
     return faults
 
 
-def _click_faults(log: ClickLog) -> dict[str, tuple[int, str]]:
+def _click_faults(log: ClickLog) -> Faults:
     """A log teaches nothing if no row is a click, or every row is."""
     if log.clicks == 0:
         message = (

@@ -19,6 +19,8 @@ from ulter.logs.pieces import Piece
 from ulter.sources.schema import MAX_FEATURES, normalise
 
 FILLED_AT_ONCE = CELL_BUDGET * 8 // 5  # feature values, or 256 MB
+# The parts of a click piece that a log still needs once it is assembled.
+READ_LATER = ("candidate_doc_text", "candidate_query_text", "candidate_first_stage")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Candidates:
 
     @cached_property
     def _piece_starts(self) -> Array:
-        return offsets_of(np.array([len(piece["candidate_key"]) for piece in self.pieces]))
+        return offsets_of(np.array([len(piece["candidate_doc_text"]) for piece in self.pieces]))
 
     @property
     def has_queries(self) -> bool:
@@ -229,7 +231,7 @@ class CandidateIndex:
             first_stage=np.zeros(size, np.int32),
             covered=np.zeros(size, bool),
             origin=empty((size,), np.int64),
-            pieces=self.pieces,
+            pieces=[piece.only(READ_LATER) for piece in self.pieces],
             tables=self.tables,
         )
         self._fill(candidates, codes)

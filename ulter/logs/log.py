@@ -34,6 +34,7 @@ from ulter.logs.candidates import Candidates
 from ulter.logs.outcome_times import OutcomeTimes
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN, Pages, Sales
 from ulter.logs.tallying import tally_of
+from ulter.logs.unsampled import Size, Unsampled
 from ulter.sources.accounting import Accounting
 from ulter.sources.schema import DAY, Intervention, normalise
 from ulter.tally import Tally
@@ -128,6 +129,7 @@ class ClickLog:
     name: str  # of its files, for messages
     scratch: Scratch
     earlier_ranks: Array | None = None  # by candidate; see `features.first_stage`
+    unsampled: Unsampled | None = None  # None unless this is a night's sample of a longer log
     # See `derived_column`. Every selection from one log shares this dict.
     derived: dict[str, Array] = field(default_factory=dict)
     # Figures of all that was read, each worked out once. Every selection shares this dict too.
@@ -233,6 +235,42 @@ class ClickLog:
     def weights(self) -> Array:
         """How many impressions each one stands for: its `sample_weight`, or 1."""
         return self["sample_weight"] if self.is_sampled else np.ones(self.impressions, np.float32)
+
+    @property
+    def times_sampled_from(self) -> Array:
+        """How many impressions of the files each one stands for: 1, unless this is a night's sample."""
+        return 1 / self["chance"].astype(float) if "chance" in self else np.ones(self.impressions)
+
+    @property
+    def stands_for(self) -> Size:
+        """The size of these impressions in the files. For a night's sample it is an estimate."""
+        times = self.times_sampled_from
+        totals = (times @ self["length"], times.sum(), times @ self["clicks"])
+        return Size(*(round(float(total)) for total in totals))
+
+    @property
+    def size_in_files(self) -> Size:
+        """Of all the sound impressions. Of a night's sample, only what screening has set aside is estimated."""
+        if self.unsampled is None:
+            return self.whole.stands_for
+        set_aside = self.whole_with_set_aside.select(~self.sound).stands_for
+        return Size(*np.subtract(self.unsampled.size, set_aside).tolist())
+
+    @property
+    def whole_with_set_aside(self) -> "ClickLog":
+        return replace(self, chosen=np.arange(len(self.columns["key"]), dtype=np.int32))
+
+    @property
+    def by_chance_alone(self) -> "ClickLog":
+        """Those of a night's sample that it would have kept whatever happened on them, with the files' own weights.
+
+        They are all the pages of some visitors, so they can be read as a small site's log.
+        """
+        if "chance" not in self:
+            return self
+        own_weight = self.columns["sample_weight"] * self.columns["chance"]
+        ordinary = self.select(~self["is_extra"])
+        return replace(ordinary, columns=self.columns | {"sample_weight": own_weight})
 
     @property
     def versions(self) -> Array:
@@ -382,6 +420,8 @@ class ClickLog:
     def before(self, moment: float) -> "ClickLog":
         """What was known just before this one of the `moments`: the earlier pages, without their later outcomes."""
         earlier = self.select(self.moments < moment)
+        if self.unsampled:
+            earlier = replace(earlier, unsampled=replace(self.unsampled, known_until=moment))
         timed = self.outcome_times
         if timed is None or timed.time.max() < moment:
             return earlier

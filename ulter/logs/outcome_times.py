@@ -29,7 +29,7 @@ def outcome_times(
     """Find the row of each timed outcome of the pieces. A piece's `shift` makes its positions count from 1."""
     parts = []
     for piece, owner, shift in zip(impressions.pieces, impressions.by_piece(), shifts, strict=True):
-        if "timed_at" in piece:
+        if "timed_at" in piece and piece.size_of("timed_at"):
             impression = owner[piece["timed_fragment"]]
             place = _places(pages, columns["page"][impression], piece["timed_position"] + shift)
             row = columns["start"][impression] + place

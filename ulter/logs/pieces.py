@@ -5,7 +5,7 @@ holds fragments of impressions, which `assemble` joins.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -50,6 +50,16 @@ class Facts(TypedDict):
     inspection: NotRequired[Any]  # whatever `click_pieces` was told to keep
     # Of a feature table only.
     keys: NotRequired[list[str]]
+    # Of a file's index only; see `sealed.indexes`.
+    rows_by_day: NotRequired[list[tuple[int, int]]]
+    middle_time: NotRequired[int]  # only if it has any rows
+    rows_with_field: NotRequired[dict[str, int]]
+    types: NotRequired[list[str]]
+
+
+def bare_facts(source: str) -> Facts:
+    """For a piece that has no features."""
+    return Facts(source=source, features=[], levels={}, text_columns=[])
 
 
 class Stored(NamedTuple):
@@ -81,6 +91,14 @@ class Piece:
     def __contains__(self, name: str) -> bool:
         return name in self.parts
 
+    def size_of(self, name: str) -> int:
+        """How many entries an array has. A stored one is not opened."""
+        return int(self.parts[name].shape[0])
+
+    def only(self, names: Collection[str]) -> "Piece":
+        """Without its other parts, so that their memory can be freed."""
+        return Piece(self.facts, {name: part for name, part in self.parts.items() if name in names})
+
     def save(self, folder: Path) -> None:
         """Files are named by number, because a part's name may hold a user's text."""
         folder.mkdir()
@@ -105,6 +123,15 @@ class Piece:
         for name, (file, dtype, shape) in stored.items():
             parts[name] = Stored(f"{folder}/{file}", dtype, shape)
         return cls(facts, parts)
+
+
+def save_pieces(pieces: Iterable[Piece], folder: Path) -> None:
+    for number, piece in enumerate(pieces):
+        piece.save(folder / f"{number:06}")
+
+
+def load_pieces(folder: Path) -> list[Piece]:
+    return [Piece.load(path) for path in sorted(folder.iterdir()) if path.is_dir()]
 
 
 def click_pieces(

@@ -33,10 +33,7 @@ COMPARED_CELLS = CELL_BUDGET // 10
 
 def screened(log: ClickLog) -> ClickLog:
     """The log less its bots and wrong clocks. A rule that would leave no click is not applied."""
-    if "user_id" in log:
-        shared_ids = hash_text(shared_spellings()).astype(np.uint32)
-        users = np.where(np.isin(log["user_id"], shared_ids), 0, log["user_id"])
-        log = replace(log, columns=log.columns | {"user_id": users})
+    log = without_shared_ids(log)
     rules = (
         (WRONG_CLOCK, _misdated),
         (CLICKS_EVERYTHING, _greedy),
@@ -47,8 +44,8 @@ def screened(log: ClickLog) -> ClickLog:
         aside = rule(log)
         if aside.any() and log["clicks"][~aside].any():
             dropped = log.select(aside)
-            events = dropped.impressions + dropped.clicks
-            count = len(dropped) if log.accounting.unit == "rows" else events
+            size = dropped.stands_for
+            count = size.rows if log.accounting.unit == "rows" else size.impressions + size.clicks
             # Every site has bots. Many wrong clocks mean a broken logger, or a pause that the rule mistook.
             accounting = log.accounting.setting_aside(reason, count, harmless=reason != WRONG_CLOCK)
             sound = log.sound.copy()
@@ -57,6 +54,15 @@ def screened(log: ClickLog) -> ClickLog:
                 log.select(~aside), accounting=accounting, columns=log.columns | {"sound": sound}
             )
     return log
+
+
+def without_shared_ids(log: ClickLog) -> ClickLog:
+    """A user id such as `anonymous` is an unknown user."""
+    if "user_id" not in log:
+        return log
+    shared_ids = hash_text(shared_spellings()).astype(np.uint32)
+    users = np.where(np.isin(log["user_id"], shared_ids), 0, log["user_id"])
+    return replace(log, columns=log.columns | {"user_id": users})
 
 
 def shared_spellings() -> list[str]:
@@ -95,19 +101,22 @@ def _last_sound_day(days: Array, counts: Array, usual: float) -> int:
 
 
 def _greedy(log: ClickLog) -> Array:
-    """The impressions of users who click too much. An impression with no user id is a user of its own."""
-    clicks = log["clicks"]
-    shown = log["length"]
-    if "user_id" in log:
-        user, _ = pd.factorize(log["user_id"])
-        is_known = log["user_id"] > 0
-        clicks = np.where(is_known, np.bincount(user, clicks)[user], clicks)
-        shown = np.where(is_known, np.bincount(user, shown)[user], shown)
-    greedy = np.zeros(log.impressions, bool)
+    return clicks_too_much(log.users, log["clicks"], log["length"])
+
+
+def clicks_too_much(users: Array, own_clicks: Array, length: Array) -> Array:
+    """For each impression, whether its user does. An impression with no user id is a user of its own."""
+    clicks = own_clicks
+    shown = length
+    if users.any():
+        user, _ = pd.factorize(users)
+        clicks = np.where(users > 0, np.bincount(user, clicks)[user], clicks)
+        shown = np.where(users > 0, np.bincount(user, shown)[user], shown)
+    greedy = np.zeros(len(users), bool)
     for fewest_clicks, share, times in GREEDY_USERS:
         suspect = greedy | ((clicks >= fewest_clicks) & (clicks >= share * shown))
         if suspect.any() and not suspect.all():
-            usual_rate = log["clicks"][~suspect].sum() / log["length"][~suspect].sum()
+            usual_rate = own_clicks[~suspect].sum() / length[~suspect].sum()
             greedy |= suspect & (clicks >= times * usual_rate * shown)
     return greedy
 

@@ -15,6 +15,7 @@ from ulter.ops.workspace import Workspace
 from ulter.ranking.model.scorer import Scorer
 from ulter.ranking.personal.replay import latest_visits
 from ulter.sources.schema import DAY
+from ulter.state.personal.inputs import KEPT_DAYS
 from ulter.state.personal.visits import PAGE, Fields, Visits, of_users
 
 VISITOR_FILE = "visitors-1"  # with the format's version
@@ -32,7 +33,25 @@ def write_visitors(workspace: Workspace, log: ClickLog, models: Iterable[Scorer 
     fields = Fields()
     for own in tastes:
         fields = fields.joined(own.fields)
-    write_visits(store, latest_visits(log, fields, tastes[0].layout_column))
+    layout = tastes[0].layout_column
+    visits = (
+        own for part in _with_every_visitor(log) for own in latest_visits(part, fields, layout)
+    )
+    write_visits(store, visits)
+
+
+def _with_every_visitor(log: ClickLog) -> Iterator[ClickLog]:
+    """The log, oldest first. A night's sample lacks most visitors, so its latest periods come in full."""
+    if log.unsampled is None:
+        yield log
+        return
+    last = int(log["time"].max())
+    first = last - KEPT_DAYS * DAY
+    in_full_since = max(log.unsampled.since, first)
+    earlier = log.by_chance_alone
+    yield earlier.select((earlier["time"] >= first) & (earlier["time"] < in_full_since))
+    for period in log.unsampled.logs(in_full_since):
+        yield period.select((period["time"] >= in_full_since) & (period["time"] <= last + DAY))
 
 
 def write_visits(store: SharedStore, parts: Iterable[Visits]) -> None:

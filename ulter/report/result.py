@@ -84,13 +84,23 @@ class RunResult:
         """Note the log's size, and what was read and dropped."""
         self.accounting = log.accounting
         self.counts = {
-            "rows": len(log),
-            "impressions": log.impressions,
-            "clicks": log.clicks,
+            **log.size_in_files._asdict(),
             "features": len(log.feature_names),
             "longest_list": int(log["length"].max()),
         }
+        if log.unsampled:
+            self.counts["sampled_rows"] = len(log)
         self.text_columns = log.candidates.text_columns
+
+    @property
+    def sample_note(self) -> str | None:
+        """None if the run used every row."""
+        if "sampled_rows" not in self.counts:
+            return None
+        return (
+            f"Calibrated, trained and judged on a weighted sample of {self.counts['sampled_rows']:,} rows, as the log "
+            "has more than `sample_rows`. Every row was validated."
+        )
 
     @property
     def decision(self) -> str:

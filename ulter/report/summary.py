@@ -40,6 +40,8 @@ def _details(run: RunResult) -> dict[str, str]:
     details = {}
     if run.accounting:
         details["Data"] = f"{run.accounting}; {run.counts['clicks']:,} clicks"
+    if run.sample_note:
+        details["Sample"] = run.sample_note
     if run.text_columns:
         unused = ", ".join(run.text_columns[:MOST_NAMED])
         details["Unused"] = f"{unused}: text is a feature only if `categorical` names it"

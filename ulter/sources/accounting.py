@@ -29,8 +29,9 @@ class Accounting:
 
     def __add__(self, other: "Accounting") -> "Accounting":
         set_aside = dict(Counter(self.set_aside) + Counter(other.set_aside))
-        unit = self.unit if self.unit == other.unit else f"{self.unit} and {other.unit}"
-        harmless, remarks = self.harmless + other.harmless, self.remarks + other.remarks
+        unit = " and ".join(dict.fromkeys(f"{self.unit} and {other.unit}".split(" and ")))
+        harmless = tuple(dict.fromkeys(self.harmless + other.harmless))
+        remarks = self.remarks + other.remarks
         return Accounting(self.read + other.read, set_aside, unit, harmless, remarks)
 
     def with_repeats(self, count: int) -> "Accounting":

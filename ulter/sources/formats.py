@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ulter.errors import SettingsError
+from ulter.sources.accounting import Accounting
 from ulter.sources.events.algolia import ALGOLIA
 from ulter.sources.events.ga4 import GA4
 from ulter.sources.events.metarank import METARANK
@@ -28,16 +29,28 @@ FORMATS_WITH_ITEMS = {"metarank": METARANK}  # whose events also describe the re
 
 def as_tables(files: Tables, work: WorkFolder) -> Tables:
     """Read the team's files in the format that the settings name, and the service's record in its own."""
+    return with_record(teams_tables(files, work), files, work)
+
+
+def teams_tables(files: Tables, work: WorkFolder) -> Tables:
+    """Those of all the files but the record's."""
     log_format = FORMATS.get(normalise(files.options.format))
     if log_format is None:
         raise SettingsError(
             f"format must be one of {', '.join(FORMATS)}, not {files.options.format!r}."
         )
+    teams_own = [source for source in files.clicks if not is_recorded(source.name)]
+    if len(teams_own) == len(files.clicks):
+        return log_format(files, work)
+    own = replace(files, clicks=teams_own, record=Accounting(0))
+    return log_format(own, work) if teams_own else own
+
+
+def with_record(tables: Tables, files: Tables, work: WorkFolder) -> Tables:
+    """The team's `tables`, and after them those of the record among the `files`."""
     recorded = [source for source in files.clicks if is_recorded(source.name)]
     if not recorded:
-        return log_format(files, work)
-    teams_own = [source for source in files.clicks if not is_recorded(source.name)]
-    pages, accounting = read_record(recorded, files.options, is_whole_log=not teams_own)
-    own = replace(files, clicks=teams_own, record=accounting)
-    tables = log_format(own, work) if teams_own else own
+        return tables
+    is_whole_log = len(recorded) == len(files.clicks)
+    pages, accounting = read_record(recorded, files.options, work, is_whole_log=is_whole_log)
     return replace(tables, clicks=[*tables.clicks, *pages], record=accounting)

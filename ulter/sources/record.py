@@ -5,7 +5,7 @@ Any caller can add to the record, so what is stray in it is counted and named, a
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +18,7 @@ from ulter.arrays import Array
 from ulter.errors import SettingsError, count_of
 from ulter.sources.accounting import Accounting
 from ulter.sources.batch import Batch
+from ulter.sources.log_format import WorkFolder
 from ulter.sources.record_feedback import HIDDEN, join_feedback, read_feedback
 from ulter.sources.record_fields import Fields, Kind, PageFile, settle_fields
 from ulter.sources.record_format import (
@@ -32,6 +33,7 @@ from ulter.sources.record_format import (
     read_columns,
     sent_fields,
 )
+from ulter.sources.record_packs import packed
 from ulter.sources.record_rows import FileReading, click_rows, page_ids, wanted_values
 from ulter.sources.record_strays import rare_labels, stray_labels, stray_pages
 from ulter.sources.schema import FILTERED, MOST_LAYOUTS, ReadOptions, normalise
@@ -62,11 +64,47 @@ PAGE_FACTS = (
 
 
 def read_record(
-    sources: Sequence[Source], options: ReadOptions, *, is_whole_log: bool = False
+    sources: Sequence[Source],
+    options: ReadOptions,
+    work: WorkFolder | None = None,
+    *,
+    is_whole_log: bool = False,
 ) -> tuple[list[Source], Accounting]:
-    """A click table for each file of pages. A request that was retried counts once, as it was last served."""
+    """A click table for each file of pages, or with a `work` folder, for each pack of small ones."""
     page_sources = [source for source in sources if is_recorded(source.name, PAGES)]
     events = read_feedback([source for source in sources if is_recorded(source.name, FEEDBACK)])
+    settle_where = partial(filtering_by, options=options, is_whole_log=is_whole_log)
+    return join_record(page_sources, events, options, work, settle_where)
+
+
+def filtering_by(
+    usual_fields: Iterable[str], options: ReadOptions, *, is_whole_log: bool
+) -> ReadOptions:
+    """With a `where` that has only the record's own columns, and fields that callers usually send."""
+    known = {*OF_A_SHOWN_ROW, "arm", *map(normalise, usual_fields)}
+    where = {name: wanted for name, wanted in options.where.items() if normalise(name) in known}
+    lacking = [name for name in options.where if name not in where]
+    if lacking and is_whole_log:
+        raise SettingsError(
+            f"where: the service's record has no field {lacking[0]!r}, or has it on very few pages. "
+            "Send it with each result, or take it out of `where`."
+        )
+    return replace(options, where=where)
+
+
+def join_record(
+    page_sources: Sequence[Source],
+    events: pa.Table,
+    options: ReadOptions,
+    work: WorkFolder | None,
+    settle_where: Callable[[list[str]], ReadOptions] | None = None,
+) -> tuple[list[Source], Accounting]:
+    """Pages with their feedback. A request that was retried counts once, as it was last served.
+
+    `settle_where` is given the usual fields, and returns the options to filter by. By default those are `options`.
+    """
+    if work:
+        page_sources = packed(page_sources, work)
     if not page_sources:
         return [], Accounting(len(events)).setting_aside(UNMATCHED, len(events), harmless=True)
     pages_by_file = [_pages_of(source) for source in page_sources]
@@ -94,15 +132,11 @@ def read_record(
 
     asked_for = set(map(normalise, [*options.feature_columns, *options.categorical]))
     fields = settle_fields(files, asked_for)
-    unfiltered = _lacking(options.where, fields)
-    if unfiltered and is_whole_log:
-        raise SettingsError(
-            f"where: the service's record has no field {unfiltered[0]!r}, or has it on very few pages. "
-            "Send it with each result, or take it out of `where`."
-        )
-    where = {name: wanted for name, wanted in options.where.items() if name not in unfiltered}
-    options = replace(options, where=where)
-    if where:
+    asked_where = options.where
+    if settle_where:
+        options = settle_where(fields.usual)
+    unfiltered = [name for name in asked_where if name not in options.where]
+    if options.where:
         files = [replace(file, kept=_wanted_pages(file, options)) for file in files]
         fields = settle_fields(files, asked_for)
         wanted = np.concatenate([file.kept for file in files])
@@ -140,17 +174,21 @@ def read_record(
     return tables, replace(accounting, remarks=tuple(remarks))
 
 
+def top_rows(table: pa.Table) -> Array:
+    """The first row of each page."""
+    return np.flatnonzero(table["position"].to_numpy() == table[OFFSET].fill_null(0).to_numpy() + 1)
+
+
 def _pages_of(source: Source) -> pd.DataFrame:
     """A row for each page of the file, in its order."""
     table = read_columns(source, {name: OF_A_SHOWN_ROW[name] for name in PAGE_FACTS})
-    offset = table[OFFSET].fill_null(0).to_numpy()
-    starts = np.flatnonzero(table["position"].to_numpy() == offset + 1)
+    starts = top_rows(table)
     tops = table.take(starts)
     return pd.DataFrame(
         {
             "key": hashes_of(page_ids(tops)),
             "impression": hashes_of(tops["impression_id"]),
-            "offset": offset[starts],
+            "offset": tops[OFFSET].fill_null(0).to_numpy(),
             "time": tops["timestamp"].cast(pa.int64()).to_numpy(),
             "served_at": tops[SERVED_AT].cast(pa.int64()).fill_null(0).to_numpy(),
             "length": np.diff(starts, append=len(table)),
@@ -177,12 +215,6 @@ def _split_rows(rows: pd.DataFrame, files: int) -> list[pd.DataFrame]:
     rows = rows.sort_values(["file", "row"]).set_index("row")
     bounds = rows.pop("file").searchsorted(np.arange(files + 1))
     return [rows.iloc[bounds[file] : bounds[file + 1]] for file in range(files)]
-
-
-def _lacking(names: Iterable[str], fields: Fields) -> list[str]:
-    """Those of `names` that are neither the record's own columns nor fields that callers usually send."""
-    known = {*OF_A_SHOWN_ROW, "arm", *fields.usual}
-    return [name for name in names if normalise(name) not in known]
 
 
 def _wanted_pages(file: PageFile, options: ReadOptions) -> Array:

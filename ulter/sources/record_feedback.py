@@ -48,9 +48,11 @@ class JoinedFeedback:
     lowered_values: int
 
 
-def read_feedback(sources: Sequence[Source]) -> pa.Table:
-    """All feedback, oldest first."""
+def read_feedback(sources: Sequence[Source], rows: Sequence[Array] | None = None) -> pa.Table:
+    """All feedback, or only these rows of each file; oldest first."""
     tables = [read_columns(source, OF_FEEDBACK) for source in sources]
+    if rows is not None:
+        tables = [table.take(np.sort(own)) for table, own in zip(tables, rows, strict=True)]
     empty = pa.schema(OF_FEEDBACK).empty_table()
     return pa.concat_tables([empty, *tables]).sort_by("timestamp")
 
@@ -70,7 +72,7 @@ def join_feedback(
     clicks = feedback.filter(pc.equal(types, "click"))
     purchases = feedback.filter(pc.is_in(types, pa.array(counted, pa.string())))
     steps = len(feedback) - len(shown_events) - len(clicks) - len(purchases)
-    outcomes = _outcomes(outcome_events(clicks, purchases, pages))
+    outcomes = outcomes_by_result(outcome_events(clicks, purchases, pages))
     sent_values = outcomes["conversion_value"].to_numpy()
     outcomes["conversion_value"] = with_usual_values(sent_values.copy())
     lowered_values = int((outcomes["conversion_value"] < sent_values).sum())
@@ -79,7 +81,7 @@ def join_feedback(
     rows = _rows_with_feedback(files, pages, outcomes, corrected_impressions)
     corrections, matched_corrections = _corrections(shown_events, rows, pages)
     hidden = corrections.index[corrections["position"] == HIDDEN]
-    credited = _credited(outcomes, rows.drop(index=hidden), pages)
+    credited = credited_rows(outcomes, rows.drop(index=hidden), pages)
 
     matched = matched_corrections + int(credited["events"].sum())
     wanted = ["file", "row", "click_time", "conversion_time", "conversion_value"]
@@ -93,7 +95,7 @@ def join_feedback(
     )
 
 
-def _outcomes(events: pd.DataFrame) -> pd.DataFrame:
+def outcomes_by_result(events: pd.DataFrame) -> pd.DataFrame:
     """A row for each result that `outcome_events` names. Repeats count once, at the first time."""
     events["result"] = combine(events["impression"].to_numpy(), events["doc"].to_numpy())
     events["time"] = events["time"].to_numpy().view("datetime64[us]")
@@ -178,7 +180,7 @@ def _corrections(
     return corrected[served["page"].isin(changed_pages)], len(best)
 
 
-def _credited(outcomes: pd.DataFrame, rows: pd.DataFrame, pages: pd.DataFrame) -> pd.DataFrame:
+def credited_rows(outcomes: pd.DataFrame, rows: pd.DataFrame, pages: pd.DataFrame) -> pd.DataFrame:
     """Each outcome with its row. If several pages showed the result, the last one before the outcome gets it."""
     choices = outcomes.merge(rows, on="result").join(pages[["time", "offset"]], on="page")
     delay = choices["first_time"].to_numpy("datetime64[us]").view(np.int64) - choices["time"]

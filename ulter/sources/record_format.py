@@ -123,8 +123,21 @@ def completed(table: pa.Table, types: Mapping[str, pa.DataType]) -> pa.Table:
 def read_columns(source: Source, types: Mapping[str, pa.DataType]) -> pa.Table:
     """These columns of a file, in this order. One that it lacks is empty."""
     with reading(source, "utf-8"), pyarrow.parquet.ParquetFile(source.path) as file:
-        stored = [name for name in types if name in file.schema_arrow.names]
+        in_file = set(file.schema_arrow.names)
+        stored = [name for name in types if name in in_file]
         return completed(file.read(stored), types).select(list(types))
+
+
+def row_count(source: Source) -> int:
+    with reading(source, "utf-8"):
+        return int(pyarrow.parquet.read_metadata(source.path).num_rows)
+
+
+def rows_with_field(source: Source, name: str) -> int:
+    """How many rows of a file of pages were sent this field, in any spelling."""
+    fields = {own.name: own.type for own in sent_fields(source)}
+    spelt = {own: kind for own, kind in fields.items() if normalise(own) == normalise(name)}
+    return sum(len(own) - own.null_count for own in read_columns(source, spelt).columns)
 
 
 def sent_fields(source: Source) -> pa.Schema:

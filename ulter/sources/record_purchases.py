@@ -39,6 +39,14 @@ def outcome_events(clicks: pa.Table, purchases: pa.Table, pages: pd.DataFrame) -
     needed_clicks = clicks.filter(of_clicks["doc"].isin(sought).to_numpy())
     ledger = _ledger_of(events, needed_clicks, pages)
 
+    of_purchases = purchase_outcomes(ledger, events)
+    impression_ids = pa.chunked_array([of_purchases["impression"].tolist()], pa.string())
+    of_purchases["impression"] = hashes_of(impression_ids)
+    return pd.concat([of_clicks, of_purchases.astype(of_clicks.dtypes)], ignore_index=True)
+
+
+def purchase_outcomes(ledger: PurchaseLedger, events: Sequence[Purchase]) -> pd.DataFrame:
+    """`outcome_events` for the purchases that a ledger has taken, with each impression's id as text."""
     rows = []
     for event in events:
         for impression, doc in ledger.results_of(event)[:1]:
@@ -47,10 +55,7 @@ def outcome_events(clicks: pa.Table, purchases: pa.Table, pages: pd.DataFrame) -
                 rows.append((impression, doc, credit.time, CONVERSION, credit.value))
             else:
                 rows.append((impression, doc, event.time, REFUND, None))
-    of_purchases = pd.DataFrame(rows, columns=OUTCOME_COLUMNS, dtype=object)
-    impression_ids = pa.chunked_array([of_purchases["impression"].tolist()], pa.string())
-    of_purchases["impression"] = hashes_of(impression_ids)
-    return pd.concat([of_clicks, of_purchases.astype(of_clicks.dtypes)], ignore_index=True)
+    return pd.DataFrame(rows, columns=OUTCOME_COLUMNS, dtype=object)
 
 
 def _ledger_of(

@@ -7,6 +7,7 @@ from ulter.bias.evidence import common_queries
 from ulter.bias.feedback import evidence_weight, item_columns
 from ulter.logs.log import ClickLog
 from ulter.state.correction import Correction, Showings
+from ulter.state.every_page import every_showing
 from ulter.state.state import State
 from ulter.state.visitors import visitor_weights
 from ulter.tally import Tally
@@ -23,7 +24,15 @@ def replay(state: State, log: ClickLog, queries: Array, *, take_back: bool = Fal
 
     The rows of one result are added up first, each faded to the log's last moment. That gives the same sums as adding
     them one by one, and far sooner.
+
+    A night's sample stands for all the pages of its time, so the state gets those, as far back as they are at hand.
+    Only `take_back` goes by the sample's own pages.
     """
+    if log.impressions and log.unsampled and not take_back:
+        for signal in state.signals:
+            for own in every_showing(log, state.correction, signal.half_life_days, FEWEST_PEOPLE):
+                state.update_signal(signal, own)
+        log = log.select(log["time"] < log.unsampled.since)
     if not log.impressions:
         return
     for signal in state.signals:

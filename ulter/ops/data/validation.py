@@ -294,15 +294,14 @@ def inspect_log(
 def _summary(assembly: Assembly) -> dict[str, float]:
     """The one row that log.json judges."""
     log = assembly.log
+    size = log.size_in_files
     summary = {
-        "rows": len(log),
-        "impressions": log.impressions,
-        "clicks": log.clicks,
-        "click_rate": log.clicks / len(log),
+        **size._asdict(),
+        "click_rate": size.clicks / size.rows,
         "features": len(log.feature_names),
         # Features are optional.
         "feature_coverage": log.feature_coverage if log.feature_names else 1.0,
-        "randomised_share": float(log.randomised.mean()),
+        "randomised_share": float(np.average(log.randomised, weights=log.times_sampled_from)),
         "set_aside_share": log.accounting.lost_share,
     }
     for name, _, _ in FAULTS.values():

@@ -6,6 +6,7 @@ Nothing here writes to data/ or to git.
 import hashlib
 import json
 import logging
+import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,7 @@ from dvc_data.hashfile.hash_info import HashInfo
 
 from ulter.errors import DataError, PassingError, SettingsError
 from ulter.ops.data import ownership
+from ulter.ops.data.stamps import Stamp, Stamps, read_stamps, write_stamps
 from ulter.ops.files import write_atomically
 from ulter.ops.workspace import Workspace, role_of
 from ulter.sources.record_format import is_recorded
@@ -41,7 +43,6 @@ PATIENCE_SECONDS = 15.0  # after this the step fails, and the flow's own retries
 ATTEMPTS = 3  # one may find a crash's lock, and the next a damaged object in the cache
 
 Listing = dict[str, str]  # by a file's name in the workspace, its hash
-Stamps = dict[Path, tuple[int, int]]  # each file's size, and when it last changed in nanoseconds
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,11 @@ class Snapshot:
 
 
 @contextmanager
-def repository(workspace: Workspace) -> Iterator[Repo]:
-    """The workspace as a DVC repository, set up if need be. DVC's errors become plain ones."""
+def repository(workspace: Workspace, known_hashes: Path | None = None) -> Iterator[Repo]:
+    """The workspace as a DVC repository, set up if need be. DVC's errors become plain ones.
+
+    `known_hashes` is a folder in which DVC keeps the hashes of files from call to call. By default it keeps none.
+    """
     # `dvc init` would stage files in the user's git index, and these two files are all that it makes.
     defaults = {
         ".gitignore": "/config.local\n/tmp\n/cache\n",
@@ -72,8 +76,8 @@ def repository(workspace: Workspace) -> Iterator[Repo]:
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
     logging.getLogger("dvc_data").setLevel(logging.CRITICAL)
     logging.getLogger("dvc_objects").setLevel(logging.CRITICAL)
-    # With no memory of earlier hashes, DVC also sees an edit that kept a file's size and mtime.
-    with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as state:
+    with tempfile.TemporaryDirectory(dir=workspace.private("scratch")) as scratch:
+        state = str(known_hashes or scratch)
         core = {"no_scm": True, "autostage": False, "check_update": False, "site_cache_dir": state}
         try:
             _follow_git(workspace)
@@ -143,7 +147,9 @@ def _record(workspace: Workspace) -> Snapshot:
         else:
             # A crash may have cut it short, and everything in it is about to be computed again.
             (workspace.root / "data.dvc").unlink(missing_ok=True)
-        with repository(workspace) as repo:
+        stamps_file = workspace.private("hashes") / "stamps.json"
+        known = _take_stamps(stamps_file, before)
+        with repository(workspace, stamps_file.parent) as repo:
             try:
                 (stage,) = repo.add(str(data), relink=False)
             except RWLockFileCorruptedError:
@@ -151,10 +157,26 @@ def _record(workspace: Workspace) -> Snapshot:
                 continue
             version = stage.outs[0].hash_info.value
             ownership.note_recorded(workspace, [version])
-            snapshot = _verified(repo, version)
+            snapshot = _verified(repo, version, known)
         if snapshot and _stamps(data, before) == before:
+            objects = {path: Stamp.of(path) for path in snapshot.paths.values()}
+            write_stamps(stamps_file, before | objects)
             return snapshot
     raise PassingError("data/ could not be recorded: its files keep changing, or the disk is full.")
+
+
+def _take_stamps(file: Path, now: Stamps) -> Stamps:
+    """The stamps that data/ and its objects had when they were last recorded. DVC keeps its hashes beside that file.
+
+    DVC would miss an edit that kept a file's size and mtime, so after one it must hash everything again. So too after
+    a run that failed here, which is why the file is removed.
+    """
+    known = read_stamps(file)
+    file.unlink(missing_ok=True)
+    is_hidden = (stamp.hides_a_change_since(known.get(path, stamp)) for path, stamp in now.items())
+    if not known or any(is_hidden):
+        shutil.rmtree(file.parent)
+    return known
 
 
 def linked_folders(workspace: Workspace) -> list[Path]:
@@ -195,8 +217,7 @@ def _stamps(data: Path, paths: Iterable[Path]) -> Stamps:
     for path in paths:
         with suppress(FileNotFoundError):
             if path.is_file() and not is_stray(path.relative_to(data)):
-                status = path.stat()
-                stamps[path] = (status.st_size, status.st_ctime_ns)
+                stamps[path] = Stamp.of(path)
     return stamps
 
 
@@ -221,8 +242,8 @@ def _just_changed(stamps: Stamps) -> list[Path]:
     now = time.time()
     return [
         path
-        for path, (_, changed) in stamps.items()
-        if abs(now - changed / 1e9) < QUIET_SECONDS and not is_recorded(path.name)
+        for path, stamp in stamps.items()
+        if abs(now - stamp.changed / 1e9) < QUIET_SECONDS and not is_recorded(path.name)
     ]
 
 
@@ -263,13 +284,21 @@ def listing(repo: Repo, version: str) -> Listing:
     return {f"data/{entry['relpath']}": entry["md5"] for entry in entries}
 
 
-def _verified(repo: Repo, version: str) -> Snapshot | None:
-    """A version from the cache, or None if any part of it is missing or damaged."""
+def _verified(repo: Repo, version: str, known: Stamps) -> Snapshot | None:
+    """A version from the cache, or None if any part of it is missing or damaged.
+
+    An object is not read if it still has the stamp with which it is `known` to be sound.
+    """
+
+    def is_sound(digest: str) -> bool:
+        path = object_path(repo, digest)
+        return (path.exists() and Stamp.of(path) == known.get(path)) or is_intact(repo, digest)
+
     if not is_intact(repo, version):
         return None
     files = listing(repo, version)
     # Every file is checked, so that all the damaged ones are deleted in one pass.
-    damaged = [digest for digest in set(files.values()) if not is_intact(repo, digest)]
+    damaged = [digest for digest in set(files.values()) if not is_sound(digest)]
     if damaged:
         return None
     hashes = {name: digest for name, digest in files.items() if not is_stray(Path(name))}
@@ -321,12 +350,12 @@ def push(workspace: Workspace, versions: Iterable[str]) -> None:
 def recall(workspace: Workspace, version: str) -> Snapshot:
     """An earlier version, checked against its hashes, from the cache or else the remote."""
     with repository(workspace) as repo:
-        snapshot = _verified(repo, version)
+        snapshot = _verified(repo, version, {})
         if snapshot is None and repo.config["core"].get("remote"):
             transfer(repo, "pull", [version])
             if is_intact(repo, version):
                 transfer(repo, "pull", listing(repo, version).values())
-            snapshot = _verified(repo, version)
+            snapshot = _verified(repo, version, {})
     if snapshot is None:
         raise DataError(
             f"Data version {version} is missing or damaged, both in DVC's cache and on its remote, if there is one."

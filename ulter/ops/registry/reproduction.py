@@ -62,7 +62,8 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     if not forms:
         raise DataError(f"Version {number} has no form that can be rebuilt. {EARLIER_MEMORY}")
 
-    settings = parse_settings(recipe["settings"], f"version {number}")
+    # A recipe with no `sample_rows` was trained on every row.
+    settings = parse_settings({"sample_rows": 0} | recipe["settings"], f"version {number}")
     settings = settings.overridden(gate={"holdout_days": recipe.get("holdout_days")})
     settings = settings.model_copy(update={"compute": workspace.settings.compute})
     start = _warm_start(registry, recipe.get("warm_start"))

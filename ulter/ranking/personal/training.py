@@ -62,7 +62,7 @@ def with_tastes(ranker: Ranker, log: ClickLog) -> Ranker:
     """The ranker as it is, unless the log that it was trained on shows that tastes help."""
     if not (ranker.context and ranker.context.state and knows_visitors(log)):
         return ranker
-    tastes = TasteSearch(ranker, log).tastes()
+    tastes = TasteSearch(ranker, log.by_chance_alone).tastes()
     if tastes is None:
         return ranker
     return replace(ranker, context=replace(ranker.context, tastes=tastes))
