@@ -10,6 +10,7 @@ import pytest
 
 import ulter
 from tests.logs.long_logs import RESULTS, Site, assert_is_a_sample, day_of_clicks, feedback_on, rows_of
+from tests.logs.test_faked_clicks import is_the_sellers, traffic
 from ulter.arrays import hash_text
 from ulter.bias.label import Label
 from ulter.evaluation.outages import find_outages
@@ -19,6 +20,7 @@ from ulter.ops.data.ingest import ingest
 from ulter.ops.forgetting import forget
 from ulter.ops.retention import retain
 from ulter.ops.visitor_file import _with_every_visitor
+from ulter.simulation.mishaps import with_faked_searches
 from ulter.sources.record_format import OFFSET
 from ulter.state.correction import Correction
 from ulter.state.replay import replay, storable_queries
@@ -286,3 +288,19 @@ def test_forgotten_users_and_expired_days_leave_the_seals(site):
     forget(workspace, [user], lambda plan: True)
     assert not site.seals()
     assert hash_text([user]).astype(np.uint32) not in pages(versioning.record(workspace))[0]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_faked_searches_are_found_among_every_page_and_stay_out_of_memory(site, seed):
+    honest = traffic(seed)
+    site.write("clicks/all.parquet", with_faked_searches(honest, 0.1, is_the_sellers(honest), seed=seed))
+    sample, whole = (site.night(rows, feature_columns=[]) for rows in (8000, 0))
+    faked_keys = whole.columns["key"][~whole.sound]
+    assert len(faked_keys) > 100
+    assert not np.isin(sample["key"], faked_keys).any()
+    np.testing.assert_allclose(memory_of(sample)[1].sum(axis=0), memory_of(whole)[1].sum(axis=0), rtol=0.01)
+
+
+def test_nothing_of_an_honest_log_is_set_aside(samples):
+    for sample, _ in samples:
+        assert not sample.accounting.set_aside

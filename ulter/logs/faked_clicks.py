@@ -119,14 +119,18 @@ class PairCounts(NamedTuple):
 
 def faked(log: ClickLog) -> Array:
     """For each impression, whether it is among the excess. Which of the alike pages those are is drawn by their ids."""
-    is_faked = np.zeros(log.impressions, bool)
     person = np.where(log.users > 0, log.users, log.sessions)
     if not person.any() or not log.clicks:
-        return is_faked
+        return np.zeros(log.impressions, bool)
+    return faked_among(log["key"], person, log.folded_queries, Clicks.of(log))
+
+
+def faked_among(key: Array, person: Array, folded_query: Array, clicks: Clicks) -> Array:
+    """`faked`, from the hashes of each impression. Some must have a person, and some a click."""
+    is_faked = np.zeros(len(key), bool)
     visitor = pd.factorize(person)[0]
-    query = pd.factorize(log.folded_queries)[0]
-    clicks = Clicks.of(log)
-    on_page = log["clicks"]
+    query = pd.factorize(folded_query)[0]
+    on_page = np.bincount(clicks.impression, minlength=len(key))
 
     # A stranger is an id that no other page vouches for. Faked ids may be used again, so three rules are tried: any
     # page vouches, only one without a lone click does, or only one with several clicks.
@@ -144,7 +148,7 @@ def faked(log: ClickLog) -> Array:
         faked_share = np.zeros(len(is_tested))
         faked_share[is_tested] = _faked_shares(tested)
         page = clicks.impression
-        is_drawn = uniform(combine(log["key"][page], Salt.FAKED)) < faked_share[clicks.pair]
+        is_drawn = uniform(combine(key[page], Salt.FAKED)) < faked_share[clicks.pair]
         is_faked[page[is_drawn & is_stranger[page] & (on_page[page] == 1)]] = True
     return is_faked
 

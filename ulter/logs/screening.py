@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ulter.arrays import Array, centred, hash_text
+from ulter.arrays import Array, centred, combine, hash_text, offsets_of
 from ulter.budget import CELL_BUDGET
-from ulter.logs.faked_clicks import faked
+from ulter.logs.faked_clicks import Clicks, faked, faked_among
 from ulter.logs.log import ClickLog
+from ulter.logs.sums import CLICKED
+from ulter.logs.unsampled import Unsampled
 from ulter.sources.schema import DAY, SHARED_NAMES
 
 WRONG_CLOCK = "dated far from the rest of the log"
@@ -34,14 +36,16 @@ COMPARED_CELLS = CELL_BUDGET // 10
 def screened(log: ClickLog) -> ClickLog:
     """The log less its bots and wrong clocks. A rule that would leave no click is not applied."""
     log = without_shared_ids(log)
+    if log.unsampled and log.unsampled.periods:
+        log = replace(log, unsampled=_with_robots_found(log.unsampled))
     rules = (
         (WRONG_CLOCK, _misdated),
         (CLICKS_EVERYTHING, _greedy),
         (BUSY_AND_UNLIKE, _busy_and_unlike),
-        (FAKED, faked),
+        (FAKED, _faked),
     )
     for reason, rule in rules:
-        aside = rule(log)
+        aside = rule(log) | _found_among_every_page(log, reason)
         if aside.any() and log["clicks"][~aside].any():
             dropped = log.select(aside)
             size = dropped.stands_for
@@ -54,6 +58,54 @@ def screened(log: ClickLog) -> ClickLog:
                 log.select(~aside), accounting=accounting, columns=log.columns | {"sound": sound}
             )
     return log
+
+
+def _with_robots_found(unsampled: Unsampled) -> Unsampled:
+    """A sample may hold too few of a robot's pages to show it, so the latest periods are screened in full."""
+    user, session, clicks = map(unsampled.column, ("user", "session", "clicks"))
+    is_greedy = _clicks_too_much(user, clicks, unsampled.column("length"))
+    person = np.where(user > 0, user, session)
+    is_faked = np.zeros(len(user), bool)
+    page, pair = _every_click(unsampled)
+    is_honest = ~is_greedy[page]
+    if person.any() and is_honest.any():
+        place = np.cumsum(~is_greedy) - 1
+        honest = Clicks(place[page[is_honest]], pd.factorize(pair[is_honest])[0])
+        columns = (unsampled.column("key"), person, unsampled.column("query"))
+        key, person, query = (column[~is_greedy] for column in columns)
+        is_faked[~is_greedy] = faked_among(key, person, query, honest)
+    return replace(unsampled, set_aside={CLICKS_EVERYTHING: is_greedy, FAKED: is_faked})
+
+
+def _every_click(unsampled: Unsampled) -> tuple[Array, Array]:
+    """Each one's place among the periods' pages, and a hash of its query and result."""
+    pages = []
+    pairs = []
+    first_page = 0
+    for period in unsampled.periods:
+        outline = period.outline
+        row = np.flatnonzero(outline["outcomes"] & CLICKED)
+        result = outline["result"][row]
+        pages.append(first_page + offsets_of(outline["length"]).searchsorted(row, "right") - 1)
+        pairs.append(combine(outline["result_query"][result], outline["result_doc"][result]))
+        first_page += outline.size_of("length")
+    return np.concatenate(pages), np.concatenate(pairs)
+
+
+def _found_among_every_page(log: ClickLog, reason: str) -> Array | bool:
+    unsampled = log.unsampled
+    if unsampled is None or reason not in unsampled.set_aside:
+        return False
+    return np.isin(log["key"], unsampled.column("key")[unsampled.set_aside[reason]])
+
+
+def _faked(log: ClickLog) -> Array:
+    """A page that a sample keeps without its visitor's other pages would pass for a stranger's."""
+    if "is_extra" not in log:
+        return faked(log)
+    is_faked = np.zeros(log.impressions, bool)
+    is_faked[~log["is_extra"]] = faked(log.by_chance_alone)
+    return is_faked
 
 
 def without_shared_ids(log: ClickLog) -> ClickLog:
@@ -101,10 +153,10 @@ def _last_sound_day(days: Array, counts: Array, usual: float) -> int:
 
 
 def _greedy(log: ClickLog) -> Array:
-    return clicks_too_much(log.users, log["clicks"], log["length"])
+    return _clicks_too_much(log.users, log["clicks"], log["length"])
 
 
-def clicks_too_much(users: Array, own_clicks: Array, length: Array) -> Array:
+def _clicks_too_much(users: Array, own_clicks: Array, length: Array) -> Array:
     """For each impression, whether its user does. An impression with no user id is a user of its own."""
     clicks = own_clicks
     shown = length

@@ -80,6 +80,7 @@ class Unsampled:
         size: of all that was read, before screening.
         periods: the latest ones, oldest first. They hold every page from the time `since` on.
         logs: given a time, yields each of those that reaches it, as a log with all its pages and features.
+        set_aside: by screening's reason, which of the periods' pages it applies to.
         known_until: outcomes from this moment on are left out; see `ClickLog.before`.
         derived: what has been worked out from the periods. Every selection from one log shares this dict.
     """
@@ -88,5 +89,10 @@ class Unsampled:
     since: int
     periods: Sequence[EveryPage]
     logs: Callable[[int], Iterator["ClickLog"]]
+    set_aside: dict[str, Array] = field(default_factory=dict)
     known_until: float = np.inf
     derived: dict[str, list[Array]] = field(default_factory=dict)
+
+    def column(self, name: str) -> Array:
+        """One part of the outlines, for all the periods' pages."""
+        return np.concatenate([period.outline[name] for period in self.periods])

@@ -10,7 +10,6 @@ from ulter.bias.evidence import common_among, evidence_scale
 from ulter.bias.layouts import Layouts
 from ulter.logs.log import ClickLog, Rows
 from ulter.logs.pieces import Piece
-from ulter.logs.screening import clicks_too_much
 from ulter.logs.sums import CLICKED, CONVERTED, UNSEEN
 from ulter.logs.unsampled import PageRun, Unsampled
 from ulter.sources.schema import DAY
@@ -74,13 +73,13 @@ def _weights(log: ClickLog, unsampled: Unsampled, fewest_people: int) -> list[Ar
     outlines = [period.outline for period in unsampled.periods]
     if not outlines:
         return []
-    user, query, clicks, length, own_weight = (
-        np.concatenate([outline[name] for outline in outlines])
-        for name in ("user", "query", "clicks", "length", "weight")
+    user, query, clicks, length, own_weight = map(
+        unsampled.column, ("user", "query", "clicks", "length", "weight")
     )
+    # Some of screening's rules need features, so they can find their users only in the sample.
     set_aside = log.columns["user_id"][~log.sound] if "user_id" in log else user[:0]
     robots = np.setdiff1d(set_aside, np.append(log.whole.users, 0))
-    is_sound = ~clicks_too_much(user, clicks, length) & ~np.isin(user, robots)
+    is_sound = ~np.logical_or.reduce([np.isin(user, robots), *unsampled.set_aside.values()])
     common = common_among(user[is_sound], query[is_sound], fewest_people)
     counts = is_sound & _is_worth_a_key(query, length, common)
     weight = counts * own_weight * np.float32(evidence_scale(own_weight, clicks))
