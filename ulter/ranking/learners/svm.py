@@ -36,7 +36,7 @@ def fits(data: Dataset, settings: Sequence[Setting], options: Options) -> Iterat
     feedback = data.feedback
     # A result that never came into view is no negative.
     seen = feedback.exposure > 0
-    rows = np.flatnonzero(seen).astype(np.int32)
+    rows = np.flatnonzero(seen)
     offsets = np.unique(np.searchsorted(rows, feedback.offsets))
     latest = options.start
     latest_by_cost: dict[float, Array] = {}  # a solution with the same C is the better start

@@ -5,17 +5,23 @@ each shortfall u. A row with c < 0 should be outscored, and pays |c| likewise. T
 smoothed to a = clip(u / h + 1/2, 0, 1), and c x a is a feasible dual variable.
 """
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import void
+from numba.extending import intrinsic
 
 from ulter.arrays import Array
-from ulter.compilation import kernel
+from ulter.compilation import inner_kernel, kernel
 
-SORT_ABOVE = 256  # weighted rows in one list; below that the vectorised double loop is faster
 # Everything but the assumption that no value is NaN: NaN must reach the sums, where it is noticed.
 FAST = {"reassoc", "contract", "arcp", "nsz"}
+CACHE_LINE = 64  # bytes
+GOLDEN_RATIO = 1.618033988749895  # its multiples' fractions spread evenly from 0 to 1
 
 
-@kernel(fastmath=True)
+@inner_kernel(fastmath=True)
 def _sweep_directly(
     score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
@@ -48,7 +54,7 @@ def _sweep_directly(
     return loss, dual
 
 
-@kernel()
+@inner_kernel()
 def _sweep_sorted(
     score: Array, weight: Array, h: float, slope: Array, band: Array
 ) -> tuple[float, float]:
@@ -93,123 +99,122 @@ def _sweep_sorted(
     return loss, dual
 
 
-@kernel()
-def _sweep(score: Array, weight: Array, h: float, slope: Array, band: Array) -> tuple[float, float]:
-    """The same, by whichever way is faster for this list."""
-    if len(score) > SORT_ABOVE and np.count_nonzero(weight) > SORT_ABOVE:
-        return _sweep_sorted(score, weight, h, slope, band)
-    return _sweep_directly(score, weight, h, slope, band)
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """Have the processor start to load the memory at this address. That cannot fail."""
 
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+        number = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        to_read, keep_near, is_data = number(0), number(3), number(1)
+        builder.call(function, [pointer, to_read, keep_near, is_data])
 
-@kernel()
-def sweep_lists(
-    offsets: Array, stride: int, score: Array, weight: Array, h: float, slope: Array, band: Array
-) -> tuple[float, float]:
-    """The loss and the sum of dual variables; fills each row's slope and its pairs in the band."""
-    loss = 0.0
-    dual = 0.0
-    for code in range(0, len(offsets) - 1, stride):
-        start = offsets[code]
-        stop = offsets[code + 1]
-        sums = _sweep(score[start:stop], weight[start:stop], h, slope[start:stop], band[start:stop])
-        loss = loss + sums[0]
-        dual = dual + sums[1]
-    return loss, dual
+    return void(address), emit
 
 
 @kernel(fastmath=FAST)
-def dense_pass(
-    X: Array,
+def sweep_lists(
+    X: Array | None,
     rows: Array,
     offsets: Array,
     stride: int,
     weight: Array,
     w: Array,
     h: float,
+    sort_above: int | None,
     score: Array,
+    slope: Array,
     band: Array,
-) -> tuple[float, float, Array]:
-    """Scores, loss and gradient in one reading of X: a list is used while it is in the cache."""
-    width = len(w)
-    gradient = np.zeros(width)
-    slope = np.empty(np.diff(offsets).max())
+    gradient: Array,
+) -> tuple[float, float]:
+    """The loss and the sum of dual variables. Fills each row's `slope`, and its pairs in the `band`.
+
+    Numba compiles no branch for an argument that is None.
+
+    Args:
+        X: if given, `score` and `gradient` are filled too, in one reading of it: a list is used while it is in the
+            cache. Otherwise `score` must be full.
+        sort_above: lists with more weighted rows than this are sorted.
+    """
     loss = 0.0
     dual = 0.0
-    for code in range(0, len(offsets) - 1, stride):
+    lists = len(offsets) - 1
+    for code in range(0, lists, stride):
         start = offsets[code]
         stop = offsets[code + 1]
-        for index in range(start, stop):
-            x = X[rows[index]]
-            total = 0.0
-            for k in range(width):
-                total += x[k] * w[k]
-            score[index] = total
-            slope[index - start] = 0.0
-        sums = _sweep(
-            score[start:stop], weight[start:stop], h, slope[: stop - start], band[start:stop]
-        )
+        if X is not None:
+            for index in range(start, stop):
+                row = np.uintp(
+                    rows[index]
+                )  # unsigned, so that Numba does not test for a negative index
+                total = 0.0
+                for k in range(len(w)):
+                    total += X[row, k] * w[k]
+                score[index] = total
+
+        own = score[start:stop], weight[start:stop], h, slope[start:stop], band[start:stop]
+        if sort_above is None or np.count_nonzero(weight[start:stop]) <= sort_above:
+            sums = _sweep_directly(*own)
+        else:
+            sums = _sweep_sorted(*own)
         loss = loss + sums[0]
         dual = dual + sums[1]
-        for index in range(start, stop):
-            x = X[rows[index]]
-            factor = slope[index - start]
-            for k in range(width):
-                gradient[k] += factor * x[k]
-    return loss, dual, gradient
+
+        if X is not None:
+            to_next_list = offsets[min(code + stride, lists)] - start
+            for index in range(start, stop):
+                # Memory would otherwise stand idle while this list is worked on.
+                coming = rows[min(index + to_next_list, len(rows) - 1)]
+                address = np.intp(X.ctypes.data) + coming * X.strides[0]
+                for byte in range(0, X.strides[0], CACHE_LINE):
+                    _prefetch(address + byte)
+                row = np.uintp(rows[index])
+                factor = slope[index]
+                for k in range(len(w)):
+                    gradient[k] += factor * X[row, k]
+    return loss, dual
 
 
 @kernel()
-def sample_band(
-    offsets: Array, stride: int, score: Array, weight: Array, band: Array, h: float, wanted: int
-) -> tuple[Array, Array, Array]:
-    """At most about `wanted` pairs from inside the band, drawn in proportion to their weights."""
-    mass = 0.0
-    pairs = 0.0
-    for code in range(0, len(offsets) - 1, stride):
-        for i in range(offsets[code], offsets[code + 1]):
-            if weight[i] != 0:
-                mass = mass + abs(weight[i]) * band[i]
-                pairs = pairs + band[i]
-    step = mass / wanted if pairs > wanted else 0.0
-    room = int(min(pairs, wanted)) + 16
-    first = np.empty(room, np.int64)
-    second = np.empty(room, np.int64)
-    share = np.empty(room)
+def draw_partners(
+    drawn: Array,
+    draws: Array,
+    start: Array,
+    stop: Array,
+    score: Array,
+    weight: Array,
+    h: float,
+    in_band: Array,
+    partners: Array,
+) -> None:
+    """Fill `partners` with `draws` rows for each `drawn` one, spread evenly over its pairs in the band.
+
+    Its list runs from `start` to `stop`. `in_band` is room for the longest list.
+    """
     taken = 0
-    carried = step / 2
-    for code in range(0, len(offsets) - 1, stride):
-        for i in range(offsets[code], offsets[code + 1]):
-            c = abs(weight[i])
-            if c == 0:
-                continue
-            if c < step and carried + c * band[i] < step:
-                carried += c * band[i]
-                continue
-            sign = 1.0 if weight[i] > 0 else -1.0
-            for j in range(offsets[code], offsets[code + 1]):
-                shortfall = 1.0 - sign * (score[i] - score[j])
-                if abs(shortfall) > h / 2 or j == i or taken == room:
-                    continue
-                if c < step:
-                    carried += c
-                    if carried < step:
-                        continue
-                    carried -= step
-                first[taken] = i
-                second[taken] = j
-                share[taken] = max(c, step)
-                taken += 1
-    return first[:taken], second[:taken], share[:taken] / h
+    for place in range(len(drawn)):
+        i = drawn[place]
+        kink = score[i] - 1.0 if weight[i] > 0 else score[i] + 1.0
+        count = 0
+        for j in range(start[place], stop[place]):
+            # Every row is written, and is kept only if `count` moves on. That is faster than an `if`.
+            in_band[np.uintp(count)] = j
+            count += (abs(score[np.uintp(j)] - kink) <= h / 2) & (j != i)
+        phase = place * GOLDEN_RATIO - int(place * GOLDEN_RATIO)
+        for draw in range(draws[place]):
+            # At the band's very edge, rounding may leave fewer pairs than the sweep counted, or none.
+            partners[taken] = in_band[int((draw + phase) * count / draws[place])]
+            taken += 1
 
 
 @kernel(fastmath=FAST)
-def pair_differences(X: Array, first: Array, second: Array, share: Array) -> Array:
-    """(pairs, features): the difference between each pair's rows, times the root of its share."""
-    differences = np.empty((len(first), X.shape[1]))
+def pair_differences(X: Array, first: Array, second: Array, scale: Array, out: Array) -> None:
+    """Fill (pairs, features) with the difference between each pair's rows, times its `scale`."""
     for pair in range(len(first)):
-        a = X[first[pair]]
-        b = X[second[pair]]
-        scale = np.sqrt(share[pair])
+        a = np.uintp(first[pair])
+        b = np.uintp(second[pair])
+        factor = scale[pair]
         for k in range(X.shape[1]):
-            differences[pair, k] = scale * (np.float64(a[k]) - np.float64(b[k]))
-    return differences
+            out[pair, k] = factor * (np.float64(X[a, k]) - np.float64(X[b, k]))

@@ -17,6 +17,7 @@ from ulter.ranking.svm import hinge
 SHARD_CELLS = CELL_BUDGET // 10
 MOST_SHARDS = 16
 WIDEST_HESSIAN = 600
+SORT_ABOVE = 256  # weighted rows in one list; below that the vectorised double loop is faster
 
 # Calls function(shard, *arguments) on every shard, and returns the answers in order.
 Matrix: TypeAlias = Array | sp.csr_array | sp.csr_matrix
@@ -33,9 +34,14 @@ class Shard:
             X = X[rows]
             rows = np.arange(len(rows))
         self.X = X
-        self.rows = rows
+        self.rows = rows.astype(np.int64, copy=False)
         self.offsets = offsets
         self.weight = weight
+        self._weighted = np.flatnonzero(weight != 0)
+        weighted_by_list = np.diff(self._weighted.searchsorted(offsets))
+        self._list_of_weighted = np.repeat(np.arange(len(weighted_by_list)), weighted_by_list)
+        self._longest = np.diff(offsets).max()
+        self._sort_above = SORT_ABOVE if weighted_by_list.max() > SORT_ABOVE else None
         self._latest: tuple[tuple[bytes, float, int], Array, Array] | None = None
 
     def portable(self) -> "Shard":
@@ -45,17 +51,16 @@ class Shard:
 
     def evaluate(self, w: Array, h: float, stride: int) -> tuple[float, float, Array]:
         """The loss, the sum of dual variables and the loss's gradient, over every `stride`th list."""
-        score = np.empty(len(self.rows))
-        band = np.empty(len(self.rows), np.float32)
-        if sp.issparse(self.X):
-            score = self.X @ w
-            slope = np.zeros(len(self.rows))
-            loss, dual = hinge.sweep_lists(self.offsets, stride, score, self.weight, h, slope, band)
+        is_sparse = sp.issparse(self.X)
+        score = self.X @ w if is_sparse else np.empty(len(self.rows))
+        slope = np.zeros(len(self.rows))
+        band = np.zeros(len(self.rows), np.float32)
+        gradient = np.zeros(len(w))
+        lists = None if is_sparse else self.X, self.rows, self.offsets, stride, self.weight
+        results = score, slope, band, gradient
+        loss, dual = hinge.sweep_lists(*lists, w, h, self._sort_above, *results)
+        if is_sparse:
             gradient = self.X.T @ slope
-        else:
-            loss, dual, gradient = hinge.dense_pass(
-                self.X, self.rows, self.offsets, stride, self.weight, w, h, score, band
-            )
         self._latest = (w.tobytes(), h, stride), score, band
         return loss, dual, gradient
 
@@ -65,23 +70,51 @@ class Shard:
             self.evaluate(w, h, stride)  # a line search went back, or a lost worker was replaced
         assert self._latest is not None
         _, score, band = self._latest
-        first, second, share = hinge.sample_band(
-            self.offsets, stride, score, self.weight, band, h, wanted
-        )
-        first = self.rows[first]
-        second = self.rows[second]
+        first, second, share = self._sample_band(score, band, h, wanted)
+        scale = np.sqrt(share / h)
         width = self.X.shape[1]
         if sp.issparse(self.X):
             differences = self.X[first].astype(float) - self.X[second]
-            root = sp.diags(np.sqrt(share)) @ differences
+            root = sp.diags(scale) @ differences
             return root if width > WIDEST_HESSIAN else (root.T @ root).toarray()
         if width > WIDEST_HESSIAN:
-            return hinge.pair_differences(self.X, first, second, share)
+            return self._root(first, second, scale)
         hessian = np.zeros((width, width))
-        for block in blocks(len(share), 1024):
-            root = hinge.pair_differences(self.X, first[block], second[block], share[block])
+        for block in blocks(len(scale), 1024):
+            root = self._root(first[block], second[block], scale[block])
             hessian += root.T @ root
         return hessian
+
+    def _sample_band(
+        self, score: Array, band: Array, h: float, wanted: int
+    ) -> tuple[Array, Array, Array]:
+        """At most about `wanted` pairs from inside the band, drawn in proportion to their weights.
+
+        Returns each pair's two rows of X, and the weight that it stands for.
+        """
+        weight = np.abs(self.weight[self._weighted])
+        pairs = band[self._weighted].astype(float)
+        least_share = weight @ pairs / wanted if pairs.sum() > wanted else 0.0
+        share = np.maximum(weight, least_share)
+        # Rounding the running total gives each row its expected number of draws, to within one.
+        drawn_so_far = (np.cumsum(pairs * (weight / share)) + 0.5).astype(np.int64)
+        draws = np.diff(drawn_so_far, prepend=0)
+
+        chosen = np.flatnonzero(draws > 0)
+        drawn = self._weighted[chosen]
+        draws = draws[chosen]
+        code = self._list_of_weighted[chosen]
+        room = np.empty(self._longest, np.int64)
+        partners = np.empty(draws.sum(), np.int64)
+        limits = self.offsets[code], self.offsets[code + 1]
+        hinge.draw_partners(drawn, draws, *limits, score, self.weight, h, room, partners)
+        return self.rows[drawn].repeat(draws), self.rows[partners], share[chosen].repeat(draws)
+
+    def _root(self, first: Array, second: Array, scale: Array) -> Array:
+        """(pairs, features), whose product with itself is these pairs' part of the Hessian."""
+        root = np.empty((len(scale), self.X.shape[1]))
+        hinge.pair_differences(self.X, first, second, scale, root)
+        return root
 
 
 def make_shards(X: Matrix, rows: Array, offsets: Array, weight: Array) -> list[Shard]:

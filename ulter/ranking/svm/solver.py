@@ -20,7 +20,7 @@ from ulter.ranking.svm.shards import WIDEST_HESSIAN, Ask, Placement, Shard, on_t
 
 COLD_BAND = 4.0  # wide enough to hold every pair at w = 0
 WARM_BAND = 0.5
-PAIRS_PER_FEATURE = 60
+PAIRS_PER_FEATURE = (25, 120)  # the fewest and the most that the first Hessians are made from
 MOST_PAIRS = 8_000_000
 REHEARSAL_STRIDE = 13
 
@@ -50,14 +50,21 @@ class Point(NamedTuple):
         return self.primal - self.dual - self.gradient @ self.gradient / 2
 
 
+def _pairs_for(rows: int, width: int) -> int:
+    """How many pairs a Hessian is sampled from. More may save a pass, so it may cost a fair part of one."""
+    fewest, most = PAIRS_PER_FEATURE
+    return min(max(2 * rows // width, fewest * width), most * width)
+
+
 class _Newton:
     """One run of Newton's method, over every `stride`th list. It keeps the best point and the best dual bound."""
 
-    def __init__(self, ask: Ask, shards: int, width: int, stride: int) -> None:
+    def __init__(self, ask: Ask, shards: Sequence[Shard], width: int, stride: int) -> None:
         self.ask = ask
-        self.shards = shards
+        self.shards = len(shards)
         self.stride = stride
-        self.pairs = PAIRS_PER_FEATURE * min(width, WIDEST_HESSIAN)
+        rows = sum(len(shard.rows) for shard in shards) // stride
+        self.pairs = _pairs_for(rows, min(width, WIDEST_HESSIAN))
         self.passes = 0
         self.best: Point | None = None
         self.bound = 0.0
@@ -193,11 +200,11 @@ def solve(
         lists = sum(len(shard.offsets) for shard in shards)
         if start is None and lists > REHEARSAL_STRIDE * max(10 * width, 500):
             # Most of the way to the answer shows in a sample of the lists.
-            on_sample = _Newton(ask, len(shards), width, REHEARSAL_STRIDE)
+            on_sample = _Newton(ask, shards, width, REHEARSAL_STRIDE)
             rehearsal = on_sample.run(w, h, tol=max(3 * tol, 3e-3), max_iter=8)
             w = rehearsal.w
             h = rehearsal.h
-        newton = _Newton(ask, len(shards), width, 1)
+        newton = _Newton(ask, shards, width, 1)
         newton.run(w, h, tol, max_iter)
     assert newton.best is not None
     if newton.gap > tol:
