@@ -5,60 +5,57 @@ import numpy as np
 from ulter.arrays import Array
 from ulter.compilation import kernel
 
-SHORT_LIST = 32  # up to here, sorting by insertion beats a call to argsort
+SHORT_LIST = 300  # up to here, comparing every pair beats sorting
 
 
-@kernel(inline="always")
-def _sort_best_first(scores: Array, start: int, size: int, order: Array) -> None:
-    """Write into `order` the rows of the list that begins at `start`, highest score first."""
-    if size > SHORT_LIST:
-        order[:size] = start + np.argsort(-scores[start : start + size])
-        return
-    for count in range(size):
-        place = count
-        while place and scores[order[place - 1]] < scores[start + count]:
-            order[place] = order[place - 1]
-            place -= 1
-        order[place] = start + count
-
-
-@kernel()
 def tied_ranks(scores: Array, offsets: Array) -> Array:
     """(rows, 2): the first and the last rank of each row's tie, from 0. They are equal for a row that is in none."""
+    scores = np.require(
+        scores, float, ["C_CONTIGUOUS", "WRITEABLE"]
+    )  # one type, so one compilation
     ranks = np.empty((len(scores), 2), np.int32)
-    order = np.empty(len(scores), np.int64)
-    for code in range(len(offsets) - 1):
-        size = offsets[code + 1] - offsets[code]
-        first = 0
-        _sort_best_first(scores, offsets[code], size, order)
-        for last in range(size):
-            if last + 1 == size or scores[order[last + 1]] != scores[order[last]]:
-                for tied in range(first, last + 1):
-                    ranks[order[tied], 0] = first
-                    ranks[order[tied], 1] = last
-                first = last + 1
+    _rank_short_lists(scores, offsets, ranks)
+    for code in np.flatnonzero(np.diff(offsets) > SHORT_LIST):
+        rows = slice(offsets[code], offsets[code + 1])
+        order = np.argsort(-scores[rows])
+        rising = -scores[rows][order]
+        ranks[rows][order, 0] = rising.searchsorted(rising, "left")
+        ranks[rows][order, 1] = rising.searchsorted(rising, "right") - 1
     return ranks
 
 
 @kernel()
+def _rank_short_lists(scores: Array, offsets: Array, ranks: Array) -> None:
+    for code in range(len(offsets) - 1):
+        start = offsets[code]
+        size = offsets[code + 1] - start
+        if size > SHORT_LIST:
+            continue
+        own = scores[start : start + size]
+        for row in range(size):
+            higher = 0
+            lower = 0
+            for other in range(size):
+                higher += own[other] > own[row]
+                lower += own[other] < own[row]
+            ranks[start + row, 0] = higher
+            ranks[start + row, 1] = size - 1 - lower
+
+
 def value_at(ranks: Array, by_rank: Array) -> Array:
     """For each row of `tied_ranks`, the mean of `by_rank` over its tie."""
-    total_above = np.zeros(len(by_rank) + 1)
-    total_above[1:] = np.cumsum(by_rank)
-    values = np.empty(len(ranks))
-    for row in range(len(ranks)):
-        first = ranks[row, 0]
-        last = ranks[row, 1]
-        if first == last:
-            values[row] = by_rank[first]
-        else:
-            values[row] = (total_above[last + 1] - total_above[first]) / (last + 1 - first)
+    by_rank = np.asarray(by_rank, float)
+    values = by_rank.take(ranks[:, 0])
+    tied = np.flatnonzero(ranks[:, 0] != ranks[:, 1])
+    first, last = ranks.take(tied, axis=0).T
+    total_above = np.append(0.0, np.cumsum(by_rank))
+    values[tied] = (total_above.take(last + 1) - total_above.take(first)) / (last + 1 - first)
     return values
 
 
 def value_of_rank(scores: Array, offsets: Array, by_rank: Array) -> Array:
     """by_rank[rank - 1] for each row, averaged over a tie: no tie falls in the order of the rows."""
-    return np.asarray(value_at(tied_ranks(scores, offsets), by_rank))
+    return value_at(tied_ranks(scores, offsets), by_rank)
 
 
 def discounts(size: int, k: int) -> Array:

@@ -32,7 +32,6 @@ class Trend:
         return self._sums.read(keys)
 
 
-@kernel()
 def changes_in(sums: Array, relevance: Array, mean_relevance: float) -> Array:
     """What to add to each result's `relevance`, which must be above 0, given the `sums` that `Trend.read` gave.
 
@@ -40,6 +39,12 @@ def changes_in(sums: Array, relevance: Array, mean_relevance: float) -> Array:
     With clicks taken as Poisson, that gives the chance of a change, and the new relevance if there was one.
     """
     changes = np.zeros(len(relevance))
+    _fill_changes(sums, relevance, mean_relevance, changes)
+    return changes
+
+
+@kernel()
+def _fill_changes(sums: Array, relevance: Array, mean_relevance: float, changes: Array) -> None:
     for row in range(len(relevance)):
         clicks = max(sums[row, 0], 0.0)
         exposure = max(sums[row, 1], 0.0)
@@ -52,4 +57,3 @@ def changes_in(sums: Array, relevance: Array, mean_relevance: float) -> Array:
         )
         odds = ODDS_OF_A_CHANGE * math.exp(min(if_changed - if_same, 50.0))
         changes[row] = odds / (1 + odds) * ((clicks + 1) / evidence - relevance[row])
-    return changes

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulter.arrays import Array, combine, ranges
+from ulter.arrays import Array, combine, ranges, runs_of
 from ulter.compilation import kernel
 
 # The bits of a row's outcome.
@@ -39,35 +39,42 @@ class Pages(NamedTuple):
         return self.rows.take(ranges(self.start[pages], self.length[pages]))
 
 
-@kernel()
 def count_clicks(outcomes: Array, start: Array, length: Array, bit: int = CLICKED) -> Array:
     """How many rows of each impression have this bit."""
     counts = np.zeros(len(start), np.int16)
-    for impression in range(len(start)):
-        for index in range(start[impression], start[impression] + length[impression]):
-            counts[impression] += outcomes[index] & bit > 0
+    _count_clicks(outcomes, start, length, bit, counts)
     return counts
 
 
 @kernel()
+def _count_clicks(outcomes: Array, start: Array, length: Array, bit: int, counts: Array) -> None:
+    for impression in range(len(start)):
+        for index in range(start[impression], start[impression] + length[impression]):
+            counts[impression] += outcomes[index] & bit > 0
+
+
 def find_rows(
     outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, count: int
 ) -> Array:
     """The `count` rows that have this bit, where each impression's rows are numbered from its `first_row`."""
     rows = np.empty(count + 1, np.int32)
+    _find_rows(outcomes, start, length, bit, first_row, rows)
+    return rows[:count]
+
+
+@kernel()
+def _find_rows(
+    outcomes: Array, start: Array, length: Array, bit: int, first_row: Array, rows: Array
+) -> None:
     found = 0
     for impression in range(len(start)):
         for place in range(length[impression]):
             # Every row is written, and is kept only if `found` moves on. That is faster than an `if`.
             rows[found] = first_row[impression] + place
             found += outcomes[start[impression] + place] & bit > 0
-    return rows[:count]
 
 
-@kernel()
 def mark_items(pages: Pages, used: Array, shown: Array) -> None:
     """Set `shown` for every item of the `used` pages."""
-    rows, first, size = pages
-    for page in used:
-        for index in range(first[page], first[page] + size[page]):
-            shown[rows[index]["item"]] = True
+    for run in runs_of(pages.length[used]):
+        shown[pages.rows_of(used[run])["item"]] = True

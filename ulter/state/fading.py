@@ -40,16 +40,17 @@ class FadingSums:
             self._rebuild(*self.items(latest), latest, room=len(keys))
         stored_keys, sums, reference = self._table
         at_reference = values * np.exp2(self._halvings(times - reference))[:, None]
-        self._count += _add(stored_keys, sums, keys, at_reference)
+        # Copied, as a stored model's keys are read-only, and Numba would compile again for that.
+        self._count += _add(stored_keys, sums, keys.copy(), at_reference)
         self.latest = latest
 
     def read(self, keys: Array) -> Array:
         """(keys, width). A key that was never added has zeros."""
         stored_keys, sums, reference = self._table
         latest = reference if self.latest is None else self.latest
-        return np.asarray(
-            _read(stored_keys, sums, keys, 0.5 ** float(self._halvings(latest - reference)))
-        )
+        found = np.empty((len(keys), sums.shape[1]))
+        _read(stored_keys, sums, keys, 0.5 ** float(self._halvings(latest - reference)), found)
+        return found
 
     def items(self, time: int | None = None) -> tuple[Array, Array]:
         """The keys in rising order, and their sums as they count at this time, or else at `latest`."""
@@ -108,10 +109,8 @@ def _add(stored_keys: Array, sums: Array, keys: Array, values: Array) -> int:
 
 
 @kernel()
-def _read(stored_keys: Array, sums: Array, keys: Array, factor: float) -> Array:
-    found = np.empty((len(keys), sums.shape[1]))
+def _read(stored_keys: Array, sums: Array, keys: Array, factor: float, found: Array) -> None:
     for row in range(len(keys)):
         slot = _slot_of(stored_keys, keys[row])
         for column in range(sums.shape[1]):
             found[row, column] = sums[slot, column] * factor
-    return found

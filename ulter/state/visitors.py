@@ -9,7 +9,7 @@ import numpy as np
 
 from ulter.arrays import Array, combine
 from ulter.bias.evidence import CROWD_SHARE
-from ulter.compilation import kernel
+from ulter.compilation import inner_kernel, kernel
 from ulter.logs.log import ClickLog
 from ulter.sources.schema import DAY
 
@@ -63,12 +63,13 @@ class VisitorWeights:
         person = person.astype(np.uint32)
         visit = combine(person, query).astype(np.uint32)
         tables = self._people, self._visits, self._queries, self._site
-        weights = _weights(person, query.view(np.int64), visit, time, *tables)
+        weights = np.ones(len(person))
+        _lower_weights(person, query.view(np.int64), visit, time, *tables, weights)
         return np.asarray(np.maximum(weights, LEAST_WEIGHT))
 
 
 @kernel()
-def _weights(
+def _lower_weights(
     person: Array,
     query: Array,
     visit: Array,
@@ -77,8 +78,8 @@ def _weights(
     visits: Array,
     queries: Array,
     site: Array,
-) -> Array:
-    weights = np.ones(len(person))
+    weights: Array,
+) -> None:
     for page in range(len(person)):
         now = time[page]
         of_query = queries[query[page] % QUERY_SLOTS]
@@ -103,10 +104,9 @@ def _weights(
         column = NEW if is_new else KNOWN
         of_query[column] += weights[page]
         site[column] += weights[page]
-    return weights
 
 
-@kernel()
+@inner_kernel()
 def _row_of(table: Array, key: int, now: int) -> Array:
     """The key's row, which it takes over if another has it."""
     row: Array = table[key % SLOTS]
@@ -117,7 +117,7 @@ def _row_of(table: Array, key: int, now: int) -> Array:
     return row
 
 
-@kernel()
+@inner_kernel()
 def _count_page(row: Array, now: int) -> None:
     if now > row[LAST_TIME]:
         fading = 0.5 ** ((now - row[LAST_TIME]) / DAY)
@@ -127,7 +127,7 @@ def _count_page(row: Array, now: int) -> None:
     row[PAGES] += 1
 
 
-@kernel()
+@inner_kernel()
 def _is_crowd(of_person: Array, of_visit: Array, of_query: Array, site: Array) -> bool:
     """Whether this id is shared by many, as a default id is. Its pages are then those of unknown visitors.
 
@@ -141,7 +141,7 @@ def _is_crowd(of_person: Array, of_visit: Array, of_query: Array, site: Array) -
     return bool(own > FEWEST_CROWD_PAGES and own > CROWD_SHARE * everybodys)
 
 
-@kernel()
+@inner_kernel()
 def _room_for_new_visitors(of_query: Array, site: Array) -> float:
     """How much more weight this query's new visitors may have."""
     if of_query[NEW] < SPARE_PAGES:

@@ -30,7 +30,8 @@ def feature_ranks(log: ClickLog, candidates: Array) -> Array:
     for part in blocks(len(candidates), CANDIDATES_AT_A_TIME):
         values = log.features_of(candidates[part])
         for row, column, (marks, levels) in zip(ranks, columns, scales, strict=True):
-            _interpolate(np.ascontiguousarray(values[:, column]), marks, levels, row[part])
+            if len(marks):
+                row[part] = _interpolated(np.ascontiguousarray(values[:, column]), marks, levels)
     return ranks.T
 
 
@@ -43,12 +44,15 @@ def _scale(ordered: Array) -> tuple[Array, Array]:
     return marks, (below + up_to) / max(len(seen), 1) - 1
 
 
-@kernel()
-def _interpolate(values: Array, marks: Array, levels: Array, ranks: Array) -> None:
-    """np.interp as a sum of ramps, which needs no search. Leaves the rank of a missing value as it is."""
-    if not len(marks):
-        return
+def _interpolated(values: Array, marks: Array, levels: Array) -> Array:
+    """np.interp as a sum of ramps, which needs no search. A missing value gets 0."""
     total = np.full(len(values), levels[0])
+    _add_ramps(values, marks, levels, total)
+    return np.where(np.isnan(values), 0.0, total)
+
+
+@kernel()
+def _add_ramps(values: Array, marks: Array, levels: Array, total: Array) -> None:
     for mark in range(len(marks) - 1):
         low = np.float64(marks[mark])
         high = np.float64(marks[mark + 1])
@@ -56,6 +60,3 @@ def _interpolate(values: Array, marks: Array, levels: Array, ranks: Array) -> No
         for index in range(len(values)):
             clipped = min(max(values[index], low), high)
             total[index] += slope * (clipped - low)
-    for index in range(len(values)):
-        if not np.isnan(values[index]):
-            ranks[index] = total[index]

@@ -117,7 +117,7 @@ class Window:
 
     def ranks(self, scores: Array) -> Array:
         """The `tied_ranks` of the judged items."""
-        return np.asarray(tied_ranks(scores[self.judged], self.offsets))
+        return tied_ranks(scores[self.judged], self.offsets)
 
     def placed_at(self, ranks: Array, by_rank: Array) -> Array:
         """What each item gets from its place in `ranks`."""

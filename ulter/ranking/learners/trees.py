@@ -71,7 +71,9 @@ def boosted(
     }
 
     def derivatives(scores: Array, _: object) -> tuple[Array, Array]:
-        return _gradient(scores, residual, weight, data.feedback.offsets), weight
+        gradient = np.empty_like(weight)
+        _fill_gradient(scores, residual, weight, data.feedback.offsets, gradient)
+        return gradient, weight
 
     booster = start_booster(data.raw(), parameters, label=residual)
     grown = 0
@@ -93,9 +95,10 @@ def _growth(items: int, sample: Dataset) -> Growth:
 
 
 @kernel()
-def _gradient(scores: Array, wanted: Array, weight: Array, offsets: Array) -> Array:
+def _fill_gradient(
+    scores: Array, wanted: Array, weight: Array, offsets: Array, gradient: Array
+) -> None:
     """weight x (the error, less its weighted mean in the list)."""
-    gradient = np.empty(len(scores), np.float32)
     for code in range(len(offsets) - 1):
         weighted = 0.0
         total = 1e-300
@@ -105,4 +108,3 @@ def _gradient(scores: Array, wanted: Array, weight: Array, offsets: Array) -> Ar
         for item in range(offsets[code], offsets[code + 1]):
             error = scores[item] - wanted[item]
             gradient[item] = weight[item] * (error - weighted / total)
-    return gradient

@@ -13,22 +13,25 @@ from ulter.scoring import BLOCK_ROWS, FormScorer, InputBuilder
 from ulter.state.state import State
 
 LANES = 32  # rows are padded to a multiple of this, so that no vector loop has a slow remainder
-SHORT_LIST = 200  # up to here, comparing every pair beats sorting
+SHORT_LIST = 2000  # up to here, comparing every pair beats sorting
 
 
 class CompiledInputs(InputBuilder):
     """`InputBuilder` with its ranks within lists compiled."""
 
     def list_ranks(self, values: Array, list_of: Array) -> Array:
-        if not list_of.any():
-            return list_ranks(values, np.array([0, len(values)]))
-        offsets = offsets_of(np.bincount(list_of))
+        if not list_of.any() and len(values) <= SHORT_LIST:
+            return _ranks_by_counting(values, np.array([0, len(values)]), len(values))
+        sizes = np.bincount(list_of)
+        longest = int(sizes.max())
+        if longest > SHORT_LIST:
+            return super().list_ranks(values, list_of)
         is_list_by_list = (np.diff(list_of) >= 0).all()
         if is_list_by_list:
-            return list_ranks(values, offsets)
+            return _ranks_by_counting(values, offsets_of(sizes), longest)
         order = list_of.argsort(kind="stable")
         ranks = np.empty_like(values)
-        ranks[order] = list_ranks(values[order], offsets)
+        ranks[order] = _ranks_by_counting(values[order], offsets_of(sizes), longest)
         return ranks
 
 
@@ -43,7 +46,7 @@ class CompiledScorer(FormScorer):
         return State.from_dict(stored) if stored else None
 
     @cached_property
-    def _arrays(self) -> tuple[Array, ...]:
+    def _arrays(self) -> tuple[Array | np.unsignedinteger, ...]:
         """The form as `_score` takes it, after the matrix.
 
         A term is values[edges passed] + slope x (x - centre), with the part that it lacks set to 0.
@@ -59,11 +62,18 @@ class CompiledScorer(FormScorer):
             values[row, : count[row] + 1] = term.get("values", 0.0)
             lines[row] = term.get("slope", 0.0), term.get("centre", 0.0), term.get("missing", 0.0)
         forest = self.forest
-        trees = forest.column, forest.threshold, forest.keep, forest.value
+        all_leaves = ~forest.keep.dtype.type(0)
+        trees = forest.column, forest.threshold, forest.keep, forest.value, all_leaves
         return (count, edges, values, lines) + trees
 
     def score_inputs(self, matrix: Array) -> Array:
-        return _score(np.ascontiguousarray(matrix, np.float32), *self._arrays)
+        matrix = np.ascontiguousarray(matrix, np.float32)
+        scores = np.zeros(len(matrix))
+        filled = np.zeros((2 * matrix.shape[1], BLOCK_ROWS), np.float32)
+        passed = np.empty(BLOCK_ROWS, np.uint32)
+        standing = np.empty(BLOCK_ROWS, self.forest.keep.dtype)
+        _score(matrix, *self._arrays, filled, passed, standing, scores)
+        return scores
 
 
 @intrinsic
@@ -87,14 +97,17 @@ def _score(
     threshold: Array,
     keep: Array,
     leaf_value: Array,
-) -> Array:
-    """Every inner loop runs across a block of rows with no branch, and so is vectorised. See `scoring.Forest`."""
+    all_leaves: int,
+    filled: Array,
+    passed: Array,
+    standing: Array,
+    scores: Array,
+) -> None:
+    """Add to `scores`. `filled`, `passed` and `standing` are room to work in.
+
+    Every inner loop runs across a block of rows with no branch, and so is vectorised. See `scoring.Forest`.
+    """
     rows, width = matrix.shape
-    scores = np.zeros(rows)
-    filled = np.zeros((2 * width, BLOCK_ROWS), np.float32)
-    passed = np.empty(BLOCK_ROWS, np.uint32)
-    standing = np.empty(BLOCK_ROWS, keep.dtype)
-    all_leaves = (~np.zeros(1, keep.dtype))[0]
     for start in range(0, rows, BLOCK_ROWS):
         block = matrix[start : start + BLOCK_ROWS]
         total = scores[start : start + BLOCK_ROWS]
@@ -128,59 +141,59 @@ def _score(
                     standing[row] &= kept if filled[source, row] >= cut else all_leaves
             for row in range(len(block)):
                 total[row] += leaf_value[tree, _lowest_bit(standing[row])]
-    return scores
 
 
-@kernel()
-def list_ranks(values: Array, offsets: Array) -> Array:
+def _ranks_by_counting(values: Array, offsets: Array, longest: int) -> Array:
     """For (items, features): the share of the list's known values below each one, with ties counted as half."""
-    ranks = np.empty_like(values)
-    for code in range(len(offsets) - 1):
-        mine = values[offsets[code] : offsets[code + 1]]
-        halves = ranks[offsets[code] : offsets[code + 1]]
-        if len(mine) <= SHORT_LIST:
-            _count_pairs(mine, halves)
-        else:
-            _count_sorted(mine, halves)
-        for column in range(values.shape[1]):
-            known = 0
-            for row in range(len(mine)):
-                known += mine[row, column] == mine[row, column]
-            for row in range(len(mine)):
-                is_known = mine[row, column] == mine[row, column]
-                halves[row, column] = halves[row, column] / 2.0 / known if is_known else np.nan
+    ranks = np.zeros_like(values)
+    # The longer side goes innermost, where it is vectorised.
+    if len(values) > values.shape[1] * (len(offsets) - 1):
+        _count_down_columns(values, offsets, np.empty(longest, values.dtype), ranks)
+    else:
+        _count_across_rows(values, offsets, ranks)
+    _to_shares(values, offsets, np.empty(values.shape[1], np.float32), ranks)
     return ranks
 
 
 @kernel()
-def _count_pairs(values: Array, halves: Array) -> None:
-    """Two for each lower value in the column, and one for each equal one."""
-    rows, width = values.shape
-    if rows > width:  # the longer side goes innermost, where it is vectorised
-        for column in range(width):
-            own = values[:, column].copy()
+def _count_down_columns(values: Array, offsets: Array, own: Array, halves: Array) -> None:
+    """Two for each lower value in the list's column, and one for each equal one. `own` is room for a column."""
+    for code in range(len(offsets) - 1):
+        start = offsets[code]
+        rows = offsets[code + 1] - start
+        for column in range(values.shape[1]):
+            for row in range(rows):
+                own[row] = values[start + row, column]
             for row in range(rows):
                 x = own[row]
                 total = np.int32(0)
                 for other in range(rows):
                     total = np.int32(total + np.int32(own[other] < x) + np.int32(own[other] <= x))
-                halves[row, column] = total
-        return
-    halves[:] = 0
-    for row in range(rows):
-        for other in range(rows):
-            for column in range(width):
-                x = values[row, column]
-                y = values[other, column]
-                halves[row, column] += np.float32(y < x) + np.float32(y <= x)
+                halves[start + row, column] = total
 
 
 @kernel()
-def _count_sorted(values: Array, halves: Array) -> None:
-    """The same as `_count_pairs`, for a long list."""
-    for column in range(values.shape[1]):
-        own = values[:, column].copy()
-        ordered = np.sort(own[~np.isnan(own)])
-        lower = np.searchsorted(ordered, own, "left")
-        lower_or_equal = np.searchsorted(ordered, own, "right")
-        halves[:, column] = lower + lower_or_equal
+def _count_across_rows(values: Array, offsets: Array, halves: Array) -> None:
+    """The same, added to `halves`."""
+    for code in range(len(offsets) - 1):
+        for row in range(offsets[code], offsets[code + 1]):
+            for other in range(offsets[code], offsets[code + 1]):
+                for column in range(values.shape[1]):
+                    x = values[row, column]
+                    y = values[other, column]
+                    halves[row, column] += np.float32(y < x) + np.float32(y <= x)
+
+
+@kernel(error_model="numpy")
+def _to_shares(values: Array, offsets: Array, known: Array, halves: Array) -> None:
+    """Divide by twice the list's known values, and keep a missing value missing. `known` is room for a row."""
+    for code in range(len(offsets) - 1):
+        known[:] = 0
+        for row in range(offsets[code], offsets[code + 1]):
+            for column in range(len(known)):
+                known[column] += np.float32(values[row, column] == values[row, column])
+        for row in range(offsets[code], offsets[code + 1]):
+            for column in range(len(known)):
+                x = values[row, column]
+                share = halves[row, column] / (known[column] + known[column])
+                halves[row, column] = share if x == x else x
