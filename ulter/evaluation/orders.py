@@ -40,11 +40,22 @@ class Order:
                 raise DataError(f"{self.name.capitalize()} cannot be judged. {error}") from error
         return self._scores[window]
 
-    def placed(self, window: Window, by_rank: Array) -> Array:
-        """`Window.placed` for this order. The gate weighs an order in many ways, so it is sorted only once."""
+    def ranks(self, window: Window) -> Array:
+        """`Window.ranks` for this order. The gate weighs an order in many ways, so it is sorted only once."""
         if window not in self._ranks:
             self._ranks[window] = window.ranks(self.scores(window))
-        return window.placed_at(self._ranks[window], by_rank)
+        return self._ranks[window]
+
+    def placed(self, window: Window, by_rank: Array) -> Array:
+        """What each item gets from its rank in this order."""
+        return window.placed_at(self.ranks(window), by_rank)
+
+    def placed_in_part(self, part: Window, whole: Window, by_rank: Array) -> Array:
+        """The same for a `Window.part`, which is not scored again."""
+        items = whole.log.items_of(part.log)
+        if whole.log.explores:  # a part may then show only some of a list's results
+            return part.placed(self.scores(whole)[items], by_rank)
+        return part.placed_at(self.ranks(whole).take(items, axis=0), by_rank)
 
     def _score(self, window: Window) -> Array:
         if self.model is None:

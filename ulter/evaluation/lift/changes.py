@@ -15,22 +15,25 @@ TAIL = 0.025
 
 
 def expected(window: Window, bias: Bias, challenger: Array, rival: Array) -> Weighed:
-    """The window's label for one impression, where each rank is worth as much as people look at it."""
+    """The window's label for one impression, where each rank is worth as much as people look at it.
+
+    The two orders are given by their `Window.ranks`.
+    """
     curves = bias.at(window.slots)
     alpha = curves.alpha[0] * is_shown(window)
     beta = curves.beta[0] * is_shown(window)
     reach = bias.reach(window.slots)
 
     # What the rival earns today: by relevance, and then the clicks that trust alone gives.
-    attention = window.placed(rival, alpha * reach)
+    attention = window.placed_at(rival, alpha * reach)
     today = window.worth(attention, bias) / window.list_traffic.sum()
     trusted_by_length = np.cumsum(beta * reach)
     trusted = trusted_by_length[window.log["length"] - 1]
     today = float(today + window.label.click * np.average(trusted, weights=window.weight))
 
     by_rank = alpha * bias.worth_of_a_click(window.slots)
-    before = window.placed(rival, by_rank)
-    after = window.placed(challenger, by_rank)
+    before = window.placed_at(rival, by_rank)
+    after = window.placed_at(challenger, by_rank)
     weighed = window.weigh(before, after, bias)
     return weighed._replace(champion=today, challenger=today + weighed.lift.value)
 

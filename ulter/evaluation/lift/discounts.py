@@ -5,6 +5,7 @@ the pages that a model was trained on can be used without flattering it.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -108,13 +109,14 @@ class RecentChangeTest:
     history: History
     challenger: Order
     first_stage: Order
+    by_rank: Array  # what each rank is worth
     earliest: Array  # these three are flags for the history's impressions
     earlier: Array
     latest: Array
 
     @classmethod
     def of(
-        cls, history: History, challenger: Order, first_stage: Order
+        cls, history: History, challenger: Order, first_stage: Order, by_rank: Array
     ) -> "RecentChangeTest | None":
         """None if the log is undated, or too short to have usual days."""
         times = history.window.log.times
@@ -135,38 +137,42 @@ class RecentChangeTest:
         parts = (earliest, usual & ~earliest, latest)
         if min(part.sum() for part in parts) < FEWEST_IMPRESSIONS:
             return None
-        return cls(history, challenger, first_stage, *parts)
+        return cls(history, challenger, first_stage, by_rank, *parts)
 
-    def discount(self, by_rank: Array, *, allow_for_trend: bool) -> Discount:
+    def discount(self, *, allow_for_trend: bool) -> Discount:
         """A fresher model earns its place on a site that keeps changing, so a champion's rival is allowed a trend."""
-        latest, latest_error = self._gain(self.latest, by_rank)
-        usual, usual_error = self._gain(self.earliest | self.earlier, by_rank)
-        step = latest - usual
-        error = float(np.hypot(latest_error, usual_error))
+        step, error = self._step
         is_shown = step > RECENT_Z * error
         if is_shown and allow_for_trend:
-            is_shown = self._step_by_trend(by_rank) < step / 2
+            is_shown = self._step_by_trend < step / 2
         return Discount(ON_EARLIER_DAYS, step, error, is_shown)
 
-    def _step_by_trend(self, by_rank: Array) -> float:
+    @cached_property
+    def _step(self) -> tuple[float, float]:
+        """The gain on the latest days less that on the usual ones, and its standard error."""
+        latest, latest_error = self._gain(self.latest)
+        usual, usual_error = self._gain(self.earliest | self.earlier)
+        return latest - usual, float(np.hypot(latest_error, usual_error))
+
+    @cached_property
+    def _step_by_trend(self) -> float:
         """The step that would be expected if the gain had kept rising as it did on the usual days."""
         times = self.history.window.log["time"]
-        earliest_gain, _ = self._gain(self.earliest, by_rank)
-        earlier_gain, _ = self._gain(self.earlier, by_rank)
+        earliest_gain, _ = self._gain(self.earliest)
+        earlier_gain, _ = self._gain(self.earlier)
         time_between = times[self.earlier].mean() - times[self.earliest].mean()
         slope = (earlier_gain - earliest_gain) / time_between
         usual = self.earliest | self.earlier
         time_since = times[self.latest].mean() - times[usual].mean()
         return float(slope * time_since)
 
-    def _gain(self, members: Array, by_rank: Array) -> tuple[float, float]:
+    def _gain(self, members: Array) -> tuple[float, float]:
         """On these impressions, as a share of the first stage's figure, and its standard error."""
         whole = self.history.window
         bias = self.history.bias
         part = whole.part(members, bias)
-        items = whole.log.items_of(part.log)
-        before = part.placed(self.first_stage.scores(whole)[items], by_rank)
-        after = part.placed(self.challenger.scores(whole)[items], by_rank)
+        before = self.first_stage.placed_in_part(part, whole, self.by_rank)
+        after = self.challenger.placed_in_part(part, whole, self.by_rank)
         weighed = part.weigh(before, after, bias)
         unit = max(abs(weighed.champion), TINY)
         return weighed.lift.value / unit, weighed.lift.error / unit

@@ -100,10 +100,7 @@ class LiftEstimator:
 
     def is_first_stage(self, order: Order) -> bool:
         """Whether this order is the first stage's on every list, as the logged one is until a model is live."""
-        ranks = np.arange(self.window.longest, dtype=float)
-        own = self.window.placed(order.scores(self.window), ranks)
-        first_stage = self.window.placed(self.first_stage.scores(self.window), ranks)
-        return np.array_equal(own, first_stage)
+        return np.array_equal(order.ranks(self.window), self.first_stage.ranks(self.window))
 
     def lift_of(self, name: str, order: Order, rival: Order) -> Estimate:
         """In DCG@k, less what the test on raised results shows to be too much."""
@@ -163,8 +160,8 @@ class LiftEstimator:
             by_rank = alpha * changes.is_shown(test.window)
             by_rank *= self.curve.worth_of_a_click(test.window.slots)
             discount = test.discount(by_rank, total=test.window.tally.click.sum())
-        ours = order.scores(self.window)
-        theirs = rival.scores(self.window)
+        ours = order.ranks(self.window)
+        theirs = rival.ranks(self.window)
         found = []
         for window in self._outcomes:
             is_protected = bool(self.label.click and window.label.parts.keys() & self.protect)
@@ -185,11 +182,11 @@ class LiftEstimator:
         window = self.window
         bias = self.curve
         tail = self.tail
-        ours = challenger.scores(window)
-        theirs = rival.scores(window)
+        ours = challenger.ranks(window)
+        theirs = rival.ranks(window)
         ranks = np.arange(1.0, window.longest + 1)
-        before = window.placed(theirs, ranks)
-        after = window.placed(ours, ranks)
+        before = window.placed_at(theirs, ranks)
+        after = window.placed_at(ours, ranks)
         mean_rank = window.weigh(before, after, bias)
         ips = lifts.weighed
         if bias.trust == "measured":  # plain inverse weights know nothing of trust
@@ -233,9 +230,8 @@ class LiftEstimator:
             before = rival.placed(window, by_rank)
             after = challenger.placed(window, by_rank)
         else:
-            items = self.log.items_of(window.log)
-            before = window.placed(rival.scores(self.window)[items], by_rank)
-            after = window.placed(challenger.scores(self.window)[items], by_rank)
+            before = rival.placed_in_part(window, self.window, by_rank)
+            after = challenger.placed_in_part(window, self.window, by_rank)
         return window.weigh(before, after, curve)
 
     @cached_property
@@ -251,6 +247,10 @@ class LiftEstimator:
             self._raise_tests[order, rival] = RaiseTest.of(self._placings, order, rival)
         return self._raise_tests.get((order, rival))
 
+    @cached_property
+    def _recent_change_tests(self) -> dict[Order, RecentChangeTest | None]:
+        return {}
+
     def _dcg_discounts(self, challenger: Order, rival: Order) -> list[Discount]:
         """What the two tests in `discounts` would take off the lift in DCG."""
         if self.history is None:
@@ -260,11 +260,13 @@ class LiftEstimator:
         raise_test = self._raise_test(challenger, rival)
         if raise_test:
             found.append(raise_test.discount(by_rank))
-        recent_change = RecentChangeTest.of(self.history, challenger, self.first_stage)
+        # This test is the same against every rival.
+        if challenger not in self._recent_change_tests:
+            test = RecentChangeTest.of(self.history, challenger, self.first_stage, by_rank)
+            self._recent_change_tests[challenger] = test
+        recent_change = self._recent_change_tests[challenger]
         if recent_change:
-            found.append(
-                recent_change.discount(by_rank, allow_for_trend=not self.is_first_stage(rival))
-            )
+            found.append(recent_change.discount(allow_for_trend=not self.is_first_stage(rival)))
         return found
 
     @cached_property

@@ -36,8 +36,8 @@ def moved_most(
     if not log.queries.any():
         return [], []
     by_rank = discounts(window.longest, estimator.k)
-    before = window.placed(rival.scores(window), by_rank)
-    after = window.placed(challenger.scores(window), by_rank)
+    before = rival.placed(window, by_rank)
+    after = challenger.placed(window, by_rank)
     moved = window.traffic * (after - before)
 
     first_item = log.items.offsets[:-1]

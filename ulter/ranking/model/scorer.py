@@ -55,7 +55,8 @@ class Seen:
     def is_mostly_in(self, log: ClickLog) -> bool:
         """Whether the log holds most of those impressions."""
         keys = combine(log["key"], Salt.SEEN_SKETCH)
-        is_held = np.isin(np.array(self.sketch, np.uint64), keys)
+        sketch = np.array(self.sketch, np.uint64)
+        is_held = np.isin(sketch, keys[keys <= sketch.max()])
         return bool(is_held.sum() > MOSTLY * len(is_held))
 
     def beyond(self, log: ClickLog) -> Array:
