@@ -284,10 +284,10 @@ def test_forgotten_users_and_expired_days_leave_the_seals(site):
     snapshot, _ = retain(workspace, versioning.record(workspace), suites, lambda expiry: True)
     users, times = pages(snapshot)
     assert times.min() == DAYS[1]["timestamp"].min().value // 1000
-    assert hash_text([user]).astype(np.uint32) in users
+    assert hash_text([user]) in users
     forget(workspace, [user], lambda plan: True)
     assert not site.seals()
-    assert hash_text([user]).astype(np.uint32) not in pages(versioning.record(workspace))[0]
+    assert hash_text([user]) not in pages(versioning.record(workspace))[0]
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -9,6 +9,7 @@ import pytest
 import ulter
 from benchmarks.personal.shop import TasteShop
 from tests.personal.conftest import small_shop
+from ulter.arrays import hash_text
 from ulter.config import Settings
 from ulter.report.result import RunResult
 from ulter.report.top import top_of
@@ -125,6 +126,16 @@ def test_a_shared_id_has_no_profile(site, name):
     everybody = site.clicks.assign(user_id=name, session_id=name)
     rows = site.later.tail(100).assign(user_id=name, session_id=name)
     assert not personal_part(site.model, rows, site.shop.read(everybody)).to_numpy().any()
+
+
+def test_two_users_whose_hashes_end_alike_share_no_tastes(site):
+    regular, stranger = "u71702", "u394860"
+    assert len(set(hash_text([regular, stranger]) % 2**32)) == 1
+    busiest = site.clicks["user_id"].value_counts().drop("anonymous").index[0]
+    history = site.shop.read(site.clicks.replace({"user_id": {busiest: regular}}))
+    rows = site.later.tail(100).assign(session_id="a new session")
+    assert personal_part(site.model, rows.assign(user_id=regular), history).to_numpy().any()
+    assert not personal_part(site.model, rows.assign(user_id=stranger), history).to_numpy().any()
 
 
 def test_an_id_with_hundreds_of_pages_a_day_has_no_profile(site):

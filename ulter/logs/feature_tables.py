@@ -39,7 +39,7 @@ from ulter.sources.tables.times import times
 SCOPES = {
     "impression_id": "key",
     "query_id": "query_id",
-    "user_id": "user_key",
+    "user_id": "user_id",
     "device": "segment:device",
     "ranker": "segment:ranker",
 }

@@ -180,7 +180,7 @@ class ClickLog:
     @property
     def users(self) -> Array:
         """A hash of each impression's user; 0 where that is unknown."""
-        return self._column_or_zeros("user_id", np.uint32)
+        return self._column_or_zeros("user_id", np.uint64)
 
     @property
     def queries(self) -> Array:

@@ -217,10 +217,7 @@ def _encode_fragments(
         folded_hashes = text_hashes(list(map(folded, queries.distinct.to_pylist())))
         add("folded_query", folded_hashes[queries.codes])
     if "user_id" in rows.texts:
-        users = rows.texts["user_id"].row_hashes()
-        add("user_id", users.astype(np.uint32))
-        # Among many users some share the short hash, and a join must not give one another's features.
-        parts["user_key"] = _per_fragment(rows, "user_id", users)
+        add("user_id", rows.texts["user_id"].row_hashes())
     if "session_id" in rows.texts:
         # A session may end while a page is open, so an impression's rows need not agree on it.
         parts["session_id"] = np.zeros(fragments, np.uint64)

@@ -112,7 +112,7 @@ def without_shared_ids(log: ClickLog) -> ClickLog:
     """A user id such as `anonymous` is an unknown user."""
     if "user_id" not in log:
         return log
-    shared_ids = hash_text(shared_spellings()).astype(np.uint32)
+    shared_ids = hash_text(shared_spellings())
     users = np.where(np.isin(log["user_id"], shared_ids), 0, log["user_id"])
     return replace(log, columns=log.columns | {"user_id": users})
 
@@ -176,7 +176,7 @@ def _clicks_too_much(users: Array, own_clicks: Array, length: Array) -> Array:
 def busy_users(log: ClickLog) -> Array:
     """The ids with so much of this log's traffic that one of them could sway a result."""
     if "user_id" not in log:
-        return np.zeros(0, np.uint32)
+        return np.zeros(0, np.uint64)
     user, ids = pd.factorize(log["user_id"])
     impressions = np.bincount(user)
     clicks = np.bincount(user, log["clicks"])

@@ -59,7 +59,7 @@ class VisitorWeights:
 
     def of(self, person: Array, query: Array, time: Array) -> Array:
         """From hashes. A page with no person, which is 0, is a new visitor's."""
-        # A log keeps only 32 bits of a user's hash. Keys of that size also fit a float exactly.
+        # Keys of 32 bits fit a float exactly. Two people who share one only share their weights.
         person = person.astype(np.uint32)
         visit = combine(person, query).astype(np.uint32)
         tables = self._people, self._visits, self._queries, self._site

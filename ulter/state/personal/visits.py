@@ -33,9 +33,7 @@ OUTCOME = np.dtype([("impression", "<u8"), ("time", "<i8"), ("doc", "<u4"), ("ki
 
 NO_OUTCOMES = np.zeros(0, OUTCOME)
 
-USER_HASHES = 2**32  # a log keeps no more of a user's hash
-SHARED_SESSIONS = frozenset(hash_text(shared_spellings()).tolist())
-SHARED_USERS = frozenset(key % USER_HASHES for key in SHARED_SESSIONS)
+SHARED_IDS = frozenset(hash_text(shared_spellings()).tolist())
 
 
 class Fields(NamedTuple):
@@ -138,19 +136,18 @@ def text_code(text: str) -> int:
 
 def visitor_and_session(user: int, session: int) -> tuple[int, int]:
     """From hashes of the ids. An id that many people share, such as `anonymous`, is nobody's."""
-    user %= USER_HASHES
-    if user in SHARED_USERS:
+    if user in SHARED_IDS:
         user = 0
-    if session in SHARED_SESSIONS:
+    if session in SHARED_IDS:
         session = 0
     return user or session, session
 
 
 def visitors_and_sessions(user: Array, session: Array) -> tuple[Array, Array]:
     """`visitor_and_session` for many."""
-    user = user.astype(np.uint32)
-    user[np.isin(user, np.fromiter(SHARED_USERS, np.uint32))] = 0
-    session = np.where(np.isin(session, np.fromiter(SHARED_SESSIONS, np.uint64)), 0, session)
+    shared = np.fromiter(SHARED_IDS, np.uint64)
+    user = np.where(np.isin(user, shared), 0, user)
+    session = np.where(np.isin(session, shared), 0, session)
     return np.where(user > 0, user, session), session
 
 
@@ -208,6 +205,6 @@ class Visits(NamedTuple):
 
 def of_users(pages: Array, users: Array) -> Array:
     """Which pages belong to these hashed user ids, or to a session of theirs."""
-    is_theirs = np.isin(pages["visitor"], users.astype(np.uint32))
+    is_theirs = np.isin(pages["visitor"], users)
     sessions = pages["session"][is_theirs]
     return is_theirs | np.isin(pages["session"], sessions[sessions > 0])
