@@ -1,4 +1,4 @@
-"""`ulter run` on large generated logs: time, memory, and the cost of one more day. Clicks are simulated.
+"""`ulter run` on every row of large logs: time, memory, and the cost of one more day. Clicks are simulated.
 
 python -m benchmarks.scale [days|wide]
 
@@ -61,7 +61,7 @@ def measure(folder: Path) -> Measured:
 def fresh(name: str, files: list[Path]) -> Path:
     folder = HOME / name
     shutil.rmtree(folder, ignore_errors=True)
-    Workspace.create(folder)
+    Workspace.create(folder, "sample_rows = 0\n")
     for file in files:
         (folder / "data" / ("features" if "features" in file.name else "clicks") / file.name).hardlink_to(file)
     return folder
@@ -147,7 +147,7 @@ def days() -> None:
 
 def wide() -> None:
     folder = fresh("wide", wide_logs())
-    (folder / "ulter.toml").write_text('feature_columns = ["f*"]\n')
+    (folder / "ulter.toml").write_text('sample_rows = 0\nfeature_columns = ["f*"]\n')
     show("No query repeats", [as_row("20M rows x 50 features", measure(folder))])
 
 

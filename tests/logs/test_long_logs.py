@@ -304,3 +304,32 @@ def test_faked_searches_are_found_among_every_page_and_stay_out_of_memory(site, 
 def test_nothing_of_an_honest_log_is_set_aside(samples):
     for sample, _ in samples:
         assert not sample.accounting.set_aside
+
+
+def test_the_sample_fills_its_room_when_where_leaves_out_most_of_the_record(site):
+    for day in range(3):
+        rows = day_of_clicks(day, 1600)
+        site.record(str(day), rows.assign(market=np.where(rows.index // RESULTS % 8, "fr", "de")))
+    assert len(site.night(1000, where={"market": "de"})) > 900
+    site.delete_files()
+    assert len(site.night(1000, where={"market": "de"})) > 900
+
+
+@pytest.mark.parametrize("kind", ["click", "conversion", "refund"])
+def test_late_feedback_on_a_result_that_was_never_shown_changes_nothing(site, kind):
+    for number, rows in enumerate(DAYS[:2]):
+        site.record(str(number), rows.assign(conversion=0))
+    before = rows_of(site.night())
+    stray = feedback_on(DAYS[0][:1], kind, "9D").assign(doc_id="other", order_id="o", user_id="nobody we know")
+    site.tell("stray", stray, stray.assign(impression_id=None))
+    pd.testing.assert_frame_equal(rows_of(site.night()), before)
+
+
+def test_a_busy_day_is_sealed_in_parts_and_a_thin_one_with_its_neighbour(site):
+    for hour, rows in DAYS[0].groupby(DAYS[0]["timestamp"].dt.hour // 3):
+        site.record(str(hour), rows)
+    site.record("next day", DAYS[1][:5].assign(odd=1.0))
+    sample = site.night(1000)
+    assert 4 <= len(site.seals()) <= 8
+    assert sample.feature_names == ["f"]
+    assert_is_a_sample(sample, site.night(0))

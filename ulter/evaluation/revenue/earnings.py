@@ -31,7 +31,7 @@ class Ratio(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Earnings:
-    """Scores have an entry for each of the window's items."""
+    """`challenger` and `rival` are the two orders' `Window.ranks`."""
 
     orders: Conversions
     bias: Bias
@@ -80,8 +80,8 @@ class Earnings:
         slots = np.minimum(window.slots, response.alpha.shape[1] - 1)
         by_rank = response.alpha[0, slots] * self.bias.reach(slots) * is_shown(window)
         return [
-            (traffic * window.placed(scores, by_rank) / exposure)[tally.item]
-            for scores in (self.challenger, self.rival)
+            (traffic * window.placed_at(ranks, by_rank) / exposure)[tally.item]
+            for ranks in (self.challenger, self.rival)
         ]
 
     def _ratio(self, ours: Array, theirs: Array) -> Ratio:

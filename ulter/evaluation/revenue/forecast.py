@@ -121,8 +121,8 @@ class Forecaster:
         return Earnings(
             self._orders,
             self.history.bias,
-            self.challenger.scores(window),
-            self.rival.scores(window),
+            self.challenger.ranks(window),
+            self.rival.ranks(window),
             part,
         )
 

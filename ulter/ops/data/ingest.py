@@ -15,6 +15,7 @@ from ulter.logs.assemble import assemble
 from ulter.logs.log import ClickLog
 from ulter.logs.pieces import click_pieces
 from ulter.ops.data.cache import CachedWorkFolder
+from ulter.ops.data.indexed_files import IndexedFiles
 from ulter.ops.data.jobs import Job, Runner, Workers
 from ulter.ops.data.long_log import LongLog
 from ulter.ops.data.nights_sample import NightsSample
@@ -59,11 +60,11 @@ def ingest(
         clicks = jobs_for(own.clicks, suites["clicks"])
         features = jobs_for(own.features, None)
         recorded = [source for source in sources if is_recorded(source.name)]
-        long_log = LongLog(
-            settings, suites["clicks"], own, clicks, recorded, work, workers, scratch
-        )
-        sealed = long_log.sealed() if long_log.needs_a_sample() else None
-        if sealed is None:
+        indexed = IndexedFiles(clicks, recorded, work)
+        sealed = None
+        if settings.sample_rows and indexed.are_dated_and_over(settings.sample_rows, workers):
+            sealed = LongLog(settings, suites["clicks"], own, indexed, workers, scratch).sealed()
+        else:
             own = with_record(own, files, work)
             clicks += jobs_for(own.clicks[len(clicks) :], suites["clicks"])
         workers.read(features if sealed else clicks + features)

@@ -3,10 +3,9 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +15,15 @@ from ulter.config import Settings
 from ulter.evaluation.holdout import USUAL_DAYS as USUAL_HOLDOUT_DAYS
 from ulter.evaluation.outages import USUAL_DAYS as DAYS_BEFORE_AN_OUTAGE
 from ulter.logs.pieces import Piece
-from ulter.logs.sealed.indexes import days_of, index_of_feedback, index_of_pages, index_of_pieces
+from ulter.logs.sealed.indexes import days_of
 from ulter.logs.sealed.late_outcomes import late_outcomes
 from ulter.logs.sealed.periods import Calendar, Period
 from ulter.logs.sealed.routing import PeriodsFeedback, Routing
 from ulter.logs.sealed.sampling import Chances
 from ulter.logs.sealed.unnamed_purchases import UnnamedPurchases
-from ulter.ops.data.cache import CachedWorkFolder, ensure, is_usable
-from ulter.ops.data.jobs import GB_FOR_A_READER, Job, Workers
+from ulter.ops.data.cache import is_usable
+from ulter.ops.data.indexed_files import IndexedFiles, kept_piece, rows_by_day
+from ulter.ops.data.jobs import GB_FOR_A_READER, Workers
 from ulter.ops.data.seals import OwnFile, PagesFile, Reading, Seal, Sealing
 from ulter.ops.data.validation import Suite
 from ulter.sources.accounting import Accounting
@@ -31,7 +31,6 @@ from ulter.sources.log_format import Tables
 from ulter.sources.positions import position_bases, require_files
 from ulter.sources.record import filtering_by
 from ulter.sources.record_fields import STRAY_SHARE
-from ulter.sources.record_format import FEEDBACK, PAGES, is_recorded, row_count
 from ulter.sources.source import Source
 
 # These two are in units of `sample_rows`.
@@ -64,115 +63,114 @@ class Sealed(NamedTuple):
     accounting: Accounting | None
 
 
+class Plan(NamedTuple):
+    """What a night needs of the seals. `is_latest` says for each period whether it is needed in full."""
+
+    chances: Chances
+    is_latest: list[bool]
+
+
 @dataclass
 class LongLog:
-    """`own_tables` are those of the team's own files, and `jobs` read their clicks."""
+    """`own_tables` are those of the team's own files."""
 
     settings: Settings
     suite: Suite
     own_tables: Tables
-    jobs: Sequence[Job]
-    recorded: Sequence[Source]
-    work: CachedWorkFolder
+    files: IndexedFiles
     workers: Workers
     scratch: Scratch
 
-    def needs_a_sample(self) -> bool:
-        """Whether it is dated and has too many rows. A file that has an index is not read to find out."""
-        if not self.settings.sample_rows:
-            return False
-        unknown = [job for job in self.jobs if not is_usable(self._own_index_folder(job))]
-        self.workers.read(unknown)
-        if not all("time" in piece for job in unknown for piece in job.pieces()):
-            return False
-        unknown_folders = {job.folder for job in unknown}
-        rows = sum(piece.size_of("outcomes") for job in unknown for piece in job.pieces())
-        known = [self._own_index(job) for job in self.jobs if job.folder not in unknown_folders]
-        rows += _rows_by_day(known).total()
-        for source in self._pages:
-            if rows > self.settings.sample_rows:
-                break
-            rows += self._rows_of_pages(source)
-        return rows > self.settings.sample_rows
-
     def sealed(self) -> Sealed:
         """Bring every period's seal and late outcomes up to date."""
-        most_rows = self.settings.sample_rows
-        calendar = Calendar(self._indexes, int(PERIOD_ROWS * most_rows))
-        routing = self._routing(calendar)
+        calendar = Calendar(self._indexes, int(PERIOD_ROWS * self.settings.sample_rows))
         periods = calendar.periods
-        chances = self._chances()
-        later_rows = np.cumsum([0, *(period.rows for period in periods[:0:-1])])[::-1]
-        is_latest = (later_rows < LATEST_ROWS * most_rows).tolist()
+        routing = self._routing(calendar)
+        sealings = list(map(self._sealing, periods, routing.by_period))
 
-        seals = []
-        new = []
-        for period, feedback, in_full in zip(periods, routing.by_period, is_latest, strict=True):
-            days = [day for share in period.shares for day in days_of(self._indexes[share.file])]
-            chance = 1.0 if in_full else float(chances.on(np.array(days)).max())
-            sealing = self._sealing(period, feedback, _halvings(SPARE_CHANCE * chance))
-            seal = self._cached(sealing.seal, chance)
-            seals.append(seal or sealing.seal)
-            if seal is None:
-                new.append(sealing)
-        jobs = {own.job.folder: own.job for sealing in new for own in sealing.own_files}
-        self.workers.read(list(jobs.values()))
-        self.workers.run(new, "sealed {} of {} periods", GB_FOR_A_SEAL)
+        # Only a period's seal knows how many of its rows `where` leaves. So the first plan may ask for too little.
+        seals = self._cached([sealing.seal.key for sealing in sealings])
+        for _ in range(2):
+            plan = self._plan(periods, seals)
+            seals = self._as_planned(plan, periods, sealings, seals)
+        ready = list(filter(None, seals))
 
-        by_period = zip(periods, seals, routing.by_period, is_latest, strict=True)
+        by_period = zip(periods, ready, routing.by_period, plan.is_latest, strict=True)
         with_pieces = [
             SealedPeriod(period.first_time, seal, self._late(seal, feedback), in_full)
             for period, seal, feedback, in_full in by_period
             if seal.pieces
         ]
-        accounting = routing.accounting if self.recorded else None
-        return Sealed(seals, with_pieces, chances, accounting)
-
-    @cached_property
-    def _pages(self) -> list[Source]:
-        return [source for source in self.recorded if is_recorded(source.name, PAGES)]
-
-    @cached_property
-    def _feedback(self) -> list[Source]:
-        return [source for source in self.recorded if is_recorded(source.name, FEEDBACK)]
-
-    def _kept(self, folder: Path, make: Callable[[], Piece]) -> Piece:
-        ensure(folder, lambda draft: make().save(draft / "piece"))
-        return Piece.load(folder / "piece")
-
-    def _rows_of_pages(self, source: Source) -> int:
-        if self.work.folder_for(source, "index").exists():
-            return _rows_by_day([self._pages_index(source)]).total()
-        return row_count(source)
-
-    def _own_index_folder(self, job: Job) -> Path:
-        return self.work.folder_for(Source(job.source.name, digest=job.folder.name), "index")
-
-    def _own_index(self, job: Job) -> Piece:
-        return self._kept(
-            self._own_index_folder(job), lambda: index_of_pieces(job.source.name, job.pieces())
-        )
-
-    def _record_index(self, source: Source, make: Callable[[Source], Piece]) -> Piece:
-        return self._kept(self.work.folder_for(source, "index"), partial(make, source))
-
-    def _pages_index(self, source: Source) -> Piece:
-        return self._record_index(source, partial(index_of_pages, options=self.work.options))
+        accounting = routing.accounting if self.files.recorded else None
+        return Sealed(ready, with_pieces, plan.chances, accounting)
 
     @cached_property
     def _indexes(self) -> list[Piece]:
-        """Of the team's files, and then of the record's pages."""
-        return [*map(self._own_index, self.jobs), *map(self._pages_index, self._pages)]
+        return [*self.files.of_own, *self.files.of_pages]
 
     def _routing(self, calendar: Calendar) -> Routing:
-        feedback = [self._record_index(source, index_of_feedback) for source in self._feedback]
-        pages = self._indexes[len(self.jobs) :]
+        files = self.files
+        pages = _by_content(files.pages, files.of_pages)
         unnamed = UnnamedPurchases(
-            _by_content(self._pages, pages), _by_content(self._feedback, feedback), self.work
+            pages, _by_content(files.feedback, files.of_feedback), files.work
         )
-        return Routing(feedback, calendar, self.settings.conversion_actions, unnamed)
+        return Routing(files.of_feedback, calendar, self.settings.conversion_actions, unnamed)
 
-    def _chances(self) -> Chances:
+    def _cached(self, keys: Sequence[str]) -> list[Seal | None]:
+        """For each key, the fullest sound seal that the cache has."""
+        cache = self.files.work.cache
+        found = defaultdict(list)
+        for folder in cache.iterdir():
+            key, _, halvings = folder.name.partition("-")
+            found[key].append(halvings)
+
+        def fullest(key: str) -> Seal | None:
+            seals = (Seal(cache, key, own) for own in sorted(map(int, filter(None, found[key]))))
+            return next((seal for seal in seals if is_usable(seal.folder)), None)
+
+        return list(map(fullest, keys))
+
+    def _plan(self, periods: Sequence[Period], seals: Sequence[Seal | None]) -> Plan:
+        rows = []
+        by_day: Counter[int] = Counter()
+        for period, seal in zip(periods, seals, strict=True):
+            rows.append(seal.summary.size.rows if seal else period.rows)
+            own_files = [self._indexes[share.file] for share in period.shares if share.is_own]
+            for day, in_files in rows_by_day(own_files).items():
+                by_day[day] += math.ceil(in_files * max(rows[-1], 1) / period.rows)
+        later_rows = sum(rows) - np.cumsum(rows)
+        is_latest = later_rows < LATEST_ROWS * self.settings.sample_rows
+        return Plan(self._chances(by_day), is_latest.tolist())
+
+    def _as_planned(
+        self,
+        plan: Plan,
+        periods: Sequence[Period],
+        sealings: Sequence[Sealing],
+        cached: Sequence[Seal | None],
+    ) -> list[Seal | None]:
+        """For each period, a seal that has enough for the plan, and not far more."""
+        seals: list[Seal | None] = []
+        new = []
+        for period, sealing, seal, in_full in zip(
+            periods, sealings, cached, plan.is_latest, strict=True
+        ):
+            days = [day for share in period.shares for day in days_of(self._indexes[share.file])]
+            chance = 1.0 if in_full else float(plan.chances.on(np.array(days)).max())
+            halvings = _halvings(SPARE_CHANCE * chance)
+            if seal is None or 0.5**seal.halvings < chance:
+                new.append(replace(sealing, seal=replace(sealing.seal, halvings=halvings)))
+                seals.append(new[-1].seal)
+            elif seal.halvings < halvings - SPARE_HALVINGS:
+                seals.append(seal.thinned(halvings))
+            else:
+                seals.append(seal)
+        jobs = {own.job.folder: own.job for sealing in new for own in sealing.own_files}
+        self.workers.read(list(jobs.values()))
+        self.workers.run(new, "sealed {} of {} periods", GB_FOR_A_SEAL)
+        return seals
+
+    def _chances(self, by_day: Counter[int]) -> Chances:
         """No room goes to days that neither training nor a check would look at."""
         train = self.settings.train
         gate = self.settings.gate
@@ -182,7 +180,7 @@ class LongLog:
         ]
         useful_days = min(filter(None, limits), default=None)
         return Chances.planned(
-            _rows_by_day(self._indexes),
+            by_day,
             self.settings.sample_rows,
             recent_days=gate.holdout_days or USUAL_HOLDOUT_DAYS,
             recent_share=min(SPARE_HOLDOUT * gate.holdout, (1 + gate.holdout) / 2),
@@ -203,19 +201,19 @@ class LongLog:
     @cached_property
     def _reading(self) -> Reading:
         """Whether the record can be filtered by a field is settled once, by all of its pages."""
-        options = self.work.options
-        pages = self._indexes[len(self.jobs) :]
-        fewest_rows = STRAY_SHARE * _rows_by_day(pages).total()
+        options = self.files.work.options
+        pages = self.files.of_pages
+        fewest_rows = STRAY_SHARE * rows_by_day(pages).total()
         usual_fields = [
             name
             for name in options.where
             if sum(index.facts["rows_with_field"][name] for index in pages) >= fewest_rows
         ]
-        record_options = filtering_by(usual_fields, options, is_whole_log=not self.jobs)
+        record_options = filtering_by(usual_fields, options, is_whole_log=not self.files.jobs)
         events = self.own_tables.accounting and Accounting(0, unit=self.own_tables.accounting.unit)
         return Reading(self.own_tables.options, record_options, self.suite, events, self.scratch)
 
-    def _sealing(self, period: Period, feedback: PeriodsFeedback, halvings: int) -> Sealing:
+    def _sealing(self, period: Period, feedback: PeriodsFeedback) -> Sealing:
         """The seal's key stands for all that it is made of."""
         own_files = []
         pages = []
@@ -223,58 +221,33 @@ class LongLog:
         for share in period.shares:
             index = self._indexes[share.file]
             kept = None if share.kept is None else hashlib.sha256(share.kept.tobytes()).hexdigest()
-            if share.file < len(self.jobs):
-                job = self.jobs[share.file]
+            if share.file < len(self.files.jobs):
+                job = self.files.jobs[share.file]
                 base = self._bases.get(job.source.name, 1)
                 own_files.append(OwnFile(job, index, share, base))
                 contents.append([job.folder.name, base, kept, share.is_own])
             else:
-                source = self._pages[share.file - len(self.jobs)]
+                source = self.files.pages[share.file - len(self.files.jobs)]
                 pages.append(PagesFile(source, index, share))
                 contents.append([source.name, source.digest, kept])
         reading = self._reading
         purpose = [self.suite, asdict(reading.options), reading.record_options.where]
-        key = self.work.folder_for(Source("seal", digest=repr(contents)), purpose).name
+        key = self.files.work.folder_for(Source("seal", digest=repr(contents)), purpose).name
         rows = [
-            (self._feedback[file], np.concatenate(parts))
+            (self.files.feedback[file], np.concatenate(parts))
             for file, parts in sorted(feedback.sealed_rows.items())
         ]
-        return Sealing(Seal(self.work.cache, key, halvings), own_files, pages, rows, reading)
-
-    @cached_property
-    def _cached_halvings(self) -> dict[str, list[int]]:
-        """By key, those of the seals that the cache has."""
-        found = defaultdict(list)
-        for folder in self.work.cache.iterdir():
-            key, _, halvings = folder.name.partition("-")
-            if halvings.isdigit() and key != "draft":
-                found[key].append(int(halvings))
-        return found
-
-    def _cached(self, wanted: Seal, chance: float) -> Seal | None:
-        """A sound seal with the same key that has enough for this chance, and not far more."""
-        for halvings in sorted(self._cached_halvings[wanted.key], reverse=True):
-            seal = replace(wanted, halvings=halvings)
-            if 0.5**halvings >= chance and is_usable(seal.folder):
-                has_far_more = halvings < wanted.halvings - SPARE_HALVINGS
-                return seal.thinned(wanted.halvings) if has_far_more else seal
-        return None
+        return Sealing(
+            Seal(self.files.work.cache, key, halvings=0), own_files, pages, rows, reading
+        )
 
     def _late(self, seal: Seal, feedback: PeriodsFeedback) -> Piece | None:
         events = feedback.beside
         if events is None:
             return None
         digest = hashlib.sha256(events[["content", "impression"]].to_numpy().tobytes()).hexdigest()
-        folder = self.work.folder_for(Source(seal.key, digest=digest), "late outcomes")
-        return self._kept(folder, lambda: late_outcomes(events, seal.outline))
-
-
-def _rows_by_day(indexes: Sequence[Piece]) -> Counter[int]:
-    total: Counter[int] = Counter()
-    for index in indexes:
-        for day, rows in index.facts["rows_by_day"]:
-            total[day] += rows
-    return total
+        folder = self.files.work.folder_for(Source(seal.key, digest=digest), "late outcomes")
+        return kept_piece(folder, lambda: late_outcomes(events, seal.outline))
 
 
 def _by_content(sources: Sequence[Source], indexes: Sequence[Piece]) -> dict[str, Piece]:

@@ -73,6 +73,9 @@ def repository(workspace: Workspace, known_hashes: Path | None = None) -> Iterat
     for name, text in defaults.items():
         if not (workspace.root / ".dvc" / name).exists():
             write_atomically(workspace.root / ".dvc" / name, text)
+    # DVC searches every folder for its own files, and ulter's cache has thousands.
+    if not (workspace.private() / ".dvcignore").exists():
+        write_atomically(workspace.private() / ".dvcignore", "*\n")
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
     logging.getLogger("dvc_data").setLevel(logging.CRITICAL)
     logging.getLogger("dvc_objects").setLevel(logging.CRITICAL)
