@@ -47,12 +47,12 @@ def clicks_log(corpus: Judgments, clicks: int, **options: Any) -> pd.DataFrame:
     return simulate(corpus, round(clicks * 3000 / pilot["click"].sum()), **options)
 
 
-def fastest(function: Callable[[], Any], repeats: int) -> float:
+def fastest(function: Callable[[], Any], repeats: int, clock: Callable[[], float] = time.perf_counter) -> float:
     times = []
     for _ in range(repeats):
-        began = time.perf_counter()
+        began = clock()
         function()
-        times.append(time.perf_counter() - began)
+        times.append(clock() - began)
     return min(times)
 
 

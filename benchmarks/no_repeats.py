@@ -24,6 +24,7 @@ from ulter.sources.letor import Judgments
 
 ROWS, FEATURES = 300_000, 30
 WIDE_ROWS = 50_000
+TURNS = 3
 
 
 def logged(rows: int, features: int) -> tuple[pd.DataFrame, Judgments, np.ndarray]:
@@ -42,13 +43,21 @@ def trained(table: pd.DataFrame) -> tuple[ulter.Ranker, float]:
     return ulter.train(log, bias), time.process_time() - began
 
 
+def peer_trained(table: pd.DataFrame, names: list[str]) -> tuple[lightgbm.Booster, float]:
+    began = time.process_time()
+    data = lightgbm.Dataset(table[names], table["click"], group=[10] * (ROWS // 10), position=table["position"])
+    booster = lightgbm.train({"objective": "lambdarank", "num_threads": 1, "verbosity": -1}, data, 100)
+    return booster, time.process_time() - began
+
+
 def against_lightgbm() -> None:
     table, corpus, weights = logged(ROWS, FEATURES)
-    model, ours = min((trained(table) for _ in range(2)), key=lambda timed: timed[1])
-    options, began = {"objective": "lambdarank", "num_threads": 1, "verbosity": -1}, time.process_time()
-    data = lightgbm.Dataset(table[corpus.names], table["click"], group=[10] * (ROWS // 10), position=table["position"])
-    booster = lightgbm.train(options, data, 100)
-    theirs = time.process_time() - began
+    times = []
+    for _ in range(TURNS):
+        model, ours = trained(table)
+        booster, theirs = peer_trained(table, corpus.names)
+        times.append([ours, theirs])
+    ours, theirs = np.median(times, axis=0)
 
     unseen = synthetic_corpus(5000, 10, FEATURES, seed=99)
     frame = unseen.frame()
@@ -62,7 +71,7 @@ def against_lightgbm() -> None:
         {"": name, "CPU": f"{seconds:.1f} s", "NDCG@10": f"{ndcg(order, unseen.grades, unseen.offsets).mean():.3f}"}
         for name, (order, seconds) in scores.items()
     ]
-    show(f"{ROWS:,} x {FEATURES}: {ours / theirs:.2f} times LightGBM's time", rows)
+    show(f"{ROWS:,} x {FEATURES}: {ours / theirs:.2f} times LightGBM's time, median of {TURNS} turns", rows)
 
 
 def growth(*shapes: tuple[int, int]) -> None:

@@ -45,6 +45,8 @@ from ulter.simulation import simulate, synthetic_corpus
 RESULTS, FEATURES, TREES, LEAVES = 100, 46, 200, 31
 CORPUS = synthetic_corpus(200, RESULTS, FEATURES)
 LISTS = [rows for _, rows in CORPUS.frame().groupby("query_id")]
+SCORER_TURNS = 15
+PEER = "LightGBM, an array"
 CONNECTIONS, TURNS, TURN_SECONDS = 4, 5, 3
 BASELINE = "Only parsing the body, with orjson"
 SOAK_SECONDS, SOAK_RATE, MOVES = 600, 100, 11
@@ -91,15 +93,20 @@ def scorer() -> None:
             records,
         ),
         "The NumPy copy that plain MLflow loads, an array": (plain.score_inputs, arrays),
-        "LightGBM, an array": (lambda array: booster.predict(array, num_threads=1), arrays),
+        PEER: (lambda array: booster.predict(array, num_threads=1), arrays),
         "ONNX Runtime, an array": (lambda array: session.run(None, {"numbers": array}), arrays),
     }
-    best = dict.fromkeys(ways, np.inf)
-    for _ in range(TURNS):
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(SCORER_TURNS):
         for name, (score, inputs) in ways.items():
-            seconds = timeit.timeit(lambda: list(map(score, inputs)), number=1, timer=time.process_time)  # noqa: B023
-            best[name] = min(best[name], seconds / len(inputs))
-    show("One list", [{"Scorer": name, "Milliseconds": f"{1000 * seconds:.2f}"} for name, seconds in best.items()])
+            spent = timeit.timeit(lambda: list(map(score, inputs)), number=1, timer=time.process_time)  # noqa: B023
+            seconds[name].append(spent / len(inputs))
+    rows = []
+    for name, own in seconds.items():
+        low, median, high = np.quantile(np.divide(seconds[PEER], own), [0.25, 0.5, 0.75])
+        speed = f"{median:.1f} ({low:.1f} to {high:.1f})"
+        rows.append({"Scorer": name, "Milliseconds": f"{1000 * np.median(own):.2f}", "Times LightGBM's speed": speed})
+    show(f"One list: the median of {SCORER_TURNS} turns, and the quartiles", rows)
 
 
 async def only_parse(request: Request) -> Response:

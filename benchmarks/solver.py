@@ -3,6 +3,7 @@
 python -m benchmarks.solver
 """
 
+import time
 import tracemalloc
 import warnings
 from functools import partial
@@ -64,9 +65,9 @@ def against_peer(name: str, problem: Problem, repeats: int) -> dict[str, Any]:
         return float(w @ w / 2 + weight @ np.maximum(0, 1 - sign * (pairs @ w)))
 
     peer = LinearSVC(loss="hinge", tol=1.0, fit_intercept=False, random_state=0)
-    peer_time = fastest(lambda: peer.fit(pairs, sign, sample_weight=weight), min(repeats, 5))
+    peer_time = fastest(lambda: peer.fit(pairs, sign, sample_weight=weight), min(repeats, 5), time.process_time)
     model = ours(problem)
-    our_time = fastest(lambda: ours(problem), repeats * 3)
+    our_time = fastest(lambda: ours(problem), repeats * 3, time.process_time)
     return {
         "Problem": name,
         "ulter": f"{our_time:.4f} s",
@@ -84,13 +85,14 @@ def main() -> None:
     with threadpool_limits(1):
         rows = [against_peer("MQ2008 fold 1, 20,000 clicks", mq2008(), 10)]
         rows.append(against_peer("1M x 136 float32, 100,000 clicks", large, 2))
-        show("One thread, C = 1, best of several runs", rows)
+        show("CPU time on one thread, C = 1, best of several runs", rows)
         w = np.ones(136, np.float32)
-        product = fastest(lambda: large[0] @ w, 10)
+        product = fastest(lambda: large[0] @ w, 10, time.process_time)
+        one = fastest(partial(ours, large), 10, time.process_time)
+        small = fastest(partial(ours, synthetic(100_000)), 10, time.process_time)
     # In turns, since a shared machine's speed drifts by more than the effect.
     turns = np.array([[fastest(partial(ours, large, threads), 1) for threads in (1, 2)] for _ in range(40)])
-    one, (low, gain, high) = turns[:, 0].min(), np.quantile(turns[:, 0] / turns[:, 1], [0.25, 0.5, 0.75])
-    small = fastest(partial(ours, synthetic(100_000)), 10)
+    low, gain, high = np.quantile(turns[:, 0] / turns[:, 1], [0.25, 0.5, 0.75])
     tracemalloc.start()
     ours(large)
     extra = tracemalloc.get_traced_memory()[1]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize_scalar
+import scipy  # it loads `optimize`, which is slow, only when that is used
 
 from ulter.arrays import TINY, Array, Salt, combine, uniform
 from ulter.bias.bias import Bias
@@ -181,7 +181,7 @@ def fit_given(clicks: Clicks, leaving: float) -> CascadeFit:
 
 def best_fit(clicks: Clicks) -> CascadeFit:
     """The fit with the share of leaving that predicts the clicks best."""
-    found = minimize_scalar(
+    found = scipy.optimize.minimize_scalar(
         lambda leaving: fit_given(clicks, leaving).misfit,
         bounds=(0, MOST_LEAVING),
         options={"xatol": 0.01},

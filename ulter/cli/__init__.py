@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +20,7 @@ for commands in (pipeline, registry, analysis, models, data):
     app.add_typer(commands.app)
 
 
+YOUNG_COLLECTIONS_FOR_A_FULL_ONE = 1000
 FolderOption = Annotated[Path, typer.Option("-C", metavar="DIR", help="The workspace.")]
 
 
@@ -32,4 +35,8 @@ def options(
 
 
 def main() -> None:
+    # The tools' imports make about a million objects that last as long as the process. By default the garbage
+    # collector goes over them all several times, and again at the exit, which costs every command a second or two.
+    gc.set_threshold(*gc.get_threshold()[:2], YOUNG_COLLECTIONS_FOR_A_FULL_ONE)
+    atexit.register(gc.freeze)
     app()

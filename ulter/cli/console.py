@@ -129,10 +129,10 @@ class Session:
         text = json.dumps(value, allow_nan=False) if self.as_json else printable("\n".join(lines))
         print(text, file=self.out, flush=True)
 
-    def show_csv(self, value: object, text: str) -> None:
-        """As `show`, but into a pipe or a file the CSV goes exactly as it is."""
-        if self.as_json or self.out.isatty():
-            self.show(value, text.splitlines())
+    def show_csv(self, text: str) -> None:
+        """Into a pipe or a file the CSV goes exactly as it is."""
+        if self.out.isatty():
+            self.show(None, text.splitlines())
         else:
             self.out.write(text)
 

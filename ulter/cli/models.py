@@ -101,14 +101,17 @@ def explain(
         else:
             raise SettingsError("Give a file, or else --impression, which takes no --version.")
         scores = parts.sum(axis=1)
-        if between is None:
+        if between is None and session.as_json:
             found = {
                 "scores": scores.tolist(),
                 "ids": ids.to_dict("list"),
                 "contributions": parts.to_dict("list"),
             }
+            session.show({"version": chosen.number} | found, [])
+            return
+        if between is None:
             whole = ids.assign(score=scores).join(parts, rsuffix="_feature")
-            session.show_csv({"version": chosen.number} | found, as_csv(whole))
+            session.show_csv(as_csv(whole))
             return
         if "doc_id" not in ids:
             raise SettingsError(

@@ -106,10 +106,10 @@ def status(context: typer.Context, as_json: JsonFlag = False) -> None:
 
 def _live_lines(live: "WrittenStatus | None") -> tuple[list[str], list[str]]:
     """What comes before the champion's line, and what comes after it."""
-    from ulter.report.live import if_stopped, live_words
-
     if live is None:
         return [], []
+    from ulter.report.live import if_stopped, live_words
+
     words = live_words(live)
     return [*if_stopped(live, datetime.now(UTC)), *words.alarms], ["", *words.figures]
 
@@ -173,8 +173,11 @@ def score(
         model = registry.model(chosen)
         ids, rows = rows_for(session, model, file)
         scores = model.predict(rows)
-        found = {"version": chosen.number, "scores": scores.tolist(), "ids": ids.to_dict("list")}
-        session.show_csv(found, as_csv(ids.assign(score=scores), all_as_text=spreadsheet))
+        if session.as_json:
+            found = {"scores": scores.tolist(), "ids": ids.to_dict("list")}
+            session.show({"version": chosen.number} | found, [])
+        else:
+            session.show_csv(as_csv(ids.assign(score=scores), all_as_text=spreadsheet))
 
 
 @app.command()

@@ -17,6 +17,8 @@ def as_csv(frame: pd.DataFrame, *, all_as_text: bool = False, guard: str = "'") 
 
     def defused(text: pd.Series) -> pd.Series:
         starts_formula = text.str.match(FORMULA_START, na=False)
+        if not starts_formula.any():
+            return text
         is_number = pd.to_numeric(text, errors="coerce").notna()
         is_inert = text.str.fullmatch(INERT, na=False)
         return text.mask(starts_formula & ~is_number & ~is_inert, guard + text)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # it loads `stats`, which is slow, only when that is used
 
 from ulter.arrays import Array, Salt, combine, first_of, uniform
 from ulter.logs.log import ClickLog
@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
 
     def chances(self) -> Array:
         """Of so many or more."""
-        chances = stats.binom.sf(self.of_the_kind - 1, self.clicks, self.usual_share)
+        chances = scipy.stats.binom.sf(self.of_the_kind - 1, self.clicks, self.usual_share)
         return np.asarray(np.maximum(chances, np.finfo(float).tiny))
 
     def pooled_chance(self) -> float:
@@ -60,7 +60,7 @@ class Comparison(NamedTuple):
         variance = expected * (1 - self.usual_share)
         varies = variance > 0
         z = (self.of_the_kind - expected)[varies] / np.sqrt(variance[varies])
-        return float(stats.norm.sf(z.sum() / np.sqrt(max(len(z), 1))))
+        return float(scipy.stats.norm.sf(z.sum() / np.sqrt(max(len(z), 1))))
 
     def explained(self) -> Array:
         """How many clicks of the kind would go with the others."""
@@ -156,15 +156,15 @@ def faked_among(key: Array, person: Array, folded_query: Array, clicks: Clicks) 
 def _is_often_lone(counts: PairCounts) -> Array:
     """Which results are clearly clicked alone too often, by whatever visitors."""
     chances = Comparison(counts.lone, counts.clicks, counts.lone_share).chances()
-    return np.asarray(stats.false_discovery_control(chances) < FALSELY_LONE)
+    return np.asarray(scipy.stats.false_discovery_control(chances) < FALSELY_LONE)
 
 
 def _faked_shares(counts: PairCounts) -> Array:
     """For each pair, the share of its lone clicks from strangers that neither comparison explains, nor chance."""
     comparisons = (counts.against_other_visitors, counts.against_other_clicks)
     chances = [comparison.chances() for comparison in comparisons]
-    joint_chance = stats.combine_pvalues(np.array(chances), axis=0).pvalue
-    is_unlikely = stats.false_discovery_control(joint_chance) < FALSE_FINDS
+    joint_chance = scipy.stats.combine_pvalues(np.array(chances), axis=0).pvalue
+    is_unlikely = scipy.stats.false_discovery_control(joint_chance) < FALSE_FINDS
 
     honest = np.max([comparison.explained() for comparison in comparisons], axis=0)
     is_found = is_unlikely & (counts.strangers_lone > TIMES_EXPECTED * honest)

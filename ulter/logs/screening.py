@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+import scipy  # it loads `stats`, which is slow, only when that is used
 
 from ulter.arrays import Array, centred, combine, hash_text, offsets_of
 from ulter.budget import CELL_BUDGET
@@ -224,5 +224,5 @@ def _differ(habits: Array, others: Array) -> bool:
     own_variance = np.maximum(habits.var(axis=0), others_variance)
     standard_error = np.sqrt(own_variance / len(habits) + others_variance / len(others) + 1e-12)
     gap = np.abs(habits.mean(axis=0) - others.mean(axis=0))
-    limit = stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1])
+    limit = scipy.stats.norm.isf(UNLIKE_CHANCE / 2 / habits.shape[1])
     return bool((gap / standard_error).max() > limit)
