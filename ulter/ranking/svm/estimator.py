@@ -78,6 +78,7 @@ class PropensitySVMRank(BaseEstimator):
         size, width = matrix.shape
         clicks, examined = _feedback(y, propensity, size, self.clip)
         weight = self.C / clicks.sum() * clicks / examined
+        del clicks, examined  # each is as long as X
         rows, offsets = _lists(_column(qid, "qid", size, None))
         if rows is None:
             rows = np.arange(size)

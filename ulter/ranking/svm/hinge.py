@@ -177,36 +177,51 @@ def sweep_lists(
     return loss, dual
 
 
-@kernel()
-def draw_partners(
-    drawn: Array,
-    draws: Array,
-    start: Array,
-    stop: Array,
+@kernel(error_model="numpy")
+def draw_pairs(
+    offsets: Array,
+    weighted: Array,
+    list_of: Array,
+    pairs: Array,
     score: Array,
     weight: Array,
     h: float,
+    least_share: float,
     in_band: Array,
-    partners: Array,
-) -> None:
-    """Fill `partners` with `draws` rows for each `drawn` one, spread evenly over its pairs in the band.
+    first: Array,
+    second: Array,
+    share: Array,
+) -> int:
+    """Fill `first`, `second` and `share` with pairs from the band, and return how many. Light ones are thinned out.
 
-    Its list runs from `start` to `stop`. `in_band` is room for the longest list.
+    Args:
+        weighted: the rows that have a weight. For each, `list_of` has its list, and `pairs` its pairs in the band.
+        least_share: the least weight that a drawn pair stands for.
+        in_band: room for the longest list.
     """
     taken = 0
-    for place in range(len(drawn)):
-        i = drawn[place]
+    due = 0.5  # rounding this running total gives each row its expected number of draws, to within one
+    for place in range(len(weighted)):
+        i = weighted[place]
+        stands_for = max(abs(weight[i]), least_share)
+        due += pairs[place] * (abs(weight[i]) / stands_for)
+        draws = min(int(due), len(first)) - taken
+        if draws <= 0:
+            continue
         kink = score[i] - 1.0 if weight[i] > 0 else score[i] + 1.0
         count = 0
-        for j in range(start[place], stop[place]):
+        for j in range(offsets[list_of[place]], offsets[list_of[place] + 1]):
             # Every row is written, and is kept only if `count` moves on. That is faster than an `if`.
             in_band[np.uintp(count)] = j
             count += (abs(score[np.uintp(j)] - kink) <= h / 2) & (j != i)
-        phase = place * GOLDEN_RATIO - int(place * GOLDEN_RATIO)
-        for draw in range(draws[place]):
+        phase = (taken + 1) * GOLDEN_RATIO - int((taken + 1) * GOLDEN_RATIO)
+        for draw in range(draws):
+            first[taken] = i
             # At the band's very edge, rounding may leave fewer pairs than the sweep counted, or none.
-            partners[taken] = in_band[int((draw + phase) * count / draws[place])]
+            second[taken] = in_band[int((draw + phase) * count / draws)]
+            share[taken] = stands_for
             taken += 1
+    return taken
 
 
 @kernel(fastmath=FAST)

@@ -38,6 +38,7 @@ class Shard:
         self.offsets = offsets
         self.weight = weight
         self._weighted = np.flatnonzero(weight != 0)
+        self._size = np.abs(weight[self._weighted])
         weighted_by_list = np.diff(self._weighted.searchsorted(offsets))
         self._list_of_weighted = np.repeat(np.arange(len(weighted_by_list)), weighted_by_list)
         self._longest = np.diff(offsets).max()
@@ -92,23 +93,15 @@ class Shard:
 
         Returns each pair's two rows of X, and the weight that it stands for.
         """
-        weight = np.abs(self.weight[self._weighted])
-        pairs = band[self._weighted].astype(float)
-        least_share = weight @ pairs / wanted if pairs.sum() > wanted else 0.0
-        share = np.maximum(weight, least_share)
-        # Rounding the running total gives each row its expected number of draws, to within one.
-        drawn_so_far = (np.cumsum(pairs * (weight / share)) + 0.5).astype(np.int64)
-        draws = np.diff(drawn_so_far, prepend=0)
-
-        chosen = np.flatnonzero(draws > 0)
-        drawn = self._weighted[chosen]
-        draws = draws[chosen]
-        code = self._list_of_weighted[chosen]
+        pairs = band.take(self._weighted).astype(float)
+        count = int(pairs.sum())
+        least_share = self._size @ pairs / wanted if count > wanted else 0.0
+        first, second = np.empty((2, min(count, wanted) + 1), np.int64)
+        share = np.empty(len(first))
         room = np.empty(self._longest, np.int64)
-        partners = np.empty(draws.sum(), np.int64)
-        limits = self.offsets[code], self.offsets[code + 1]
-        hinge.draw_partners(drawn, draws, *limits, score, self.weight, h, room, partners)
-        return self.rows[drawn].repeat(draws), self.rows[partners], share[chosen].repeat(draws)
+        lists = self.offsets, self._weighted, self._list_of_weighted, pairs, score, self.weight
+        taken = hinge.draw_pairs(*lists, h, least_share, room, first, second, share)
+        return self.rows.take(first[:taken]), self.rows.take(second[:taken]), share[:taken]
 
     def _root(self, first: Array, second: Array, scale: Array) -> Array:
         """(pairs, features), whose product with itself is these pairs' part of the Hessian."""

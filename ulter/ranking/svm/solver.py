@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.exceptions import ConvergenceWarning
 
@@ -20,7 +19,7 @@ from ulter.ranking.svm.shards import WIDEST_HESSIAN, Ask, Placement, Shard, on_t
 
 COLD_BAND = 4.0  # wide enough to hold every pair at w = 0
 WARM_BAND = 0.5
-PAIRS_PER_FEATURE = (25, 120)  # the fewest and the most that the first Hessians are made from
+PAIRS_PER_FEATURE = (20, 120)  # the fewest and the most that the first Hessians are made from
 MOST_PAIRS = 8_000_000
 REHEARSAL_STRIDE = 13
 
@@ -81,9 +80,9 @@ class _Newton:
         """One pass over the shards, at these weights and this band width."""
         answers = self.ask(Shard.evaluate, w, h, self.stride)
         losses, duals, gradients = zip(*answers, strict=True)
-        loss = self.stride * np.sum(losses)
-        dual = self.stride * np.sum(duals)
-        gradient = self.stride * np.sum(gradients, axis=0)
+        loss = self.stride * sum(losses)
+        dual = self.stride * sum(duals)
+        gradient = self.stride * sum(gradients)
         if not np.isfinite(gradient).all():
             raise DataError(
                 "X holds NaN or infinity. Fill those in, or use ulter.train, which does."
@@ -103,15 +102,14 @@ class _Newton:
         width = len(point.w)
         if width > WIDEST_HESSIAN:
             return self._hessian_free(parts, point.gradient)
-        hessian = self.stride * np.sum(parts, axis=0)
+        hessian = self.stride * sum(parts)
         diagonal = hessian.diagonal().copy()
         self.scale = np.maximum(self.scale, diagonal * point.h)
         # A trace of each feature's scale keeps the step finite when no pair in the band moves it.
         diagonal += 1 + 1e-12 * diagonal + 1e-9 * self.scale
         np.fill_diagonal(hessian, diagonal)
         unit = diagonal**-0.5
-        factor = scipy.linalg.cho_factor(hessian * unit * unit[:, None], check_finite=False)
-        return -unit * scipy.linalg.cho_solve(factor, unit * point.gradient, check_finite=False)
+        return -unit * np.linalg.solve(hessian * unit * unit[:, None], unit * point.gradient)
 
     def _hessian_free(self, roots: list[Array], gradient: Array) -> Array:
         """The Newton step by conjugate gradients, for an X so wide that only roots of its Hessian are kept."""
@@ -170,7 +168,7 @@ class _Newton:
             if point.smoothing_gap > allowed and gain < 3 * point.smoothing_gap:
                 # The smoothing gap goes with the square of the band's width.
                 narrowing = np.sqrt(0.7 * allowed / point.smoothing_gap)
-                h = point.h * float(np.clip(narrowing, 0.3, 0.8))
+                h = point.h * min(max(narrowing, 0.3), 0.8)
                 moved = self.evaluate(point.w + step, h)
                 point = moved if moved.primal < point.primal else self.evaluate(point.w, h)
                 steps_in_band = 0
