@@ -20,9 +20,11 @@ from ulter.ops.data.ingest import ingest
 from ulter.ops.forgetting import forget
 from ulter.ops.retention import retain
 from ulter.ops.visitor_file import _with_every_visitor
+from ulter.ranking.personal.replay import latest_visits
 from ulter.simulation.mishaps import with_faked_searches
 from ulter.sources.record_format import OFFSET
 from ulter.state.correction import Correction
+from ulter.state.personal.visits import Fields
 from ulter.state.replay import replay, storable_queries
 from ulter.state.state import State
 
@@ -222,7 +224,8 @@ def test_a_sampled_visitor_has_every_page_and_the_service_hears_of_all(samples):
     old_days = whole.select(whole.times < np.median(whole.times) + 2 * 86_400e6)
     old_chosen = chosen.select(chosen.times <= old_days.times.max())
     assert np.isin(old_days.users, old_chosen.users).sum() == old_chosen.impressions
-    assert sum(part.impressions for part in _with_every_visitor(sample)) == whole.impressions
+    visits = [own for part in _with_every_visitor(sample) for own in latest_visits(part, Fields(), None)]
+    assert sum(len(own.pages) for own in visits) == whole.impressions
 
 
 def test_the_holdout_keeps_its_share_and_days_outside_the_window_get_none(site):

@@ -132,14 +132,14 @@ def _joined(pieces: Sequence[Piece]) -> Piece:
 def _joined_facts(all_facts: Sequence[Facts]) -> Facts:
     """What the pieces say of their columns. The file's name is the first one's."""
     joined = all_facts[0].copy()
-    joined["levels"] = {
-        name: sorted({word for facts in all_facts for word in facts["levels"][name]})
-        for name in joined["levels"]
-    }
-    joined["labels"] = {
-        name: {key: word for facts in all_facts for key, word in facts["labels"][name].items()}
-        for name in joined["labels"]
-    }
+    joined["levels"] = {}
+    for name in all_facts[0]["levels"]:
+        words = {word for facts in all_facts for word in facts["levels"][name]}
+        joined["levels"][name] = sorted(words)
+    joined["labels"] = {name: {} for name in all_facts[0]["labels"]}
+    for facts in all_facts:
+        for name, by_hash in facts["labels"].items():
+            joined["labels"][name].update(by_hash)
     for listed in ("text_columns", "all_columns", "impression_wide"):
         joined[listed] = sorted({name for facts in all_facts for name in facts[listed]})
     return joined

@@ -35,7 +35,8 @@ def every_showing(
         for run in period.runs(first, last, unsampled.known_until):
             own = weight[run.pages]
             if half_life_days:
-                own = own * 0.5 ** ((last - outline["time"][run.pages]) / DAY / half_life_days)
+                age_days = (last - outline["time"][run.pages]) / DAY
+                own = own * 0.5 ** (age_days / half_life_days)
             by_row = np.repeat(own, outline["length"][run.pages])
             corrected = correction.clicks_and_exposure(_outcomes(outline, run, correction))
             for total, values in zip(sums, corrected, strict=True):

@@ -49,14 +49,11 @@ def late_outcomes(events: pd.DataFrame, outline: Piece) -> Piece:
 def _purchase_outcomes(events: pd.DataFrame) -> pd.DataFrame:
     """The ledger takes an impression's id as text, and here that is its hash."""
     names = ("impression", "time", "doc", "type", "value", "order")
-    purchases = [
-        Purchase(
-            str(impression or ""), time, doc, kind, None if math.isnan(value) else value, order
-        )
-        for impression, time, doc, kind, value, order in zip(
-            *(events[name].tolist() for name in names), strict=True
-        )
-    ]
+    columns = [events[name].tolist() for name in names]
+    purchases = []
+    for impression, time, doc, kind, value, order in zip(*columns, strict=True):
+        worth = None if math.isnan(value) else value
+        purchases.append(Purchase(str(impression or ""), time, doc, kind, worth, order))
     ledger = PurchaseLedger()
     for purchase in purchases:
         ledger.take_purchase(purchase)
@@ -72,7 +69,8 @@ def _rows_and_pages(outline: Piece, impressions: pd.Series) -> tuple[pd.DataFram
     lengths = outline["length"][pages]
     row = ranges(starts, lengths)
     page = np.repeat(pages, lengths)
-    result = combine(outline["impression"][page], outline["result_doc"][outline["result"][row]])
+    doc = outline["result_doc"][outline["result"][row]]
+    result = combine(outline["impression"][page], doc)
     facts = {"time": outline["time"][pages], "offset": outline["position"][starts] - 1}
     return pd.DataFrame({"row": row, "page": page, "result": result}), pd.DataFrame(facts, pages)
 

@@ -108,8 +108,8 @@ class Routing:
             is_own = period == number
             feedback = self.by_period[number]
             feedback.sealed_rows[file].append(row[is_own])
-            feedback.sealed_content += sum(content[is_own].sum(keepdims=True).tolist())
-            feedback.sealed_content %= 2**64
+            total = feedback.sealed_content + int(content[is_own].sum())
+            feedback.sealed_content = total % 2**64
 
     def _route_the_rest(self, events: pd.DataFrame, unnamed: UnnamedPurchases) -> None:
         events = events.sort_values(["time", "content"], ignore_index=True)

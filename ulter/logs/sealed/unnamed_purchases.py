@@ -22,6 +22,7 @@ from ulter.sources.source import Source
 # A click follows its page by at most this, in days. A caller's clock may also put it a day before the page.
 LATEST_CLICK = CREDIT_DAYS
 DAYS_AT_ONCE = 32
+ANSWERS = "impressions.npy"
 
 
 class UnnamedPurchases:
@@ -46,7 +47,7 @@ class UnnamedPurchases:
                 found = self._credited(purchases[is_near])
                 for near in np.unique(day[is_near]).tolist():
                     worked_out[near] = found[day[is_near] == near]
-            np.save(folder / "impressions.npy", worked_out[own])
+            np.save(folder / ANSWERS, worked_out[own])
 
         by_day = [np.zeros(0, np.uint64)]
         for own in np.unique(day).tolist():
@@ -54,7 +55,8 @@ class UnnamedPurchases:
             for files in (self._pages, self._feedback):
                 digest.update(repr(sorted(files.bearing_on(own, own))).encode())
             source = Source("purchases", digest=digest.hexdigest())
-            by_day.append(np.load(self._work.keep(source, partial(write, own)) / "impressions.npy"))
+            folder = self._work.keep(source, partial(write, own))
+            by_day.append(np.load(folder / ANSWERS))
         return np.concatenate(by_day)
 
     def _credited(self, purchases: pd.DataFrame) -> Array:

@@ -204,11 +204,10 @@ class LongLog:
         options = self.files.work.options
         pages = self.files.of_pages
         fewest_rows = STRAY_SHARE * rows_by_day(pages).total()
-        usual_fields = [
-            name
-            for name in options.where
-            if sum(index.facts["rows_with_field"][name] for index in pages) >= fewest_rows
-        ]
+        rows_with_field: Counter[str] = Counter()
+        for index in pages:
+            rows_with_field.update(index.facts["rows_with_field"])
+        usual_fields = [name for name in options.where if rows_with_field[name] >= fewest_rows]
         record_options = filtering_by(usual_fields, options, is_whole_log=not self.files.jobs)
         events = self.own_tables.accounting and Accounting(0, unit=self.own_tables.accounting.unit)
         return Reading(self.own_tables.options, record_options, self.suite, events, self.scratch)

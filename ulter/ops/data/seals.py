@@ -206,10 +206,9 @@ class Sealing:
 
     def _recorded_impressions(self) -> pd.Series:
         """The impression of each recorded page, by the page's key."""
-        keys, impressions = (
-            np.concatenate([np.zeros(0, np.uint64), *(own.file_index[name] for own in self.pages)])
-            for name in ("key", "impression")
-        )
+        none = [np.zeros(0, np.uint64)]
+        keys = np.concatenate([own.file_index["key"] for own in self.pages] or none)
+        impressions = np.concatenate([own.file_index["impression"] for own in self.pages] or none)
         by_key = pd.Series(impressions, keys)
         return by_key[~by_key.index.duplicated()]
 

@@ -295,10 +295,15 @@ class ContextTraining:
         linear = next(priors)
         linear_fit, slope_error, _ = linear
         errors = self._position_errors(earlier, linear_fit.scores(earlier), slope_error)
-        expected = [
-            linear_fit.scores(part) + errors[usual_position(part)] for part in (earlier, later)
-        ]
-        likely = likely_strength(earlier, expected[0], later, expected[1])
+        measured = [earlier, later]
+        if self.log.unsampled:
+            # Memory will have far more clicks than validation gives it, so a wrong k costs more than shows there.
+            measured = [
+                data.with_feedback(self._feedback(part, self._fading))
+                for part in self.log.split(LATER_SHARE)
+            ]
+        expected = [linear_fit.scores(part) + errors[usual_position(part)] for part in measured]
+        likely = likely_strength(measured[0], expected[0], measured[1], expected[1])
 
         def trial(
             fit: FittedModel,
