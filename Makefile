@@ -56,7 +56,7 @@ test-lowest: | $(UV)
 benchmarks: $(READY) .stream/bin/valkey-server
 	$(UV) sync --compile-bytecode --frozen --all-groups
 	$(UV) pip install --no-deps ultr-bias-toolkit==0.0.5
-	for name in events dated_join tomorrow personal.ranklens personal.tastes personal.million first_day no_repeats solver interfaces calibration learners paper gate sites labels revenue stopping control_group closed_loop own_logs serving catalogue replicas overhead scale; do \
+	for name in events dated_join tomorrow personal.ranklens personal.tastes personal.million first_day no_repeats solver interfaces calibration learners paper gate sites labels revenue stopping control_group closed_loop own_logs serving catalogue replicas overhead scale nights; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 	$(BIN)/python -m benchmarks.closed_loop --report
 

@@ -232,9 +232,13 @@ def _next_steps(run: RunResult) -> list[str]:
             f"The new model waits for a person. If you accept it, run `ulter promote {run.version}`."
         )
     elif verdict.more_traffic:
-        steps.append(
-            f"Keep logging: about {rounded(verdict.more_traffic):g} times the traffic would settle it."
-        )
+        times = f"about {rounded(verdict.more_traffic):g} times"
+        if run.sample_note:
+            steps.append(
+                f"Keep what you have, or raise sample_rows: {times} the sample would settle it."
+            )
+        else:
+            steps.append(f"Keep logging: {times} the traffic would settle it.")
     return steps or ["Keep what you have. The next run tries again with newer clicks."]
 
 

@@ -1,7 +1,7 @@
 """Which period each event of the record's feedback is about.
 
-What happens soon after a period is sealed with it. Later clicks, and all purchases, are kept beside the seal, so that
-a purchase or a refund weeks later costs little; see `late_outcomes`.
+What happens by the end of a period's last day is sealed with it. Later clicks, and all purchases, are kept beside the
+seal, so that neither a click after midnight nor a refund weeks later opens it again. See `late_outcomes`.
 """
 
 from collections import defaultdict
@@ -23,7 +23,6 @@ from ulter.sources.record import UNCOUNTED, UNMATCHED
 from ulter.sources.record_format import SHOWN
 from ulter.sources.schema import DAY
 
-SOON = DAY  # after the middle of a period's last file
 EVENT_PARTS = ("impression", "doc", "order", "time", "value", "content", "row", *PEOPLE)
 
 
@@ -63,7 +62,8 @@ class Routing:
     ) -> None:
         self._calendar = calendar
         self._conversion_actions = conversion_actions
-        self._sealed_until = np.array([own.last_time + SOON for own in calendar.periods])
+        last_days = np.array([period.last_time // DAY for period in calendar.periods])
+        self._sealed_until = (last_days + 1) * DAY
         self._sealed = 0
         self._unmatched = 0
         self._uncounted = 0
@@ -91,13 +91,13 @@ class Routing:
         period = self._calendar.period_of(index["impression"])
         has_page = period != NO_PERIOD
         is_click = has_page & (role == Role.CLICK)
-        is_soon = index["time"] < self._sealed_until[period]
-        is_sealed = (is_click & is_soon) | (has_page & (role == Role.CORRECTION))
+        is_early = index["time"] < self._sealed_until[period]
+        is_sealed = (is_click & is_early) | (has_page & (role == Role.CORRECTION))
         self._seal(file, period[is_sealed], index["row"][is_sealed], index["content"][is_sealed])
         self._uncounted += int((role == Role.UNCOUNTED).sum())
         self._unmatched += int((~has_page & (role <= Role.CORRECTION)).sum())
 
-        rest = np.flatnonzero((role == Role.PURCHASE) | (is_click & ~is_soon))
+        rest = np.flatnonzero((role == Role.PURCHASE) | (is_click & ~is_early))
         columns = {name: index[name][rest] for name in EVENT_PARTS}
         columns["type"] = np.array(types, object)[kind[rest]]
         return columns | {"file": np.full(len(rest), file)}
