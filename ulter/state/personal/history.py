@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulter.arrays import Array, blocks, ranges
-from ulter.compilation import kernel
+from ulter.compilation import inner_kernel, kernel
 from ulter.state.personal.visits import (
     CONVERSION,
     DEEPEST_POSITION,
@@ -144,7 +144,7 @@ def has_outcome(rings: Rings, number: int) -> bool:
     return bool(number > max(rings.written[OUTCOMES] - len(rings.outcomes), 0))
 
 
-@kernel()
+@inner_kernel()
 def _slot_of_impression(rings: Rings, impression: np.uint64) -> int:
     """-1 if it is not known."""
     number = first_in_chain(rings, BY_IMPRESSION, impression)
@@ -172,12 +172,16 @@ def _add_pages(
         known = _slot_of_impression(rings, page["impression"])
         if known >= 0:
             known_time = rings.pages[known]["time"]
-            known_rows = rings.start[known] + np.arange(rings.pages[known]["length"])
-            known_rows %= len(rings.doc)
-            if time <= known_time and rings.position[known_rows].max() >= position[end - 1]:
+            known_start = rings.start[known]
+            known_end = known_start + rings.pages[known]["length"]
+            deepest = 0
+            for result in range(known_start, known_end):
+                deepest = max(deepest, rings.position[result % len(rings.doc)])
+            if time <= known_time and deepest >= position[end - 1]:
                 continue
             # What lay above the new part stays, and the whole keeps its first time.
-            for row in known_rows:
+            for result in range(known_start, known_end):
+                row = result % len(rings.doc)
                 if 0 < rings.position[row] < position[first]:
                     _add_result(rings, row, rings.position, rings.doc, rings.values, rings.numbers)
                     time = known_time
@@ -212,7 +216,7 @@ def _add_result(
         rings.numbers[target, column] = numbers[row, column]
 
 
-@kernel()
+@inner_kernel()
 def _link(rings: Rings, number: int, chain: int, key: np.uint64) -> None:
     """Put a page in its place in a chain: by time, and then by impression, whatever the order of arrival."""
     size = len(rings.pages)

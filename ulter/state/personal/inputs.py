@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulter.arrays import Array
-from ulter.compilation import kernel
+from ulter.compilation import inner_kernel, kernel
 from ulter.sources.schema import DAY
 from ulter.state.personal.history import (
     BY_SESSION,
@@ -23,7 +23,7 @@ from ulter.state.personal.history import (
     has_outcome,
     has_page,
 )
-from ulter.state.personal.visits import CLICK, CONVERSION, VALUE_CODES
+from ulter.state.personal.visits import CLICK, CONVERSION, DEEPEST_POSITION, VALUE_CODES
 
 KEPT_DAYS = 90
 MOST_PAGES_READ = 40
@@ -63,7 +63,7 @@ class Scales(NamedTuple):
 
 
 class Past(NamedTuple):
-    """The results of a visitor's earlier pages. Each figure is weighted by its page's age."""
+    """Room for the results of a visitor's earlier pages. Each figure is weighted by its page's age."""
 
     row: Array  # in the history's rings
     seen: Array
@@ -73,58 +73,88 @@ class Past(NamedTuple):
     expected: Array  # the interest that its position and its appeal would give it
 
 
-@kernel()
 def personal_inputs(
     rings: Rings, scales: Scales, pages: Array, doc: Array, values: Array, numbers: Array
 ) -> Array:
     """(results, SCOPES, inputs), for the results of these pages, end to end."""
     categories = len(scales.value_columns) - 1
-    first_number = OF_RESULT + OF_CATEGORY * categories
-    width = first_number + OF_NUMBER * numbers.shape[1]
+    width = OF_RESULT + OF_CATEGORY * categories + OF_NUMBER * numbers.shape[1]
     inputs = np.zeros((len(doc), SCOPES, width), np.float32)
-    by_value = np.zeros((0, 2), np.float32)
+    most = MOST_PAGES_READ * DEEPEST_POSITION
+    past = Past(np.empty(most, np.int64), *np.empty((5, most)))
+    room = Room(
+        slots=np.empty(MOST_PAGES_READ, np.int64),
+        by_result=np.empty((pages["length"].max(initial=0), OF_RESULT)),
+        by_value=np.zeros((VALUE_CODES if categories else 0, 2), np.float32),
+        by_bin=np.empty((4, BINS)),
+    )
+    _fill_inputs(rings, scales, pages, doc, values, numbers, past, room, inputs)
+    return inputs
+
+
+class Room(NamedTuple):
+    """Arrays for the compiled code to work in."""
+
+    slots: Array  # of a visitor's earlier pages
+    by_result: Array
+    by_value: Array
+    by_bin: Array
+
+
+@kernel()
+def _fill_inputs(
+    rings: Rings,
+    scales: Scales,
+    pages: Array,
+    doc: Array,
+    values: Array,
+    numbers: Array,
+    past: Past,
+    room: Room,
+    inputs: Array,
+) -> None:
+    categories = len(scales.value_columns) - 1
+    first_number = OF_RESULT + OF_CATEGORY * categories
     end = 0
     for page in pages:
         rows = slice(end, end + page["length"])
         end += page["length"]
-        for scope, slots in enumerate(_pages_by_scope(rings, page, scales.span)):
-            if not len(slots):
+        count = 0
+        for scope in range(SCOPES):
+            if scope == BY_VISITOR or page["session"]:
+                count = _earlier_pages(rings, page, scope, scales.span, room.slots)
+            else:
+                # The visitor's pages are newest first, and the recent ones stand in for the session's.
+                while (
+                    count
+                    and page["time"] - rings.pages[room.slots[count - 1]]["time"] > SESSION_SPAN
+                ):
+                    count -= 1
+            if not count:
                 continue
-            past = _past(rings, scales, slots, page["time"], scope)
+            size, interest = _fill_past(
+                rings, scales, room.slots[:count], page["time"], scope, past
+            )
             own = inputs[rows, scope]
-            _of_results(rings, past, doc[rows], own)
-            if not past.interest.any():
+            _of_results(past, size, rings.doc, doc[rows], room.by_result, own)
+            if not interest:
                 continue
-            if categories and not len(by_value):
-                by_value = np.zeros((VALUE_CODES, 2), np.float32)
             for index in range(categories):
-                first, last = scales.value_columns[index : index + 2]
+                columns = slice(scales.value_columns[index], scales.value_columns[index + 1])
                 target = own[:, OF_RESULT + OF_CATEGORY * index :]
-                earlier = rings.values[:, first:last]
-                _of_category(past, earlier, values[rows, first:last], by_value, target)
+                earlier = rings.values[:, columns]
+                _of_category(past, size, earlier, values[rows, columns], room.by_value, target)
             for index in range(numbers.shape[1]):
                 target = own[:, first_number + OF_NUMBER * index :]
-                edges = scales.edges[index]
-                _of_number(past, rings.numbers[:, index], numbers[rows, index], edges, target)
-    return inputs
+                known = rings.numbers[:, index], numbers[rows, index], scales.edges[index]
+                _of_number(past, size, *known, room.by_bin, target)
 
 
-@kernel()
-def _pages_by_scope(rings: Rings, page: np.void, span: int) -> tuple[Array, Array]:
-    """The visitor's earlier pages, and the session's."""
-    of_visitor = _earlier_pages(rings, page, BY_VISITOR, span)
-    if page["session"]:
-        return of_visitor, _earlier_pages(rings, page, BY_SESSION, span)
-    is_recent = [page["time"] - rings.pages[slot]["time"] <= SESSION_SPAN for slot in of_visitor]
-    return of_visitor, of_visitor[: sum(is_recent)]
-
-
-@kernel()
-def _earlier_pages(rings: Rings, page: np.void, chain: int, span: int) -> Array:
-    """The slots of the latest pages before this one in a chain, newest first. A crowd has none."""
+@inner_kernel()
+def _earlier_pages(rings: Rings, page: np.void, chain: int, span: int, slots: Array) -> int:
+    """Fill `slots` with the latest pages before this one in a chain, newest first, and count them. A crowd has none."""
     by_session = chain == BY_SESSION
     key = page["session"] if by_session else page["visitor"]
-    slots = np.empty(MOST_PAGES_READ, np.int64)
     count = 0
     number = first_in_chain(rings, chain, key) if key else 0
     while has_page(rings, number):
@@ -140,57 +170,88 @@ def _earlier_pages(rings: Rings, page: np.void, chain: int, span: int) -> Array:
                 slots[count] = slot
             count += 1
             if count > CROWD_PAGES:
-                return slots[:0]
-    return slots[: min(count, MOST_PAGES_READ)]
+                return 0
+    return min(count, MOST_PAGES_READ)
 
 
-@kernel()
-def _past(rings: Rings, scales: Scales, slots: Array, now: int, scope: int) -> Past:
-    total = 0
-    for slot in slots:
-        total += rings.pages[slot]["length"]
-    figures = np.zeros((5, total))
-    past = Past(
-        np.empty(total, np.int64), figures[0], figures[1], figures[2], figures[3], figures[4]
-    )
-
+@inner_kernel()
+def _fill_past(
+    rings: Rings, scales: Scales, slots: Array, now: int, scope: int, past: Past
+) -> tuple[int, float]:
+    """Returns how many results these pages have, and all their interest."""
     end = 0
+    all_interest = 0.0
     session_weight = 1.0
     for slot in slots:
         page = rings.pages[slot]
         first = end
-        end += page["length"]
-        rate = scales.rate[np.argmax(scales.layouts == page["layout"])]
+        length = page["length"]
+        if first + length > len(past.row):  # only pages that repeat a position can fill the room
+            break
+        end += length
+        layout = len(scales.layouts) - 1
+        while layout and scales.layouts[layout] != page["layout"]:
+            layout -= 1
         for place in range(first, end):
-            past.row[place] = (rings.start[slot] + place - first) % len(rings.doc)
-            past.seen[place] = rate[rings.position[past.row[place]]]
+            row = (rings.start[slot] + place - first) % len(rings.doc)
+            past.row[place] = row
+            past.seen[place] = scales.rate[layout, rings.position[row]]
+            past.clicked[place] = past.bought[place] = 0.0
+            past.interest[place] = past.expected[place] = 0.0
         _mark_outcomes(rings, page["impression"], now, past, first, end)
 
         weight = 0.5 ** ((now - page["time"]) / HALF_LIFE)
-        interest = past.interest[first:end].sum()
+        interest = _sum(past.interest[first:end])
         if scope == BY_SESSION:
             weight = session_weight
             session_weight *= SESSION_FADING if interest else 1.0
+        to_interest = 0.0
         if interest:
             for place in range(first, end):
-                past.expected[place] = past.seen[place] * _appeal(
-                    scales, rings.doc[past.row[place]]
-                )
-            past.expected[first:end] *= interest / past.expected[first:end].sum()
+                appeal = _appeal(scales.docs, scales.appeal, rings.doc[past.row[place]])
+                past.expected[place] = past.seen[place] * appeal
+            to_interest = interest / _sum(past.expected[first:end])
         for place in range(first, end):
-            for figure in range(len(figures)):
-                figures[figure, place] *= weight
-    return past
+            past.seen[place] *= weight
+            past.clicked[place] *= weight
+            past.bought[place] *= weight
+            past.interest[place] *= weight
+            past.expected[place] *= to_interest * weight
+        all_interest += interest * weight
+    return end, all_interest
+
+
+@inner_kernel()
+def _sum(values: Array) -> float:
+    """Numba takes far longer to compile its own."""
+    total = 0.0
+    for index in range(len(values)):
+        total += values[index]
+    return total
+
+
+@inner_kernel()
+def _count_below(ordered: Array, value: float) -> int:
+    """np.searchsorted, which Numba takes far longer to compile."""
+    low = 0
+    high = len(ordered)
+    while low < high:
+        middle = (low + high) >> 1
+        if ordered[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @kernel(inline="always")
-def _appeal(scales: Scales, doc: np.uint32) -> float:
-    place = np.searchsorted(scales.docs, doc)
-    is_known = place < len(scales.docs) and scales.docs[place] == doc
-    return float(scales.appeal[place]) if is_known else 1.0
+def _appeal(docs: Array, appeal: Array, doc: np.uint32) -> float:
+    place = _count_below(docs, doc)
+    is_known = place < len(docs) and docs[place] == doc
+    return float(appeal[place]) if is_known else 1.0
 
 
-@kernel()
+@inner_kernel()
 def _mark_outcomes(
     rings: Rings, impression: np.uint64, now: int, past: Past, first: int, end: int
 ) -> None:
@@ -210,12 +271,14 @@ def _mark_outcomes(
                 past.interest[place] = max(past.clicked[place], 2 * past.bought[place])
 
 
-@kernel()
-def _of_results(rings: Rings, past: Past, doc: Array, inputs: Array) -> None:
-    """How much each result itself was passed over, clicked and bought, levelling off at 1."""
-    sums = np.zeros((len(doc), OF_RESULT))
-    for place in range(len(past.row)):
-        earlier = rings.doc[past.row[place]]
+@inner_kernel()
+def _of_results(past: Past, size: int, docs: Array, doc: Array, sums: Array, inputs: Array) -> None:
+    """How much each result itself was passed over, clicked and bought, levelling off at 1. `docs` are the history's."""
+    for row in range(len(doc)):
+        for column in range(OF_RESULT):
+            sums[row, column] = 0.0
+    for place in range(size):
+        earlier = docs[past.row[place]]
         for row in range(len(doc)):
             if doc[row] == earlier:
                 sums[row, SEEN] += 0.0 if past.interest[place] else past.seen[place]
@@ -226,20 +289,23 @@ def _of_results(rings: Rings, past: Past, doc: Array, inputs: Array) -> None:
             inputs[row, column] = sums[row, column] / (sums[row, column] + 1)
 
 
-@kernel()
-def _of_category(past: Past, earlier: Array, values: Array, by_value: Array, inputs: Array) -> None:
+@inner_kernel()
+def _of_category(
+    past: Past, size: int, earlier: Array, values: Array, by_value: Array, inputs: Array
+) -> None:
     """How far a result's values got more interest than expected, and their share of all the interest.
 
     `by_value` is room for the sums. It is all zeros before and after.
     """
-    places = np.flatnonzero(past.expected)
-    for place in places:
+    for place in range(size):
+        if not past.expected[place]:
+            continue
         for column in range(earlier.shape[1]):
             value = earlier[past.row[place], column]
             by_value[value, 0] += past.interest[place]
             by_value[value, 1] += past.expected[place]
 
-    total = past.interest.sum()
+    total = _sum(past.interest[:size])
     for row in range(len(values)):
         lift = 0.0
         share = 0.0
@@ -256,53 +322,76 @@ def _of_category(past: Past, earlier: Array, values: Array, by_value: Array, inp
             inputs[row, 0] = lift / np.sqrt(count)
             inputs[row, 1] = share / np.sqrt(count)
 
-    for place in places:
-        for column in range(earlier.shape[1]):
-            by_value[earlier[past.row[place], column]] = 0
+    for place in range(size):
+        if past.expected[place]:
+            for column in range(earlier.shape[1]):
+                value = earlier[past.row[place], column]
+                by_value[value, 0] = by_value[value, 1] = 0.0
 
 
-@kernel()
-def _of_number(past: Past, earlier: Array, numbers: Array, edges: Array, inputs: Array) -> None:
+@inner_kernel()
+def _of_number(
+    past: Past,
+    size: int,
+    earlier: Array,
+    numbers: Array,
+    edges: Array,
+    by_bin: Array,
+    inputs: Array,
+) -> None:
     """A liking for numbers near a result's, a liking for high or low ones, and nearness to the mean of those liked."""
-    interest = np.zeros(BINS)
-    expected = np.zeros(BINS)
-    for place in range(len(past.row)):
+    interest = by_bin[0]
+    expected = by_bin[1]
+    for own_bin in range(BINS):
+        interest[own_bin] = expected[own_bin] = 0.0
+    liked = 0.0
+    usual = 0.0
+    for place in range(size):
         number = earlier[past.row[place]]
         if past.expected[place] and not np.isnan(number):
-            own_bin = np.searchsorted(edges, number)
+            own_bin = _count_below(edges, number)
             interest[own_bin] += past.interest[place]
             expected[own_bin] += past.expected[place]
-    total = interest.sum()
+            liked += past.interest[place] * _height(own_bin)
+            usual += past.expected[place] * _height(own_bin)
+    total = _sum(interest)
     if not total:
         return
 
-    height = (np.arange(BINS) + 0.5) / BINS - 0.5
-    liked = (interest * height).sum() / total
-    usual = (expected * height).sum() / expected.sum()
+    liked /= total
+    usual /= _sum(expected)
     belief = total / (total + PRIOR_CLICKS)
-    interest = _smoothed(interest)
-    expected = _smoothed(expected)
-    lift = np.log((interest + PRIOR_CLICKS) / (expected + PRIOR_CLICKS))
+    near_interest = by_bin[2]
+    near_expected = by_bin[3]
+    _smooth(interest, near_interest)
+    _smooth(expected, near_expected)
     for row in range(len(numbers)):
         if not np.isnan(numbers[row]):
-            own_bin = np.searchsorted(edges, numbers[row])
-            own = height[own_bin]
-            inputs[row, 0] = lift[own_bin]
+            own_bin = _count_below(edges, numbers[row])
+            own = _height(own_bin)
+            ratio = (near_interest[own_bin] + PRIOR_CLICKS) / (
+                near_expected[own_bin] + PRIOR_CLICKS
+            )
+            inputs[row, 0] = np.log(ratio)
             inputs[row, 1] = 4 * belief * (liked - usual) * (own - usual)
             inputs[row, 2] = belief * (abs(own - usual) - abs(own - liked))
 
 
-@kernel()
-def _smoothed(sums: Array) -> Array:
-    """Each bin's sum, plus those of the others, halving with each NEARBY_BINS of distance."""
+@kernel(inline="always")
+def _height(own_bin: int) -> float:
+    """The middle of a bin, from -0.5 to 0.5."""
+    return (own_bin + 0.5) / BINS - 0.5
+
+
+@inner_kernel()
+def _smooth(sums: Array, smoothed: Array) -> None:
+    """Fill `smoothed` with each bin's sum, plus those of the others, halving with each NEARBY_BINS of distance."""
     step = 0.5 ** (1 / NEARBY_BINS)
-    smoothed = sums.copy()
     from_below = 0.0
+    for low in range(BINS):
+        from_below = step * from_below + sums[low]
+        smoothed[low] = from_below
     from_above = 0.0
-    for low in range(1, BINS):
-        high = BINS - 1 - low
-        from_below = step * (from_below + sums[low - 1])
+    for high in range(BINS - 2, -1, -1):
         from_above = step * (from_above + sums[high + 1])
-        smoothed[low] += from_below
         smoothed[high] += from_above
-    return smoothed
