@@ -10,15 +10,21 @@ from benchmarks.interfaces.processes import run_python
 from ulter.simulation.demo import demo_files
 
 TURNS = 3
-# Each is given the folder of the demo's files. The second serves the model that the first saves.
+# Each is given the folder of the demo's files. The last serves the model that the one before it saves.
 PROGRAMS = {
-    "study": """
+    "`study`, without user ids": """
+import sys, pandas, ulter
+folder = sys.argv[1]
+clicks = pandas.read_csv(f"{folder}/data/clicks/demo.csv").drop(columns="user_id")
+ulter.study(ulter.read_log(clicks, f"{folder}/data/features"))
+""",
+    "`study`": """
 import sys, ulter
 folder = sys.argv[1]
 log = ulter.read_log(f"{folder}/data/clicks", f"{folder}/data/features")
 ulter.study(log).model.save(f"{folder}/ranker.json")
 """,
-    "Reranker": """
+    "`Reranker`": """
 import sys, ulter
 reranker = ulter.Reranker.load(f"{sys.argv[1]}/ranker.json", design="auto", salt="the benchmark's")
 results = [{"doc_id": f"d{rank}", **{f"f{index}": rank / index for index in range(1, 9)}} for rank in range(10)]
@@ -44,5 +50,5 @@ def show_first_use() -> None:
         for name, program in PROGRAMS.items():
             first, second = np.median([_first_and_second(program, folder) for _ in range(TURNS)], axis=0)
             times = {"First": f"{first:.1f} s", "Second": f"{second:.1f} s", "Ratio": f"{first / second:.2f}"}
-            rows.append({"": f"`{name}`", **times})
+            rows.append({"": name, **times})
     show(f"CPU time of a whole process on the demo's log, median of {TURNS}", rows)

@@ -82,7 +82,7 @@ class _Newton:
         losses, duals, gradients = zip(*answers, strict=True)
         loss = self.stride * sum(losses)
         dual = self.stride * sum(duals)
-        gradient = self.stride * sum(gradients)
+        gradient = self.stride * sum(gradients, np.zeros(len(w)))
         if not np.isfinite(gradient).all():
             raise DataError(
                 "X holds NaN or infinity. Fill those in, or use ulter.train, which does."
@@ -102,7 +102,7 @@ class _Newton:
         width = len(point.w)
         if width > WIDEST_HESSIAN:
             return self._hessian_free(parts, point.gradient)
-        hessian = self.stride * sum(parts)
+        hessian = self.stride * sum(parts, np.zeros((width, width)))
         diagonal = hessian.diagonal().copy()
         self.scale = np.maximum(self.scale, diagonal * point.h)
         # A trace of each feature's scale keeps the step finite when no pair in the band moves it.
