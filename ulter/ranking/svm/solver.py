@@ -88,7 +88,7 @@ class _Newton:
                 "X holds NaN or infinity. Fill those in, or use ulter.train, which does."
             )
         primal = w @ w / 2 + loss
-        point = Point(w, h, primal, dual - gradient @ gradient / 2, w + gradient)
+        point = Point(w, h, primal, float(dual - gradient @ gradient / 2), w + gradient)
         self.passes += 1
         self.bound = max(self.bound, point.dual)
         if self.best is None or point.primal < self.best.primal:
