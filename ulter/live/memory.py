@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 from ulter.live.effects import BANDS, DepthEffects, ResultEffects, Surprises
 from ulter.live.plan import Event, PageServed
 from ulter.live.recheck import recheck
@@ -93,6 +94,7 @@ class LiveState:
         return {**effects, **added, "exploration": bonus}, forecast
 
 
+@kernel()
 def _exploration(
     sums: Array, relevance: Array, level: float, strength: float, least: float
 ) -> tuple[Array, Array, Array]:

@@ -6,6 +6,7 @@ The bonus for exploration fades as a result becomes well known, so alone it woul
 import numpy as np
 
 from ulter.arrays import Array
+from ulter.compilation import kernel
 
 # Exposure here is that of about the last day; see `Trend`.
 ENOUGH_EXPOSURE = 2.5  # a result that nearly everybody wants would have had a click by then
@@ -14,6 +15,7 @@ MOST_SHARE = 0.02  # of the query's exposure, for all the results below its page
 BUSY_EXPOSURE = 1500.0
 
 
+@kernel()
 def recheck(scores: Array, recent: Array, slots: int) -> Array:
     """What to add to the scores so that one result from below the page takes its last slot. Often that is nothing.
 
