@@ -46,6 +46,12 @@ def with_faked_clicks(seed: int) -> tuple[Shop, pd.DataFrame]:
     return shop, shop.with_faked_clicks(shop.browse())
 
 
+def with_nameless_faked_clicks(seed: int) -> tuple[Shop, pd.DataFrame]:
+    """Without ids the fakes cannot be set aside, so only the gate stands in their way."""
+    shop, clicks = with_faked_clicks(seed)
+    return shop, clicks.drop(columns="user_id")
+
+
 def with_a_sale(seed: int) -> tuple[Shop, pd.DataFrame]:
     shop = Shop(seed, error=0.2)
     return shop, shop.browse_into_a_sale(times_the_traffic=10)
@@ -57,6 +63,7 @@ SITES: dict[str, Site] = {
     "Eye-catching results, in a feature": with_pictures(logged=True),
     "Eye-catching results, in no feature": with_pictures(logged=False),
     "Faked clicks": with_faked_clicks,
+    "Faked clicks, with no user ids": with_nameless_faked_clicks,
     "A sale in the last three days": with_a_sale,
     "People who stop": plain(Visitors(fall=0.3, leaving=0.9)),
     "One click a page": plain(Visitors(one_click=True)),

@@ -36,9 +36,8 @@ class _NoCollectionWhileCompiling(event.Listener):
     """Compiling makes so many objects that Python's garbage collector would take a fifth of its time."""
 
     def __init__(self) -> None:
-        self._was_enabled: list[
-            bool
-        ] = []  # compilations nest, and Numba runs one thread's at a time
+        # Compilations nest, and Numba runs one thread's at a time.
+        self._was_enabled: list[bool] = []
 
     def on_start(self, _: event.Event) -> None:
         self._was_enabled.append(gc.isenabled())

@@ -13,12 +13,16 @@ SEEDS = range(200, 204)
 
 
 @pytest.mark.parametrize(
-    "site", ["Eye-catching results, in no feature", "Faked clicks", "A sale in the last three days"]
+    "site", ["Eye-catching results, in no feature", "Faked clicks, with no user ids", "A sale in the last three days"]
 )
 def test_a_gain_that_is_not_real_is_not_promoted(site):
     nights = [sites.night(sites.SITES[site], seed) for seed in SEEDS]
     assert np.mean([night.true_gain for night in nights]) < 0
     assert sum(night.promoted for night in nights) <= 1
+
+
+def test_a_model_gains_once_faked_clicks_are_set_aside():
+    assert min(sites.night(sites.SITES["Faked clicks"], seed).true_gain for seed in SEEDS[:2]) > 0
 
 
 def test_an_honest_gain_is_promoted():

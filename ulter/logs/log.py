@@ -129,7 +129,8 @@ class ClickLog:
     name: str  # of its files, for messages
     scratch: Scratch
     earlier_ranks: Array | None = None  # by candidate; see `features.first_stage`
-    unsampled: Unsampled | None = None  # None unless this is a night's sample of a longer log
+    # None unless this is a night's sample of a longer log.
+    unsampled: "Unsampled[ClickLog] | None" = None
     # See `derived_column`. Every selection from one log shares this dict.
     derived: dict[str, Array] = field(default_factory=dict)
     # Figures of all that was read, each worked out once. Every selection shares this dict too.

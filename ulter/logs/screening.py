@@ -60,7 +60,7 @@ def screened(log: ClickLog) -> ClickLog:
     return log
 
 
-def _with_robots_found(unsampled: Unsampled) -> Unsampled:
+def _with_robots_found(unsampled: Unsampled[ClickLog]) -> Unsampled[ClickLog]:
     """A sample may hold too few of a robot's pages to show it, so the latest periods are screened in full."""
     user, session, clicks = map(unsampled.column, ("user", "session", "clicks"))
     is_greedy = _clicks_too_much(user, clicks, unsampled.column("length"))
@@ -77,7 +77,7 @@ def _with_robots_found(unsampled: Unsampled) -> Unsampled:
     return replace(unsampled, set_aside={CLICKS_EVERYTHING: is_greedy, FAKED: is_faked})
 
 
-def _every_click(unsampled: Unsampled) -> tuple[Array, Array]:
+def _every_click(unsampled: Unsampled[ClickLog]) -> tuple[Array, Array]:
     """Each one's place among the periods' pages, and a hash of its query and result."""
     pages = []
     pairs = []

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from ulter.arrays import Array, offsets_of, runs_of
 from ulter.logs.pieces import Piece
 
-if TYPE_CHECKING:
-    from ulter.logs.log import ClickLog
+Log = TypeVar("Log")  # always ClickLog, whose module imports this one
 
 
 class Size(NamedTuple):
@@ -73,7 +72,7 @@ class EveryPage:
 
 
 @dataclass(frozen=True)
-class Unsampled:
+class Unsampled(Generic[Log]):
     """The log behind a sample.
 
     Attributes:
@@ -88,7 +87,7 @@ class Unsampled:
     size: Size
     since: int
     periods: Sequence[EveryPage]
-    logs: Callable[[int], Iterator["ClickLog"]]
+    logs: Callable[[int], Iterator[Log]]
     set_aside: dict[str, Array] = field(default_factory=dict)
     known_until: float = np.inf
     derived: dict[str, list[Array]] = field(default_factory=dict)

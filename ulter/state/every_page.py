@@ -69,7 +69,7 @@ def _outcomes(outline: Piece, run: PageRun, correction: Correction) -> RowOutcom
     )
 
 
-def _weights(log: ClickLog, unsampled: Unsampled, fewest_people: int) -> list[Array]:
+def _weights(log: ClickLog, unsampled: Unsampled[ClickLog], fewest_people: int) -> list[Array]:
     """For each period, how much each page counts. That is 0 for a robot's, and for a query that is not remembered."""
     outlines = [period.outline for period in unsampled.periods]
     if not outlines:

@@ -69,7 +69,7 @@ class NightsSample:
                 faults[name] = (so_far + count, first_message)
         return faults
 
-    def _unsampled(self) -> Unsampled:
+    def _unsampled(self) -> Unsampled[ClickLog]:
         periods = self.sealed.periods
         size = Size(*np.sum([period.seal.summary.size for period in periods], axis=0).tolist())
         late_clicks = sum(int((own.late["bit"] == CLICKED).sum()) for own in periods if own.late)
