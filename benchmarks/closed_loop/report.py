@@ -1,5 +1,6 @@
 """The table and the README's plot, from whichever runs there are."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -67,7 +68,8 @@ def _trend_cells(runs: list[Run]) -> dict[str, str]:
     for run in runs:
         rise, fall = _trend_hours(run)
         rises.append("never" if np.isinf(rise) else f"{rise:.0f}")
-        falls.append("-" if np.isinf(rise) else f"{fall:.0f}".replace("inf", "never"))
+        can_sink = np.isfinite(rise) and run.case.days > TREND_DAYS.stop
+        falls.append(f"{fall:.0f}".replace("inf", "never") if can_sink else "-")
     return {"Hours to the top 3": ", ".join(rises), "Hours to sink": ", ".join(falls)}
 
 
@@ -112,10 +114,12 @@ def save_plot(runs: list[Run]) -> None:
     """One panel for each plain site and level of traffic."""
     groups = _grouped([run for run in runs if run.case.variant == "plain"])
     panels = sorted({(site, pages) for site, pages, _, _ in groups})
-    figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
-    all_axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    columns = min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(4.5 * columns, 3.2 * rows), layout="constrained")
     days = np.arange(1, DAYS + 1)
-    for axes, (site, pages) in zip(all_axes, panels, strict=True):
+    for number, (site, pages) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number)
         axes.axhline(0, color="grey", linewidth=1, label="The first stage")
         for colour, (pipeline, name) in enumerate(PIPELINES.items()):
             seeds = groups.get((site, pages, "plain", pipeline), [])
@@ -124,6 +128,6 @@ def save_plot(runs: list[Run]) -> None:
                 axes.plot(days, np.mean(gains, axis=0), color=f"C{colour}", label=f"{name} (seeds: {len(seeds)})")
         axes.set_xlabel("Day")
         axes.set_title(f"{SITE_NAMES[site]}, {pages:,} simulated pages a day", size=10)
-        axes.legend(frameon=False, fontsize=8)
-    all_axes[0].set_ylabel("Gain in true NDCG@10 of the pages served")
+        axes.legend(loc="lower right", fontsize=8, framealpha=1)
+    figure.supylabel("Gain in true NDCG@10 of the pages served", size=10)
     figure.savefig(IMAGES / "closed-loop.png", dpi=110)
