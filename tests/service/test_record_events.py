@@ -194,16 +194,22 @@ def test_a_version_2_record_opens_whole():
     assert log.sessions.tolist() == hash_text(["s3", "s3"]).tolist()
 
 
+def erase(recorder, user):
+    """Returns the record's files."""
+    recorder.flush()
+    files = [Source(f"data/clicks/served/{path.name}", path) for path in recorder.folder.iterdir()]
+    traces = Traces(lambda own: own == user)
+    traces.gather(files, ReadOptions())
+    for file in files:
+        rewrite(file, ReadOptions(), traces.stays)
+    return files
+
+
 def test_erasing_a_user_takes_their_unshown_candidates_and_corrections(recorder):
     for user in ("u7", "u8"):
         show(recorder, f"r-{user}", search={"user_id": user, "session_id": "shared"})
         recorder.add_event(Feedback(f"r-{user}", START, None, "shown", None, ["b", "a"]))
-    recorder.flush()
-    files = [Source(f"data/clicks/served/{path.name}", path) for path in recorder.folder.iterdir()]
-    traces = Traces(lambda user: user == "u7")
-    traces.gather(files, ReadOptions())
-    for file in files:
-        rewrite(file, ReadOptions(), traces.stays)
+    files = erase(recorder, "u7")
     assert len(files) == 3
     assert [set(pd.read_parquet(file.path)["impression_id"]) for file in files] == [{"r-u8"}] * 3
 
@@ -213,11 +219,6 @@ def test_erasing_a_user_takes_the_refunds_that_name_only_their_orders(recorder):
         show(recorder, f"r-{user}", search={"user_id": user})
         recorder.add_event(Feedback(f"r-{user}", START, "a", "conversion", 5.0, order_id=f"order of {user}"))
         recorder.add_event(Feedback(None, START + DAY, None, "refund", None, order_id=f"order of {user}"))
-    recorder.flush()
-    files = [Source(f"data/clicks/served/{path.name}", path) for path in recorder.folder.iterdir()]
-    traces = Traces(lambda user: user == "u7")
-    traces.gather(files, ReadOptions())
-    for file in files:
-        rewrite(file, ReadOptions(), traces.stays)
+    erase(recorder, "u7")
     left = pd.concat(map(pd.read_parquet, recorder.folder.glob("ulter-feedback-*")))
     assert left["order_id"].tolist() == ["order of u8"] * 2
