@@ -79,11 +79,11 @@ def test_visitors_are_known_from_the_log_and_from_every_worker_until_they_are_fo
 
     with serving(folder, "--record") as announced, client_of(announced()) as client:
         assert is_known(client, newcomer, stranger, later)
-        short_hash = np.uint64(hash_text([regular])[0] % 2**32).tobytes()
-        assert "visitors-1" in files_with(folder, short_hash)
+        their_hash = hash_text([regular]).tobytes()
+        assert "visitors-1" in files_with(folder, their_hash)
 
         assert cli(folder, "forget", regular, "--yes").exit_code == 0
-        assert files_with(folder, short_hash, f"{regular},".encode()) == []
+        assert files_with(folder, their_hash, f"{regular},".encode()) == []
         assert not is_known(client, regular, stranger)
         wait_for(lambda: is_known(client, other, stranger))
 

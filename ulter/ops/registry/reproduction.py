@@ -62,9 +62,14 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
     if not forms:
         raise DataError(f"Version {number} has no form that can be rebuilt. {EARLIER_MEMORY}")
 
-    # A recipe with no `sample_rows` was trained on every row.
+    # Earlier releases had no `sample_rows`, and trained on every row.
     settings = parse_settings({"sample_rows": 0} | recipe["settings"], f"version {number}")
     settings = settings.overridden(gate={"holdout_days": recipe.get("holdout_days")})
+    # Their solver stopped at another point within its duality gap, which can tip the choice between close settings.
+    had_another_solver = "sample_rows" not in recipe["settings"] and original.learner in SOLVED
+    if had_another_solver:
+        chosen = {name: original.parameters.get(name) for name in ("C", "clip")}
+        settings = settings.overridden(train={"learner": original.learner, **chosen})
     settings = settings.model_copy(update={"compute": workspace.settings.compute})
     start = _warm_start(registry, recipe.get("warm_start"))
     # The champions of that day tell which impressions they ordered.
@@ -83,7 +88,7 @@ def reproduce(workspace: Workspace, number: int) -> Reproduction:
 
     difference = float(np.abs(recorded - rebuilt).max())
     start_is_lost = bool(recipe.get("warm_start")) and start is None and original.learner in SOLVED
-    tolerance = COLD_TOLERANCE if start_is_lost else TOLERANCE
+    tolerance = COLD_TOLERANCE if start_is_lost or had_another_solver else TOLERANCE
     return Reproduction(
         version=number,
         data_version=snapshot.version,
