@@ -1,5 +1,6 @@
 """The champion's memory while it serves: it takes in each click, and gives uncertain results their chance."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -82,9 +83,9 @@ class LiveState:
         level = list_levels(sums, prior, lists.list_of, settings)[0]
         relevance = sum(added.values(), prior + (settings["level"] + level))
         least = LEAST_RELEVANCE * min(self.mean_relevance, 1)
-        chance, bonus, prior_share = _exploration(
-            sums, relevance, level, settings["strength"], least
-        )
+        found = np.empty((3, len(relevance)))
+        _fill_exploration(sums, relevance, level, settings["strength"], least, found)
+        chance, bonus, prior_share = found
         if self._trend:
             recent = self._trend.read(keys)
             added["trend"] = changes_in(recent, chance, self.mean_relevance)
@@ -95,18 +96,22 @@ class LiveState:
 
 
 @kernel()
-def _exploration(
-    sums: Array, relevance: Array, level: float, strength: float, least: float
-) -> tuple[Array, Array, Array]:
-    """For each result: its relevance as a chance, its bonus, and the prior's share in its score."""
-    exposure = np.maximum(sums[:, 1], 0.0)
-    evidence = exposure + strength
-    chance = np.minimum(np.maximum(relevance, least), MOST_RELEVANCE)
-    deviation = np.sqrt(chance * (1 - chance) / (evidence + 1))
-    bonus = OPTIMISM * np.sqrt(np.log1p(exposure.sum() / BUSY_EXPOSURE)) * deviation
-    prior_share = strength / evidence
-    bonus -= (1 - LEVEL_SHARE) * level * prior_share
-    return chance, bonus, prior_share
+def _fill_exploration(
+    sums: Array, relevance: Array, level: float, strength: float, least: float, found: Array
+) -> None:
+    """`found` is (3, results): each one's relevance as a chance, its bonus, and the prior's share in its score."""
+    total_exposure = 0.0
+    for row in range(len(relevance)):
+        total_exposure += max(sums[row, 1], 0.0)
+    optimism = OPTIMISM * math.sqrt(math.log1p(total_exposure / BUSY_EXPOSURE))
+    for row in range(len(relevance)):
+        evidence = max(sums[row, 1], 0.0) + strength
+        chance = min(max(relevance[row], least), MOST_RELEVANCE)
+        deviation = math.sqrt(chance * (1 - chance) / (evidence + 1))
+        prior_share = strength / evidence
+        found[0, row] = chance
+        found[1, row] = optimism * deviation - (1 - LEVEL_SHARE) * level * prior_share
+        found[2, row] = prior_share
 
 
 class PageReader:

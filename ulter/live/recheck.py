@@ -6,7 +6,6 @@ The bonus for exploration fades as a result becomes well known, so alone it woul
 import numpy as np
 
 from ulter.arrays import Array
-from ulter.compilation import kernel
 
 # Exposure here is that of about the last day; see `Trend`.
 ENOUGH_EXPOSURE = 2.5  # a result that nearly everybody wants would have had a click by then
@@ -15,7 +14,6 @@ MOST_SHARE = 0.02  # of the query's exposure, for all the results below its page
 BUSY_EXPOSURE = 1500.0
 
 
-@kernel()
 def recheck(scores: Array, recent: Array, slots: int) -> Array:
     """What to add to the scores so that one result from below the page takes its last slot. Often that is nothing.
 
@@ -27,7 +25,10 @@ def recheck(scores: Array, recent: Array, slots: int) -> Array:
     if slots < 2 or slots >= len(scores):
         return added
     exposure = np.maximum(recent[:, 1], 0.0)
-    allowed = MOST_SHARE * exposure.sum() * min(exposure.sum() / BUSY_EXPOSURE, 1.0)
+    total = float(exposure.sum())
+    allowed = MOST_SHARE * total * min(total / BUSY_EXPOSURE, 1.0)
+    if allowed <= 1:  # most queries are this quiet, and are spared the sort
+        return added
     best_first = np.argsort(-scores)
     below = best_first[slots:]
     # One that has just left the page has had much exposure, and must not use up the others' share.
