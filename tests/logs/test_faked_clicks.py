@@ -59,6 +59,37 @@ def test_an_honest_log_loses_nothing(seed, users):
     assert not ulter.read_log(traffic(seed, users=users)).accounting.set_aside
 
 
+def with_people_who_stop(table):
+    """Every second person leaves after their first click."""
+    stops = pd.factorize(table["user_id"])[0] % 2 == 0
+    clicks_so_far = table.groupby("impression_id")["click"].cumsum()
+    return table.assign(click=table["click"].mask(stops & (clicks_so_far > 1), 0))
+
+
+def with_repeated_searches(table):
+    """Everybody makes each search three times, and clicks the same results."""
+    repeats = [table.assign(impression_id=table["impression_id"].astype(str) + f"-{time}") for time in range(3)]
+    return pd.concat(repeats, ignore_index=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("with_habit", [with_people_who_stop, with_repeated_searches])
+def test_people_with_habits_of_their_own_are_not_taken_for_fakes(seed, with_habit):
+    table = with_habit(traffic(seed, users=Users(), people=2000))
+    assert FAKED not in ulter.read_log(table).accounting.set_aside
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_fakes_are_found_among_people_who_stop_and_honest_pages_are_kept(seed):
+    honest = with_people_who_stop(traffic(seed, users=Users(noise=0.05), people=2000))
+    faked = with_faked_searches(honest, 0.1, is_the_sellers(honest), seed=seed)
+    left = kept(faked)
+    added = sellers_clicks(faked) - sellers_clicks(honest)
+    assert sellers_clicks(left) - sellers_clicks(honest) < 0.4 * added
+    honest_rows = [(~table["user_id"].str.startswith("fresh")).sum() for table in (left, faked)]
+    assert honest_rows[0] > 0.99 * honest_rows[1]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_product_that_only_new_visitors_like_keeps_its_clicks(seed):
     table = traffic(seed)
