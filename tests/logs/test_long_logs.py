@@ -218,6 +218,14 @@ def test_the_true_curve_is_measured_and_no_alarm_is_raised(samples):
     np.testing.assert_allclose(np.mean(curves, axis=0), 1 / np.arange(1, RESULTS + 1), rtol=0.25)
 
 
+def test_an_open_verdict_on_a_sample_asks_for_a_larger_sample_and_not_for_traffic(samples):
+    sample, _ = samples[0]
+    bias = ulter.calibrate(sample, trust=False)
+    model = ulter.train(sample.split()[0], bias, "linear")
+    reason = ulter.compare(model, None, sample, bias, min_effective_clicks=10**6).reasons[0]
+    assert "times the sample" in reason and "traffic" not in reason
+
+
 def test_a_sampled_visitor_has_every_page_and_the_service_hears_of_all(samples):
     sample, whole = samples[0]
     chosen = sample.by_chance_alone

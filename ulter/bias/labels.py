@@ -67,7 +67,8 @@ def labels(
     table["weight"] = expected_hits / (expected_hits + EVIDENCE_HALF)
     if features:
         own_features = log.candidates.decode(log.features_of(example))
-        table = table.join(own_features, rsuffix="_feature")  # a product may well have a `weight`
+        taken = {name: f"{name}_feature" for name in table}  # a product may well have a `weight`
+        table = table.join(own_features.rename(columns=taken))
     return table[expected_hits > 0].sort_values(["query_id", "doc_id"], ignore_index=True)
 
 

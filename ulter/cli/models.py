@@ -110,8 +110,9 @@ def explain(
             session.show({"version": chosen.number} | found, [])
             return
         if between is None:
-            whole = ids.assign(score=scores).join(parts, rsuffix="_feature")
-            session.show_csv(as_csv(whole))
+            table = ids.assign(score=scores)
+            taken = {name: f"{name}_feature" for name in table}
+            session.show_csv(as_csv(table.join(parts.rename(columns=taken))))
             return
         if "doc_id" not in ids:
             raise SettingsError(

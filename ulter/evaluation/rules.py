@@ -63,7 +63,8 @@ def decide(
         if more:
             times = rounded(more)
             impressions = rounded(more * estimator.log.impressions)
-            why += f" About {times:g} times the traffic ({impressions:,.0f} impressions) would settle it."
+            data = "sample" if estimator.log.unsampled else "traffic"
+            why += f" About {times:g} times the {data} ({impressions:,.0f} impressions) would settle it."
         return Decision("not enough evidence", why, more)
 
     if estimator.bias is None:
