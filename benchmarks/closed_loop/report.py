@@ -84,6 +84,13 @@ def _fraud_cells(runs: list[Run], plain_runs: list[Run]) -> dict[str, str]:
     return {"Clicks against no fraud": ", ".join(f"{change:+.1%}" for change in changes)}
 
 
+def _lead_cells(peers_runs: list[Run], our_runs: list[Run]) -> dict[str, str]:
+    """ulter's lead over a peer, seed by seed."""
+    ours = {run.case.seed: np.mean(run.ndcg) for run in our_runs}
+    leads = [float(ours[run.case.seed] - np.mean(run.ndcg)) for run in peers_runs if run.case.seed in ours]
+    return {"ulter's lead": _with_error(leads, ".3f")} if leads else {}
+
+
 def show_table(runs: list[Run]) -> None:
     groups = _grouped(runs)
     rows = []
@@ -102,6 +109,8 @@ def show_table(runs: list[Run]) -> None:
             "Worst day of any seed": f"{gains.min():+.3f}",
             "Clicks": _with_error(more_clicks, ".1%"),
         }
+        if pipeline != "ulter":
+            row |= _lead_cells(seeds, groups.get((site, pages, variant, "ulter"), []))
         if variant == "trend" and seeds[0].trend_hours:
             row |= _trend_cells(seeds)
         if variant == "fraud":
