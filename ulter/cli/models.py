@@ -110,9 +110,9 @@ def explain(
             session.show({"version": chosen.number} | found, [])
             return
         if between is None:
-            table = ids.assign(score=scores)
-            taken = {name: f"{name}_feature" for name in table}
-            session.show_csv(as_csv(table.join(parts.rename(columns=taken))))
+            scored = ids.assign(score=scores)
+            taken = {name: f"{name}_feature" for name in scored}
+            session.show_csv(as_csv(scored.join(parts.rename(columns=taken))))
             return
         if "doc_id" not in ids:
             raise SettingsError(
