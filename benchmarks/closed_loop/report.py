@@ -67,7 +67,9 @@ def _trend_cells(runs: list[Run]) -> dict[str, str]:
     falls = []
     for run in runs:
         rise, fall = _trend_hours(run)
-        rises.append("never" if np.isinf(rise) else f"{rise:.0f}")
+        # Rank 20 is the first stage's, and the pipeline may have raised the product before its trend.
+        was_on_top = sum(run.trend_on_top[:TREND_PAGES]) >= RISEN_PAGES
+        rises.append("there already" if was_on_top else f"{rise:.0f}".replace("inf", "never"))
         can_sink = np.isfinite(rise) and run.case.days > TREND_DAYS.stop
         falls.append(f"{fall:.0f}".replace("inf", "never") if can_sink else "-")
     return {"Hours to the top 3": ", ".join(rises), "Hours to sink": ", ".join(falls)}
