@@ -51,12 +51,17 @@ def top_price(reranker, market):
     return page.results[0]["price"]
 
 
-def test_a_model_that_loses_in_one_market_is_held(record):
-    log = ulter.read_log(record, segments=["market"])
-    verdict = ulter.study(log, learner="linear", context=False, by="market", segments=["market"]).verdict
+@pytest.mark.parametrize("named", [None, [], ["market"]])  # a workspace reads with a list
+def test_a_model_that_loses_in_one_market_is_held_by_default(record, named):
+    log = ulter.read_log(record, segments=named)
+    verdict = ulter.study(log, learner="linear", context=False).verdict
     assert verdict.lift > 0
     assert not verdict.promote
     assert any("market = fr" in reason for reason in verdict.reasons)
+
+
+def test_a_team_may_accept_a_loss_in_one_market(record):
+    assert ulter.study(ulter.read_log(record), learner="linear", context=False, segments=[]).verdict.promote
 
 
 def test_with_the_market_as_a_feature_each_gets_its_own_order(study):

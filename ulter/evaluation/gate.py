@@ -71,7 +71,8 @@ def compare(
             frame, or anything else with predict(frame); or the name of a feature. None is the logged order.
         bias: None means that there is no curve, and then nothing is promoted.
         margin: the lift in DCG@k that the interval's lower end must clear.
-        segments: columns in which a clear loss for one value blocks; device by default.
+        segments: columns in which a clear loss for one value blocks. By default they are device, and the fields of
+            `context` in the service's record.
         label: click, conversion, value or mixed; by default, what the challenger was trained on.
         attempt: how many challengers this window has judged, this one included. Attempt n > 1 may
             be wrong with chance 2.5% / (n (n - 1)), so all of them together stay under 5%.

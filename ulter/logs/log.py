@@ -320,6 +320,18 @@ class ClickLog:
         return [set(map(normalise, piece.facts["features"])) for piece in self.candidates.pieces]
 
     @property
+    def usual_segments(self) -> list[str]:
+        """The device, and the fields that the service was told about each page.
+
+        Another column of a team's own table may follow from the clicks, and so is a segment only if they name it.
+        """
+        names = {"device"}
+        for piece in self.candidates.pieces:
+            if piece.facts["recorded"]:
+                names.update(piece.facts["labels"])
+        return sorted(names.intersection(self.labels) - {"ranker"})
+
+    @property
     def recorded_features(self) -> set[str]:
         """The normalised names of those that `ulter serve` has been sent."""
         pieces = [piece for piece in self.candidates.pieces if piece.facts["recorded"]]

@@ -78,7 +78,7 @@ def read_log(
         feature_columns: names or globs of the log's own columns that are features.
         categorical: names or globs of the features that hold categories.
         segments: layout columns to keep beside device and ranker. By default, every column with
-            at most 32 values and one value an impression.
+            at most 32 values and one value an impression. Such fields of a recorded `context` are always kept.
         position_base: 0 or 1, or file patterns to those. By default a file with a 0 counts from 0.
         intervention: the design of every impression in a log that has no such column.
         format: "table", "lists", "ubi", "metarank", "ga4", "algolia", or "joined" for impression files beside

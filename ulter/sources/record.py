@@ -233,15 +233,13 @@ def _segments(
 ) -> dict[str, Array]:
     """Each page's label in each field that is a segment.
 
-    Those are the fields that `segments` names, or by default the context fields that have few values.
+    Those are the fields that `segments` names, and the context fields that have few values.
     """
-    if options.segments is not None:
-        named = sorted(set(map(normalise, options.segments)) & set(fields.kinds))
-        return {name: _labels(files, name) for name in named}
+    named = set(map(normalise, options.segments or ())) & set(fields.kinds)
+    segments = {name: _labels(files, name) for name in sorted(named)}
     in_context = {normalise(name) for names in contexts.unique() for name in json.loads(names)}
     kept = np.concatenate([file.kept for file in files])
-    segments = {}
-    for name in sorted(in_context & set(fields.usual)):
+    for name in sorted(in_context.intersection(fields.usual) - named):
         labels = _labels(files, name)
         is_usual = kept & ~rare_labels(labels, labels != "", kept)
         if 0 < len(set(labels[is_usual]) - {""}) <= MOST_LAYOUTS:

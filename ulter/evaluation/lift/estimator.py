@@ -274,9 +274,7 @@ class LiftEstimator:
         """The busiest values of each segment column, each with its part of the window."""
         log = self.window.log
         parts = []
-        columns = self.segment_columns
-        if columns is None:
-            columns = ["device"] if "device" in log.labels else []
+        columns = log.usual_segments if self.segment_columns is None else self.segment_columns
         for column in columns:
             codes, names = log.segment(column)
             sizes = np.bincount(codes)
