@@ -9,10 +9,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ulter.arrays import TINY, Array, centred
+from ulter.arrays import TINY, Array
 from ulter.bias.bias import Bias, extend
 from ulter.evaluation.history import History
-from ulter.evaluation.lift.raised import Cells, Placings
+from ulter.evaluation.lift.raised import Cells, Groups, Placings
 from ulter.evaluation.lift.window import Window
 from ulter.evaluation.orders import Order, PolicyOrder
 from ulter.sources.schema import DAY
@@ -74,12 +74,9 @@ class RaiseTest:
         rate_after = challenger.placed(window, rate_by_rank)
         rise = np.maximum(rate_after - rate_before, 0)
 
-        cells = Cells.of(placings, rise)
-        promise = rise * cells.appeal[cells.group_of_item]
-        # A result may be lifted by more in one list than in another, and its mean is what its total can have decided.
-        in_cell = promise[cells.tally.item]
-        mean_promise = in_cell - centred(in_cell, cells.group, cells.shown.sum(axis=0))
-        shortfall, error = cells.slope_on(mean_promise)
+        groups = Groups.of(placings, rise)
+        promise = rise * groups.appeal[groups.of_item]
+        shortfall, error = Cells.of(placings, groups, promise).shortfall()
         if not np.isfinite(error):
             return None
         least_z = RAISED_Z_UNDER_TRUST if bias.trust == "measured" else RAISED_Z

@@ -1,6 +1,7 @@
 """The sums behind `RaiseTest`: each result's clicks in each of the places that chance has put it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,6 @@ from ulter.bias.bias import Bias, extend
 from ulter.bias.evidence import evidence_weights
 from ulter.evaluation.history import History
 from ulter.evaluation.lift.window import Window
-from ulter.tally import Tally
 
 FEWEST_SHOWINGS = 5  # for a result to be compared with itself
 # A result's appeal is taken half from its own clicks once it should have had this many.
@@ -96,65 +96,95 @@ class Placings:
         )
 
 
+class Groups(NamedTuple):
+    """Items that have the same appeal, and differ in place by chance.
+
+    Attributes:
+        appeal: by group, the clicks for each unit of `Placings.rate` before the holdout, shrunk.
+    """
+
+    of_item: Array
+    appeal: Array
+
+    @classmethod
+    def of(cls, placings: Placings, rise: Array) -> "Groups":
+        """`rise` is by item: how much higher a click rate its place has under the challenger."""
+        step = np.round(RISE_STEPS * rise).astype(np.int64)
+        lifted_alike = placings.usual_rank * (step.max() + 1) + step
+        group_key = np.where(placings.result >= 0, placings.result, -1 - lifted_alike)
+        of_item = pd.factorize(group_key)[0]
+
+        of_cell = of_item[placings.window.tally.item]
+        prior = np.zeros(of_item.max() + 1)
+        prior[of_item] = placings.appeal_by_rank[placings.usual_rank]
+        appeal = np.bincount(of_cell, placings.clicks[0]) + placings.strength * prior
+        appeal /= np.bincount(of_cell, placings.exposure[0]) + placings.strength + TINY
+        return cls(of_item, appeal)
+
+
 @dataclass(frozen=True)
 class Cells:
-    """Sums for each item and place. The cells of one group have the same appeal, and differ in place by chance.
+    """Sums for each item and place that bears on the test. A `group` here is one of `Groups`, in one layout.
 
     `shown` and `clicks` are (2, cells): before the holdout, and in it.
     """
 
-    tally: Tally
     bias: Bias
-    group_of_item: Array
     group: Array
+    layout: Array
+    position: Array
+    attention: Array
     shown: Array
     clicks: Array
     rate: Array  # the click rate of an average result there, relative to the top
-    appeal: Array  # by `group_of_item`: the clicks for each unit of that rate before the holdout, shrunk
+    appeal: Array
+    promise: Array
 
     @classmethod
-    def of(cls, placings: Placings, rise: Array) -> "Cells":
-        """`rise` is by item: how much higher a click rate its place has under the challenger."""
+    def of(cls, placings: Placings, groups: Groups, promise: Array) -> "Cells":
+        """`promise` is by item. Only groups that have some, and that the holdout has shown, bear on the test."""
         tally = placings.window.tally
-        step = np.round(RISE_STEPS * rise).astype(np.int64)
-        lifted_alike = placings.usual_rank * (step.max() + 1) + step
-        group_key = np.where(placings.result >= 0, placings.result, -1 - lifted_alike)
-        group_of_item = pd.factorize(group_key)[0]
+        of_cell = groups.of_item[tally.item]
+        is_lifted = np.bincount(groups.of_item, promise) > 0
+        is_held_out = np.bincount(of_cell, placings.shown[1]) > 0
+        kept = np.flatnonzero((is_lifted & is_held_out)[of_cell])
 
-        pooled = group_of_item[tally.item]
-        prior = np.zeros(group_of_item.max() + 1)
-        prior[group_of_item] = placings.appeal_by_rank[placings.usual_rank]
-        appeal = np.bincount(pooled, placings.clicks[0]) + placings.strength * prior
-        appeal /= np.bincount(pooled, placings.exposure[0]) + placings.strength + TINY
-        group = pooled * (int(tally.layout.max()) + 1) + tally.layout
+        group = of_cell[kept] * (int(tally.layout.max()) + 1) + tally.layout[kept]
+        shown = placings.shown.take(kept, axis=1)
+        # A result may be lifted by more in one list than in another, and its mean is what its total can have decided.
+        own_promise = promise[tally.item[kept]]
+        mean_promise = own_promise - centred(own_promise, group, shown.sum(axis=0))
         return cls(
-            tally,
-            placings.bias,
-            group_of_item,
-            group,
-            placings.shown,
-            placings.clicks,
-            placings.rate,
-            appeal,
+            bias=placings.bias,
+            group=group,
+            layout=tally.layout[kept],
+            position=tally.position[kept],
+            attention=tally.attention[kept],
+            shown=shown,
+            clicks=placings.clicks.take(kept, axis=1),
+            rate=placings.rate[kept],
+            appeal=groups.appeal[of_cell[kept]],
+            promise=mean_promise,
         )
 
-    def slope_on(self, promise: Array) -> tuple[float, float]:
-        """The shortfall and its standard error, which includes the doubt in the curve. `promise` is by cell."""
-        positions = np.arange(self.tally.position.max() + 1)
+    def shortfall(self) -> tuple[float, float]:
+        """With its standard error, which includes the doubt in the curve, and is infinite if nothing is known."""
+        if not len(self.group):
+            return 0.0, np.inf
+        positions = np.arange(self.position.max() + 1)
         fitted = self.bias.at(positions)
         drawn = self.bias.at(positions, draws=True)
-        appeal = self.appeal[self.group_of_item[self.tally.item]]
-        chance = np.clip(appeal * self.rate * self.tally.attention, 0, SURE)
+        chance = np.clip(self.appeal * self.rate * self.attention, 0, SURE)
         variance = self.shown * chance * (1 - chance)
-        looked = self.shown * self.tally.attention
+        looked = self.shown * self.attention
         height = centred(self.rate, self.group, looked.sum(axis=0))
 
-        contrast = self._contrast(self.shown * self.tally.at(fitted.alpha), variance)
+        contrast = self._contrast(looked * fitted.alpha[self.layout, self.position], variance)
         # A group counts by its signal over its noise, as one with few pages in the holdout has a noisy contrast.
         signal = self._by_group(contrast * looked * height)
         noise = self._by_group(contrast**2 * looked * self.rate)
-        weight = contrast * promise * (signal / np.maximum(noise, LEAST_NOISE))[self.group]
-        information = np.sum(weight * looked * height * promise)
+        weight = contrast * self.promise * (signal / np.maximum(noise, LEAST_NOISE))[self.group]
+        information = np.sum(weight * looked * height * self.promise)
         if information < LEAST_NOISE:
             return 0.0, np.inf
 
@@ -190,9 +220,9 @@ class Cells:
         has_weight = self._by_group(np.abs(weight)) > 0
         cells = np.flatnonzero(has_weight[self.group])
         row = (np.cumsum(has_weight) - 1)[self.group[cells]]
-        place = self.tally.layout[cells] * alphas.shape[2] + self.tally.position[cells]
+        place = self.layout[cells] * alphas.shape[2] + self.position[cells]
         shape = (has_weight.sum(), alphas[0].size)
-        looked = self.shown[:, cells] * self.tally.attention[cells]
+        looked = self.shown[:, cells] * self.attention[cells]
         looked_at = csr_array((looked.sum(axis=0), (row, place)), shape)
         weighted = csr_array(((weight[:, cells] * looked).sum(axis=0), (row, place)), shape)
         clicks = self._by_group(self.clicks)[has_weight]
