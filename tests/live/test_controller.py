@@ -117,10 +117,35 @@ def test_depth_grows_in_steps_and_steps_back_from_harm():
     assert site.controller.changes == []
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_successor_starts_with_a_small_control_group_at_the_depth_that_was_reached(seed):
+    site = Site(seed, FIRST._replace(depth=10)).browse(3000, lift=0.4)
+    assert site.controller.plan.depth == 90
+    site.controller.offer(SECOND._replace(depth=10))
+    assert site.controller.plan.depth == 90
+    assert site.status["cost"]["control_share"] <= 0.1
+    assert site.status["lift"] == {}  # what its predecessor earned is no proof of its own gain
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("earlier_lift", [0.1, 0.5])
+def test_a_losing_successor_is_taken_off_however_good_its_predecessor_was(seed, earlier_lift):
+    site = Site(seed).browse(10_000, lift=earlier_lift)
+    site.controller.offer(SECOND)
+    site.browse(15_000, lift=-0.15)
+    assert site.status["version"] == 1
+
+
+def test_a_successor_to_a_champion_that_is_behind_starts_afresh():
+    site = Site(0, FIRST._replace(depth=10)).browse(400, lift=-0.5)
+    site.controller.offer(SECOND._replace(depth=10))
+    assert (site.controller.plan.depth, site.status["cost"]["control_share"]) == (10, 0.5)
+
+
 def test_swaps_rise_again_when_people_look_elsewhere():
     site = Site(0).browse(20_000)
     assert site.status["cost"]["swap_share"] < 0.04
-    assert site.browse(4000, looked_at=LOOKED_AT[::-1]).status["cost"]["swap_share"] == 0.1
+    assert site.browse(4000, looked_at=LOOKED_AT[::-1]).status["cost"]["swap_share"] == 0.06
 
 
 def test_pages_are_passed_on_only_for_a_caller_that_sends_feedback_and_before_that_feedback():

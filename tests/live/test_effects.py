@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ulter.live.effects import BANDS, ResultEffects, Surprises
+from ulter.live.effects import BANDS, DepthEffects, ResultEffects, Surprises
 from ulter.scoring import pair_keys
 from ulter.state.correction import Showings
 from ulter.state.feed import Forecast, PageShown
@@ -42,3 +42,20 @@ def test_a_new_query_gets_most_of_what_the_others_have_shown(seed):
 
 def test_a_querys_own_clicks_are_not_counted_twice():
     np.testing.assert_allclose(read(effects_after([1], 0), query=1), 0, atol=1e-12)
+
+
+def effect_of_deep_results(appeal, seed):
+    """Both bands are forecast at PRIOR, which is right for the shallow one."""
+    band = np.tile([0, 1], 5000)
+    clicked = np.random.default_rng(seed).random(len(band)) < np.array([PRIOR, appeal])[band]
+    ids, ones = np.ones(len(band), np.uint64), np.ones(len(band))
+    page = PageShown("p", 0, 1, "", ids, ones, forecast=Forecast(band, PRIOR * ones, ones))
+    effects = DepthEffects()
+    effects.update(Surprises.of([page], Showings(ids, ids, clicked.astype(float), ones, np.zeros(len(band), np.int64))))
+    return effects.by_band(PRIOR)[1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_deep_results_are_held_down_if_they_are_junk_and_not_if_they_are_a_little_overrated(seed):
+    assert effect_of_deep_results(0.0, seed) < -0.7 * PRIOR
+    assert effect_of_deep_results(0.9 * PRIOR, seed) == pytest.approx(0, abs=0.005)

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from ulter.errors import require_format
 from ulter.live.counting import TrialCounter
 from ulter.live.depth import DepthSteps
-from ulter.live.judgement import HEAD_START, LARGEST_SHARE, Judgement
+from ulter.live.judgement import LARGEST_SHARE, Judgement
+from ulter.live.lift import Lift
 from ulter.live.plan import GROUPS, Event, FeatureSample, PageServed, Plan
 from ulter.live.shifts import FeatureWatch
 from ulter.live.silence import FeedbackFilter
@@ -75,7 +76,8 @@ class Controller:
         self.serving: Champion | None = None
         # The last champion that the control group showed to be sound.
         self.previous: Champion | None = None
-        self._head_start = HEAD_START  # that it gives to those that follow it
+        # The lift in clicks that the champions before it promise for the one that is serving.
+        self._expected: Lift | None = None
         self.taken_off: TakenOff | None = None
         self.changes: list[Change] = []
         self.history: list[tuple[int, float, float, float]] = []
@@ -118,11 +120,11 @@ class Controller:
             self.previous = None  # what a person has turned away from is no model to fall back to
         elif self._is_sound():
             self.previous = self.serving
-            had_large_gain = self.judgement().has_large_gain(self._head_start)
-            self._head_start = 2 * HEAD_START if had_large_gain else HEAD_START
+        # What a person promotes may not have passed the gate.
+        is_successor = self.serving is not None and not by_a_person and not self.taken_off
         self.taken_off = None
         self.features.accept()
-        self._serve(champion)
+        self._serve(champion, is_successor=is_successor)
 
     def take(self, events: Iterable[Event]) -> None:
         """In the order of their arrival, and with their purchases credited; see `PurchaseCrediting`."""
@@ -224,9 +226,7 @@ class Controller:
         self._replan(largest if is_newly_shifted else self._control_groups(champion, judgement))
 
     def _control_groups(self, champion: Champion, judgement: Judgement) -> int:
-        follows_a_sound_one = self.previous is not None and champion.policy not in self._failures
-        head_start = self._head_start if follows_a_sound_one else 0.0
-        return judgement.control_groups(champion.outcomes, head_start)
+        return judgement.control_groups(champion.outcomes, self._expected)
 
     def _note(self, lift: dict[str, float] | None) -> None:
         """Older points are thinned out, so the history stays short."""
@@ -280,16 +280,16 @@ class Controller:
         self.changes.append(Change(kind, self.plan.version, after, self.time, reason))
         self._serve(champion)
 
-    def _serve(self, champion: Champion | None) -> None:
-        """A depth that the control group has confirmed for the site holds for the next champion too."""
+    def _serve(self, champion: Champion | None, *, is_successor: bool = False) -> None:
+        """A successor carries on at the depth that the site has reached, and is expected to gain about as much."""
         earlier = self._steps
-        is_confirmed = (
-            earlier and not earlier.is_on_probation and self._is_sound() and not self.taken_off
-        )
+        expected = self.judgement().expected_of_successor(self._expected)
+        carries_on = is_successor and champion and champion.policy not in self._failures
+        self._expected = expected if carries_on else None
         self.serving = champion
         self._steps = DepthSteps(champion.depth) if champion and champion.depth else None
-        if self._steps and earlier and is_confirmed:
-            self._steps.reach(earlier.depth)
+        if self._steps and earlier and self._expected:
+            self._steps.carry_on(earlier)
         self._start_trial()
 
     def _start_trial(self) -> None:

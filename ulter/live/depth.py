@@ -26,10 +26,11 @@ class DepthSteps:
     def depth(self) -> int:
         return int(self.judged * GROWTH**self.steps)
 
-    def reach(self, depth: int) -> None:
-        """Start from the last step that is no deeper than this."""
-        while self.depth * GROWTH <= depth:
+    def carry_on(self, earlier: "DepthSteps") -> None:
+        """Start from the last step that is no deeper than the earlier champion's. It can still be taken back."""
+        while self.depth * GROWTH <= earlier.depth:
             self.steps += 1
+        self.is_on_probation = earlier.is_on_probation and self.steps > 0
 
     def has_done_harm(self, lift: Lift | None, pages: int) -> bool:
         """`lift` is over the pages `since` the last step."""

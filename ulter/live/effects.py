@@ -17,6 +17,9 @@ DEPTH_HALF_LIFE_DAYS = 3.0
 # Until they have been tried, results from below the judged depth are taken to be worse than they look, by this share
 # of the site's mean relevance. That guess weighs as much as so many clicks.
 DEEP_DISCOUNT, DEEP_PRIOR_CLICKS = 0.25, 10.0
+# A smaller error, as a share of the same mean, is left to memory. It is mostly noise, and would stop deep results from
+# being tried.
+TOLERATED_ERROR = 0.2
 
 RESULT_HALF_LIFE_DAYS = 15.0
 RESULT_PRIOR_QUERIES = 2.0  # so many well-measured queries make half of a result's effect believed
@@ -72,6 +75,8 @@ class DepthEffects:
         guess = -DEEP_DISCOUNT * mean_relevance
         for band in range(1, BANDS):
             beyond_usual = surprise[band] - information[band] * usual
+            tolerated = TOLERATED_ERROR * mean_relevance * abs(information[band])
+            beyond_usual -= min(max(beyond_usual, -tolerated), tolerated)
             effects[band] = (beyond_usual + strength * guess) / (information[band] + strength)
             guess = effects[band]
         return effects

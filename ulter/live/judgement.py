@@ -24,7 +24,8 @@ LARGEST_SHARE = 0.5
 # behind it without a drop that shows in its own clicks.
 LARGE_GAIN, SMALLEST_SHARE = 0.15, 0.015
 MONEY_AHEAD_Z = 1.0
-HEAD_START = 1.0  # of a champion that has passed the gate against a sound one; twice that if its gain was large
+# How far a champion's lift may differ from that of the one before it: by this much, or by this share if that is more.
+LEAST_DIFFERENCE, DIFFERENT_SHARE = 0.04, 0.2
 
 
 @dataclass(frozen=True)
@@ -76,13 +77,29 @@ class Judgement:
                     )
         return None
 
-    def has_large_gain(self, head_start: float = 0.0) -> bool:
+    def expected_of_successor(self, expected: Lift | None) -> Lift | None:
+        """The lift in clicks to expect of a champion that passes the gate against this one, if that is a gain."""
+        lift = self._likely_lift("clicks", expected)
+        if lift is None or lift.log_ratio <= 0:
+            return None
+        difference = max(LEAST_DIFFERENCE, DIFFERENT_SHARE * lift.log_ratio)
+        return Lift(lift.log_ratio, math.hypot(lift.error, difference))
+
+    def _likely_lift(self, outcome: str, expected: Lift | None) -> Lift | None:
+        """In this outcome if it has a lift yet, and else in clicks."""
+        own = self.overall(outcome)
+        if own and outcome != "clicks":
+            return own
+        clicks = self.overall("clicks")
+        return clicks.combined(expected) if clicks else expected
+
+    def _has_large_gain(self, expected: Lift | None) -> bool:
         """Whether the champion is clearly far ahead in clicks, and its latest pages have kept half of that lead."""
-        lift = self.overall("clicks")
-        if lift is None:
+        own = self.overall("clicks")
+        if own is None or own.log_ratio < math.log1p(LARGE_GAIN):
             return False
-        least_z = SHARES[0][0] - head_start
-        is_far_ahead = lift.log_ratio - least_z * lift.error > math.log1p(LARGE_GAIN)
+        lift = own.combined(expected)
+        is_far_ahead = lift.log_ratio - SHARES[0][0] * lift.error > math.log1p(LARGE_GAIN)
         return is_far_ahead and self.latest_click_ratio > math.exp(-lift.log_ratio / 2)
 
     def _is_ahead_in_money(self) -> bool:
@@ -90,23 +107,22 @@ class Judgement:
         lifts = [self.overall(outcome) for outcome in self.lifts if outcome != "clicks"]
         return all(lift is not None and lift.z > MONEY_AHEAD_Z for lift in lifts)
 
-    def control_groups(self, outcomes: tuple[str, ...], head_start: float = 0.0) -> int:
-        """`head_start` is in standard errors. It only makes the control group smaller, and decides nothing else."""
-        return round(self._control_share(outcomes, head_start) * GROUPS)
+    def control_groups(self, outcomes: tuple[str, ...], expected: Lift | None = None) -> int:
+        """`expected` is from `expected_of_successor`. It only sizes the control group, and decides nothing else."""
+        return round(self._control_share(outcomes, expected) * GROUPS)
 
-    def _control_share(self, outcomes: tuple[str, ...], head_start: float) -> float:
+    def _control_share(self, outcomes: tuple[str, ...], expected: Lift | None) -> float:
         """Large while a loss in one of these outcomes is likely enough to be worth finding soon."""
         spans = [lift for outcome in outcomes for lift in self.lifts.get(outcome, {}).values()]
         main = self.overall(outcomes[0]) or self.overall("clicks")
         if any(lift.z < SUSPECT_Z for lift in spans):
             return LARGEST_SHARE
-        if self.has_large_gain(head_start) and self._is_ahead_in_money():
+        if self._has_large_gain(expected) and self._is_ahead_in_money():
             return SMALLEST_SHARE
         if main and main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
             return SHARES[0][1]
-        z = main.z if main else 0.0
-        if z >= 0:
-            z += head_start
+        likely = self._likely_lift(outcomes[0], expected)
+        z = likely.z if likely else 0.0
         return next((share for least_z, share in SHARES if z > least_z), LARGEST_SHARE)
 
 

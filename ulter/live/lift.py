@@ -28,3 +28,13 @@ class Lift(NamedTuple):
         squared_errors = (1 + 1 / precision) * (math.log1p(precision) - 2 * math.log(miss_chance))
         radius = min(self.error * math.sqrt(squared_errors), 10.0)
         return math.expm1(self.log_ratio - radius), math.expm1(self.log_ratio + radius)
+
+    def combined(self, other: "Lift | None") -> "Lift":
+        """What two independent estimates of one lift say together."""
+        if other is None:
+            return self
+        own_weight = self.error**-2
+        others_weight = other.error**-2
+        weight = own_weight + others_weight
+        weighted = own_weight * self.log_ratio + others_weight * other.log_ratio
+        return Lift(weighted / weight, weight**-0.5)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-MOST_SHARE, LEAST_SHARE = 0.1, 0.01
+MOST_SHARE, LEAST_SHARE = 0.06, 0.01
 ENOUGH_CLICKS = 600  # on swapped pages; they put each of ten positions within about 20%
 TOP_POSITIONS = 3
 SPAN_CLICKS = (

@@ -25,7 +25,7 @@ ROLES = {
 }
 SERVING_SETTINGS = """\
 [serving]
-# With "auto", `ulter serve` changes some pages on purpose. It swaps two results on up to a tenth of them, to measure
+# With "auto", `ulter serve` changes some pages on purpose. It swaps two results on up to 6% of them, to measure
 # position bias. It keeps the first stage's order for a control group: half of the visitors for a new champion, and 4%
 # once that is proven. It tries results from below the page, learns from each click, and takes off a losing champion.
 # With "none", nothing is randomised or held back.
