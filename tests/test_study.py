@@ -185,7 +185,7 @@ SMALL_THRESHOLDS = {
     "ranking.dataset.PREPARATION_CELLS": 20_000,
     "ranking.context.training.PRIOR_CELLS": 20_000,
     "ranking.context.training.FEWEST_PRIOR_ITEMS": 3000,
-    "ranking.context.training.TUNING_CELLS": 50_000,
+    "ranking.context.tuning.TUNING_CELLS": 50_000,
     "state.signal.MOST_KEYS": 50,
     "ranking.tuning.MOST_CELLS": 100_000,
     "ranking.tuning.LARGE_LOG_CLICKS": 1000,

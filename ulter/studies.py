@@ -217,7 +217,11 @@ class Study:
         """Judge each form. If one passes, `model` becomes what may be served, with the champion's for the other."""
         trained = self.model
         comparison = self._comparison(trained, self._rival)
-        comparison = replace(comparison, may_be_tried=self._may_be_tried())
+        # A successor carries on at the service's depth, so a verdict on fewer results would not hold.
+        is_successor = self.has_control_group and self.earlier_runs.champion is not None
+        comparison = replace(
+            comparison, may_be_tried=self._may_be_tried(), may_be_shallower=not is_successor
+        )
         verdicts = comparison.verdicts(if_any_passes)
         verdict = if_any_passes(verdicts)
         failed = self._failed_forms(verdicts)
@@ -281,7 +285,12 @@ class Study:
         champion = _ranker_of(self.judged_champion)
         if champion is None or champion.fitted_on is None:
             return False
-        fitted_on = np.count_nonzero(~champion.fitted_on.beyond(self.past))
+        if champion.context is None:
+            return True
+        reach = champion.fitted_on
+        if champion.context.fitted_until:
+            reach = replace(reach, time=champion.context.fitted_until)
+        fitted_on = np.count_nonzero(~reach.beyond(self.past))
         return bool(self.past.impressions >= TIMES_THE_DATA * fitted_on)
 
     def _failed_forms(self, verdicts: Mapping[str, Verdict]) -> dict[str, str]:

@@ -48,6 +48,14 @@ def test_a_challenger_is_tried_against_a_champion_only_with_twice_its_data():
     assert night(10, champion).verdict.promote
 
 
+def test_a_context_form_is_tried_by_its_own_age_although_the_other_form_was_replaced_since():
+    oldest = night(4).model
+    champion = night(8).model.with_forms_of(oldest, {"context": "It failed."})
+    study = night(10, champion)
+    assert study.verdict.promote
+    assert study.model.context.fitted_until == study.past["time"].max()
+
+
 @pytest.mark.parametrize(
     ("design", "gate", "is_renewed"),
     [("auto", {}, True), ("swap", {}, False), ("swap", {"renew": True}, True), ("auto", {"manual": True}, False)],

@@ -134,6 +134,7 @@ class Comparison:
         logged_order_is_a_rival: False if the logged order is the champion's own, with its live memory. No replay of a
             log can match that, and the champion is a rival already.
         may_be_tried: whether a context form that shows no sign of harm passes, for a control group to judge.
+        may_be_shallower: whether a challenger that fails is judged again on the top results alone.
     """
 
     challenger: Scorer | None
@@ -155,6 +156,7 @@ class Comparison:
     as_fitted: Ranker | None = None
     logged_order_is_a_rival: bool = True
     may_be_tried: bool = False
+    may_be_shallower: bool = True
     personalise: bool = False
     _policies: dict[str, Policy | None] = field(default_factory=dict)
     _estimators: dict[ClickLog, LiftEstimator] = field(default_factory=dict)
@@ -169,7 +171,8 @@ class Comparison:
             shallower = replace(self, depth=depth, tail_share=tail_share, _estimators={})
             return {form: shallower.verdict(form) for form in forms}
 
-        return deepest_that_passes({form: self.verdict(form) for form in forms}, at_depth, overall)
+        deepest = {form: self.verdict(form) for form in forms}
+        return deepest_that_passes(deepest, at_depth, overall) if self.may_be_shallower else deepest
 
     @cached_property
     def _depth_in_sight(self) -> int | None:

@@ -1,7 +1,8 @@
 """Feature preparation: raw inputs to well-scaled columns, in a form that folds into the model.
 
 "quantile" replaces a value by the quantile of its bin, which tames heavy tails and exports exactly
-as trees. "standard" is the z-score, which exports as a linear model. A constant feature gets no column.
+as trees. "normal" has the same bins, spaced as a normal distribution's quantiles are, which tells the best from the
+merely good. "standard" is the z-score, which exports as a linear model. A constant feature gets no column.
 
 A feature that is sometimes missing in training gets a flag, so that being missing has an effect of its
 own. One that never is scores, when it is missing later, as its training median.
@@ -10,6 +11,7 @@ own. One that never is scores, when it is missing later, as its training median.
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 
 from ulter.arrays import Array
 from ulter.compilation import kernel
@@ -45,8 +47,10 @@ class Preparation:
             medians.append(median(known))
             if len(known) and known[0] < known[-1]:
                 varying.append(index)
-                as_steps = kind == "quantile" and inputs[index].get("view") != "log"
-                shapes.append(_steps(known) if as_steps else _standard(known))
+                if kind == "standard" or inputs[index].get("view") == "log":
+                    shapes.append(_standard(known))
+                else:
+                    shapes.append(_steps(known, as_normal=kind == "normal"))
             else:
                 shapes.append(_constant(kind))
             if 0 < len(known) < len(column):
@@ -120,9 +124,9 @@ def _look_up(
 
 def _constant(kind: str) -> Term:
     """A term that is 0 for every value."""
-    if kind == "quantile":
-        return {"edges": [], "values": [0.0]}
-    return {"slope": 0.0, "centre": 0.0, "range": [0.0, 0.0]}
+    if kind == "standard":
+        return {"slope": 0.0, "centre": 0.0, "range": [0.0, 0.0]}
+    return {"edges": [], "values": [0.0]}
 
 
 def _standard(known: Array) -> Term:
@@ -160,7 +164,7 @@ def _without_sentinels(known: Array) -> Array:
     return known[np.abs(known - centre) <= farthest_real]
 
 
-def _steps(known: Array) -> Term:
+def _steps(known: Array, *, as_normal: bool = False) -> Term:
     """Bins of about equal counts. `known` is sorted."""
     distinct = np.unique(known)
     if len(distinct) <= BINS:
@@ -174,5 +178,8 @@ def _steps(known: Array) -> Term:
     edges = np.where(edges > below, edges, above.astype(np.float32))
     counts = np.bincount(np.searchsorted(edges, known, "right"))
     values = np.cumsum(counts) - counts / 2 - len(known) / 2
+    if as_normal:
+        values = ndtri(0.5 + values / len(known))
+        values -= np.average(values, weights=counts)
     spread = np.sqrt(np.average(values**2, weights=counts))
     return {"edges": edges.tolist(), "values": (values / spread).tolist()}

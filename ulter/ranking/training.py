@@ -17,7 +17,8 @@ from ulter.budget import CELL_BUDGET
 from ulter.errors import DataError, SettingsError
 from ulter.features.leaks import find_leaks, refuse
 from ulter.logs.log import ClickLog
-from ulter.ranking.context.training import ContextTraining
+from ulter.ranking.context.fitting import ContextFitting
+from ulter.ranking.context.training import context_form
 from ulter.ranking.dataset import Dataset, lists_of, preparation_sample, sample_lists
 from ulter.ranking.effects import Pairs, category_effects, open_categories, relevance_unit
 from ulter.ranking.learners import LEARNERS, svm
@@ -147,27 +148,12 @@ def train(
     )
     if not wants_context:
         return ranker
-
-    def with_context(*, pages_were_personal: bool) -> Ranker:
-        with one_blas_thread():
-            form = ContextTraining(
-                untamed,
-                correction,
-                plain,
-                names,
-                preparation,
-                half_life_days,
-                options,
-                pages_were_personal,
-            ).form()
-            for_strangers = replace(ranker, context=form)
-            return with_tastes(for_strangers, untamed) if personalise else for_strangers
-
-    trained = with_context(pages_were_personal=False)
-    # Where there are tastes, our own earlier versions will have ordered their pages by them.
-    if trained.tastes and log.versions.any() and not click_model.assumed:
-        return with_context(pages_were_personal=True)
-    return trained
+    fitting = ContextFitting(
+        untamed, correction, plain, names, preparation, half_life_days, options
+    )
+    with one_blas_thread():
+        for_strangers = replace(ranker, context=context_form(fitting))
+        return with_tastes(for_strangers, untamed) if personalise else for_strangers
 
 
 def _nothing_to_learn_from(log: ClickLog) -> str:

@@ -88,9 +88,12 @@ class ContextForm(Form):
         result_effects: what each result is worth across queries, beyond its features.
         state: None in a model that was stored in format 2.
         tastes: None unless personal signals helped in training.
+        fitted_until: the time of the last page that its weights were fitted on, if that is known. A version that keeps
+            the champion's context form has a later `fitted_on`.
     """
 
     needs: list[str]
     result_effects: ResultEffects
     state: StoredState | None = None
     tastes: StoredTastes | None = None
+    fitted_until: int | None = None
