@@ -101,7 +101,7 @@ def test_a_version_1_controller_opens_whole():
     assert status["alerts"][0].startswith("Version 2 was taken off. It earned")
     assert status["lift"]["clicks"]["low"] < 0.3 < status["lift"]["clicks"]["high"]
     assert [change[:3] for change in controller.changes] == [("fallback", 2, 1)]
-    assert json.loads(json.dumps(controller.to_dict())) == sample("controller")
+    assert json.loads(json.dumps(controller.to_dict())) == sample("controller") | {"expected": None}
 
 
 def test_a_version_1_move_opens():

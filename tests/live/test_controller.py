@@ -136,6 +136,16 @@ def test_a_losing_successor_is_taken_off_however_good_its_predecessor_was(seed, 
     assert site.status["version"] == 1
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_small_control_group_soon_proves_a_successors_large_gain_also_after_a_restart(seed):
+    site = Site(seed).browse(3000, lift=0.8)
+    site.controller.offer(SECOND)
+    lift = site.browse(5000, lift=0.8).status["lift"]["clicks"]
+    assert 0 < lift["low"] < 0.8 < lift["high"]
+    site.controller = Controller.from_dict(json.loads(json.dumps(site.controller.to_dict())))
+    assert site.status["lift"]["clicks"] == pytest.approx(lift)
+
+
 def test_a_successor_to_a_champion_that_is_behind_starts_afresh():
     site = Site(0, FIRST._replace(depth=10)).browse(400, lift=-0.5)
     site.controller.offer(SECOND._replace(depth=10))

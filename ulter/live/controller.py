@@ -143,7 +143,9 @@ class Controller:
         self._retry_if_due()
 
     def judgement(self) -> Judgement:
-        return Judgement.of(self.counter.trial, self.counter.orders_complete_until())
+        return Judgement.of(
+            self.counter.trial, self.counter.orders_complete_until(), self._expected
+        )
 
     def status(self) -> Status:
         alerts = []
@@ -223,10 +225,7 @@ class Controller:
         # A shifted feature is a good reason to find out soon whether the champion still gains.
         is_newly_shifted = shifted and self.pages - self._shifted_since < RECENT_PAGES
         largest = round(LARGEST_SHARE * GROUPS)
-        self._replan(largest if is_newly_shifted else self._control_groups(champion, judgement))
-
-    def _control_groups(self, champion: Champion, judgement: Judgement) -> int:
-        return judgement.control_groups(champion.outcomes, self._expected)
+        self._replan(largest if is_newly_shifted else judgement.control_groups(champion.outcomes))
 
     def _note(self, lift: dict[str, float] | None) -> None:
         """Older points are thinned out, so the history stays short."""
@@ -283,7 +282,7 @@ class Controller:
     def _serve(self, champion: Champion | None, *, is_successor: bool = False) -> None:
         """A successor carries on at the depth that the site has reached, and is expected to gain about as much."""
         earlier = self._steps
-        expected = self.judgement().expected_of_successor(self._expected)
+        expected = self.judgement().expected_of_successor()
         carries_on = is_successor and champion and champion.policy not in self._failures
         self._expected = expected if carries_on else None
         self.serving = champion
@@ -297,7 +296,7 @@ class Controller:
         self.history = []
         self.control_pages = self._candidates = 0
         self.plan = self.plan._replace(trial=self.plan.trial + 1)
-        self._replan(self._control_groups(self.serving, self.judgement()) if self.serving else 0)
+        self._replan(self.judgement().control_groups(self.serving.outcomes) if self.serving else 0)
 
     def _replan(self, control_groups: int) -> None:
         champion = self.serving
@@ -325,6 +324,7 @@ class Controller:
             "history": self.history,
             "counts": [self.pages, self.control_pages, self.time, self._shifted_since],
             "failures": self._failures,
+            "expected": self._expected,
             "steps": self._steps and asdict(self._steps),
             "swaps": asdict(self.swaps),
             "features": [self.features.usual, self.features.alerts],
@@ -347,6 +347,7 @@ class Controller:
             stored["counts"]
         )
         controller._failures = stored["failures"]
+        controller._expected = Lift(*stored["expected"]) if stored.get("expected") else None
         controller._steps = stored["steps"] and DepthSteps(**stored["steps"])
         controller.swaps = SwapSchedule(**stored["swaps"])
         controller.features.usual, controller.features.alerts = stored["features"]

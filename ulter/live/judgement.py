@@ -30,20 +30,26 @@ LEAST_DIFFERENCE, DIFFERENT_SHARE = 0.04, 0.2
 
 @dataclass(frozen=True)
 class Judgement:
-    """`lifts` holds each outcome's, by the page from which it is counted. See `Trial.latest_click_ratio`."""
+    """`lifts` holds each outcome's, by the page from which it is counted. See `Trial.latest_click_ratio`.
+
+    `expected` is from the predecessor's `expected_of_successor`. It has no part in the lifts or in a fall-back.
+    """
 
     lifts: dict[str, dict[int, Lift]]
     pages: int
     latest_click_ratio: float = 1.0
+    expected: Lift | None = None
 
     @classmethod
-    def of(cls, trial: Trial, orders_complete_until: int | None) -> "Judgement":
+    def of(
+        cls, trial: Trial, orders_complete_until: int | None, expected: Lift | None = None
+    ) -> "Judgement":
         """Conversions and value count only on pages up to that time, or not at all if it is None."""
         lifts = {"clicks": trial.lifts("clicks")}
         if orders_complete_until is not None:
             for outcome in ("conversions", "value"):
                 lifts[outcome] = trial.lifts(outcome, orders_complete_until)
-        return cls(lifts, trial.pages, trial.latest_click_ratio())
+        return cls(lifts, trial.pages, trial.latest_click_ratio(), expected)
 
     def overall(self, outcome: str) -> Lift | None:
         return self.lifts.get(outcome, {}).get(0)
@@ -60,7 +66,10 @@ class Judgement:
         for outcome in OUTCOMES:
             lift = self.overall(outcome)
             if lift:
-                low, high = lift.range(SHOWN_MISS_CHANCE, LIKELY_SIZE[outcome])
+                # What was expected was settled before this trial began, so the range may be made to suit it.
+                expected_size = self.expected.log_ratio if self.expected else 0.0
+                likely_size = max(LIKELY_SIZE[outcome], expected_size)
+                low, high = lift.range(SHOWN_MISS_CHANCE, likely_size)
                 figures[outcome] = {"relative": lift.relative, "low": low, "high": high}
         return figures
 
@@ -77,28 +86,28 @@ class Judgement:
                     )
         return None
 
-    def expected_of_successor(self, expected: Lift | None) -> Lift | None:
+    def expected_of_successor(self) -> Lift | None:
         """The lift in clicks to expect of a champion that passes the gate against this one, if that is a gain."""
-        lift = self._likely_lift("clicks", expected)
+        lift = self._likely_lift("clicks")
         if lift is None or lift.log_ratio <= 0:
             return None
         difference = max(LEAST_DIFFERENCE, DIFFERENT_SHARE * lift.log_ratio)
         return Lift(lift.log_ratio, math.hypot(lift.error, difference))
 
-    def _likely_lift(self, outcome: str, expected: Lift | None) -> Lift | None:
+    def _likely_lift(self, outcome: str) -> Lift | None:
         """In this outcome if it has a lift yet, and else in clicks."""
         own = self.overall(outcome)
         if own and outcome != "clicks":
             return own
         clicks = self.overall("clicks")
-        return clicks.combined(expected) if clicks else expected
+        return clicks.combined(self.expected) if clicks else self.expected
 
-    def _has_large_gain(self, expected: Lift | None) -> bool:
+    def _has_large_gain(self) -> bool:
         """Whether the champion is clearly far ahead in clicks, and its latest pages have kept half of that lead."""
         own = self.overall("clicks")
         if own is None or own.log_ratio < math.log1p(LARGE_GAIN):
             return False
-        lift = own.combined(expected)
+        lift = own.combined(self.expected)
         is_far_ahead = lift.log_ratio - SHARES[0][0] * lift.error > math.log1p(LARGE_GAIN)
         return is_far_ahead and self.latest_click_ratio > math.exp(-lift.log_ratio / 2)
 
@@ -107,21 +116,21 @@ class Judgement:
         lifts = [self.overall(outcome) for outcome in self.lifts if outcome != "clicks"]
         return all(lift is not None and lift.z > MONEY_AHEAD_Z for lift in lifts)
 
-    def control_groups(self, outcomes: tuple[str, ...], expected: Lift | None = None) -> int:
-        """`expected` is from `expected_of_successor`. It only sizes the control group, and decides nothing else."""
-        return round(self._control_share(outcomes, expected) * GROUPS)
+    def control_groups(self, outcomes: tuple[str, ...]) -> int:
+        """How many of the GROUPS to hold back."""
+        return round(self._control_share(outcomes) * GROUPS)
 
-    def _control_share(self, outcomes: tuple[str, ...], expected: Lift | None) -> float:
+    def _control_share(self, outcomes: tuple[str, ...]) -> float:
         """Large while a loss in one of these outcomes is likely enough to be worth finding soon."""
         spans = [lift for outcome in outcomes for lift in self.lifts.get(outcome, {}).values()]
         main = self.overall(outcomes[0]) or self.overall("clicks")
         if any(lift.z < SUSPECT_Z for lift in spans):
             return LARGEST_SHARE
-        if self._has_large_gain(expected) and self._is_ahead_in_money():
+        if self._has_large_gain() and self._is_ahead_in_money():
             return SMALLEST_SHARE
         if main and main.range(SHOWN_MISS_CHANCE, LIKELY_SIZE["clicks"])[0] > SMALL_LOSS:
             return SHARES[0][1]
-        likely = self._likely_lift(outcomes[0], expected)
+        likely = self._likely_lift(outcomes[0])
         z = likely.z if likely else 0.0
         return next((share for least_z, share in SHARES if z > least_z), LARGEST_SHARE)
 
