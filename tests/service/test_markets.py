@@ -1,6 +1,7 @@
 """One service for two markets, told apart by `context`. All clicks are simulated."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from filelock import FileLock
 
@@ -58,6 +59,19 @@ def test_a_model_that_loses_in_one_market_is_held_by_default(record, named):
     assert verdict.lift > 0
     assert not verdict.promote
     assert any("market = fr" in reason for reason in verdict.reasons)
+
+
+def test_a_value_that_only_one_person_has_is_not_named_in_a_verdict():
+    page = np.repeat(np.arange(400), 2)
+    rows = pd.DataFrame({"impression_id": page, "doc_id": ["a", "b"] * 400, "position": [1, 2] * 400})
+    rows["price"] = rows["position"]
+    rows["click"] = (np.random.default_rng(0).random(800) < 0.4).astype(int)
+    rows["user_id"] = np.where(page < 25, "ann", page.astype(str))
+    rows["account"] = np.select([page < 25, page < 200], ["ann@example.com", "free"], "paid")
+    log = ulter.read_log(rows, feature_columns=["price"], segments=["account"])
+    assert "ann@example.com" in log.labels["account"]
+    verdict = ulter.compare("price", None, log, ulter.Bias.assume(eta=1), segments=["account"])
+    assert {segment.name for segment in verdict.segments} == {"account = free", "account = paid"}
 
 
 def test_a_team_may_accept_a_loss_in_one_market(record):

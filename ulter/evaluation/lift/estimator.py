@@ -30,6 +30,7 @@ TAIL = 0.025  # the chance that a first challenger passes by luck
 FEWEST_IMPRESSIONS = 20  # fewer give no interval worth the name
 # Of a column, the busiest; each one more makes a loss in the others harder to show.
 MOST_SEGMENTS = 20
+FEWEST_PEOPLE = 3
 # Earlier impressions of a query; from about there its own clicks outweigh the features.
 FREQUENT = 20
 POOL_QUERIES = 2000  # give the unjudged share to about 1%
@@ -280,6 +281,10 @@ class LiftEstimator:
             sizes = np.bincount(codes)
             largest_first = np.argsort(-sizes, kind="stable")
             for code in largest_first[:MOST_SEGMENTS]:
+                # Reports name each segment, and a value that one or two people have may be personal.
+                users = log.users[codes == code]
+                if users.all() and len(np.unique(users)) < FEWEST_PEOPLE:
+                    continue
                 if FEWEST_IMPRESSIONS <= sizes[code] < log.impressions:
                     name = f"{column} = {names[code] or '(missing)'}"
                     parts.append((name, self.window.part(codes == code, self.curve)))
